@@ -1,0 +1,115 @@
+"""LLM agents as supervised trio tasks, with guarantees that hold under failure."""
+
+from retinue.actors.actor import Actor
+from retinue.actors.handle import Handle
+from retinue.actors.node import TreeNode
+from retinue.actors.restart import Restart
+from retinue.agents.agent import Agent
+from retinue.agents.instruct import Instruct
+from retinue.agents.limits import Limits
+from retinue.agents.results import Err, Ok, Result
+from retinue.agents.subagent import subagent
+from retinue.errors import (
+    AbortError,
+    AgentAbortError,
+    DeadlockError,
+    FailureError,
+    InstructVariableError,
+    MailboxFullError,
+    NotRunningError,
+    ProcessError,
+    RestartLimitError,
+    ResultError,
+    RetinueError,
+    SuspendedError,
+    TaskError,
+    ToolFatalError,
+)
+from retinue.messages.events import (
+    ActorCrashed,
+    ActorStarted,
+    ActorStopped,
+    Event,
+    RequestRetried,
+    StepCompleted,
+    TextDelta,
+    ThinkingDelta,
+    ToolFinished,
+    ToolProgress,
+    ToolStarted,
+    TurnEnded,
+    TurnStarted,
+)
+from retinue.messages.failures import ModelFailure, ParseFailure, RefusalFailure
+from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
+from retinue.messages.turn import Turn
+from retinue.messages.usage import Usage
+from retinue.models.options import ModelOptions
+from retinue.runtime.oneshot import generate, stream
+from retinue.runtime.supervisor import Group, Supervisor
+from retinue.tools.context import ToolContext, TurnContext
+from retinue.tools.function import tool
+from retinue.tools.registry import ToolRegistry
+from retinue.tools.tool import Tool
+
+__all__ = [
+    "AbortError",
+    "Actor",
+    "ActorCrashed",
+    "ActorStarted",
+    "ActorStopped",
+    "Agent",
+    "AgentAbortError",
+    "DeadlockError",
+    "Err",
+    "Event",
+    "FailureError",
+    "File",
+    "Group",
+    "Handle",
+    "Instruct",
+    "InstructVariableError",
+    "Limits",
+    "MailboxFullError",
+    "Message",
+    "ModelFailure",
+    "ModelOptions",
+    "NotRunningError",
+    "Ok",
+    "ParseFailure",
+    "ProcessError",
+    "RefusalFailure",
+    "RequestRetried",
+    "Restart",
+    "RestartLimitError",
+    "Result",
+    "ResultError",
+    "RetinueError",
+    "StepCompleted",
+    "Supervisor",
+    "SuspendedError",
+    "TaskError",
+    "Text",
+    "TextDelta",
+    "Thinking",
+    "ThinkingDelta",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolFatalError",
+    "ToolFinished",
+    "ToolProgress",
+    "ToolRegistry",
+    "ToolResult",
+    "ToolStarted",
+    "TreeNode",
+    "Turn",
+    "TurnContext",
+    "TurnEnded",
+    "TurnStarted",
+    "Usage",
+    "generate",
+    "stream",
+    "subagent",
+    "tool",
+]

@@ -1,0 +1,1 @@
+"""Actors, their mailboxes and their supervision. Nothing here knows of models."""

@@ -1,0 +1,108 @@
+"""The class that users subclass."""
+
+import itertools
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, Generic, TypeVar, cast
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection
+
+from retinue.actors.caller import Caller, current_caller
+from retinue.actors.cell import Cell
+from retinue.actors.handle import Handle
+from retinue.actors.job import Job
+from retinue.actors.root import Root
+from retinue.actors.waits import Wait
+from retinue.errors import AbortError, MailboxFullError, NotRunningError, invalid
+
+M = TypeVar("M")
+R = TypeVar("R")
+
+_serials = itertools.count(1)
+_NO_LIFESPAN = nullcontext()
+
+
+class Actor(Generic[M, R]):
+    """One trio task with a mailbox, which handles one message at a time. Define `receive`."""
+
+    # Class defaults, so that a subclass need not call this constructor.
+    name: str = ""
+    _cell: Cell | None = None
+
+    def __init__(self, name: str | None = None) -> None:
+        if name is not None and not (isinstance(name, str) and name and name.isprintable()):
+            raise invalid(f"An actor's name must be printable text, not {name!r}.")
+        self.name = name or self.name or f"{type(self).__name__.lower()}-{next(_serials)}"
+
+    def lifespan(self) -> AbstractAsyncContextManager[object]:
+        """Set up and tear down the actor's state. Entered at every start and restart."""
+        return _NO_LIFESPAN
+
+    async def receive(self, message: M) -> R:
+        """Return the reply. Raising anything but a `RetinueError` is a crash."""
+        raise NotImplementedError(f"{type(self).__name__} must define `async def receive`.")
+
+    def send(self, message: M) -> Handle[R]:
+        """Queue a message. The work goes on whatever becomes of the sender."""
+        return Handle(self._send(message))
+
+    async def ask(self, message: M) -> R:
+        """Send and wait. Cancelling the caller aborts the work, and waits until it has unwound."""
+        return cast(R, await self._ask(message))
+
+    def clear(self, reason: object = None, *, keep_running: bool = False) -> int:
+        """Abort every unsettled handle, and return how many. The actor carries on."""
+        return 0 if self._cell is None else self._cell.clear(reason, keep_running=keep_running)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}>"
+
+    def _send(self, message: Any, caller: Caller | None = None) -> Job:
+        cell = self._open_cell()
+        if len(cell.mailbox) >= cell.capacity:
+            raise MailboxFullError(
+                f"The mailbox of {self.name!r} is full ({cell.capacity} messages). "
+                "Use ask(), which waits for room, or spawn it with a larger capacity."
+            )
+        return cell.post(message, caller)
+
+    async def _ask(self, message: Any) -> Any:
+        await checkpoint_if_cancelled()
+        caller = current_caller()
+        # To wait for room is to queue behind those who have it, so capacity needs no check.
+        job = self._open_cell().post(message, caller)
+        try:
+            with Wait(caller, job):
+                try:
+                    await job.finished.wait()
+                except BaseException:
+                    job.abort("the caller was cancelled")
+                    with trio.CancelScope(shield=True):
+                        while not job.settled:
+                            await job.finished.wait()
+                    raise
+        finally:
+            job.abort("its wait would have deadlocked")
+        return job.outcome()
+
+    def _open_cell(self) -> Cell:
+        cell = self._cell
+        if cell is None:
+            raise NotRunningError(f"{self!r} is not running. Pass it to a supervisor's spawn().")
+        if cell.closed is not None:
+            raise NotRunningError(f"{self!r} is no longer running: {cell.closed}.")
+        return cell
+
+    # The actor loop calls these three. Agents override them.
+
+    def _prepare(self, root: Root) -> None:
+        """Raise now, from `spawn`, if this actor could never work under `root`."""
+        if not self.name:
+            Actor.__init__(self)
+
+    @disable_ki_protection
+    async def _work(self, job: Job) -> Any:
+        return await self.receive(job.message)
+
+    def _abort_error(self, job: Job) -> AbortError:
+        return AbortError(reason=job.reason, usage=job.usage)

@@ -1,0 +1,51 @@
+"""On whose behalf the current code runs. This is what spares users all forwarding code."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from trio.lowlevel import current_task
+
+if TYPE_CHECKING:
+    from retinue.actors.job import Job
+
+
+class Caller:
+    """A running job, or one tool call within it."""
+
+    __slots__ = ("_asks", "call_id", "job", "task")
+
+    def __init__(self, job: Job, call_id: str | None = None) -> None:
+        self.job = job
+        self.call_id = call_id
+        self.task = current_task()
+        self._asks = 0
+
+    def next_id(self) -> str | None:
+        """The id of a call's next child. It derives from the call's, so a resume finds it again."""
+        if self.call_id is None:
+            return None
+        self._asks += 1
+        return f"{self.call_id}-{self._asks}"
+
+
+CALLER: ContextVar[Caller | None] = ContextVar("retinue.caller", default=None)
+
+
+def current_caller() -> Caller | None:
+    """The caller that must wait for the current task to end, if any.
+
+    A task that a job starts in someone else's nursery inherits the variable but can outlive the
+    job, so it works for nobody.
+    """
+    caller = CALLER.get()
+    if caller is None:
+        return None
+    task = current_task()
+    while task is not caller.task:
+        nursery = task.parent_nursery
+        if nursery is None or nursery in caller.job.cell.lifespan_nurseries:
+            return None
+        task = nursery.parent_task
+    return caller

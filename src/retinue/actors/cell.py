@@ -1,0 +1,209 @@
+"""A cell is a spawned actor: its mailbox, and the one loop that serves every kind of actor."""
+
+from __future__ import annotations
+
+import logging
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
+
+import trio
+from trio.lowlevel import checkpoint, current_task, enable_ki_protection
+
+from retinue.actors.caller import CALLER, Caller
+from retinue.actors.job import Job
+from retinue.actors.node import NodeState, TreeNode
+from retinue.actors.signal import Signal
+from retinue.errors import RetinueError, describe, invalid, leaves
+from retinue.messages.events import ActorCrashed, ActorStarted, ActorStopped
+
+if TYPE_CHECKING:
+    from retinue.actors.actor import Actor
+    from retinue.actors.branch import Branch
+    from retinue.actors.root import Root
+    from retinue.actors.waits import Wait
+
+DEFAULT_CAPACITY = 65_536
+
+logger = logging.getLogger("retinue")
+
+
+class Cell:
+    """The mailbox lasts until `close`. Each life in between is one task and one `lifespan`.
+
+    A cell belongs either to a `branch`, which restarts it, or to the tool call that is its
+    `owner`, in which case it has a single life.
+    """
+
+    __slots__ = (
+        "_life", "_ready", "_signal", "_staying", "actor", "branch", "capacity", "children",
+        "closed", "holds", "lifespan_nurseries", "mailbox", "name", "owner", "path", "restarts",
+        "root", "running", "waits",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        actor: Actor[Any, Any],
+        root: Root,
+        *,
+        branch: Branch | None = None,
+        owner: Caller | None = None,
+        capacity: int = DEFAULT_CAPACITY,
+    ) -> None:
+        if actor._cell is not None and not actor._cell.gone:
+            raise invalid(f"{actor!r} is already running. Make another one to spawn it twice.")
+        self.actor = actor
+        self.name = actor.name
+        self.root = root
+        self.branch = branch
+        self.owner = owner
+        self.path: tuple[str, ...] = (*owner.job.path, self.name) if owner else (self.name,)
+        self.capacity = capacity
+        self.mailbox: OrderedDict[Job, None] = OrderedDict()  # a queue that can drop any entry
+        self.running: Job | None = None
+        self.waits: dict[Wait, None] = {}
+        self.children: dict[Cell, None] = {}
+        self.lifespan_nurseries: tuple[trio.Nursery, ...] = ()
+        self.restarts = 0
+        self.holds = 0  # restarts under way; the cell takes no message until all are done
+        self.closed: str | None = None
+        self._life: trio.CancelScope | None = None
+        self._ready = False
+        self._staying = False
+        self._signal = Signal()  # there is work for the loop, or the life has ended
+        actor._cell = self
+
+    @property
+    def gone(self) -> bool:
+        return self.closed is not None and self._life is None
+
+    def post(self, message: Any, caller: Caller | None) -> Job:
+        job = Job(self, message, caller or self.owner)
+        self.mailbox[job] = None
+        self.root.unsettled += 1
+        self._signal.notify()
+        return job
+
+    def clear(self, reason: object, *, keep_running: bool = False) -> int:
+        jobs = list(self.mailbox)
+        if self.running is not None and not keep_running:
+            jobs.append(self.running)
+        return sum([job.abort(reason) for job in jobs])
+
+    def close(self, reason: str) -> None:
+        """Refuse all further messages, and abort those already here."""
+        if self.closed is None:
+            self.closed = reason
+            self.clear(reason)
+            if self._life is None:
+                self._announce(ActorStopped, reason)
+
+    def start(self) -> None:
+        self._life, self._staying = trio.CancelScope(), True
+        self.root.nursery.start_soon(self._live, self._life, name=self.name)
+
+    def hold(self, reason: str) -> None:
+        """Begin a restart: abort the running message, and keep the rest for the next life."""
+        if self.holds == 0 and self.closed is None:
+            self.restarts += 1
+        self.holds += 1
+        if self.running is not None:
+            self.running.abort(reason)
+
+    def release(self) -> None:
+        self.holds -= 1
+        if self.holds == 0 and self.closed is None:
+            self.start()
+
+    def dismiss(self) -> None:
+        """Have the current life end once no message is running."""
+        if self._life is not None and self._staying:
+            self._staying = False
+            self._signal.notify()
+            if not self._ready:
+                self._life.cancel()
+
+    async def leave(self) -> None:
+        """End the current life, and wait until its lifespan has been left."""
+        self.dismiss()
+        life = self._life
+        while life is not None and self._life is life:
+            await self._signal.wait()
+
+    @enable_ki_protection
+    async def _live(self, life: trio.CancelScope) -> None:
+        CALLER.set(None)
+        try:
+            with life:
+                async with self.actor.lifespan():
+                    self._ready = True
+                    self.lifespan_nurseries = tuple(current_task().child_nurseries)
+                    self._announce(ActorStarted, self.restarts)
+                    while self._staying:
+                        if self.mailbox and not self.holds:
+                            await self._handle(self.mailbox.popitem(last=False)[0])
+                        else:
+                            await self._signal.wait()
+            if self._staying:
+                raise RuntimeError(f"The lifespan of {self.name!r} cancelled its own actor.")
+        except Exception as error:
+            self._crash(error)
+        except BaseException as error:
+            # Ctrl-C lands in whichever task is running. It is meant for the program.
+            for leaf in leaves(error):
+                if not isinstance(leaf, trio.Cancelled | Exception):
+                    self.root.fail(leaf)
+            self.close("the supervisor was interrupted")
+        finally:
+            self._life, self._ready = None, False
+            self._signal.notify()
+            if self.closed is not None:
+                self._announce(ActorStopped, self.closed)
+
+    async def _handle(self, job: Job) -> None:
+        self.running, job.state = job, "running"
+        token = CALLER.set(Caller(job))
+        value = failure = None
+        try:
+            with trio.CancelScope() as job.scope:
+                value = await self.actor._work(job)
+        except Exception as error:
+            failure = error
+        except BaseException:
+            job.abort("the actor was interrupted")
+            raise
+        finally:
+            CALLER.reset(token)
+            self.running = None
+            job.settle(value, failure)
+        if failure is not None and not isinstance(failure, RetinueError):
+            self._crash(failure)
+        if self.mailbox:
+            await checkpoint()
+
+    def _crash(self, error: Exception) -> None:
+        logger.error("Actor %s crashed", "/".join(self.path), exc_info=error)
+        self._announce(ActorCrashed, describe(error))
+        if self.branch is None:
+            self.close(f"it crashed with {type(error).__name__}")
+            self.dismiss()
+        elif self.closed is None:
+            self.branch.child_crashed(self, error)
+
+    def _announce(self, kind: type[ActorStarted | ActorCrashed | ActorStopped], what: Any) -> None:
+        if self.root.on_event is not None:
+            self.root.publish(kind(self.path, self.owner.call_id if self.owner else None, what))
+
+    def cells(self) -> list[Cell]:
+        return [self]
+
+    def node(self) -> TreeNode:
+        state: NodeState = "running" if self.running else "idle"
+        if self.closed is not None:
+            state = "stopped"
+        elif self.holds:
+            state = "restarting"
+        elif not self._ready:
+            state = "starting"
+        queued = min(len(self.mailbox), self.capacity)
+        children = tuple(child.node() for child in self.children)
+        return TreeNode(self.name, state, queued, self.restarts, children)

@@ -1,0 +1,82 @@
+"""What a sender holds."""
+
+from collections.abc import AsyncIterator
+from typing import Generic, TypeVar, cast, final
+
+from trio.lowlevel import checkpoint
+
+from retinue.actors.caller import current_caller
+from retinue.actors.job import Job, JobState
+from retinue.actors.waits import Wait
+from retinue.messages.events import Event
+from retinue.messages.usage import Usage
+
+R_co = TypeVar("R_co", covariant=True)
+
+
+@final
+class Handle(Generic[R_co]):
+    """One sent message. It settles exactly once, and by then none of its work is running."""
+
+    __slots__ = ("__weakref__", "_job")
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @property
+    def id(self) -> str:
+        """Unique across processes."""
+        return self._job.id
+
+    @property
+    def state(self) -> JobState:
+        """`"queued"`, `"running"`, `"done"`, `"failed"` or `"aborted"`."""
+        return self._job.state
+
+    @property
+    def usage(self) -> Usage:
+        """What the work and its children have spent so far."""
+        return self._job.usage
+
+    async def result(self) -> R_co:
+        """Return the reply, or raise. Cancelling this wait does not cancel the work."""
+        job = self._job
+        if job.settled:
+            await checkpoint()
+        else:
+            with Wait(current_caller(), job):
+                await job.finished.wait()
+        return cast(R_co, job.outcome())
+
+    def cancel(self, reason: object = None) -> bool:
+        """Abort this handle. After `True` it raises `AbortError`, even if the work finishes."""
+        return self._job.abort(reason)
+
+    def events(self) -> AsyncIterator[Event]:
+        """Iterate over all of this handle's events and its children's, until it settles."""
+        return _Events(self._job)
+
+    def __repr__(self) -> str:
+        return f"<Handle {self.id} {self.state}>"
+
+
+class _Events(AsyncIterator[Event]):
+    """A position in a job's events. It holds nothing open, so it is safe to drop at any point."""
+
+    __slots__ = ("_job", "_position")
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._position = 0
+
+    async def __anext__(self) -> Event:
+        job = self._job
+        if self._position < len(job.events) or job.settled:
+            await checkpoint()
+        while self._position == len(job.events):
+            if job.settled:
+                raise StopAsyncIteration
+            with Wait(current_caller(), job):
+                await job.changed.wait()
+        self._position += 1
+        return job.events[self._position - 1]

@@ -1,0 +1,128 @@
+"""A job is one message on its way from `send` to its outcome. A `Handle` is its public face."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import trio
+
+from retinue.actors.signal import Signal
+from retinue.messages.events import Event
+from retinue.messages.usage import NO_USAGE, Usage
+
+if TYPE_CHECKING:
+    from retinue.actors.caller import Caller
+    from retinue.actors.cell import Cell
+
+JobState: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
+
+
+class Job:
+    """A job that `ask` made on behalf of another has it as `parent`: events and usage flow up."""
+
+    __slots__ = (
+        "_error", "_id", "_traceback", "_value", "aborted", "call_id", "cell", "changed", "events",
+        "finished", "message", "parent", "path", "reason", "scope", "settled", "state", "usage",
+        "work",
+    )  # fmt: skip
+
+    def __init__(self, cell: Cell, message: Any, caller: Caller | None) -> None:
+        self.cell = cell
+        self.message = message
+        self.state: JobState = "queued"
+        self.settled = False
+        self.aborted = False
+        self.reason: object = None
+        self.scope: trio.CancelScope | None = None
+        self.work: Any = None  # what the actor keeps about this job while it runs
+        self.usage = NO_USAGE
+        self.events: list[Event] = []
+        self.changed = Signal()  # an event came, or the job settled
+        self.finished = Signal()
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self._traceback: TracebackType | None = None
+        self.parent: Job | None = None
+        self.call_id: str | None = None
+        self.path: tuple[str, ...] = cell.path
+        self._id: str | None = None
+        if caller is not None:
+            self.parent = caller.job
+            self.call_id = caller.call_id or caller.job.call_id
+            self.path = (*caller.job.path, cell.name)
+            self._id = caller.next_id()
+
+    @property
+    def id(self) -> str:
+        if self._id is None:
+            self._id = f"{_process}{next(_serials):x}"
+        return self._id
+
+    def emit(self, event: Event) -> None:
+        """Give an event to this job, to each job above it, and once to each one's supervisor."""
+        job: Job | None = self
+        listening = []
+        while job is not None:
+            job.events.append(event)
+            if job.changed:
+                job.changed.notify()
+            root = job.cell.root
+            if root.on_event is not None and root not in listening:
+                listening.append(root)
+            job = job.parent
+        for root in listening:
+            root.publish(event)
+
+    def spend(self, usage: Usage) -> None:
+        """Count `usage` once here and once in each job above (G5)."""
+        job: Job | None = self
+        while job is not None:
+            job.usage += usage
+            job = job.parent
+
+    def abort(self, reason: object) -> bool:
+        """A queued job settles now; a running one when its work has unwound (G2)."""
+        if self.settled or self.aborted:
+            return False
+        self.aborted, self.reason = True, reason
+        if self.scope is None:
+            del self.cell.mailbox[self]
+            self.settle(None, None)
+        else:
+            self.scope.cancel()
+        return True
+
+    def settle(self, value: Any, error: BaseException | None) -> None:
+        """The only way for a job to end (G1). An abort wins over whatever the work gave."""
+        if self.aborted:
+            self.state, self._error = "aborted", self.cell.actor._abort_error(self)
+        elif error is not None:
+            self.state, self._error, self._traceback = "failed", error, error.__traceback__
+        else:
+            self.state, self._value = "done", value
+        self.settled = True
+        self.message = self.scope = self.work = None
+        self.finished.notify()
+        self.changed.notify()
+        self.cell.root.job_settled()
+
+    def outcome(self) -> Any:
+        if self._error is not None:
+            # Each waiter starts from the original traceback, not from the last waiter's.
+            raise self._error.with_traceback(self._traceback)
+        return self._value
+
+
+def _name_this_process() -> None:
+    global _process
+    _process = os.urandom(10).hex()
+
+
+_process = ""
+_serials = itertools.count()
+_name_this_process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_name_this_process)

@@ -1,0 +1,146 @@
+"""The top of a supervision tree: the nursery that all actors run in, and how it shuts down."""
+
+import inspect
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar, cast
+
+import trio
+
+from retinue.actors.branch import Branch
+from retinue.actors.cell import logger
+from retinue.actors.restart import Restart, Strategy
+from retinue.actors.signal import Signal
+from retinue.errors import check_amount, invalid
+from retinue.messages.events import Event
+
+T = TypeVar("T")
+
+# How long lifespans get to clean up when the supervisor is left by an exception or a cancel.
+GRACE = 5.0
+
+_SHUTDOWN = "the supervisor shut down"
+
+
+class Root:
+    nursery: trio.Nursery
+    token: trio.lowlevel.TrioToken
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        restart: Restart,
+        on_event: Callable[[Event], object] | None,
+        drain_timeout: float | None,
+    ) -> None:
+        if on_event and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
+            raise invalid("on_event must be a plain function. To await, pass events to a task.")
+        if drain_timeout is not None:
+            check_amount("drain_timeout", drain_timeout)
+        self.on_event = on_event
+        self.top = Branch("supervisor", self, None, strategy, restart)
+        self.names: set[str] = set()
+        self.open = False
+        self.unsettled = 0
+        self._drain_timeout = math.inf if drain_timeout is None else drain_timeout
+        self._idle = Signal()
+        self._body = trio.CancelScope()
+        self._error: BaseException | None = None
+        self._services: dict[type, Any] = {}
+
+    def service(self, kind: type[T]) -> T:
+        """This supervisor's one `kind`, made on first use. Its `aclose` is called at the end."""
+        if kind not in self._services:
+            self._services[kind] = kind()
+        return cast(T, self._services[kind])
+
+    def publish(self, event: Event) -> None:
+        try:
+            if self.on_event is not None:
+                self.on_event(event)
+        except Exception:
+            logger.exception("on_event failed on %s", type(event).__name__)
+
+    def job_settled(self) -> None:
+        self.unsettled -= 1
+        if self._idle and not self.unsettled:
+            self._idle.notify()
+
+    def fail(self, error: BaseException) -> None:
+        """Cancel the body of the `async with`, and raise `error` from it."""
+        self._error = self._error or error
+        self._body.cancel()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        if hasattr(self, "nursery"):
+            raise invalid("A Supervisor can be opened only once. Make a new one.")
+        await trio.lowlevel.checkpoint_if_cancelled()
+        async with trio.open_nursery() as outer:
+            with trio.CancelScope(shield=True):
+                self.nursery = await outer.start(_shielded_nursery)
+            self.token, self.open = trio.lowlevel.current_trio_token(), True
+            try:
+                with self._body:
+                    yield
+                    await self._drain()
+            except BaseException as error:
+                # Raised below, outside the nursery, which would wrap it in a group.
+                if self._error is None or not isinstance(error, trio.Cancelled):
+                    self._error = _keep_both(error, self._error)
+            outer.cancel_scope.shield = True
+            try:
+                with trio.move_on_after(GRACE):
+                    await self._stop(drain_until=-math.inf)
+            except KeyboardInterrupt as error:
+                self._error = error
+            self.top.close(_SHUTDOWN)
+            self.nursery.cancel_scope.cancel()
+        await self._close_services()
+        if self._error is not None:
+            raise self._error
+
+    async def _drain(self) -> None:
+        deadline = trio.current_time() + self._drain_timeout
+        await trio.lowlevel.checkpoint()
+        await self._wait_until_idle(deadline)
+        await self._stop(drain_until=deadline)
+
+    async def _stop(self, drain_until: float) -> None:
+        """Stop the last child first, so that its clean-up can still use the earlier ones."""
+        self.open = False
+        cells = self.top.cells()
+        for cell in cells:
+            cell.clear(_SHUTDOWN)
+        for cell in reversed(cells):
+            await self._wait_until_idle(drain_until)
+            cell.close(_SHUTDOWN)
+            await cell.leave()
+
+    async def _wait_until_idle(self, deadline: float) -> None:
+        while self.unsettled and trio.current_time() < deadline:
+            with trio.move_on_at(deadline):
+                await self._idle.wait()
+
+    async def _close_services(self) -> None:
+        with trio.CancelScope(shield=True, relative_deadline=GRACE):
+            for service in self._services.values():
+                if hasattr(service, "aclose"):
+                    await service.aclose()
+
+
+async def _shielded_nursery(task_status: trio.TaskStatus[trio.Nursery]) -> None:
+    """Actors never see an outside cancel. The supervisor does, and stops them in order."""
+    async with trio.open_nursery() as nursery:
+        nursery.cancel_scope.shield = True
+        task_status.started(nursery)
+        await trio.sleep_forever()
+
+
+def _keep_both(error: BaseException, earlier: BaseException | None) -> BaseException:
+    """A restart limit outranks what it made the body raise, which becomes its context."""
+    if earlier is None:
+        return error
+    earlier.__context__ = error
+    return earlier

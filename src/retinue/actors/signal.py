@@ -1,0 +1,27 @@
+"""The one thing that actors wait on."""
+
+from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+
+
+class Signal(dict[Task, None]):
+    """Like `trio.Event`, but reusable and smaller: it is just the tasks that wait for it.
+
+    It remembers nothing, so check the condition first and wait in a loop.
+    """
+
+    __slots__ = ()
+
+    async def wait(self) -> None:
+        task = current_task()
+        self[task] = None
+
+        def leave(_: object) -> Abort:
+            del self[task]
+            return Abort.SUCCEEDED
+
+        await wait_task_rescheduled(leave)
+
+    def notify(self) -> None:
+        for task in self:
+            reschedule(task)
+        self.clear()

@@ -1,0 +1,1 @@
+"""Agents: the turn loop, and the small pieces that plug into it."""

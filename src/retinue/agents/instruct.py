@@ -1,0 +1,74 @@
+"""Prompts with variables and files."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from retinue.errors import InstructVariableError, check_choice, check_type, invalid, json_object
+from retinue.messages.parts import File
+from retinue.messages.text import to_json
+
+MAX_FILE_BYTES = 100 * 2**20
+
+FileLike: TypeAlias = File | str | os.PathLike[str]
+
+_VARIABLE = re.compile(r"\{\{[ \t]*+(\w[\w .-]{0,200}+)\}\}")
+
+
+def _attach(files: Iterable[FileLike]) -> tuple[File, ...]:
+    if isinstance(files, File | str | os.PathLike):
+        raise invalid("files must be a list, such as files=[path].")
+    return tuple(file if isinstance(file, File) else _read(Path(file)) for file in files)
+
+
+def _read(path: Path) -> File:
+    import mimetypes
+
+    try:
+        with path.open("rb") as source:
+            data = source.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise invalid(f"Cannot attach {str(path)!r}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise invalid(f"Cannot attach {str(path)!r}: it is over {MAX_FILE_BYTES // 2**20} MiB.")
+    return File(data, mimetypes.guess_type(path)[0] or "text/plain", path.name)
+
+
+@attrs.frozen
+class Instruct:
+    """A prompt whose `{{names}}` are filled from `inputs`, with `files` attached.
+
+    A string goes in as it is and any other value as JSON, in one pass, so values stay text. With
+    `vars="optional"` a name that has no input is left as written. A path is read at once.
+    """
+
+    prompt: str
+    inputs: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True)
+    files: tuple[File, ...] = attrs.field(default=(), kw_only=True, converter=_attach)
+    vars: Literal["required", "optional"] = attrs.field(default="required", kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_type("prompt", self.prompt, str)
+        check_choice("vars", self.vars, ("required", "optional"))
+        if self.inputs is not None:
+            json_object("inputs", self.inputs)
+
+    def validate(self) -> None:
+        """Raise `InstructVariableError` if a required name has no input."""
+        names = dict.fromkeys(name.rstrip() for name in _VARIABLE.findall(self.prompt))
+        missing = [name for name in names if name not in (self.inputs or ())]
+        if missing and self.vars == "required":
+            raise InstructVariableError(missing_variables=missing)
+
+    def render(self) -> str:
+        """The prompt, filled in."""
+        self.validate()
+        return _VARIABLE.sub(self._fill, self.prompt)
+
+    def _fill(self, match: re.Match[str]) -> str:
+        value = (self.inputs or {}).get(match[1].rstrip(), match[0])
+        return value if isinstance(value, str) else to_json(value)

@@ -1,0 +1,90 @@
+"""Typed output: the schema that a model is given, and the reading of what it wrote."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from retinue.errors import invalid, json_object
+from retinue.messages.text import from_json
+from retinue.tools.schema import Schema, convert, schema_of
+
+_FENCE = re.compile(r"```[a-zA-Z]*")
+
+
+class Output:
+    """Providers want an object at the root, so any other schema goes inside `{"value": ...}`."""
+
+    __slots__ = ("_build", "_wrapped", "schema")
+
+    def __init__(self, schema: Schema, build: Callable[[Any], Any]) -> None:
+        self._build = build
+        self._wrapped = schema.get("type") != "object"
+        self.schema = _wrap(schema) if self._wrapped else schema
+
+    def parse(self, text: str) -> Any:
+        """The value that `text` holds. Raises `ValueError` with the reason if there is none."""
+        try:
+            data = from_json(text)
+        except ValueError:
+            opening, end = _FENCE.search(text), text.rfind("```")
+            if opening is None or end < opening.end():
+                raise
+            data = from_json(text[opening.end() : end])
+        return self.build(data)
+
+    def build(self, data: Any) -> Any:
+        if self._wrapped and isinstance(data, dict) and list(data) == ["value"]:
+            data = data["value"]
+        return self._build(data)
+
+
+def output_for(kind: Any) -> Output | None:
+    """What `output=kind` asks for. `None` is plain text."""
+    if kind is None or kind is str:
+        return None
+    if isinstance(kind, Mapping):
+        return _for_schema(json_object("output", kind))
+    try:
+        return _for_type(kind)
+    except (TypeError, NameError) as error:
+        raise invalid(f"output must be a type or a JSON Schema, but {error}.") from None
+
+
+@functools.lru_cache(maxsize=256)
+def _for_type(kind: Any) -> Output:
+    return Output(schema_of(kind), functools.partial(convert, kind=kind))
+
+
+def _for_schema(schema: Schema) -> Output:
+    import jsonschema
+    import referencing.exceptions
+
+    dialect = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    try:
+        dialect.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise invalid(f"output is not a valid JSON Schema: {error.message}.") from None
+    validator = dialect(schema, registry=referencing.Registry())  # which fetches no `$ref`
+
+    def build(data: Any) -> Any:
+        try:
+            fault = jsonschema.exceptions.best_match(validator.iter_errors(data))
+        except referencing.exceptions.Unresolvable as error:
+            raise invalid(f"output refers to {error.ref!r}, which is not inside it.") from None
+        if fault is not None:
+            # jsonschema quotes the data, which may be a child's conversation (G4).
+            reason = fault.message.replace(repr(fault.instance), "The value", 1)
+            raise ValueError(f"{reason} - at `{fault.json_path}`")
+        return data
+
+    return Output(schema, build)
+
+
+def _wrap(schema: Schema) -> Schema:
+    inner = dict(schema)
+    hoisted: Schema = {
+        key: inner.pop(key) for key in ("$schema", "$defs", "definitions") if key in inner
+    }
+    fixed = {"type": "object", "required": ["value"], "additionalProperties": False}
+    return {**fixed, "properties": {"value": inner}, **hoisted}

@@ -1,0 +1,56 @@
+"""Who speaks in a conversation."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+import attrs
+
+from retinue.actors.root import Root
+from retinue.agents.callbacks import call_back
+from retinue.agents.overrides import Overrides
+from retinue.errors import check_type, invalid
+from retinue.messages.text import clean
+from retinue.models.model import Model
+from retinue.models.names import check_name
+from retinue.models.options import ModelOptions
+from retinue.tools.context import TurnContext
+from retinue.tools.registry import ToolRegistry
+
+SystemPrompt: TypeAlias = str | Callable[[TurnContext], str | Awaitable[str]]
+
+
+@attrs.define(eq=False)
+class Persona:
+    """The part of an agent that a model sees. The copies of a subagent share one."""
+
+    name: str
+    model: Model | str
+    system: SystemPrompt | None
+    registry: ToolRegistry
+    options: ModelOptions
+
+    def __attrs_post_init__(self) -> None:
+        if isinstance(self.model, str):
+            check_name(self.model)
+        elif not isinstance(self.model, Model):
+            kind = type(self.model).__name__
+            raise invalid(f'model must be a Model or a name such as "ollama:qwen3", not {kind}.')
+        if self.system is not None and not callable(self.system):
+            check_type("system", self.system, str)
+        check_type("options", self.options, ModelOptions)
+
+    def prepare(self, root: Root) -> None:
+        """Raise if a key is missing, here or in any agent that this one can delegate to."""
+        self.model_under(root)
+        for tool in self.registry:
+            tool._prepare(root)
+
+    def model_under(self, root: Root) -> Model:
+        return root.service(Overrides).model_for(self.name, self.model)
+
+    async def system_prompt(self, context: TurnContext) -> str | None:
+        system = await call_back(self.system, context) if callable(self.system) else self.system
+        if system is None:
+            return None
+        check_type("What the system function returns", system, str)
+        return clean(system)

@@ -1,0 +1,63 @@
+"""What a model is told of a tool call's outcome. Of a child, that is its answer alone (G4)."""
+
+from typing import Any
+
+from retinue.agents.results import Err, Ok
+from retinue.errors import AbortError, leaves, text_of
+from retinue.messages.failures import ModelFailure
+from retinue.messages.parts import File, ToolCall, ToolResult
+from retinue.messages.secrets import redact
+from retinue.messages.text import clean, shorten, to_json
+from retinue.tools.tool import CallFailed
+
+
+def report(call: ToolCall, value: object, limit: int) -> ToolResult:
+    """The result for what a tool returned: a string as it is, files apart, the rest as JSON."""
+    failed = isinstance(value, Err)
+    files: list[File] = []
+    if type(value) is not str:
+        try:
+            value = _plain(value, files)
+            value = value if isinstance(value, str) else to_json(value)
+        except (ValueError, RecursionError) as error:
+            raise CallFailed(f"The call ran, but its result cannot be shown: {error}") from None
+    content = shorten(redact(clean(value)), limit)
+    return ToolResult(call.id, call.name, content, failed, tuple(files))
+
+
+def _plain(value: object, files: list[File]) -> Any:
+    """Take out the files and the children's conversations, however a tool has collected them."""
+    if isinstance(value, list | tuple):
+        return [_plain(item, files) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item, files) for key, item in value.items()}
+    if isinstance(value, File):
+        files.append(value)
+        return f"[Attached: {value.name or value.media_type}]"
+    if isinstance(value, Err):
+        return f"The agent failed ({_kind(value)}): {value.error.message}"
+    if isinstance(value, Ok):
+        answer = _plain(value.response, files)
+        if value.stopped is None:
+            return answer
+        text = answer if isinstance(answer, str) else to_json(answer)
+        return f"{text}\n[The agent stopped early: {value.stopped}.]".lstrip()
+    return value
+
+
+def _kind(result: Err) -> str:
+    failure = result.error
+    if isinstance(failure, ModelFailure):
+        status = f"HTTP {failure.status}" if failure.status else None
+        return ", ".join(filter(None, ["model failure", failure.type, status]))
+    return "refusal" if failure.kind == "refusal" else "parse failure"
+
+
+def error_text(error: BaseException) -> str:
+    """The content of the error result for what a tool raised."""
+    return "\n".join(
+        text_of(leaf)
+        if isinstance(leaf, CallFailed | AbortError)
+        else f"{type(leaf).__name__}: {text_of(leaf)}"
+        for leaf in leaves(error)
+    )

@@ -1,0 +1,62 @@
+"""What an agent's mailbox holds. All of it is checked before it is queued."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+import attrs
+
+from retinue.agents.instruct import Instruct
+from retinue.agents.output import Output, output_for
+from retinue.errors import check_type, invalid, json_object
+from retinue.messages.history import checked
+from retinue.messages.parts import Message, Text
+from retinue.messages.text import clean, to_json
+from retinue.models.options import ModelOptions
+
+
+class SendOptions(TypedDict, total=False):
+    context: Mapping[str, Any] | None
+    options: ModelOptions | None
+
+
+@attrs.define
+class Send:
+    """The request for one turn."""
+
+    message: Message
+    output: Output | None
+    context: dict[str, Any] | None
+    options: ModelOptions | None
+
+
+def make_send(
+    input: object,
+    output: object,
+    *,
+    context: Mapping[str, Any] | None = None,
+    options: ModelOptions | None = None,
+) -> Send:
+    if options is not None:
+        check_type("options", options, ModelOptions)
+    own_context = None if context is None else json_object("context", context)
+    return Send(user_message(input), output_for(output), own_context, options)
+
+
+def user_message(input: object) -> Message:
+    if isinstance(input, str):
+        return Message("user", (Text(clean(input)),))
+    if isinstance(input, Instruct):
+        return Message("user", (Text(clean(input.render())), *input.files))
+    try:
+        if input is None or isinstance(input, bytes):
+            raise ValueError(f"it is {type(input).__name__}")
+        return Message("user", (Text(to_json(input)),))
+    except ValueError as error:
+        raise invalid(f"The input must be a str, an Instruct or a Struct, but {error}.") from None
+
+
+def valid_history(history: Any) -> tuple[Message, ...]:
+    try:
+        return checked(history) if history != () else ()
+    except ValueError as error:
+        raise invalid(f"The history is not valid: {error}.") from None

@@ -1,0 +1,1 @@
+"""Pure data: what agents say, spend and report. Nothing here does I/O."""

@@ -1,0 +1,96 @@
+"""What a running team reports, to `handle.events()` and to a supervisor's `on_event`."""
+
+import msgspec
+
+from retinue.messages.failures import ModelFailure
+from retinue.messages.parts import Message, ToolCall, ToolResult
+from retinue.messages.turn import TurnStatus
+from retinue.messages.usage import Usage
+
+
+class Event(msgspec.Struct, frozen=True):
+    """The base of all events.
+
+    `path` is the actors' names from the top. `parent_call_id` is the tool call that the last of
+    them is working for, if any.
+    """
+
+    path: tuple[str, ...]
+    parent_call_id: str | None
+
+
+class TurnStarted(Event, frozen=True, tag="turn_started"):
+    """An agent took a send from its mailbox."""
+
+    turn_id: str
+
+
+class TurnEnded(Event, frozen=True, tag="turn_ended"):
+    """A turn is over. `usage` includes its children's."""
+
+    turn_id: str
+    status: TurnStatus
+    usage: Usage
+
+
+class TextDelta(Event, frozen=True, tag="text_delta"):
+    """The next piece of a model's visible text."""
+
+    text: str
+
+
+class ThinkingDelta(Event, frozen=True, tag="thinking_delta"):
+    """The next piece of a model's reasoning."""
+
+    text: str
+
+
+class RequestRetried(Event, frozen=True, tag="request_retried"):
+    """A request failed, and is made again after `delay` seconds."""
+
+    failure: ModelFailure
+    delay: float
+
+
+class StepCompleted(Event, frozen=True, tag="step_completed"):
+    """A model finished `message`. `usage` is that of this step's request alone."""
+
+    message: Message
+    usage: Usage
+
+
+class ToolStarted(Event, frozen=True, tag="tool_started"):
+    """A tool call began. A `ToolFinished` always follows."""
+
+    call: ToolCall
+
+
+class ToolProgress(Event, frozen=True, tag="tool_progress"):
+    """A tool called `ctx.emit(progress)`."""
+
+    call_id: str
+    progress: object
+
+
+class ToolFinished(Event, frozen=True, tag="tool_finished"):
+    """A tool call got its result."""
+
+    result: ToolResult
+
+
+class ActorStarted(Event, frozen=True, tag="actor_started"):
+    """An actor entered its lifespan, after `restarts` restarts."""
+
+    restarts: int
+
+
+class ActorCrashed(Event, frozen=True, tag="actor_crashed"):
+    """An actor raised something undeclared. `error` has the form of `RetinueError.to_dict()`."""
+
+    error: dict[str, object]
+
+
+class ActorStopped(Event, frozen=True, tag="actor_stopped"):
+    """An actor ended for good."""
+
+    reason: str

@@ -1,0 +1,43 @@
+"""The three expected ways for a turn to fail. They are values, and are never raised."""
+
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import msgspec
+
+from retinue.messages.usage import NO_USAGE, Usage
+
+
+class ModelFailure(msgspec.Struct, frozen=True, tag_field="kind", tag="model"):
+    """The provider gave an error, or could not be reached.
+
+    `type` is `"authentication"` or the provider's own word. `status` is set only for an HTTP
+    error response. `raw` is the provider's error body.
+    """
+
+    kind: ClassVar[Literal["model"]] = "model"
+    message: str
+    type: str | None = None
+    status: int | None = None
+    usage: Usage = NO_USAGE
+    raw: Any = None
+
+
+class RefusalFailure(msgspec.Struct, frozen=True, tag_field="kind", tag="refusal"):
+    """The provider declined the request or blocked its output."""
+
+    kind: ClassVar[Literal["refusal"]] = "refusal"
+    message: str = "The model refused the request."
+    text: str | None = None
+    category: str | None = None
+
+
+class ParseFailure(msgspec.Struct, frozen=True, tag_field="kind", tag="parse"):
+    """The model's `text` is not of the type that was asked for, because of `cause`."""
+
+    kind: ClassVar[Literal["parse"]] = "parse"
+    message: str
+    cause: str = ""
+    text: str = ""
+
+
+Failure: TypeAlias = ModelFailure | RefusalFailure | ParseFailure

@@ -1,0 +1,136 @@
+"""A conversation's messages: the rules that make them valid, and cheap snapshots of them."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Protocol, TypeVar, overload
+
+import msgspec
+
+from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
+from retinue.messages.text import from_json, to_json
+
+_PARTS_BY_ROLE: dict[str, set[type]] = {
+    "user": {Text, File},
+    "assistant": {Text, Thinking, File, ToolCall},
+    "tool": {ToolResult},
+}
+
+
+class Checker:
+    """Reads a history in order and keeps the first rule that it breaks.
+
+    Each part suits its message's role, and each tool call has exactly one result, in the tool
+    messages that directly follow it.
+    """
+
+    __slots__ = ("_count", "_fault", "_open")
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._fault: str | None = None
+        self._open: set[str] = set()
+
+    def add(self, message: Message) -> None:
+        if self._fault is None and (fault := self._check(message)):
+            self._fault = f"message {self._count} {fault}"
+        self._count += 1
+
+    @property
+    def fault(self) -> str | None:
+        if self._fault is None and self._open:
+            return f"tool call {min(self._open)!r} has no result"
+        return self._fault
+
+    def _check(self, message: Message) -> str | None:
+        waiting = self._open
+        if waiting and message.role != "tool":
+            return f"comes before the result of tool call {min(waiting)!r}"
+        allowed = _PARTS_BY_ROLE.get(message.role, ())
+        for part in message.parts:
+            if type(part) not in allowed:
+                return f"has the role {message.role!r}, which cannot hold {type(part).__name__}"
+            if type(part) is ToolCall:
+                if part.id in waiting:
+                    return f"has two tool calls with the id {part.id!r}"
+                waiting.add(part.id)
+            elif type(part) is ToolResult:
+                if part.call_id not in waiting:
+                    return f"has a result for {part.call_id!r}, and no such call is waiting"
+                waiting.remove(part.call_id)
+        return None
+
+
+def checked(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Return a private copy of a history from outside, or raise `ValueError` with its fault."""
+    try:
+        copies = [msgspec.convert(from_json(to_json(item)), Message) for item in messages]
+    except (TypeError, msgspec.ValidationError) as error:
+        raise ValueError(f"it is not a sequence of Message ({error})") from None
+    if fault := digest(copies, Checker, Checker).fault:
+        raise ValueError(fault)
+    return tuple(copies)
+
+
+class Snapshot(Sequence[Message]):
+    """A list that only grows, as it was at one moment. Taking one copies nothing."""
+
+    __slots__ = ("_length", "_messages", "digests")
+
+    def __init__(self, messages: list[Message], digests: dict[Hashable, Any]) -> None:
+        self._messages = messages
+        self._length = len(messages)
+        self.digests = digests
+
+    def __len__(self) -> int:
+        return self._length
+
+    @overload
+    def __getitem__(self, index: int) -> Message: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[Message, ...]: ...
+    def __getitem__(self, index: int | slice) -> Message | tuple[Message, ...]:
+        if isinstance(index, slice):
+            return tuple(map(self._messages.__getitem__, range(self._length)[index]))
+        return self._messages[range(self._length)[index]]
+
+    def __iter__(self) -> Iterator[Message]:
+        return islice(self._messages, self._length)
+
+    def __reversed__(self) -> Iterator[Message]:
+        return map(self._messages.__getitem__, range(self._length - 1, -1, -1))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and tuple(self) == tuple(other)
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
+
+    def since(self, start: int) -> list[Message]:
+        return self._messages[start : self._length]
+
+
+class _Reader(Protocol):
+    def add(self, message: Message) -> None: ...
+
+
+R = TypeVar("R", bound=_Reader)
+
+
+def digest(messages: Sequence[Message], key: Hashable, new_reader: Callable[[], R]) -> R:
+    """Return a reader that has been given exactly `messages`.
+
+    A conversation keeps its reader under `key`, so that a step pays only for its new messages.
+    """
+    reader: R
+    if type(messages) is Snapshot:
+        reader, seen = messages.digests.pop(key, (None, -1))
+        if not 0 <= seen <= len(messages):
+            reader, seen = new_reader(), 0
+        for message in messages.since(seen):
+            reader.add(message)
+        messages.digests[key] = reader, len(messages)
+    else:
+        reader = new_reader()
+        for message in messages:
+            reader.add(message)
+    return reader

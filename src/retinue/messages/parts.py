@@ -1,0 +1,80 @@
+"""Messages, and the parts that they are made of."""
+
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+
+class _Part(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """`native`, on the parts that have it, is what their provider wants back: a signature, say."""
+
+
+class Text(_Part, frozen=True, tag="text"):
+    """Visible text."""
+
+    text: str
+    native: dict[str, Any] | None = None
+
+
+class Thinking(_Part, frozen=True, tag="thinking"):
+    """A model's reasoning. `text` is empty when the provider sends it only encrypted."""
+
+    text: str
+    native: dict[str, Any] | None = None
+
+
+class File(_Part, frozen=True, tag="file"):
+    """An image, a PDF or another document."""
+
+    data: bytes
+    media_type: str
+    name: str | None = None
+
+    def __repr__(self) -> str:
+        return f"File(<{len(self.data)} bytes>, {self.media_type!r}, name={self.name!r})"
+
+
+class ToolCall(_Part, frozen=True, tag="tool_call"):
+    """A model's request to run a tool.
+
+    `id` is Retinue's and unique. `wire_id` is the provider's, which may repeat or be missing.
+    If the model's arguments were unreadable, `arguments` is empty and `malformed` says why.
+    """
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    wire_id: str | None = None
+    malformed: str | None = None
+    native: dict[str, Any] | None = None
+
+
+class ToolResult(_Part, frozen=True, tag="tool_result"):
+    """The answer to one `ToolCall`."""
+
+    call_id: str
+    name: str
+    content: str
+    is_error: bool = False
+    files: tuple[File, ...] = ()
+
+
+Part: TypeAlias = Text | Thinking | File | ToolCall | ToolResult
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """One entry of a history. `origin` names the provider that can read its `native` data."""
+
+    role: Literal["user", "assistant", "tool"]
+    parts: tuple[Part, ...]
+    origin: str | None = None
+
+    @property
+    def text(self) -> str:
+        """The visible text, without thinking, calls or results."""
+        return "".join([part.text for part in self.parts if type(part) is Text])
+
+    @property
+    def calls(self) -> tuple[ToolCall, ...]:
+        """The tool calls, in order."""
+        return tuple([part for part in self.parts if type(part) is ToolCall])

@@ -1,0 +1,89 @@
+"""Text and JSON from outside, made safe to store and to send again.
+
+Python strings can hold lone surrogates and Python values can nest without end. Either would make
+a history impossible to encode from then on, so both are stopped here, on the way in.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+
+MAX_NESTING = 100
+
+_TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def clean(text: str) -> str:
+    """Return `text` as valid Unicode, with U+FFFD for each lone surrogate."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def shorten(text: str, limit: int) -> str:
+    """Return at most `limit` characters of `text`, and a notice of any that were cut."""
+    if len(text) <= limit:
+        return text
+    return f"{text[:limit]}\n[Cut here: {len(text) - limit:,} more characters are not shown.]"
+
+
+def to_json(value: object) -> str:
+    """Encode a value, or raise `ValueError` with the reason why it is not JSON."""
+    try:
+        try:
+            return _encode(value).decode()
+        except UnicodeEncodeError:
+            plain = msgspec.to_builtins(value, enc_hook=_to_builtin)
+            return clean(json.dumps(plain, ensure_ascii=False, separators=(",", ":")))
+    except RecursionError:
+        raise ValueError("the value contains itself or is nested too deeply") from None
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def from_json(text: str) -> Any:
+    """Decode JSON, or raise `ValueError` with the reason why it is unusable."""
+    try:
+        try:
+            value = _decode(text)
+        except ValueError:
+            if not _SURROGATE_ESCAPE.search(text):
+                raise
+            value = _decode(to_json(json.loads(text)))
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    if len(text) > 2 * MAX_NESTING and text.count("{") + text.count("[") > MAX_NESTING:
+        _check_nesting(value)
+    return value
+
+
+def _check_nesting(value: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for item in level
+            if isinstance(item, dict | list)
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    if any(isinstance(item, dict | list) for item in level):
+        raise ValueError(_TOO_DEEP)
+
+
+def _to_builtin(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, PurePath):
+        return str(value)
+    raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
+_decode = msgspec.json.Decoder().decode

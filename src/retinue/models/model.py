@@ -1,0 +1,61 @@
+"""The interface between the turn loop and any model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import msgspec
+
+from retinue.messages.failures import ModelFailure, RefusalFailure
+from retinue.messages.parts import Message, Part
+from retinue.messages.specs import ToolSpec
+from retinue.models.options import DEFAULT_OPTIONS, ModelOptions
+
+if TYPE_CHECKING:
+    from retinue.models.stream import ModelStream
+
+Finish: TypeAlias = Literal["done", "max-output", "pause"]
+
+
+class ModelRequest(msgspec.Struct, frozen=True):
+    """One step's question. `output_schema`, if given, is a JSON Schema whose root is an object."""
+
+    messages: Sequence[Message]
+    system: str | None = None
+    tools: Sequence[ToolSpec] = ()
+    options: ModelOptions = DEFAULT_OPTIONS
+    output_schema: dict[str, Any] | None = None
+
+
+class ModelResponse(msgspec.Struct, frozen=True):
+    """One step's whole answer.
+
+    Give each `ToolCall` the provider's id, or `""`: the agent moves it to `wire_id`. A `finish`
+    of `"pause"` asks for another request with no new input. `origin` becomes the message's.
+    """
+
+    parts: Sequence[Part]
+    finish: Finish = "done"
+    origin: str | None = None
+
+
+Reply: TypeAlias = ModelResponse | ModelFailure | RefusalFailure
+
+
+class Model(ABC):
+    """Anything that answers requests. One instance may serve many agents at once."""
+
+    name: str = "custom"
+    """The key of this model in `Usage.by_model`."""
+
+    @abstractmethod
+    async def respond(self, request: ModelRequest, stream: ModelStream) -> Reply:
+        """Answer one request, and tell `stream` of text and usage as they arrive.
+
+        Return what the provider can be expected to get wrong. An exception crashes the agent.
+        """
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}>"

@@ -1,0 +1,1 @@
+"""What a program opens to run agents: the supervisor, and shortcuts for a single turn."""

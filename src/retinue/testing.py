@@ -1,0 +1,146 @@
+"""Test a team with no key and no network, under trio's virtual clock."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from retinue.actors.actor import Actor
+from retinue.agents.callbacks import call_back
+from retinue.agents.overrides import OVERRIDE, Override
+from retinue.errors import NotRunningError, invalid
+from retinue.messages.failures import ModelFailure, RefusalFailure
+from retinue.messages.history import Checker, digest
+from retinue.messages.parts import File, Part, Text, Thinking, ToolCall
+from retinue.messages.text import to_json
+from retinue.messages.usage import NO_USAGE, Usage
+from retinue.models.model import Model, ModelRequest, ModelResponse, Reply
+from retinue.models.names import check_name
+from retinue.models.stream import ModelStream
+from retinue.tools.context import ToolContext
+
+__all__ = ["ScriptedModel", "call", "override", "tool_context"]
+
+A = TypeVar("A", bound=Actor[Any, Any])
+
+_EACH_REQUEST = Usage(input_tokens=10, output_tokens=5)
+
+
+class ScriptedModel(Model):
+    """A model that says what its script says: a list of replies, or a function of the request.
+
+    A reply is a `str`, a Struct (sent as JSON), a `call(...)`, a list of those (one step), or a
+    `ModelFailure` or `RefusalFailure`. Each request counts 10 input and 5 output tokens, and is
+    kept in `requests` if `record` is true. An invalid history fails, as at a real provider.
+    """
+
+    def __init__(
+        self,
+        script: Iterable[object] | Callable[[ModelRequest], object],
+        *,
+        record: bool = True,
+        name: str = "scripted",
+    ) -> None:
+        if isinstance(script, str) or not (callable(script) or isinstance(script, Iterable)):
+            raise invalid('A script is a function or a list of replies, such as ["Hello"].')
+        self.name = name
+        self.requests: list[ModelRequest] = []
+        self._record = record
+        self._replies = deque(() if callable(script) else script)
+        self._script = script if callable(script) else self._next_reply
+
+    async def respond(self, request: ModelRequest, stream: ModelStream) -> Reply:
+        if self._record:
+            self.requests.append(request)
+        stream.report_usage(_EACH_REQUEST)
+        if fault := digest(request.messages, Checker, Checker).fault:
+            return ModelFailure(f"Invalid history: {fault}.", "invalid_request_error", 400)
+        reply = await call_back(self._script, request)
+        if isinstance(reply, ModelFailure | RefusalFailure | ModelResponse):
+            return reply
+        items = reply if isinstance(reply, list | tuple) else (reply,)
+        return ModelResponse([_say(item, stream) for item in items])
+
+    def _next_reply(self, _: ModelRequest) -> object:
+        if self._replies:
+            return self._replies.popleft()
+        return ModelFailure("The script has no reply left for this request.", "script_exhausted")
+
+
+def _say(item: object, stream: ModelStream) -> Part:
+    if isinstance(item, ToolCall | File):
+        return item
+    if isinstance(item, Thinking):
+        stream.thinking(item.text)
+        return item
+    if item is None:
+        raise TypeError("The script gave None. Return a str, a Struct or a call().")
+    part = (
+        item if isinstance(item, Text) else Text(item if isinstance(item, str) else to_json(item))
+    )
+    stream.text(part.text)
+    return part
+
+
+def call(tool: str | Callable[..., Any] | object, /, **arguments: Any) -> ToolCall:
+    """A reply that calls a tool, given by name or as itself."""
+    name = tool if isinstance(tool, str) else getattr(tool, "name", None)
+    return ToolCall("", name or getattr(tool, "__name__", ""), arguments)
+
+
+@contextmanager
+def override(
+    model: Model | str | Mapping[str, Model | str] | None = None, *, raise_tool_errors: bool = False
+) -> Iterator[None]:
+    """Replace the model of every agent, or of those named, in supervisors opened inside.
+
+    With `raise_tool_errors`, a tool's exception is raised by the handle instead of being shown to
+    the model, so that a failed `assert` in a tool fails the test.
+    """
+    for given in model.values() if isinstance(model, Mapping) else filter(None, [model]):
+        if isinstance(given, str):
+            check_name(given)
+        elif not isinstance(given, Model):
+            raise invalid(f"override() takes a Model or a model's name, not {given!r}.")
+    outer = OVERRIDE.get()
+    raising = raise_tool_errors or outer.raise_tool_errors
+    if model is None or isinstance(model, Mapping):
+        inner = Override(outer.every_model, {**outer.models, **(model or {})}, raising)
+    else:
+        inner = Override(model, {}, raising)
+    token = OVERRIDE.set(inner)
+    try:
+        yield
+    finally:
+        OVERRIDE.reset(token)
+
+
+class _LooseContext(ToolContext):
+    """A `ToolContext` with no turn behind it. It keeps what the tool tells it."""
+
+    def __init__(self, deps: Any, context: Mapping[str, Any]) -> None:
+        self.deps, self.context, self.call_id = deps, context, "test-call"
+        self.progress: list[object] = []
+        self._reported = NO_USAGE
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        return ("test",)
+
+    @property
+    def usage(self) -> Usage:
+        return self._reported
+
+    def emit(self, progress: object) -> None:
+        self.progress.append(progress)
+
+    def report_usage(self, usage: Usage) -> None:
+        self._reported += usage
+
+    def spawn(self, actor: A) -> A:
+        raise NotRunningError("tool_context() has no supervisor. Test this tool through an agent.")
+
+
+def tool_context(*, deps: Any = None, context: Mapping[str, Any] | None = None) -> _LooseContext:
+    """A `ToolContext` for calling a tool directly. Its `progress` lists what the tool emitted."""
+    return _LooseContext(deps, dict(context or {}))

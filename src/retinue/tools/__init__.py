@@ -1,0 +1,1 @@
+"""Functions that models can call. Nothing here knows of models or agents."""

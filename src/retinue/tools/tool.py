@@ -1,0 +1,68 @@
+"""What every kind of tool has in common."""
+
+import re
+from abc import ABC, abstractmethod
+from typing import Any
+
+from retinue.actors.root import Root
+from retinue.errors import check_type, invalid
+from retinue.messages.specs import ToolSpec
+from retinue.messages.text import clean
+from retinue.tools.context import ToolContext
+from retinue.tools.schema import Schema
+
+# What every provider accepts.
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+
+class CallFailed(Exception):
+    """A call went wrong in a way that Retinue can explain. The model gets just this text."""
+
+
+class Tool(ABC):
+    """Something that a model can call. `@tool` and builders such as `subagent` make one."""
+
+    idempotent = False
+
+    def __init__(self, name: str, description: str, parameters: Schema) -> None:
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise invalid(
+                f"A tool's name is 1 to 64 letters, digits, '_' or '-', and {name!r} is not. "
+                "Give it another with name=."
+            )
+        check_type("description", description, str)
+        self._spec = ToolSpec(name, clean(description), parameters)
+
+    @property
+    def name(self) -> str:
+        """What the model calls it."""
+        return self._spec.name
+
+    @property
+    def description(self) -> str:
+        """What the model is told it does."""
+        return self._spec.description
+
+    @property
+    def parameters(self) -> Schema:
+        """The JSON Schema of its arguments."""
+        return self._spec.parameters
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name!r}>"
+
+    def _prepare(self, root: Root) -> None:  # noqa: B027
+        """Raise now, from `spawn`, if this tool could never work under `root`."""
+
+    @abstractmethod
+    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+        """Do one call."""
+
+
+def as_tool_name(text: str) -> str:
+    """The nearest valid name to one that was chosen for something else."""
+    return re.sub(r"[^a-zA-Z0-9_-]", "_", text)[:64]
+
+
+def misfit(error: ValueError) -> CallFailed:
+    return CallFailed(f"Invalid arguments: {error}")
