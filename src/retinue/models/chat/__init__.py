@@ -1,0 +1,1 @@
+"""The Chat Completions protocol, as OpenAI and the servers that imitate it speak it."""

@@ -1,0 +1,95 @@
+"""The shapes of a stream's events. Servers omit any field or send it as null."""
+
+from typing import Any
+
+import msgspec
+
+from retinue.messages.usage import Usage
+
+
+class Function(msgspec.Struct):
+    name: str | None = None
+    arguments: Any = None  # a piece of JSON text, or from some servers the whole object
+
+
+class CallDelta(msgspec.Struct):
+    index: int | None = None
+    id: str | None = None
+    function: Function | None = None
+    extra_content: Any = None  # Gemini's thought signature
+
+
+class Block(msgspec.Struct):
+    text: str | None = None
+    thinking: "str | list[Block] | None" = None
+
+
+class Citation(msgspec.Struct):
+    url: str | None = None
+    title: str | None = None
+
+
+class Annotation(msgspec.Struct):
+    url_citation: Citation | None = None
+
+
+class Delta(msgspec.Struct):
+    content: str | list[Block] | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    reasoning_details: list[dict[str, Any]] | None = None
+    tool_calls: list[CallDelta] | None = None
+    annotations: list[Annotation] | None = None
+
+
+class Choice(msgspec.Struct):
+    index: int | None = None
+    delta: Delta | None = None
+    finish_reason: str | None = None
+    error: Any = None
+
+
+class TokenDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class Tokens(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
+
+    def usage(self) -> Usage:
+        prompt, completion = self.prompt_tokens or 0, self.completion_tokens or 0
+        read = self.prompt_tokens_details or TokenDetails()
+        written = self.completion_tokens_details or TokenDetails()
+        # xAI and Gemini count reasoning in the total alone.
+        uncounted = max(0, (self.total_tokens or 0) - prompt - completion)
+        return Usage(
+            input_tokens=prompt,
+            output_tokens=completion + uncounted,
+            cache_read_tokens=read.cached_tokens or self.prompt_cache_hit_tokens or 0,
+            cache_write_tokens=read.cache_write_tokens or 0,
+            reasoning_tokens=written.reasoning_tokens or uncounted,
+        )
+
+
+class Groq(msgspec.Struct):
+    usage: Tokens | None = None
+    error: Any = None
+
+
+class Chunk(msgspec.Struct):
+    choices: list[Choice] | None = None
+    usage: Tokens | None = None
+    x_groq: Groq | None = None
+    error: Any = None
+    object: str | None = None
+
+
+CHUNKS = msgspec.json.Decoder(Chunk, strict=False)

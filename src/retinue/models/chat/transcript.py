@@ -1,0 +1,103 @@
+"""A history as the protocol's messages, each encoded once."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
+from retinue.messages.text import to_json
+from retinue.models.chat.dialect import Dialect
+from retinue.models.chat.reasoning import returned
+from retinue.models.wire.calls import WireIds
+from retinue.models.wire.content import EMPTY, as_text, base64_of, data_url
+
+_ACCEPTABLE_ID = re.compile(r"[!-~]+")
+_NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+_AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
+
+
+class Transcript:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._ids = WireIds(_ACCEPTABLE_ID)
+        self._encoded: list[msgspec.Raw] = []
+        self._after_tool = False
+        # A tool message holds only text, so files follow the last result as a user message.
+        self._files: list[Text | File] = []
+
+    def add(self, message: Message) -> None:
+        if message.role == "tool":
+            for part in message.parts:
+                if type(part) is ToolResult:
+                    self._add_result(part)
+            return
+        if self._files:
+            self._encoded += self._user(self._files)
+            self._files, self._after_tool = [], False
+        if message.role == "user":
+            self._encoded += self._user([p for p in message.parts if isinstance(p, Text | File)])
+        else:
+            self._encoded.append(_encode(self._assistant(message)))
+        self._after_tool = False
+
+    def messages(self) -> list[msgspec.Raw]:
+        return self._encoded + self._user(self._files) if self._files else self._encoded
+
+    def _add_result(self, result: ToolResult) -> None:
+        wire_id = self._ids.of(result.call_id)
+        content = result.content or EMPTY
+        self._encoded.append(_encode({"role": "tool", "tool_call_id": wire_id, "content": content}))
+        self._after_tool = True
+        if result.files:
+            self._files += [Text(f"Files from {result.name} (call {wire_id}):"), *result.files]
+
+    def _user(self, parts: list[Text | File]) -> list[msgspec.Raw]:
+        blocks = [_block(part) for part in parts if isinstance(part, File) or part.text.strip()]
+        content: object = blocks
+        if all(block["type"] == "text" for block in blocks):
+            content = "\n\n".join(block["text"] for block in blocks) or EMPTY
+        message = _encode({"role": "user", "content": content})
+        if self._after_tool and not self._dialect.user_may_follow_tool:
+            return [_encode({"role": "assistant", "content": EMPTY}), message]
+        return [message]
+
+    def _assistant(self, message: Message) -> dict[str, Any]:
+        own = message.origin == self._dialect.origin
+        text, calls = message.text, message.calls
+        wire: dict[str, Any] = {"role": "assistant", "content": text if text.strip() else ""}
+        if calls:
+            wire["tool_calls"] = [self._call(call, own) for call in calls]
+        elif not wire["content"]:
+            wire["content"] = EMPTY
+        for part in message.parts:
+            if own and type(part) is Thinking:
+                wire |= returned(part, text)
+        return wire
+
+    def _call(self, call: ToolCall, own: bool) -> dict[str, Any]:
+        # A model can invent a name that its provider then refuses to read back.
+        name = _NOT_IN_NAME.sub("_", call.name)[:64] or "_"
+        return {
+            "id": self._ids.assign(call, own=own),
+            "type": "function",
+            "function": {"name": name, "arguments": to_json(call.arguments)},
+            **(call.native if own and call.native else {}),
+        }
+
+
+def _block(part: Text | File) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if text := as_text(part):
+        return {"type": "text", "text": text}
+    if part.media_type.startswith("image/"):
+        return {"type": "image_url", "image_url": {"url": data_url(part)}}
+    if audio := _AUDIO_FORMATS.get(part.media_type):
+        return {"type": "input_audio", "input_audio": {"data": base64_of(part), "format": audio}}
+    name = part.name or f"file.{part.media_type.rpartition('/')[2]}"
+    return {"type": "file", "file": {"filename": name, "file_data": data_url(part)}}
+
+
+def _encode(message: dict[str, Any]) -> msgspec.Raw:
+    return msgspec.Raw(to_json(message).encode())

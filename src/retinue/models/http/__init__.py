@@ -1,0 +1,1 @@
+"""The one HTTP transport: addresses, keys, connections, limits and retries."""

@@ -1,0 +1,134 @@
+"""Where a model's requests go and what they carry, checked once. No message here shows a key."""
+
+import os
+import re
+import ssl
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+from urllib.parse import SplitResult, urlsplit
+
+import attrs
+
+from retinue.errors import check_type, invalid
+from retinue.messages.secrets import Secret
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
+
+
+class Vendor(NamedTuple):
+    """A provider's own address, and the environment variables that its users set."""
+
+    base_url: str
+    key_variable: str
+    url_variable: str = ""
+
+
+@attrs.frozen(repr=False)
+class Route:
+    """How a connection is made. Requests with the same route share clients."""
+
+    tls: bool
+    proxy: str | None
+    ca_bundle: str | None
+
+
+@attrs.frozen(repr=False)
+class Endpoint:
+    """All that the transport needs to make one model's requests."""
+
+    url: str
+    host: str
+    headers: Mapping[str, str]
+    route: Route
+    timeout: float
+    secrets: tuple[Secret, ...]  # kept alive here, so that `redact` knows them
+
+
+def parse_url(name: str, url: str) -> SplitResult:
+    check_type(name, url, str)
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    except ValueError:
+        pass
+    raise invalid(f"{name} must be a URL that starts with http:// or https:// and has a host.")
+
+
+def find_base_url(given: str | None, vendor: Vendor) -> SplitResult:
+    name = "base_url"
+    if given is None:
+        name = vendor.url_variable
+        given = os.environ.get(name, "").strip() or vendor.base_url
+    base = parse_url(name, given)
+    if "@" in base.netloc:
+        raise invalid(f"{name} must not hold a user or password. Use api_key= or headers=.")
+    return base
+
+
+def below(base: SplitResult, path: str) -> str:
+    """The URL of `path`, which keeps any query of `base`, such as Azure's `api-version`."""
+    path, _, query = path.partition("?")
+    query = "&".join(filter(None, (base.query, query)))
+    return base._replace(path=base.path.rstrip("/") + path, query=query, fragment="").geturl()
+
+
+def find_key(given: str | None, vendor: Vendor, base: SplitResult) -> str:
+    """The key, or `""`. Only the vendor's own host is known to need one."""
+    if given is None:
+        key = _header_value(vendor.key_variable, os.environ.get(vendor.key_variable, ""))
+    else:
+        key = _header_value("api_key", given)
+    if not key and base.hostname == urlsplit(vendor.base_url).hostname:
+        raise invalid(f"No API key for {base.hostname}. Set {vendor.key_variable} or api_key=.")
+    return key
+
+
+def checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    check_type("headers", headers, Mapping)
+    checked = {}
+    for name, value in headers.items():
+        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+            raise invalid("A name in headers is not valid. Use letters, digits and hyphens.")
+        if name.lower() in ("content-length", "transfer-encoding"):
+            raise invalid(f"The header {name} is set for each request. Remove it from headers.")
+        checked[name.lower()] = _header_value(f"The header {name}", value)
+    return checked
+
+
+def _header_value(name: str, value: str) -> str:
+    check_type(name, value, str)
+    value = value.strip()
+    if not (value.isascii() and value.isprintable()):
+        raise invalid(f"{name} has a character that is not printable ASCII. Copy it again.")
+    return value
+
+
+def secrets_in(headers: Mapping[str, str]) -> tuple[Secret, ...]:
+    """The credentials among `headers`, without a scheme such as `Bearer`."""
+    return tuple(
+        Secret(value.split(" ", 1)[-1])
+        for name, value in headers.items()
+        if _SECRET_HEADER.search(name)
+    )
+
+
+def find_route(
+    base: SplitResult, proxy: str | None, ca_bundle: str | os.PathLike[str] | None
+) -> Route:
+    if proxy is not None:
+        proxy = parse_url("proxy", proxy).geturl()
+    if ca_bundle is not None:
+        try:
+            ca_bundle = os.path.abspath(ca_bundle)
+            trusting(ca_bundle)
+        except (OSError, TypeError) as error:
+            raise invalid(f"ca_bundle must be a file of PEM certificates: {error}") from None
+    return Route(base.scheme == "https", proxy, ca_bundle)
+
+
+@cache
+def trusting(ca_bundle: str) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_bundle)

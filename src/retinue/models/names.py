@@ -1,0 +1,55 @@
+"""Strings such as `"ollama:qwen3"`, and the models that they name."""
+
+import os
+from collections.abc import Callable
+
+from retinue.errors import invalid
+from retinue.models.chat.model import OLLAMA_PORT, OPENROUTER, ChatCompletions
+from retinue.models.model import Model
+
+
+def _ollama(model: str) -> Model:
+    """As for Ollama itself, `OLLAMA_HOST` may lack the scheme, and then the host or the port."""
+    address = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/").removesuffix("/v1")
+    if "://" not in address:
+        host, slash, path = address.partition("/")
+        if ":" not in host.rpartition("]")[2]:
+            host += f":{OLLAMA_PORT}"
+        address = f"http://{'127.0.0.1' if host.startswith(':') else ''}{host}{slash}{path}"
+    key = os.environ.get("OLLAMA_API_KEY", "")
+    return ChatCompletions(model, base_url=f"{address}/v1", api_key=key)
+
+
+def _openrouter(model: str) -> Model:
+    return ChatCompletions(model, base_url=OPENROUTER.base_url)
+
+
+_BUILDERS: dict[str, Callable[[str], Model]] = {
+    "chat": ChatCompletions,
+    "ollama": _ollama,
+    "openrouter": _openrouter,
+}
+
+
+def check_name(name: str) -> None:
+    """Raise unless `name` is a known prefix, a colon and a model. Needs no key."""
+    prefix, _, model = name.partition(":")
+    if prefix not in _BUILDERS:
+        from difflib import get_close_matches
+
+        known = ", ".join(f"'{known}:'" for known in _BUILDERS)
+        nearest = get_close_matches(prefix.lower(), _BUILDERS, n=1)
+        hint = f" Did you mean '{nearest[0]}:{model}'?" if nearest else ""
+        raise invalid(f"Unknown model {name!r}: a name starts with one of {known}.{hint}")
+    if not model.strip():
+        raise invalid(f"{name!r} names no model. Write it as '{prefix}:<model>'.")
+
+
+class NamedModels(dict[str, Model]):
+    """Builds each model on first use and keeps it, so that agents with one name share pauses."""
+
+    def __missing__(self, name: str) -> Model:
+        check_name(name)
+        prefix, _, model = name.partition(":")
+        self[name] = _BUILDERS[prefix](model)
+        return self[name]

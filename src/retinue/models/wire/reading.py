@@ -1,0 +1,31 @@
+"""Reading the JSON that a provider sends."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from retinue.messages.text import from_json, to_json
+
+T = TypeVar("T")
+
+
+def decode_event(decoder: msgspec.json.Decoder[T], data: str) -> T:
+    """Decode `data`, or raise `ValueError`. Lone surrogates become U+FFFD."""
+    try:
+        return decoder.decode(data)
+    except (ValueError, RecursionError):
+        value: T = msgspec.convert(from_json(data), decoder.type, strict=decoder.strict)
+        return value
+
+
+def json_or_text(text: str) -> Any:
+    """An error's body, which need not be JSON."""
+    try:
+        return from_json(text)
+    except ValueError:
+        return text
+
+
+def storable(native: dict[str, Any]) -> dict[str, Any]:
+    """Raise `ValueError` for provider data that is nested too deeply to keep in a history."""
+    return dict(from_json(to_json(native)))
