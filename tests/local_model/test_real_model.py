@@ -1,0 +1,118 @@
+import msgspec
+import pytest
+
+from retinue import (
+    Agent,
+    AgentAbortError,
+    Message,
+    ModelOptions,
+    Supervisor,
+    Text,
+    TextDelta,
+    ToolCall,
+    ToolFinished,
+    ToolResult,
+    generate,
+    subagent,
+)
+from retinue.models import ChatCompletions
+
+GREEDY = ModelOptions(temperature=0, max_output_tokens=80)
+
+PROTOCOLS = {
+    "chat": lambda url: ChatCompletions("smol", base_url=f"{url}/v1"),
+}
+
+
+@pytest.fixture(params=PROTOCOLS)
+def model(request, llama_url):
+    return PROTOCOLS[request.param](llama_url)
+
+
+def question(city):
+    return f"What is the weather in {city}?"
+
+
+def examples(tool, arguments_for):
+    """A model this small calls a tool only after it has seen that done."""
+    for city, sky in [("Paris", "sunny"), ("Tokyo", "cloudy")]:
+        yield Message("user", (Text(question(city)),))
+        yield Message("assistant", (ToolCall(city, tool, arguments_for(city)),))
+        yield Message("tool", (ToolResult(city, tool, f"It is {sky} in {city}."),))
+        yield Message("assistant", (Text(f"It is {sky} in {city}."),))
+
+
+async def test_a_lead_delegates_to_a_subagent_that_calls_a_tool(model):
+    looked_up = []
+
+    async def get_weather(city: str) -> str:
+        """Get the weather in a city."""
+        looked_up.append(city)
+        return f"It is snowy in {city}."
+
+    forecaster = Agent(
+        model,
+        name="forecaster",
+        tools=[get_weather],
+        options=GREEDY,
+        history=examples("get_weather", lambda city: {"city": city}),
+    )
+    lead = Agent(
+        model,
+        name="lead",
+        tools=[subagent(forecaster, description="Ask about the weather.")],
+        options=GREEDY,
+        history=examples("forecaster", lambda city: {"task": question(city)}),
+    )
+    async with Supervisor() as s:
+        handle = s.spawn(lead).send(question("Berlin"))
+        finished = [event async for event in handle.events() if isinstance(event, ToolFinished)]
+        result = await handle.result()
+
+    assert looked_up == ["Berlin"]
+    assert [(event.path, event.result.name) for event in finished] == [
+        (("lead", "forecaster#1"), "get_weather"),
+        (("lead",), "forecaster"),
+    ]
+    assert "snowy" in result.unwrap()
+    assert result.usage.requests == 4
+    assert result.usage.input_tokens > result.usage.output_tokens > 0
+
+
+class City(msgspec.Struct):
+    name: str
+    country: str
+
+
+async def test_typed_output(model):
+    prompt = "Paris is a city in France. Give its name and country as JSON."
+    result = await generate(model, prompt, output=City, options=GREEDY)
+    city = result.unwrap()
+    assert type(city) is City
+    assert (city.name.title(), city.country.title()) == ("Paris", "France")
+
+
+async def test_an_agent_cleared_in_mid_stream_works_again(model):
+    async with Supervisor() as s:
+        agent = s.spawn(Agent(model, options=GREEDY))
+        handle = agent.send(
+            "Write a long story about a ship.", options=ModelOptions(max_output_tokens=2000)
+        )
+        shown = []
+        async for event in handle.events():
+            if isinstance(event, TextDelta):
+                shown.append(event.text)
+                if len(shown) == 5:
+                    assert agent.clear() == 1
+        with pytest.raises(AgentAbortError) as aborted:
+            await handle.result()
+        assert aborted.value.partial.text == "".join(shown)
+        assert [message.role for message in agent.messages] == ["user"]
+
+        result = await agent.ask("Forget the story. What is the capital of France?")
+        assert "Paris" in result.unwrap()
+
+
+async def test_a_context_overflow_is_a_model_failure(model):
+    result = await generate(model, "word " * 6000)
+    assert (result.error.status, result.error.type) == (400, "exceed_context_size_error")
