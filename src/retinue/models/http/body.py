@@ -4,9 +4,8 @@ httpx2's generators warn unless they end from the inside. So nothing here breaks
 a loop over one: it cancels a scope and iterates on, and the next read unwinds them all.
 """
 
-from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import httpx2
 import trio
@@ -27,20 +26,28 @@ class _Meter(httpx2.AsyncByteStream):
 
     def __init__(self, response: httpx2.Response, limit: int) -> None:
         self._source = cast(httpx2.AsyncByteStream, response.stream)
+        self._chunks = aiter(self._source)
         self.scope = trio.CancelScope()
         self.limit = limit
         self.size = 0
         response.stream = self
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for chunk in self._source:
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        async for chunk in self._chunks:
             self.size += len(chunk)
             if self.size <= self.limit:
-                yield chunk
-            else:
-                self.scope.cancel()
+                return chunk
+            self.scope.cancel()
+        raise StopAsyncIteration
 
     async def aclose(self) -> None:
+        # httpx2 itself leaves the body half read when it cannot decompress it.
+        with trio.move_on_after(0), suppress(httpx2.TransportError):
+            async for _ in self._chunks:
+                pass
         await self._source.aclose()
 
 

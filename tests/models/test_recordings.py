@@ -1,0 +1,96 @@
+"""Real responses of real providers, replayed through a socket."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from retinue import Agent, Limits, Supervisor, TextDelta, Thinking, ThinkingDelta
+from retinue.models import ChatCompletions
+from tests.support.server import Response, serve
+
+WIRE = Path(__file__).parents[3] / "shared" / "wire"
+
+
+def chat_echo(body):
+    message = [message for message in body["messages"] if message["role"] == "assistant"][-1]
+    calls = message["tool_calls"]
+    return {
+        "calls": [
+            (call["id"], call["function"]["name"], json.loads(call["function"]["arguments"]))
+            for call in calls
+        ],
+        "results": [result["tool_call_id"] for result in body["messages"][-len(calls) :]],
+        "reasoning": message.get("reasoning") or message.get("reasoning_content"),
+        "field": next((f for f in ("reasoning", "reasoning_content") if f in message), None),
+        "details": message.get("reasoning_details"),
+    }
+
+
+class Protocol(NamedTuple):
+    model: type
+    base_path: str
+    echo: Callable  # what a follow-up's body gives back of the response before it
+
+
+PROTOCOLS = {"chat-completions": Protocol(ChatCompletions, "/v1", chat_echo)}
+
+
+def cases(holding):
+    found = [path.parent for name in PROTOCOLS for path in sorted(WIRE.glob(f"{name}/*/{holding}"))]
+    absent = pytest.param(None, marks=pytest.mark.skip(reason="../shared/wire is absent"))
+    return [pytest.param(case, id=f"{case.parent.name}/{case.name}") for case in found] or [absent]
+
+
+async def replay(case, *, steps=1, seed=None):
+    facts = json.loads((case / "case.json").read_bytes())
+    body = next(case.glob("response.*")).read_bytes()
+    protocol, events = PROTOCOLS[case.parent.name], []
+    async with (
+        serve(Response(body, facts["status"], facts["content_type"], seed=seed)) as server,
+        Supervisor(on_event=events.append) as s,
+    ):
+        model = protocol.model("recorded", base_url=server.url + protocol.base_path, retries=0)
+        result = await s.spawn(Agent(model, limits=Limits(max_steps=steps))).ask("Hello")
+    return facts["expect"], result, events, server.requests
+
+
+@pytest.mark.parametrize("seed", [None, 1, 2], ids=["whole", "split-1", "split-2"])
+@pytest.mark.parametrize("case", cases("case.json"))
+async def test_a_recording_gives_what_it_holds(case, seed):
+    expect, result, events, _ = await replay(case, seed=seed)
+    answers = [message for message in result.turn.messages if message.role == "assistant"]
+    parts = [part for message in answers for part in message.parts]
+    seen = {
+        "outcome": "ok" if result.ok else result.error.kind,
+        "text": "".join(event.text for event in events if isinstance(event, TextDelta)),
+        "tool_calls": [
+            {"name": call.name, "arguments": None if call.malformed else call.arguments}
+            for message in answers
+            for call in message.calls
+        ],
+        "has_thinking": any(isinstance(x, Thinking | ThinkingDelta) for x in [*parts, *events]),
+        "input_tokens": result.usage.input_tokens,
+        "output_tokens": result.usage.output_tokens,
+    }
+    assert seen == {name: 0 if expect[name] is None else expect[name] for name in seen}
+    if result.ok:
+        assert "".join(message.text for message in answers) == expect["text"]
+    elif result.error.kind == "refusal":
+        assert result.error.text == expect.get("refusal_text")
+    else:
+        assert (result.error.type, result.error.status) == (expect["error_type"], expect["status"])
+        assert result.error.message
+        assert expect["error_message"] in (None, result.error.message)
+
+
+@pytest.mark.parametrize("case", cases("next_request.json"))
+async def test_a_follow_up_returns_what_the_accepted_one_did(case):
+    *_, requests = await replay(case, steps=2)
+    echo = PROTOCOLS[case.parent.name].echo
+    accepted = echo(json.loads((case / "next_request.json").read_bytes()))
+    if case.name == "openrouter-reasoning-details":  # its recorder lost the first fragment
+        accepted["details"][0]["text"] = "The" + accepted["details"][0]["text"]
+    assert echo(requests[1].json) == accepted
