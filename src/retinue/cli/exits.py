@@ -1,0 +1,63 @@
+"""How every command ends: with an exit status, and with a traceback only if one was asked for."""
+
+import enum
+import logging
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import click
+import trio
+
+from retinue.cli.terminal import as_text, say
+from retinue.errors import RetinueError, leaves, text_of
+
+_DEBUG = "retinue.debug"
+_SILENCE = logging.NullHandler()
+
+
+class Exit(enum.IntEnum):
+    DONE = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    STOPPED_EARLY = 3
+    INTERRUPTED = 130
+
+
+def _note_debug(context: click.Context, _: click.Parameter, given: bool) -> None:
+    if given:
+        context.meta[_DEBUG] = True  # shared by a command and its group, so either may take it
+
+
+debug_option = click.option(
+    "--debug", is_flag=True, expose_value=False, callback=_note_debug, help="Show tracebacks."
+)
+
+
+def run_and_exit(work: Callable[[], Awaitable[Exit]]) -> NoReturn:
+    """Run a command's work under trio, and exit with its status or with that of its error."""
+    context = click.get_current_context()
+    debug = context.meta.get(_DEBUG, False)
+    if not debug:
+        # With no handler at all, logging would print each crash's traceback.
+        logging.getLogger("retinue").addHandler(_SILENCE)
+    try:
+        status = trio.run(work)
+    except BrokenPipeError:
+        raise  # click ends quietly
+    except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
+        if debug:
+            for line in "".join(traceback.format_exception(error)).splitlines():
+                say(as_text(line), err=True)
+        status, message = _explain(leaves(error)[0])
+        say(as_text(message), err=True)
+    context.exit(status)
+
+
+def _explain(error: BaseException) -> tuple[Exit, str]:
+    if isinstance(error, KeyboardInterrupt):
+        return Exit.INTERRUPTED, "Interrupted."
+    if isinstance(error, RetinueError):
+        status = Exit.BAD_INPUT if error.code == "INVALID_OPTIONS" else Exit.FAILED
+        return status, f"Error: {text_of(error)}"
+    return Exit.FAILED, f"Error: {type(error).__name__}: {text_of(error)} (--debug shows where)"
