@@ -1,0 +1,177 @@
+"""Runs a program: does what its users do, and calls each check at its moment."""
+
+import logging
+from contextlib import contextmanager, suppress
+from logging.handlers import BufferingHandler
+from unittest.mock import patch
+
+import trio
+
+from retinue import NotRunningError, RestartLimitError, RetinueError, Supervisor, TurnEnded
+from tests.guarantees import checks, scheduler
+from tests.guarantees import program as p
+from tests.guarantees.cast import Cast, PlannedCrash
+from tests.guarantees.ledger import SETTLED, Ledger
+
+
+def run(program):
+    """Run a program, assert that it kept every guarantee, and return its world."""
+    world = World(program)
+    with _captured_log() as records:
+        ended = scheduler.run(world.main, world.after_step, program.seed)
+    ledger = world.ledger
+    ledger.expect(ended, f"G1 or G6: everything hangs, with these waits: {ledger.waits}")
+    for record in records:
+        text = logging.Formatter().format(record)
+        checks.safe_to_log(ledger, text)
+        planned = record.exc_info and record.exc_info[0] is PlannedCrash
+        ledger.expect(planned, f"Nothing should have logged this: {text}")
+    assert not ledger.faults, "\n".join([*ledger.faults, repr(program)])
+    return world
+
+
+class _LeftByException(Exception):
+    pass
+
+
+class World:
+    def __init__(self, program):
+        self.program = program
+        self.ledger = Ledger()
+        self.cast = Cast(program, self.ledger)
+        self.sent = []  # the entries of the users' own sends and asks
+        self.steps = 0  # of the scheduler, while the supervisor is open
+        self._askers = []
+        self._open = False
+        self._raising = False
+
+    async def main(self):
+        self._around, self._script = trio.CancelScope(), trio.CancelScope()
+        async with trio.open_nursery() as self._users:
+            with self._around, suppress(_LeftByException, RestartLimitError):
+                await self._supervise()
+            self._open = False
+            checks.supervisor_left(self.ledger)
+        await trio.sleep(3600)  # time for anything that leaked to show itself
+        await self._look_back()
+        await self._send_again()
+
+    def after_step(self):
+        for entry in self.ledger.entries.values():
+            if entry.handle is not None:
+                checks.watch_handle(self.ledger, entry)
+        if self._open:
+            self.steps += 1
+            if self.program.interruption and self.program.interruption[0] == self.steps:
+                self._do(self.program.interruption[1])
+
+    async def _supervise(self):
+        program = self.program
+        async with Supervisor(
+            strategy=program.strategy,
+            restart=program.restart,
+            drain_timeout=program.drain_timeout,
+            on_event=self._on_event,
+        ) as self._supervisor:
+            group = self._supervisor.group("group", strategy=program.group_strategy)
+            for agent, member in zip(self.cast.team, program.team, strict=True):
+                (group if member.grouped else self._supervisor).spawn(agent)
+            self._open = True
+            with self._script:
+                for action in program.actions:
+                    if isinstance(action, p.Pause):
+                        await trio.sleep(action.seconds)
+                    else:
+                        self._do(action)
+            if self._raising:
+                raise _LeftByException
+
+    def _do(self, action):
+        """Never waits, so that an action can also fall between two steps of the scheduler."""
+        match action:
+            case p.Send(number, steps):
+                self._send(self.cast.agent(number), steps)
+            case p.Ask(number, steps):
+                self._askers.append(trio.CancelScope())
+                self._users.start_soon(self._ask, self.cast.agent(number), steps, self._askers[-1])
+            case p.CancelHandle(number) if entries := self._unsettled():
+                entry = entries[number % len(entries)]
+                entry.must_abort = True
+                entry.handle.cancel()
+            case p.CancelAsker(number) if self._askers:
+                self._askers[number % len(self._askers)].cancel()
+            case p.Clear(number):
+                agent = self.cast.agent(number)
+                for entry in self._unsettled():
+                    entry.must_abort |= entry.actor == agent.name
+                agent.clear()
+            case p.Stop(number):
+                self.cast.agent(number).stop()
+            case p.Remove(number):
+                self._users.start_soon(self._supervisor.remove, self.cast.agent(number))
+            case p.Leave(how):
+                self._raising = how == "exception"
+                (self._around if how == "cancel" else self._script).cancel()
+
+    def _unsettled(self):
+        entries = self.ledger.entries.values()
+        return [e for e in entries if e.handle is not None and e.handle.state not in SETTLED]
+
+    def _send(self, agent, steps):
+        entry = self.ledger.open(steps, agent.name)
+        self.sent.append(entry)
+        with suppress(NotRunningError):
+            entry.handle = agent.send(entry.prompt)
+            self._users.start_soon(self._await, entry, entry.handle.result)
+
+    async def _ask(self, agent, steps, scope):
+        entry = self.ledger.open(steps, agent.name)
+        self.sent.append(entry)
+        with scope:
+            await self._await(entry, lambda: agent.ask(entry.prompt))
+        checks.nothing_runs(self.ledger, entry)
+
+    async def _await(self, entry, wait):
+        checks.outcome_seen(self.ledger, entry, await _outcome_of(wait))
+
+    def _on_event(self, event):
+        # The only view of the end of a subagent's turn, and of one whose asker was cancelled.
+        if isinstance(event, TurnEnded) and (entry := self.ledger.current.pop(event.path[-1], 0)):
+            checks.turn_ended(self.ledger, entry, event.usage)
+
+    async def _look_back(self):
+        histories = {agent.name: agent.messages for agent in self.cast.team}
+        for name, messages in histories.items():
+            checks.history(self.ledger, name, messages)
+        for entry in self.ledger.entries.values():
+            if not entry.is_subagent:
+                checks.calls_are_kept(self.ledger, entry, histories[entry.actor])
+            if entry.handle is not None:
+                if entry.outcome is None:
+                    await self._await(entry, entry.handle.result)
+                checks.settled_for_good(self.ledger, entry, await _outcome_of(entry.handle.result))
+
+    async def _send_again(self):
+        async with Supervisor() as supervisor:
+            for agent in self.cast.team:
+                result = await supervisor.spawn(agent).ask(self.ledger.open((), agent.name).prompt)
+                self.ledger.expect(result.ok, f"G3: the next send to {agent.name} gave {result}")
+
+
+async def _outcome_of(wait):
+    try:
+        return await wait()
+    except (RetinueError, PlannedCrash) as error:
+        return error
+
+
+@contextmanager
+def _captured_log():
+    handler, logger = BufferingHandler(capacity=10**6), logging.getLogger("retinue")
+    level = logger.level
+    logger.setLevel(logging.DEBUG)
+    try:
+        with patch.multiple(logger, handlers=[handler], propagate=False):
+            yield handler.buffer
+    finally:
+        logger.setLevel(level)
