@@ -1,7 +1,9 @@
 import pytest
+import trio
 
-from retinue import ModelFailure, RefusalFailure
-from retinue.testing import call
+from retinue import ModelFailure, RefusalFailure, Text
+from retinue.models import Model, ModelResponse
+from retinue.testing import call, override
 
 
 def test_the_scripted_demo_says_so_and_plays_all_three_scenes(retinue):
@@ -31,6 +33,17 @@ def test_a_model_that_calls_no_tool_is_reported_as_it_behaved(retinue):
     assert "there was no fatal error" in result.stdout
     for untrue in ["scripted", "49", "ToolFatalError", "Turn 1 raised"]:
         assert untrue not in result.stdout
+
+
+def test_a_model_that_only_talks_is_cleared_in_mid_sentence(retinue):
+    class Talker(Model):
+        async def respond(self, request, stream):
+            stream.text("Well")
+            await trio.sleep(1)
+            return ModelResponse([Text("Well")])
+
+    with override(Talker()):
+        assert "lead.clear() aborts 3 turns." in retinue("demo", "--model", "chat:any").stdout
 
 
 def test_a_fatal_error_in_any_scene_is_shown_and_the_demo_goes_on(retinue):

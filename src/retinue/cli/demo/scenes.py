@@ -5,9 +5,11 @@ from click import style
 from retinue import (
     Agent,
     AgentAbortError,
+    Event,
     Handle,
     Result,
     Supervisor,
+    TextDelta,
     ToolFatalError,
     ToolStarted,
     TurnStarted,
@@ -66,8 +68,8 @@ class _Demo:
         prompts = ["Recount the lamps in Oslo and Lima.", "Recount Pune.", "Pay invoice 8."]
         handles = [self._send(prompt) for prompt in prompts]
         async for event in handles[0].events():
-            if isinstance(event, ToolStarted) and len(event.path) > 1:
-                break  # a clerk is in the middle of its work
+            if _is_under_way(event):
+                break
         _note(f"lead.clear() aborts {_count(self._lead.clear('a change of plan'), 'turn')}.")
         for number, handle in enumerate(handles, 1):
             try:
@@ -94,6 +96,11 @@ class _Demo:
             _note(f"The turn stopped early: {result.stopped}.")
             self.status = Exit.STOPPED_EARLY
         return None
+
+
+def _is_under_way(event: Event) -> bool:
+    """A clerk is in a tool or, since a real model may call none, a model is in mid-sentence."""
+    return isinstance(event, TextDelta) or (isinstance(event, ToolStarted) and len(event.path) > 1)
 
 
 def _show_chain(error: ToolFatalError) -> None:
