@@ -1,16 +1,18 @@
 """The class that users subclass."""
 
+import inspect
 import itertools
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, Generic, TypeVar, cast
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection
+from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection, enable_ki_protection
 
 from retinue.actors.caller import Caller, current_caller
 from retinue.actors.cell import Cell
 from retinue.actors.handle import Handle
 from retinue.actors.job import Job
+from retinue.actors.node import check_name
 from retinue.actors.root import Root
 from retinue.actors.waits import Wait
 from retinue.errors import AbortError, MailboxFullError, NotRunningError, invalid
@@ -30,8 +32,8 @@ class Actor(Generic[M, R]):
     _cell: Cell | None = None
 
     def __init__(self, name: str | None = None) -> None:
-        if name is not None and not (isinstance(name, str) and name and name.isprintable()):
-            raise invalid(f"An actor's name must be printable text, not {name!r}.")
+        if name is not None:
+            check_name(name)
         self.name = name or self.name or f"{type(self).__name__.lower()}-{next(_serials)}"
 
     def lifespan(self) -> AbstractAsyncContextManager[object]:
@@ -66,13 +68,13 @@ class Actor(Generic[M, R]):
             )
         return cell.post(message, caller)
 
+    @enable_ki_protection
     async def _ask(self, message: Any) -> Any:
         await checkpoint_if_cancelled()
-        caller = current_caller()
         # To wait for room is to queue behind those who have it, so capacity needs no check.
-        job = self._open_cell().post(message, caller)
+        job = self._open_cell().post(message, current_caller())
         try:
-            with Wait(caller, job):
+            with Wait(job, job.finished, owns=job):
                 try:
                     await job.finished.wait()
                 except BaseException:
@@ -99,6 +101,8 @@ class Actor(Generic[M, R]):
         """Raise now, from `spawn`, if this actor could never work under `root`."""
         if not self.name:
             Actor.__init__(self)
+        if inspect.isasyncgenfunction(self.lifespan):
+            raise invalid(f"Decorate {type(self).__name__}.lifespan with @asynccontextmanager.")
 
     @disable_ki_protection
     async def _work(self, job: Job) -> Any:

@@ -6,9 +6,11 @@ from collections import deque
 from typing import TYPE_CHECKING, Any, get_args
 
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from retinue.actors.cell import Cell
-from retinue.actors.node import NodeState, TreeNode
+from retinue.actors.hold import Hold
+from retinue.actors.node import NodeState, TreeNode, check_name
 from retinue.actors.restart import Restart, Strategy
 from retinue.errors import (
     NotRunningError,
@@ -42,6 +44,7 @@ class Branch:
         self._children: dict[Cell | Branch, Restart] = {}
         self._crashes: dict[Cell | Branch, deque[float]] = {}
 
+    @enable_ki_protection
     def spawn(self, actor: Actor[Any, Any], restart: Restart | None, capacity: int) -> None:
         check_count("capacity", capacity)
         if restart is not None:
@@ -53,9 +56,11 @@ class Branch:
         cell.start()
 
     def group(self, name: str, strategy: Strategy, restart: Restart | None) -> Branch:
-        check_type("A group's name", name, str)
+        check_name(name)
         self._check_room(name)
-        child = Branch(name, self.root, self, strategy, restart or self.restart)
+        child = Branch(
+            name, self.root, self, strategy, self.restart if restart is None else restart
+        )
         self._adopt(child, self.restart)
         return child
 
@@ -71,6 +76,7 @@ class Branch:
         self._children[child] = restart
         self.root.names.add(child.name)
 
+    @enable_ki_protection
     async def remove(self, child: Cell | Branch) -> None:
         child.close("it was removed")
         cells = child.cells()
@@ -80,6 +86,8 @@ class Branch:
         finally:
             for cell in cells:
                 cell.dismiss()
+                if not cell.gone:
+                    self.root.departing[cell] = None
             self._forget(child)
 
     def _forget(self, child: Cell | Branch) -> None:
@@ -105,12 +113,10 @@ class Branch:
         if len(crashes) > policy.max_restarts:
             self._give_up(child, policy, error)
             return
-        cells = []
-        for tied in self._tied_to(child):
-            tied.hold(f"{child.name!r} crashed, so its siblings restart")
-            cells += tied.cells()
+        cells = [cell for tied in self._tied_to(child) for cell in tied.begin_restart()]
+        hold = Hold(cells, f"it was restarted because {child.name!r} crashed")
         delay = policy.backoff * 2 ** min(len(crashes) - 1, _MAX_DOUBLINGS)
-        self.root.nursery.start_soon(_restart, cells, delay)
+        self.root.nursery.start_soon(hold.restart, delay)
 
     def _tied_to(self, child: Cell | Branch) -> list[Cell | Branch]:
         if self.strategy == "one_for_one":
@@ -137,12 +143,12 @@ class Branch:
                 RestartLimitError(f"{reason}. The cause is the last crash.", cause=error)
             )
 
-    def hold(self, reason: str) -> None:
-        """Begin a restart of the whole group. Its children get a clean record."""
-        self.restarts += 1
+    def begin_restart(self) -> list[Cell]:
+        """Count a restart of the whole group, and return its cells. They get a clean record."""
+        if self.closed is None:
+            self.restarts += 1
         self._crashes.clear()
-        for child in self._children:
-            child.hold(reason)
+        return [cell for child in self._children for cell in child.begin_restart()]
 
     def cells(self) -> list[Cell]:
         return [cell for child in self._children for cell in child.cells()]
@@ -152,12 +158,3 @@ class Branch:
         queued = sum(child.queued for child in children)
         state: NodeState = "running" if self.closed is None else "stopped"
         return TreeNode(self.name, state, queued, self.restarts, children)
-
-
-async def _restart(cells: list[Cell], delay: float) -> None:
-    for cell in reversed(cells):
-        await cell.leave()
-    await trio.sleep(delay)
-    for cell in cells:
-        cell.release()
-        await trio.lowlevel.checkpoint()  # so that they start in order

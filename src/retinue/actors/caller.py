@@ -5,9 +5,10 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from trio.lowlevel import current_task
+from trio.lowlevel import Task, current_task
 
 if TYPE_CHECKING:
+    from retinue.actors.cell import Cell
     from retinue.actors.job import Job
 
 
@@ -31,6 +32,7 @@ class Caller:
 
 
 CALLER: ContextVar[Caller | None] = ContextVar("retinue.caller", default=None)
+CELL: ContextVar[Cell | None] = ContextVar("retinue.cell", default=None)
 
 
 def current_caller() -> Caller | None:
@@ -49,3 +51,20 @@ def current_caller() -> Caller | None:
             return None
         task = nursery.parent_task
     return caller
+
+
+def current_cell() -> Cell | None:
+    """The cell that is held up while the current task waits: by a job, or by its lifespan."""
+    cell = CELL.get()
+    if cell is not None and cell.task is current_task():
+        return cell
+    caller = current_caller()
+    return None if caller is None else caller.job.cell
+
+
+def is_within(ancestor: Task | None) -> bool:
+    """Whether the current task is `ancestor`, or runs in a nursery somewhere beneath it."""
+    task = current_task()
+    while task is not ancestor and task.parent_nursery is not None:
+        task = task.parent_nursery.parent_task
+    return task is ancestor

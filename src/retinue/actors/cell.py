@@ -4,25 +4,38 @@ from __future__ import annotations
 
 import logging
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 import trio
-from trio.lowlevel import checkpoint, current_task, enable_ki_protection
+from trio.lowlevel import (
+    Task,
+    checkpoint,
+    checkpoint_if_cancelled,
+    current_task,
+    enable_ki_protection,
+)
 
-from retinue.actors.caller import CALLER, Caller
+from retinue.actors.caller import CALLER, CELL, Caller, is_within
 from retinue.actors.job import Job
 from retinue.actors.node import NodeState, TreeNode
 from retinue.actors.signal import Signal
-from retinue.errors import RetinueError, describe, invalid, leaves
+from retinue.actors.waits import Wait
+from retinue.errors import DeadlockError, RetinueError, describe, invalid, leaves
 from retinue.messages.events import ActorCrashed, ActorStarted, ActorStopped
 
 if TYPE_CHECKING:
     from retinue.actors.actor import Actor
     from retinue.actors.branch import Branch
+    from retinue.actors.hold import Hold
     from retinue.actors.root import Root
-    from retinue.actors.waits import Wait
 
 DEFAULT_CAPACITY = 65_536
+
+# Seconds. A lifespan that never ends would hang each restart, removal and shutdown in silence.
+LEAVE_LIMIT = 60
 
 logger = logging.getLogger("retinue")
 
@@ -35,9 +48,9 @@ class Cell:
     """
 
     __slots__ = (
-        "_life", "_ready", "_signal", "_staying", "actor", "branch", "capacity", "children",
-        "closed", "holds", "lifespan_nurseries", "mailbox", "name", "owner", "path", "restarts",
-        "root", "running", "waits",
+        "_context", "_life", "_ready", "_signal", "_staying", "actor", "branch", "capacity",
+        "children", "closed", "holds", "lifespan_nurseries", "mailbox", "name", "owner", "path",
+        "restarts", "root", "running", "task", "waits",
     )  # fmt: skip
 
     def __init__(
@@ -64,18 +77,24 @@ class Cell:
         self.children: dict[Cell, None] = {}
         self.lifespan_nurseries: tuple[trio.Nursery, ...] = ()
         self.restarts = 0
-        self.holds = 0  # restarts under way; the cell takes no message until all are done
+        self.holds: tuple[Hold, ...] = ()  # the cell takes no message until all are released
         self.closed: str | None = None
+        self.task: Task | None = None
         self._life: trio.CancelScope | None = None
         self._ready = False
         self._staying = False
         self._signal = Signal()  # there is work for the loop, or the life has ended
+        # Each life starts from the spawner's variables, not from those of whoever crashed.
+        self._context = copy_context()
+        self._context.run(CALLER.set, None)
+        self._context.run(CELL.set, None)
         actor._cell = self
 
     @property
     def gone(self) -> bool:
         return self.closed is not None and self._life is None
 
+    @enable_ki_protection
     def post(self, message: Any, caller: Caller | None) -> Job:
         job = Job(self, message, caller or self.owner)
         self.mailbox[job] = None
@@ -89,6 +108,7 @@ class Cell:
             jobs.append(self.running)
         return sum([job.abort(reason) for job in jobs])
 
+    @enable_ki_protection
     def close(self, reason: str) -> None:
         """Refuse all further messages, and abort those already here."""
         if self.closed is None:
@@ -99,19 +119,23 @@ class Cell:
 
     def start(self) -> None:
         self._life, self._staying = trio.CancelScope(), True
-        self.root.nursery.start_soon(self._live, self._life, name=self.name)
+        begin = partial(self.root.nursery.start_soon, self._live, self._life, name=self.name)
+        self._context.run(begin)
 
-    def hold(self, reason: str) -> None:
-        """Begin a restart: abort the running message, and keep the rest for the next life."""
-        if self.holds == 0 and self.closed is None:
+    def begin_restart(self) -> list[Cell]:
+        if not self.holds and self.closed is None:
             self.restarts += 1
-        self.holds += 1
+        return [self]
+
+    def hold(self, hold: Hold, reason: str) -> None:
+        """Abort the running message, and keep the rest for the next life."""
+        self.holds += (hold,)
         if self.running is not None:
             self.running.abort(reason)
 
-    def release(self) -> None:
-        self.holds -= 1
-        if self.holds == 0 and self.closed is None:
+    def release(self, hold: Hold) -> None:
+        self.holds = tuple(other for other in self.holds if other is not hold)
+        if not self.holds and self.closed is None:
             self.start()
 
     def dismiss(self) -> None:
@@ -123,30 +147,40 @@ class Cell:
                 self._life.cancel()
 
     async def leave(self) -> None:
-        """End the current life, and wait until its lifespan has been left."""
+        """End the current life, and wait until it has ended, unless it is waiting for us."""
+        while self._life is not None and self.task is None:
+            await checkpoint()  # let it begin, so that what it does is not up to the scheduler
         self.dismiss()
         life = self._life
-        while life is not None and self._life is life:
-            await self._signal.wait()
+        with suppress(DeadlockError):
+            while life is not None and self._life is life and not is_within(self.task):
+                with Wait(self, self._signal):
+                    await self._signal.wait()
+
+    def needs(self) -> list[Cell]:
+        return [self]
 
     @enable_ki_protection
     async def _live(self, life: trio.CancelScope) -> None:
-        CALLER.set(None)
+        self.task = current_task()
+        CELL.set(self)
         try:
             with life:
                 async with self.actor.lifespan():
-                    self._ready = True
-                    self.lifespan_nurseries = tuple(current_task().child_nurseries)
-                    self._announce(ActorStarted, self.restarts)
-                    while self._staying:
-                        if self.mailbox and not self.holds:
-                            await self._handle(self.mailbox.popitem(last=False)[0])
-                        else:
-                            await self._signal.wait()
+                    try:
+                        await self._serve()
+                    finally:
+                        life.relative_deadline = LEAVE_LIMIT
             if self._staying:
                 raise RuntimeError(f"The lifespan of {self.name!r} cancelled its own actor.")
+            if life.cancelled_caught and trio.current_time() >= life.deadline:
+                raise TimeoutError(
+                    f"The lifespan of {self.name!r} had not ended after {LEAVE_LIMIT} seconds, and "
+                    "was cancelled. If it has background tasks, cancel them after its `yield`."
+                )
         except Exception as error:
-            self._crash(error)
+            errors = leaves(error)  # a background task's failure comes wrapped by its nursery
+            self._crash(cast(Exception, errors[0]) if len(errors) == 1 else error)
         except BaseException as error:
             # Ctrl-C lands in whichever task is running. It is meant for the program.
             for leaf in leaves(error):
@@ -154,10 +188,22 @@ class Cell:
                     self.root.fail(leaf)
             self.close("the supervisor was interrupted")
         finally:
-            self._life, self._ready = None, False
+            self._life, self.task, self._ready = None, None, False
+            self.root.departing.pop(self, None)
             self._signal.notify()
             if self.closed is not None:
                 self._announce(ActorStopped, self.closed)
+
+    async def _serve(self) -> None:
+        self._ready = True
+        self.lifespan_nurseries = tuple(current_task().child_nurseries)
+        self._announce(ActorStarted, self.restarts)
+        while self._staying:
+            if self.mailbox and not self.holds:
+                await checkpoint_if_cancelled()  # a failed lifespan must not cost a queued message
+                await self._handle(self.mailbox.popitem(last=False)[0])
+            else:
+                await self._signal.wait()
 
     async def _handle(self, job: Job) -> None:
         self.running, job.state = job, "running"
@@ -186,7 +232,7 @@ class Cell:
         if self.branch is None:
             self.close(f"it crashed with {type(error).__name__}")
             self.dismiss()
-        elif self.closed is None:
+        elif self.closed is None and not self.holds:  # one restart covers all that it shakes loose
             self.branch.child_crashed(self, error)
 
     def _announce(self, kind: type[ActorStarted | ActorCrashed | ActorStopped], what: Any) -> None:

@@ -5,7 +5,6 @@ from typing import Generic, TypeVar, cast, final
 
 from trio.lowlevel import checkpoint
 
-from retinue.actors.caller import current_caller
 from retinue.actors.job import Job, JobState
 from retinue.actors.waits import Wait
 from retinue.messages.events import Event
@@ -44,7 +43,7 @@ class Handle(Generic[R_co]):
         if job.settled:
             await checkpoint()
         else:
-            with Wait(current_caller(), job):
+            with Wait(job, job.finished):
                 await job.finished.wait()
         return cast(R_co, job.outcome())
 
@@ -76,7 +75,7 @@ class _Events(AsyncIterator[Event]):
         while self._position == len(job.events):
             if job.settled:
                 raise StopAsyncIteration
-            with Wait(current_caller(), job):
+            with Wait(job, job.changed):
                 await job.changed.wait()
         self._position += 1
         return job.events[self._position - 1]

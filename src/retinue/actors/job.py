@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from retinue.actors.signal import Signal
 from retinue.messages.events import Event
@@ -61,6 +62,9 @@ class Job:
             self._id = f"{_process}{next(_serials):x}"
         return self._id
 
+    def needs(self) -> tuple[Cell, ...]:
+        return () if self.settled else (self.cell,)
+
     def emit(self, event: Event) -> None:
         """Give an event to this job, to each job above it, and once to each one's supervisor."""
         job: Job | None = self
@@ -83,6 +87,7 @@ class Job:
             job.usage += usage
             job = job.parent
 
+    @enable_ki_protection
     def abort(self, reason: object) -> bool:
         """A queued job settles now; a running one when its work has unwound (G2)."""
         if self.settled or self.aborted:

@@ -4,6 +4,8 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from retinue.errors import invalid
+
 NodeState: TypeAlias = Literal["starting", "idle", "running", "restarting", "stopped"]
 
 
@@ -15,3 +17,8 @@ class TreeNode(msgspec.Struct, frozen=True):
     queued: int
     restarts: int
     children: tuple["TreeNode", ...]
+
+
+def check_name(name: object) -> None:
+    if not (isinstance(name, str) and name and name.isprintable()):
+        raise invalid(f"A name must be printable text, not {name!r}.")

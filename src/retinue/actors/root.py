@@ -7,11 +7,13 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar, cast
 
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from retinue.actors.branch import Branch
-from retinue.actors.cell import logger
+from retinue.actors.cell import Cell, logger
 from retinue.actors.restart import Restart, Strategy
 from retinue.actors.signal import Signal
+from retinue.actors.waits import Wait
 from retinue.errors import check_amount, invalid
 from retinue.messages.events import Event
 
@@ -34,13 +36,16 @@ class Root:
         on_event: Callable[[Event], object] | None,
         drain_timeout: float | None,
     ) -> None:
-        if on_event and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
+        if on_event is not None and (
+            not callable(on_event) or inspect.iscoroutinefunction(on_event)
+        ):
             raise invalid("on_event must be a plain function. To await, pass events to a task.")
         if drain_timeout is not None:
             check_amount("drain_timeout", drain_timeout)
         self.on_event = on_event
         self.top = Branch("supervisor", self, None, strategy, restart)
         self.names: set[str] = set()
+        self.departing: dict[Cell, None] = {}  # removed, but still leaving their lifespans
         self.open = False
         self.unsettled = 0
         self._drain_timeout = math.inf if drain_timeout is None else drain_timeout
@@ -67,12 +72,17 @@ class Root:
         if self._idle and not self.unsettled:
             self._idle.notify()
 
+    def needs(self) -> list[Cell]:
+        return [cell for cell in self.top.cells() if cell.running or cell.mailbox]
+
     def fail(self, error: BaseException) -> None:
         """Cancel the body of the `async with`, and raise `error` from it."""
-        self._error = self._error or error
+        if self._error is None:
+            self._error = error
         self._body.cancel()
 
     @asynccontextmanager
+    @enable_ki_protection
     async def running(self) -> AsyncIterator[None]:
         if hasattr(self, "nursery"):
             raise invalid("A Supervisor can be opened only once. Make a new one.")
@@ -110,7 +120,7 @@ class Root:
     async def _stop(self, drain_until: float) -> None:
         """Stop the last child first, so that its clean-up can still use the earlier ones."""
         self.open = False
-        cells = self.top.cells()
+        cells = [*self.top.cells(), *self.departing]
         for cell in cells:
             cell.clear(_SHUTDOWN)
         for cell in reversed(cells):
@@ -120,7 +130,7 @@ class Root:
 
     async def _wait_until_idle(self, deadline: float) -> None:
         while self.unsettled and trio.current_time() < deadline:
-            with trio.move_on_at(deadline):
+            with trio.move_on_at(deadline), Wait(self, self._idle):
                 await self._idle.wait()
 
     async def _close_services(self) -> None:

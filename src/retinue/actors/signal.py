@@ -1,6 +1,13 @@
 """The one thing that actors wait on."""
 
-from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import (
+    Abort,
+    Task,
+    current_task,
+    enable_ki_protection,
+    reschedule,
+    wait_task_rescheduled,
+)
 
 
 class Signal(dict[Task, None]):
@@ -11,6 +18,7 @@ class Signal(dict[Task, None]):
 
     __slots__ = ()
 
+    @enable_ki_protection
     async def wait(self) -> None:
         task = current_task()
         self[task] = None
@@ -21,6 +29,7 @@ class Signal(dict[Task, None]):
 
         await wait_task_rescheduled(leave)
 
+    @enable_ki_protection
     def notify(self) -> None:
         for task in self:
             reschedule(task)

@@ -1,29 +1,47 @@
-"""The wait graph (G6). An actor waits for the actors whose jobs its running job awaits."""
+"""The wait graph (G6): which actors cannot go on until which others do."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Protocol
 
+from trio.lowlevel import current_task
+
+from retinue.actors.caller import current_cell
 from retinue.errors import DeadlockError
 
 if TYPE_CHECKING:
-    from retinue.actors.caller import Caller
     from retinue.actors.cell import Cell
     from retinue.actors.job import Job
+    from retinue.actors.signal import Signal
+
+
+class Awaited(Protocol):
+    def needs(self) -> Iterable[Cell]:
+        """The cells that must go on for a wait on this to end."""
 
 
 class Wait:
-    """An edge from `caller` to `job` for the length of a `with`. Raises if it closes a cycle."""
+    """An edge from the current actor, if any, for the length of a `with`. Raises on a cycle.
 
-    __slots__ = ("_waiter", "job")
+    The edge counts only while its task waits on `signal`, since a cancelled task is as good as
+    gone. The exception is a task that `owns` a running job, and so will stay until that unwinds.
+    """
 
-    def __init__(self, caller: Caller | None, job: Job) -> None:
-        self._waiter = None if caller is None else caller.job.cell
-        self.job = job
+    __slots__ = ("_awaited", "_owns", "_signal", "_task", "_waiter")
+
+    def __init__(self, awaited: Awaited, signal: Signal, owns: Job | None = None) -> None:
+        self._waiter = current_cell()
+        self._task = current_task()
+        self._awaited = awaited
+        self._signal = signal
+        self._owns = owns
 
     def __enter__(self) -> None:
         if self._waiter is not None:
-            if cycle := _find_cycle(self._waiter, self.job.cell):
+            for hold in self._waiter.holds:
+                hold.stragglers[self._waiter] = None
+            if cycle := _find_cycle(self._waiter, self._awaited):
                 raise DeadlockError(cycle=cycle)
             self._waiter.waits[self] = None
 
@@ -31,19 +49,31 @@ class Wait:
         if self._waiter is not None:
             del self._waiter.waits[self]
 
+    def needs(self) -> Iterable[Cell]:
+        stays = self._owns is not None and self._owns.state == "running"
+        return self._awaited.needs() if stays or self._task in self._signal else ()
 
-def _find_cycle(waiter: Cell, target: Cell) -> list[str] | None:
-    reached_from = {target: waiter}
-    pending = [target]
+
+def _find_cycle(waiter: Cell, awaited: Awaited) -> list[str] | None:
+    reached_from = dict.fromkeys(awaited.needs(), waiter)
+    pending = list(reached_from)
     while waiter not in reached_from:
         if not pending:
             return None
         cell = pending.pop()
-        for wait in cell.waits:
-            if not wait.job.settled and wait.job.cell not in reached_from:
-                reached_from[wait.job.cell] = cell
-                pending.append(wait.job.cell)
+        for needed in _needed_by(cell):
+            if needed not in reached_from:
+                reached_from[needed] = cell
+                pending.append(needed)
     backwards = [reached_from[waiter]]
     while backwards[-1] is not waiter:
         backwards.append(reached_from[backwards[-1]])
     return [cell.name for cell in reversed(backwards)]
+
+
+def _needed_by(cell: Cell) -> Iterator[Cell]:
+    for wait in cell.waits:
+        yield from wait.needs()
+    # Cells that restart together take no message until the last of them has left its lifespan.
+    for hold in cell.holds:
+        yield from hold.stragglers

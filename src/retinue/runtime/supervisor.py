@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from trio.lowlevel import checkpoint_if_cancelled
+from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from retinue.actors.actor import Actor
 from retinue.actors.branch import Branch
@@ -44,10 +44,13 @@ class Group:
     async def remove(self, actor: "Actor[Any, Any] | Group") -> None:
         """Abort the handles of an actor or group, stop it and forget it."""
         await checkpoint_if_cancelled()
+        if not isinstance(actor, Group):
+            check_type("What remove() stops", actor, Actor)
         child = actor._branch if isinstance(actor, Group) else actor._cell
         if child is None or child.branch is None or child.root is not self._branch.root:
             raise invalid(f"{actor!r} was not spawned by this supervisor, so it cannot remove it.")
         await child.branch.remove(child)
+        await cancel_shielded_checkpoint()
 
     def tree(self) -> TreeNode:
         """The state of everything below, at this moment."""
@@ -75,6 +78,7 @@ class Supervisor(Group):
         self._root = Root(strategy, restart, on_event, drain_timeout)
         super().__init__(self._root.top)
 
+    @enable_ki_protection
     async def __aenter__(self) -> Self:
         running = self._root.running()
         await running.__aenter__()
@@ -82,6 +86,7 @@ class Supervisor(Group):
         self._root.service(Overrides)  # made now, to see the `override` that we were opened in
         return self
 
+    @enable_ki_protection
     async def __aexit__(
         self,
         kind: type[BaseException] | None,
