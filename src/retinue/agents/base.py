@@ -7,6 +7,7 @@ import msgspec
 from retinue.actors.actor import Actor
 from retinue.actors.handle import Handle
 from retinue.actors.job import Job
+from retinue.agents.fatal import FatalCall, claim
 from retinue.agents.limits import Limits
 from retinue.agents.results import Err, Ok, Result
 from retinue.agents.sends import Send, SendOptions, make_send
@@ -114,13 +115,15 @@ class BaseAgent(Actor[Any, Result[Any]]):
         if timeout is not None:
             job.scope.relative_deadline = timeout
         status: TurnStatus = "failed"
-        fatal = None
+        fatal: tuple[ToolFatalError, str | None] | None = None
         turn.begin()
         try:
             outcome = await self._drive(turn)
             status = "done" if isinstance(outcome, Answer) else "failed"
-        except ToolFatalError as error:
-            fatal = error
+        except FatalCall as call:
+            fatal = call.error, call.tool_name
+        except ToolFatalError as error:  # from a system function or a model
+            fatal = error, None
         except BaseException as error:
             if not isinstance(error, Exception) and not job.scope.cancel_called:
                 job.abort("the agent was interrupted")
@@ -130,9 +133,7 @@ class BaseAgent(Actor[Any, Result[Any]]):
                 job.abort(f"the turn passed its timeout of {timeout:g} seconds")
             summary = turn.close("aborted" if job.aborted else status)
         if fatal is not None:
-            fatal.messages, fatal.partial, fatal.usage = summary.messages, turn.partial, job.usage
-            fatal._claimed = True
-            raise fatal
+            raise claim(*fatal, turn)
         if isinstance(outcome, Answer):
             return Ok(outcome.response, outcome.stopped, job.usage, summary)
         return Err(outcome, job.usage, summary)

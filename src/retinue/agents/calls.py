@@ -8,6 +8,7 @@ from trio.lowlevel import checkpoint_if_cancelled
 
 from retinue.actors.caller import CALLER
 from retinue.agents import records
+from retinue.agents.fatal import FatalCall
 from retinue.agents.overrides import raises_tool_errors
 from retinue.agents.reports import error_text, report
 from retinue.agents.turn import ActiveTurn
@@ -90,17 +91,7 @@ def _ending(turn: ActiveTurn, call: ToolCall, error: Exception) -> Exception | N
     """What the turn must raise because a call raised `error`. Usually nothing."""
     for leaf in leaves(error):
         if isinstance(leaf, ToolFatalError):
-            return _claim(leaf, call.name)
+            return FatalCall(leaf, call.name)
     if not isinstance(error, CallFailed) and raises_tool_errors(turn.job.cell.root):
         return error
     return None
-
-
-def _claim(fatal: ToolFatalError, tool_name: str) -> ToolFatalError:
-    """The fatal-error rule: an error that has ended another turn is rebuilt for this one (G4)."""
-    if fatal._claimed:
-        fatal = ToolFatalError(
-            fatal.message, code=fatal.code, id=fatal.id, details=fatal.details, cause=fatal
-        )
-    fatal.tool_name, fatal._claimed = tool_name, True
-    return fatal

@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from retinue.errors import invalid, json_object
+from retinue.errors import RetinueError, invalid, json_object, text_of
 from retinue.messages.text import from_json
 from retinue.tools.schema import Schema, convert, schema_of
 
 _FENCE = re.compile(r"```[a-zA-Z]*")
+_CLOSING_LINE = re.compile(r"^[ \t]*```", re.MULTILINE)  # which no JSON string can hold
 
 
 class Output:
@@ -27,16 +28,28 @@ class Output:
         try:
             data = from_json(text)
         except ValueError:
-            opening, end = _FENCE.search(text), text.rfind("```")
-            if opening is None or end < opening.end():
+            if (fenced := _inside_fence(text)) is None:
                 raise
-            data = from_json(text[opening.end() : end])
+            data = from_json(fenced)
         return self.build(data)
 
     def build(self, data: Any) -> Any:
         if self._wrapped and isinstance(data, dict) and list(data) == ["value"]:
             data = data["value"]
-        return self._build(data)
+        try:
+            return self._build(data)
+        except (ValueError, RetinueError):
+            raise
+        except Exception as error:  # a validator tripped over the data, so the data does not fit
+            raise ValueError(f"{type(error).__name__}: {text_of(error)}") from None
+
+
+def _inside_fence(text: str) -> str | None:
+    if (opening := _FENCE.search(text)) is None:
+        return None
+    closing = _CLOSING_LINE.search(text, opening.end())
+    end = closing.start() if closing else text.rfind("```")
+    return text[opening.end() : end] if end >= opening.end() else None
 
 
 def output_for(kind: Any) -> Output | None:
@@ -48,7 +61,7 @@ def output_for(kind: Any) -> Output | None:
     try:
         return _for_type(kind)
     except (TypeError, NameError) as error:
-        raise invalid(f"output must be a type or a JSON Schema, but {error}.") from None
+        raise invalid(f"output must be a type or a JSON Schema, not {kind!r}: {error}.") from None
 
 
 @functools.lru_cache(maxsize=256)

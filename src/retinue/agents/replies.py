@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import msgspec
-
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall
 from retinue.messages.text import clean, from_json, to_json
 from retinue.models.model import ModelResponse
@@ -20,22 +18,41 @@ def admit(response: ModelResponse, step_id: str) -> Message:
             calls += 1
             part = _call(part, f"{step_id}.{calls}", cut=response.finish == "max-output")
         elif isinstance(part, Text | Thinking):
-            if not part.text.isascii():
-                part = msgspec.structs.replace(part, text=clean(part.text))
-        elif not isinstance(part, File):
+            part = type(part)(clean(part.text), _native(part.native))
+        elif isinstance(part, File):
+            part = admit_file(part)
+        else:
             raise TypeError(f"A model's response cannot hold {type(part).__name__}.")
         parts.append(part)
-    return Message("assistant", tuple(parts), response.origin)
+    return Message("assistant", tuple(parts), response.origin and clean(response.origin))
+
+
+def admit_file(file: File) -> File:
+    """A name that came from a file system need not be valid Unicode."""
+    return File(file.data, clean(file.media_type), file.name and clean(file.name))
 
 
 def _call(call: ToolCall, call_id: str, *, cut: bool) -> ToolCall:
     arguments: Any
     malformed = _CUT if cut else call.malformed
     try:
-        arguments = from_json(to_json(call.arguments))
+        arguments = _storable(call.arguments)
         if not isinstance(arguments, dict):
             raise ValueError("they are not a JSON object")
     except ValueError as error:
         arguments, malformed = {}, str(error)
     wire_id = clean(call.wire_id or call.id) or None
-    return ToolCall(call_id, clean(call.name), arguments, wire_id, malformed, call.native)
+    malformed = malformed and clean(malformed)
+    return ToolCall(call_id, clean(call.name), arguments, wire_id, malformed, _native(call.native))
+
+
+def _native(data: dict[str, Any] | None) -> Any:
+    try:
+        return data and _storable(data)
+    except ValueError:
+        return None  # it could never have been sent back
+
+
+def _storable(value: object) -> Any:
+    """A copy as plain JSON, tried at the depth it will have: in a part, in a list, in a message."""
+    return from_json(to_json([[[value]]]))[0][0][0]

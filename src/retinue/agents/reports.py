@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from retinue.agents.replies import admit_file
 from retinue.agents.results import Err, Ok
-from retinue.errors import AbortError, leaves, text_of
-from retinue.messages.failures import ModelFailure
+from retinue.errors import AbortError, FailureError, leaves, text_of
+from retinue.messages.failures import Failure, ModelFailure
 from retinue.messages.parts import File, ToolCall, ToolResult
 from retinue.messages.secrets import redact
 from retinue.messages.text import clean, shorten, to_json
@@ -32,10 +33,10 @@ def _plain(value: object, files: list[File]) -> Any:
     if isinstance(value, dict):
         return {key: _plain(item, files) for key, item in value.items()}
     if isinstance(value, File):
-        files.append(value)
+        files.append(admit_file(value))
         return f"[Attached: {value.name or value.media_type}]"
     if isinstance(value, Err):
-        return f"The agent failed ({_kind(value)}): {value.error.message}"
+        return _failure_text(value.error)
     if isinstance(value, Ok):
         answer = _plain(value.response, files)
         if value.stopped is None:
@@ -45,8 +46,11 @@ def _plain(value: object, files: list[File]) -> Any:
     return value
 
 
-def _kind(result: Err) -> str:
-    failure = result.error
+def _failure_text(failure: Failure) -> str:
+    return f"The agent failed ({_kind(failure)}): {failure.message}"
+
+
+def _kind(failure: Failure) -> str:
     if isinstance(failure, ModelFailure):
         status = f"HTTP {failure.status}" if failure.status else None
         return ", ".join(filter(None, ["model failure", failure.type, status]))
@@ -55,9 +59,12 @@ def _kind(result: Err) -> str:
 
 def error_text(error: BaseException) -> str:
     """The content of the error result for what a tool raised."""
-    return "\n".join(
-        text_of(leaf)
-        if isinstance(leaf, CallFailed | AbortError)
-        else f"{type(leaf).__name__}: {text_of(leaf)}"
-        for leaf in leaves(error)
-    )
+    return "\n".join(map(_leaf_text, leaves(error)))
+
+
+def _leaf_text(error: BaseException) -> str:
+    if isinstance(error, FailureError):
+        return text_of(_failure_text(error.failure))
+    if isinstance(error, CallFailed | AbortError):
+        return text_of(error)
+    return f"{type(error).__name__}: {text_of(error)}"

@@ -1,0 +1,48 @@
+"""What `mypy --strict` makes of a user's program."""
+
+import subprocess
+import sys
+
+# Under --strict an ignore that hides nothing is an error, so each one marks a use that must fail.
+PROGRAM = """
+from typing import assert_type
+
+import msgspec
+
+from retinue import Agent, generate, stream
+
+
+class City(msgspec.Struct):
+    name: str
+
+
+async def main(agent: Agent) -> None:
+    result = await agent.ask("?", output=City)
+    result.response  # type: ignore[union-attr]
+    if result.ok:
+        assert_type(result.response, City)
+        result.response.mayor  # type: ignore[attr-defined]
+    else:
+        assert_type(result.error.message, str)
+        result.response  # type: ignore[attr-defined]
+
+    if (sent := await agent.send("?", output=City).result()).ok:
+        assert_type(sent.response, City)
+    if (generated := await generate("chat:m", "?", output=City)).ok:
+        assert_type(generated.response, City)
+    async with stream("chat:m", "?", output=City) as handle:
+        if (streamed := await handle.result()).ok:
+            assert_type(streamed.response, City)
+
+    assert_type((await agent.ask("?", output=City)).unwrap(), City)
+    assert_type((await agent.ask("?", output=list[City])).unwrap(), list[City])
+    assert_type((await agent.ask("?")).unwrap(), str)
+    agent.send("?", contxt={})  # type: ignore[call-overload]
+"""
+
+
+def test_the_output_type_is_inferred_and_a_wrong_use_is_an_error(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "mypy", "--strict", "program.py"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
