@@ -16,10 +16,13 @@ RetinueError
 └── SuspendedError
 """
 
+import contextlib
+import io
+import itertools
 import math
 import pickle
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypedDict, Unpack
 
 from retinue.messages.failures import Failure
@@ -73,9 +76,20 @@ class RetinueError(Exception):
         return describe(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The default calls the constructor again, and loses keyword fields and the cause.
-        state = vars(self) | {"__cause__": self.__cause__}
-        return type(self).__new__, (type(self), *self.args), _picklable(state)
+        # The default calls the constructor again, and loses keyword fields and every cause.
+        causes = []
+        for link in _chain(self)[1:]:
+            causes.append(_portable(link))
+            if isinstance(link, RetinueError):
+                break  # it carries the rest
+        fields = {name: _portable(value) for name, value in vars(self).items()}
+        return type(self).__new__, (type(self), *map(_portable, self.args)), (fields, causes)
+
+    def __setstate__(self, state: Any) -> None:
+        fields, causes = state
+        vars(self).update(fields)
+        for effect, cause in itertools.pairwise([self, *causes]):
+            effect.__cause__ = cause
 
 
 class AbortError(RetinueError):
@@ -306,8 +320,9 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise invalid(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def check_amount(name: str, value: object, *, zero: bool = True) -> None:
-    if not isinstance(value, int | float) or not (value >= 0 if zero else value > 0):
+def check_amount(name: str, value: Any, *, zero: bool = True) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (is_number and (value >= 0 if zero else value > 0)):
         bound = "of at least 0" if zero else "above 0"
         raise invalid(f"{name} must be a number {bound}, not {value!r}.")
 
@@ -348,18 +363,24 @@ def text_of(value: object) -> str:
 
 _MAX_CAUSES = 200
 _MAX_DETAIL_DEPTH = 20
-_SECRET_NAME = re.compile(r"api[-_]?key|authorization|password|secret|(^|[-_])token$", re.I)
+_MAX_DETAIL_CONTAINERS = 10_000
+_SECRET_NAME = re.compile(r"api[-_]?key|authorization|password|secret|token$", re.I)
 
 
-def describe(error: BaseException) -> dict[str, Any]:
-    """Any exception and its chain of causes, as nested JSON data."""
+def _chain(error: BaseException) -> list[BaseException]:
+    """An exception and its causes, each once."""
     chain: dict[int, BaseException] = {}
     link: BaseException | None = error
     while link is not None and id(link) not in chain and len(chain) < _MAX_CAUSES:
         chain[id(link)] = link
         link = link.__cause__
+    return list(chain.values())
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    """Any exception and its chain of causes, as nested JSON data."""
     described: Any = None
-    for link in reversed(chain.values()):
+    for link in reversed(_chain(error)):
         described = _describe_link(link) | {"cause": described}
     return dict(described)
 
@@ -373,43 +394,59 @@ def _describe_link(error: BaseException) -> dict[str, Any]:
     if details is None:
         details = {name: value for name, value in own.items() if value is not None} or None
     known = {"name": error.name, "code": error.code, "id": getattr(error, "id", None)}
-    return fields | dict(_plain(known | {"details": details}, ()))
+    return fields | dict(_plain(known | {"details": details}, (), itertools.count()))
 
 
-def _plain(value: object, above: tuple[int, ...]) -> Any:
+def _plain(value: object, above: tuple[int, ...], opened: Iterator[int]) -> Any:
     """JSON data passes. Any other object shows only its type: its repr could hold anything."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int):
-        return value if value.bit_length() <= 1000 else "<int>"
+        return int(value) if value.bit_length() <= 1000 else "<int>"
     if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
+        return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, str | BaseException):
         return text_of(value)
     if id(value) not in above and len(above) < _MAX_DETAIL_DEPTH:
-        above += (id(value),)
-        if isinstance(value, dict):
-            named = ((text_of(key), item) for key, item in value.items())
-            return {k: REDACTED if _SECRET_NAME.search(k) else _plain(v, above) for k, v in named}
-        if isinstance(value, list | tuple | set | frozenset):
-            return [_plain(item, above) for item in value]
+        with contextlib.suppress(Exception):  # a container of the user's own may be broken
+            return _opened(value, (*above, id(value)), opened)
     return f"<{type(value).__name__}>"
 
 
-def _picklable(state: dict[str, Any]) -> dict[str, Any]:
-    """Swap what pickle cannot carry for its description, so that the rest survives."""
-    for name, value in state.items():
-        if isinstance(value, RetinueError):
-            continue
-        try:
-            pickle.loads(pickle.dumps(value))
-        except Exception:
-            state[name] = _stand_in(value)
-    return state
+def _opened(value: object, above: tuple[int, ...], opened: Iterator[int]) -> Any:
+    # Counted, because containers that share their contents unfold exponentially.
+    if next(opened) < _MAX_DETAIL_CONTAINERS:
+        if isinstance(value, Mapping):
+            named = ((str(_plain(key, above, opened)), item) for key, item in value.items())
+            return {
+                name: REDACTED if _SECRET_NAME.search(name) else _plain(item, above, opened)
+                for name, item in named
+            }
+        if isinstance(value, list | tuple | set | frozenset):
+            return [_plain(item, above, opened) for item in value]
+    return f"<{type(value).__name__}>"
 
 
-def _stand_in(value: object) -> object:
+def _portable(value: object) -> Any:
+    """`value` if pickle can carry it, or else its description, so that the rest survives."""
+    buffer = io.BytesIO()
+    with contextlib.suppress(Exception):
+        _TrialPickler(buffer).dump(value)
+        _TrialUnpickler(io.BytesIO(buffer.getvalue())).load()
+        return value
     if isinstance(value, BaseException):
         details = {"name": type(value).__name__}
         return RetinueError(text_of(value), code="REMOTE_ERROR", details=details)
-    return _plain(value, ())
+    return _plain(value, (), itertools.count())
+
+
+class _TrialPickler(pickle.Pickler):
+    """Passes over our own errors. They see to themselves, and may lead back to the one on trial."""
+
+    def persistent_id(self, value: object) -> str | None:
+        return "ours" if isinstance(value, RetinueError) else None
+
+
+class _TrialUnpickler(pickle.Unpickler):
+    def persistent_load(self, _: object) -> RetinueError:
+        return RetinueError("")

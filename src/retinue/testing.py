@@ -1,6 +1,5 @@
 """Test a team with no key and no network, under trio's virtual clock."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -17,13 +16,15 @@ from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import Model, ModelRequest, ModelResponse, Reply
 from retinue.models.names import check_name
 from retinue.models.stream import ModelStream
-from retinue.tools.context import ToolContext
+from retinue.tools.context import ToolContext, check_usage
+from retinue.tools.registry import ToolLike, as_tool
 
 __all__ = ["ScriptedModel", "call", "override", "tool_context"]
 
 A = TypeVar("A", bound=Actor[Any, Any])
 
 _EACH_REQUEST = Usage(input_tokens=10, output_tokens=5)
+_EXHAUSTED = ModelFailure("The script has no reply left for this request.", "script_exhausted")
 
 
 class ScriptedModel(Model):
@@ -46,7 +47,7 @@ class ScriptedModel(Model):
         self.name = name
         self.requests: list[ModelRequest] = []
         self._record = record
-        self._replies = deque(() if callable(script) else script)
+        self._replies = iter(() if callable(script) else script)
         self._script = script if callable(script) else self._next_reply
 
     async def respond(self, request: ModelRequest, stream: ModelStream) -> Reply:
@@ -62,9 +63,7 @@ class ScriptedModel(Model):
         return ModelResponse([_say(item, stream) for item in items])
 
     def _next_reply(self, _: ModelRequest) -> object:
-        if self._replies:
-            return self._replies.popleft()
-        return ModelFailure("The script has no reply left for this request.", "script_exhausted")
+        return next(self._replies, _EXHAUSTED)
 
 
 def _say(item: object, stream: ModelStream) -> Part:
@@ -73,8 +72,11 @@ def _say(item: object, stream: ModelStream) -> Part:
     if isinstance(item, Thinking):
         stream.thinking(item.text)
         return item
-    if item is None:
-        raise TypeError("The script gave None. Return a str, a Struct or a call().")
+    if item is None or isinstance(item, ModelFailure | RefusalFailure):
+        raise TypeError(
+            f"The script put {item!r} in a step. A step holds a str, a Struct or call()s, and a "
+            "failure is a reply of its own."
+        )
     part = (
         item if isinstance(item, Text) else Text(item if isinstance(item, str) else to_json(item))
     )
@@ -82,10 +84,9 @@ def _say(item: object, stream: ModelStream) -> Part:
     return part
 
 
-def call(tool: str | Callable[..., Any] | object, /, **arguments: Any) -> ToolCall:
+def call(tool: str | ToolLike, /, **arguments: Any) -> ToolCall:
     """A reply that calls a tool, given by name or as itself."""
-    name = tool if isinstance(tool, str) else getattr(tool, "name", None)
-    return ToolCall("", name or getattr(tool, "__name__", ""), arguments)
+    return ToolCall("", tool if isinstance(tool, str) else as_tool(tool).name, arguments)
 
 
 @contextmanager
@@ -135,6 +136,7 @@ class _LooseContext(ToolContext):
         self.progress.append(progress)
 
     def report_usage(self, usage: Usage) -> None:
+        check_usage(usage)
         self._reported += usage
 
     def spawn(self, actor: A) -> A:

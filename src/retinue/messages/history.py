@@ -9,6 +9,8 @@ import msgspec
 from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
 from retinue.messages.text import from_json, to_json
 
+_ENVELOPE = 3  # the levels of JSON around a call's arguments: message, parts, part
+
 _PARTS_BY_ROLE: dict[str, set[type]] = {
     "user": {Text, File},
     "assistant": {Text, Thinking, File, ToolCall},
@@ -63,7 +65,9 @@ class Checker:
 def checked(messages: Iterable[Message]) -> tuple[Message, ...]:
     """Return a private copy of a history from outside, or raise `ValueError` with its fault."""
     try:
-        copies = [msgspec.convert(from_json(to_json(item)), Message) for item in messages]
+        copies = [
+            msgspec.convert(from_json(to_json(item), _ENVELOPE), Message) for item in messages
+        ]
     except (TypeError, msgspec.ValidationError) as error:
         raise ValueError(f"it is not a sequence of Message ({error})") from None
     if fault := digest(copies, Checker, Checker).fault:

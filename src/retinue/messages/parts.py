@@ -3,6 +3,9 @@
 from typing import Any, Literal, TypeAlias
 
 import msgspec
+from msgspec.structs import force_setattr
+
+from retinue.messages.text import clean
 
 
 class _Part(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
@@ -29,6 +32,14 @@ class File(_Part, frozen=True, tag="file"):
     data: bytes
     media_type: str
     name: str | None = None
+
+    def __post_init__(self) -> None:
+        # A history must encode for ever after, and a name from a disk may not be valid Unicode.
+        if not (isinstance(self.data, bytes) and isinstance(self.media_type, str)):
+            raise TypeError('A File takes bytes and a media type, such as File(data, "image/png").')
+        force_setattr(self, "media_type", clean(self.media_type))
+        if self.name is not None:
+            force_setattr(self, "name", clean(str(self.name)))
 
     def __repr__(self) -> str:
         return f"File(<{len(self.data)} bytes>, {self.media_type!r}, name={self.name!r})"

@@ -46,8 +46,8 @@ def to_json(value: object) -> str:
         raise ValueError(str(error)) from None
 
 
-def from_json(text: str) -> Any:
-    """Decode JSON, or raise `ValueError` with the reason why it is unusable."""
+def from_json(text: str, envelope: int = 0) -> Any:
+    """Decode JSON, or raise `ValueError`. The `envelope` outer levels do not count as nesting."""
     try:
         try:
             value = _decode(text)
@@ -58,13 +58,13 @@ def from_json(text: str) -> Any:
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     if len(text) > 2 * MAX_NESTING and text.count("{") + text.count("[") > MAX_NESTING:
-        _check_nesting(value)
+        _check_nesting(value, MAX_NESTING + envelope)
     return value
 
 
-def _check_nesting(value: object) -> None:
+def _check_nesting(value: object, limit: int) -> None:
     level = [value]
-    for _ in range(MAX_NESTING):
+    for _ in range(limit):
         level = [
             child
             for item in level

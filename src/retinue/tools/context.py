@@ -9,12 +9,22 @@ from retinue.actors.actor import Actor
 from retinue.actors.caller import Caller
 from retinue.actors.cell import Cell
 from retinue.actors.job import Job
-from retinue.errors import NotRunningError, check_type
+from retinue.errors import NotRunningError, check_amount, check_count, check_type
 from retinue.messages.events import ToolProgress
 from retinue.messages.usage import Usage
 
 A = TypeVar("A", bound=Actor[Any, Any])
 T = TypeVar("T")
+
+
+def check_usage(usage: Usage) -> None:
+    """A bad count would spoil every total above it (G5)."""
+    check_type("usage", usage, Usage)
+    for name in usage.__struct_fields__:
+        if name.endswith(("_tokens", "requests")):
+            check_count(name, getattr(usage, name), least=0)
+    if usage.usd is not None:
+        check_amount("usd", usage.usd)
 
 
 class TurnContext:
@@ -60,7 +70,7 @@ class ToolContext(TurnContext):
 
     def report_usage(self, usage: Usage) -> None:
         """Count what this tool spent by its own means. An `ask` is counted without this."""
-        check_type("usage", usage, Usage)
+        check_usage(usage)
         self._while_open(self._job.spend, usage)
 
     def spawn(self, actor: A) -> A:

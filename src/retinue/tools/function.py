@@ -4,14 +4,13 @@ import functools
 import inspect
 import math
 from collections.abc import Awaitable, Callable
-from types import MethodType
 from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 import trio
 
 from retinue.errors import check_amount, check_type, invalid
 from retinue.tools.context import ToolContext
-from retinue.tools.signature import signature_of, unwrapped
+from retinue.tools.signature import layers, signature_of
 from retinue.tools.threads import run_in_thread
 from retinue.tools.tool import CallFailed, Tool, misfit
 
@@ -29,7 +28,7 @@ class ToolOptions(TypedDict, total=False):
 class FunctionTool(Tool, Generic[P, R]):
     """A function with its schema and options. Calling it calls the function."""
 
-    _options: ToolOptions = {}  # noqa: RUF012 (what `tool` was given, so that it can be stacked)
+    _tool_options: ToolOptions
 
     def __init__(
         self,
@@ -46,14 +45,19 @@ class FunctionTool(Tool, Generic[P, R]):
             check_amount("timeout", timeout, zero=False)
         check_type("idempotent", idempotent, bool)
         if name is None:
-            name = getattr(unwrapped(function), "__name__", type(function).__name__)
+            named = (each.__name__ for each in layers(function) if hasattr(each, "__name__"))
+            name = next(named, type(layers(function)[-1]).__name__)
+        code = _code_of(function)
+        if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
+            raise invalid(f"The tool {name!r} yields. Return a value; ctx.emit() reports progress.")
+        self._is_async = inspect.iscoroutinefunction(code)
         self._signature = signature = signature_of(function, name)
         super().__init__(name, description or signature.description, signature.parameters)
         self._function: Callable[..., Any] = function
         self._timeout = timeout
         self.idempotent = idempotent
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)  # type: ignore[no-any-return]
 
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
@@ -61,11 +65,11 @@ class FunctionTool(Tool, Generic[P, R]):
             keywords = self._signature.bind(arguments, context)
         except ValueError as error:
             raise misfit(error) from None
-        if not self._signature.is_async:
+        if not self._is_async:
             call = functools.partial(self._function, **keywords)
             value = await run_in_thread(call, self._timeout or math.inf)
             # A lambda or a wrapper may hide an async function.
-            return await self._in_time(value) if inspect.iscoroutine(value) else value
+            return await self._in_time(value) if inspect.isawaitable(value) else value
         work = self._function(**keywords)
         return await (work if self._timeout is None else self._in_time(work))
 
@@ -75,17 +79,43 @@ class FunctionTool(Tool, Generic[P, R]):
         raise CallFailed(f"The call timed out after {self._timeout:g} seconds, and was cancelled.")
 
 
+def _code_of(function: Any) -> Any:
+    """The function whose code runs first when `function` is called."""
+    if isinstance(function, functools.partial):
+        return _code_of(function.func)
+    if isinstance(function, FunctionTool):
+        return _code_of(function._function)
+    return function if inspect.isroutine(function) else function.__call__
+
+
 class _MethodTool:
     """`@tool` in a class body. There is no tool until there is an instance."""
 
-    def __init__(self, method: Callable[..., Any], options: ToolOptions) -> None:
-        self._method = method
-        self._options = options
+    def __init__(self, method: Any, options: ToolOptions) -> None:
+        functools.update_wrapper(self, method, updated=())
+        self._function = method
+        self._tool_options = options
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None:
-            return self._method
-        return tool(MethodType(self._method, instance), **self._options)
+        method = self._function.__get__(instance, owner)
+        return tool(method, **self._tool_options) if inspect.ismethod(method) else method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)  # for a decorator that is stacked on this one
+
+
+def _is_unbound_method(function: Any) -> bool:
+    if not inspect.isfunction(function):
+        return isinstance(function, classmethod)
+    scope = function.__qualname__.rpartition(".")[0]
+    in_class = scope != "" and not scope.endswith("<locals>")
+    return in_class and next(iter(inspect.signature(function).parameters), "") in ("self", "cls")
+
+
+def options_of(function: object) -> ToolOptions:
+    """What an earlier `tool` was given. No partial or decorator on top of it loses that."""
+    given = (each._tool_options for each in layers(function) if hasattr(each, "_tool_options"))
+    return next(given, ToolOptions())
 
 
 class _Decorator(Protocol):
@@ -104,10 +134,11 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """
     if function is None:
         return functools.partial(tool, **options)
-    if isinstance(function, FunctionTool):
-        function, options = function._function, function._options | options
-    if inspect.isfunction(function) and function.__code__.co_varnames[:1] == ("self",):
+    options = options_of(function) | options
+    if isinstance(function, FunctionTool | _MethodTool):
+        function = function._function
+    if _is_unbound_method(function):
         return _MethodTool(function, options)
     made = FunctionTool(function, **options)
-    made._options = options
+    made._tool_options = options
     return functools.update_wrapper(made, function, updated=())

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from retinue.errors import RetinueError, invalid
 from retinue.messages.specs import ToolSpec
-from retinue.tools.function import FunctionTool
+from retinue.tools.function import FunctionTool, options_of
 from retinue.tools.tool import Tool
 
 ToolLike: TypeAlias = Tool | Callable[..., Any]
@@ -57,4 +57,4 @@ class ToolRegistry:
 
 
 def as_tool(tool: ToolLike) -> Tool:
-    return tool if isinstance(tool, Tool) else FunctionTool(tool)
+    return tool if isinstance(tool, Tool) else FunctionTool(tool, **options_of(tool))

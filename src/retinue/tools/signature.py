@@ -1,17 +1,22 @@
-"""What a function's annotations and docstring say about calling it."""
+"""What a function's annotations say about calling it."""
 
+import contextlib
 import functools
 import inspect
 import typing
 from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
+from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
 import attrs
 import msgspec
 
 from retinue.errors import invalid
+from retinue.messages.text import from_json, to_json
+from retinue.tools.adapters import adapt
 from retinue.tools.context import ToolContext, TurnContext
+from retinue.tools.docstrings import read_docstring
 from retinue.tools.schema import Schema, convert, schema_of
 
 
@@ -19,7 +24,6 @@ from retinue.tools.schema import Schema, convert, schema_of
 class Signature:
     description: str
     parameters: Schema
-    is_async: bool
     _arguments: type[msgspec.Struct]
     _context_names: tuple[str, ...]
 
@@ -50,18 +54,18 @@ def signature_of(function: Callable[..., Any], name: str) -> Signature:
     return signature
 
 
-def unwrapped(function: Callable[..., Any]) -> Any:
-    """The function beneath any `functools.partial`."""
-    return unwrapped(function.func) if isinstance(function, functools.partial) else function
+def layers(function: Any) -> list[Any]:
+    """A callable, then whatever its partials and decorators wrap, from the outside in."""
+    if isinstance(function, functools.partial):
+        return [function, *layers(function.func)]
+    return [function, *(layers(function.__wrapped__) if hasattr(function, "__wrapped__") else ())]
 
 
 def _read(function: Callable[..., Any], name: str) -> Signature:
-    target = unwrapped(function)
-    code = target if inspect.isroutine(target) else target.__call__
-    if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
-        raise invalid(f"The tool {name!r} yields. Return a value; ctx.emit() reports progress.")
     try:
-        fields, context_names = _fields(function, typing.get_type_hints(code, include_extras=True))
+        every = _parameters(function)
+        shown = [parameter for parameter in every if not _takes_context(parameter.annotation)]
+        fields = [_field(parameter) for parameter in shown]
         arguments = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
         schema = schema_of(arguments)
     except NameError as error:
@@ -72,49 +76,56 @@ def _read(function: Callable[..., Any], name: str) -> Signature:
     except (TypeError, ValueError) as error:
         raise invalid(f"The tool {name!r} has an unusable parameter: {error}.") from None
     del schema["title"]
-    description = _document(schema, inspect.getdoc(target) or inspect.getdoc(code))
-    is_async = inspect.iscoroutinefunction(inspect.unwrap(code)) or inspect.iscoroutinefunction(
-        code
-    )
-    return Signature(description, schema, is_async, arguments, context_names)
+    documented = next(filter(inspect.isfunction, layers(function)), layers(function)[-1])
+    description, notes = read_docstring(documented)
+    for parameter in shown:
+        _annotate(schema["properties"][parameter.name], parameter, notes.get(parameter.name))
+    context_names = tuple(each.name for each in every if _takes_context(each.annotation))
+    return Signature(description, schema, arguments, context_names)
 
 
-def _fields(
-    function: Callable[..., Any], hints: dict[str, Any]
-) -> tuple[list[Any], tuple[str, ...]]:
-    """The Struct fields that the model fills, and the parameters that take the context."""
-    fields: list[Any] = []
-    context_names = []
-    fixed = function.keywords if isinstance(function, functools.partial) else {}
-    for name, parameter in inspect.signature(function).parameters.items():
-        if name in fixed:
-            continue
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """The parameters that no partial has filled, with their annotations evaluated."""
+    *outer, target = layers(function)
+    fixed = {key for each in outer if isinstance(each, functools.partial) for key in each.keywords}
+    code = target if inspect.isroutine(target) else inspect.unwrap(target.__call__)
+    found = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
+    for parameter in found:
+        name = parameter.name
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"{name!r} is {parameter.kind.description}. Give it a plain name")
-        if name not in hints:
+        if parameter.annotation is parameter.empty:
             raise TypeError(f"{name!r} has no type annotation. Write it like `{name}: str`")
-        hint, default = hints[name], parameter.default
-        if any(kind in (ToolContext, TurnContext) for kind in (hint, *typing.get_args(hint))):
-            context_names.append(name)
-        elif default is parameter.empty:
-            fields.append((name, hint))
-        elif default is None or isinstance(default, str | int | float):
-            fields.append((name, hint | None if default is None else hint, default))
-        else:
-            fields.append((name, hint, msgspec.field(default_factory=object)))  # never read
-    return fields, tuple(context_names)
+    # These alone: the others may name types that are imported only for a type checker.
+    needed = SimpleNamespace(__annotations__={each.name: each.annotation for each in found})
+    hints = typing.get_type_hints(needed, getattr(code, "__globals__", {}), include_extras=True)
+    return [each.replace(annotation=hints[each.name]) for each in found]
 
 
-def _document(schema: Schema, docstring: str | None) -> str:
-    """Move each parameter's description into the schema, and return the tool's own."""
-    if not docstring or "\n" not in docstring:
-        return docstring or ""
-    import docstring_parser
+def _takes_context(hint: Any) -> bool:
+    return any(kind in (ToolContext, TurnContext) for kind in (hint, *typing.get_args(hint)))
 
-    parsed = docstring_parser.parse(docstring)
-    for parameter in parsed.params:
-        if parameter.description and parameter.arg_name in schema["properties"]:
-            schema["properties"][parameter.arg_name].setdefault(
-                "description", parameter.description
-            )
-    return (parsed.description or "").strip()
+
+def _field(parameter: inspect.Parameter) -> Any:
+    name, hint, default = parameter.name, parameter.annotation, parameter.default
+    if default is parameter.empty:
+        return name, adapt(hint)
+    if type(default).__name__ == "FieldInfo":
+        raise TypeError(
+            f"{name!r} has a Field() as its default, which Python would pass as its value. "
+            f"Write it like `{name}: Annotated[int, Field(...)] = 3`"
+        )
+    never_read = msgspec.field(default_factory=object)
+    return name, adapt(hint | None if default is None else hint), never_read
+
+
+def _annotate(schema: Schema, parameter: inspect.Parameter, note: str | None) -> None:
+    """Add a parameter's description, from `Annotated` or the docstring, and its default."""
+    hint, default = parameter.annotation, parameter.default
+    extras = hint.__metadata__ if typing.get_origin(hint) is Annotated else ()
+    if note := next((extra for extra in extras if isinstance(extra, str)), note):
+        schema.setdefault("description", note)
+    with contextlib.suppress(ValueError):  # it has no default, or one that JSON cannot express
+        plain = from_json(to_json(default))
+        if plain is not None or default is None:  # infinity is written as null
+            schema["default"] = plain

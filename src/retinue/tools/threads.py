@@ -21,7 +21,11 @@ async def run_in_thread(call: Callable[[], object], timeout: float) -> object:
         timed = timeout < math.inf
         with trio.CancelScope(relative_deadline=timeout, shield=timed):
             unlimited = trio.CapacityLimiter(1)
-            return await trio.to_thread.run_sync(call, abandon_on_cancel=timed, limiter=unlimited)
+            # In a tuple, because trio refuses the coroutine that a sync wrapper may hand back.
+            (value,) = await trio.to_thread.run_sync(
+                lambda: (call(),), abandon_on_cancel=timed, limiter=unlimited
+            )
+            return value
     raise CallFailed(
         f"The call timed out after {timeout:g} seconds. It could not be stopped, so its outcome "
         "is unknown: it may still take effect."
