@@ -20,7 +20,9 @@ def watch_handle(ledger, entry):
 
 
 def settled_for_good(ledger, entry, outcome):
+    ledger.expect(not entry.handle.cancel(), f"G1: {entry.prompt} was cancelled after its end")
     state = entry.handle.state
+    ledger.expect(state == entry.first_settled_as, f"G1: {entry.prompt} settled again")
     ledger.expect(outcome is entry.outcome, f"G1: {entry.prompt} gave two outcomes")
     ledger.expect(
         isinstance(outcome, AbortError) == (state == "aborted"),

@@ -30,7 +30,20 @@ def turns(depth):
     return st.builds(lambda first, last: (*first, last), tool_steps, last_steps)
 
 
+@st.composite
+def rings(draw):
+    """Agents that each wait for the next, and the last for the first. Chance seldom makes one."""
+    ring = draw(st.permutations(range(4)))[: draw(pick(3, 2, 4))]
+    steps = ()
+    for agent in (ring[0], *reversed(ring[1:])):
+        steps = (p.Step((p.Consult(agent, steps, draw(st.booleans())),), draw(times)),)
+        if draw(pick(False, False, True)):
+            steps = (p.Step((p.Delegate(steps),)),)
+    return p.Send(ring[0], steps)
+
+
 requests = st.one_of(
+    rings(),
     st.builds(p.Send, numbers, turns(2)),
     st.builds(p.Ask, numbers, turns(2)),
     st.builds(p.Send, numbers, st.just((p.Step("crash"),))),
@@ -55,7 +68,7 @@ programs = st.builds(
     p.Program,
     actions=st.builds(lambda rounds, end: (*sum(rounds, ()), end), several(rounds, 1, 3), leaves),
     interruption=st.none() | st.tuples(st.integers(1, 150), disturbances | leaves),
-    team=several(members, 1, 4),
+    team=pick(4, 3, 2, 1).flatmap(lambda size: several(members, size, size)),
     subagent=members,
     strategy=strategies,
     group_strategy=strategies,
