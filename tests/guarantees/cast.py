@@ -11,6 +11,7 @@ from retinue import (
     ModelFailure,
     RefusalFailure,
     Text,
+    Thinking,
     ToolContext,
     ToolFatalError,
     Usage,
@@ -80,7 +81,8 @@ class Cast(Model):
                 return RefusalFailure(text=entry.secret)
             case "crash":
                 raise PlannedCrash
-        return ModelResponse([Text(entry.secret), *(self._call(entry, plan) for plan in reply)])
+        # Not as text: that of a turn's last step is its answer if it is stopped there.
+        return ModelResponse([Thinking(entry.secret), *(self._call(entry, plan) for plan in reply)])
 
     def _call(self, entry, plan):
         if isinstance(plan, Delegate):

@@ -26,7 +26,7 @@ def run(program):
         checks.safe_to_log(ledger, text)
         planned = record.exc_info and record.exc_info[0] is PlannedCrash
         ledger.expect(planned, f"Nothing should have logged this: {text}")
-    assert not ledger.faults, "\n".join([*ledger.faults, repr(program)])
+    assert not ledger.faults, f"{ledger.faults[0]}\nin {program}"
     return world
 
 
