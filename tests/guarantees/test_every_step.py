@@ -10,7 +10,8 @@ QUICK = p.Work()
 SLOW_TO_UNWIND = p.Work(p.Time(2, unwind=3))
 GRANDCHILD = p.Delegate((p.Step((QUICK, SLOW_TO_UNWIND), p.Time(1)),))
 CHILD = p.Delegate((p.Step((GRANDCHILD, p.Work(p.Time(1), "error"))), p.Step((QUICK,))))
-LEAD = (p.Step((QUICK, CHILD, SLOW_TO_UNWIND), p.Time(1, unwind=1)), p.Step("answer", p.Time(1)))
+STUBBORN = p.Time(1, unwind=1)  # a request that can still finish after it is cancelled
+LEAD = (p.Step((QUICK, CHILD, SLOW_TO_UNWIND), STUBBORN), p.Step("answer", STUBBORN))
 
 
 def cut_at_every_step(cut, actions, seed):
