@@ -28,7 +28,7 @@ from typing import Any, TypedDict, Unpack
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
 from retinue.messages.secrets import REDACTED, redact
-from retinue.messages.text import clean, from_json, to_json
+from retinue.messages.text import clean
 from retinue.messages.turn import Turn
 from retinue.messages.usage import NO_USAGE, Usage
 
@@ -308,42 +308,6 @@ class SuspendedError(RetinueError):
     """This process stopped waiting for a stored turn, which its next owner will finish."""
 
     code = "SUSPENDED"
-
-
-def invalid(message: str) -> RetinueError:
-    """The error for an impossible option."""
-    return RetinueError(message, code="INVALID_OPTIONS")
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if type(value) is not int or value < least:
-        raise invalid(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
-def check_amount(name: str, value: Any, *, zero: bool = True) -> None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not (is_number and (value >= 0 if zero else value > 0)):
-        bound = "of at least 0" if zero else "above 0"
-        raise invalid(f"{name} must be a number {bound}, not {value!r}.")
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise invalid(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def check_type(name: str, value: object, kind: type) -> None:
-    if not isinstance(value, kind):
-        raise invalid(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
-
-
-def json_object(name: str, value: object) -> dict[str, Any]:
-    """A private copy of a mapping of JSON data."""
-    check_type(name, value, Mapping)
-    try:
-        return dict(from_json(to_json(value)))
-    except ValueError as error:
-        raise invalid(f"{name} must hold only JSON data, but {error}.") from None
 
 
 def leaves(error: BaseException) -> list[BaseException]:

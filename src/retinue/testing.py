@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from retinue.actors.actor import Actor
 from retinue.agents.callbacks import call_back
 from retinue.agents.overrides import OVERRIDE, Override
-from retinue.errors import NotRunningError, invalid
+from retinue.checks import invalid
+from retinue.errors import NotRunningError
 from retinue.messages.failures import ModelFailure, RefusalFailure
 from retinue.messages.history import Checker, digest
 from retinue.messages.parts import File, Part, Text, Thinking, ToolCall

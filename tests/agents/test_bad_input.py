@@ -116,10 +116,14 @@ async def test_whatever_a_model_says_the_history_can_be_stored(s, step):
     assert_sound(agent.messages)
 
 
+class Markup(str):
+    pass
+
+
 @pytest.mark.parametrize(
     "value",
-    [BAD, {BAD: [BAD]}, File(b"x", "text/plain", BAD), nested(100_000), object()],
-    ids=range(5),
+    [BAD, {BAD: [BAD]}, File(b"x", "text/plain", BAD), nested(100_000), object(), Markup()],
+    ids=range(6),
 )
 async def test_whatever_a_tool_returns_the_history_can_be_stored(s, value):
     async def give() -> object:

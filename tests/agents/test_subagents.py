@@ -1,3 +1,6 @@
+import dataclasses
+
+import msgspec
 import pytest
 import trio
 
@@ -59,3 +62,23 @@ async def test_a_child_that_stopped_early_says_so_beside_its_answer(s):
 async def test_max_depth_binds_the_whole_chain_below(s):
     lead = lead_of(lead_of(scripted("leaf"), "middle"), limits=Limits(max_depth=1))
     assert (await s.spawn(lead).ask("go")).usage.requests == 4
+
+
+class InStruct(msgspec.Struct):
+    outcome: object
+
+
+@dataclasses.dataclass
+class InDataclass:
+    outcome: object
+
+
+@pytest.mark.parametrize("holder", [InStruct, InDataclass])
+async def test_a_result_inside_a_users_own_type_is_cut_down_to_its_answer(s, holder):
+    child = s.spawn(scripted("fine", name="child"))
+
+    async def consult() -> object:
+        return [holder(await child.ask("a private question"))]
+
+    result = await s.spawn(scripted(call("consult"), "done", tools=[consult])).ask("go")
+    assert results(result.turn.messages)[0].content == '[{"outcome":"fine"}]'

@@ -15,7 +15,8 @@ from retinue.actors.job import Job
 from retinue.actors.node import check_name
 from retinue.actors.root import Root
 from retinue.actors.waits import Wait
-from retinue.errors import AbortError, MailboxFullError, NotRunningError, invalid
+from retinue.checks import invalid
+from retinue.errors import AbortError, MailboxFullError, NotRunningError
 
 M = TypeVar("M")
 R = TypeVar("R")

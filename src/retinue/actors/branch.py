@@ -12,14 +12,8 @@ from retinue.actors.cell import Cell
 from retinue.actors.hold import Hold
 from retinue.actors.node import NodeState, TreeNode, check_name
 from retinue.actors.restart import Restart, Strategy
-from retinue.errors import (
-    NotRunningError,
-    RestartLimitError,
-    check_choice,
-    check_count,
-    check_type,
-    invalid,
-)
+from retinue.checks import check_choice, check_count, check_type, invalid
+from retinue.errors import NotRunningError, RestartLimitError
 
 if TYPE_CHECKING:
     from retinue.actors.actor import Actor

@@ -23,7 +23,8 @@ from retinue.actors.job import Job
 from retinue.actors.node import NodeState, TreeNode
 from retinue.actors.signal import Signal
 from retinue.actors.waits import Wait
-from retinue.errors import DeadlockError, RetinueError, describe, invalid, leaves
+from retinue.checks import invalid
+from retinue.errors import DeadlockError, RetinueError, describe, leaves
 from retinue.messages.events import ActorCrashed, ActorStarted, ActorStopped
 
 if TYPE_CHECKING:

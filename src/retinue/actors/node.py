@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from retinue.errors import invalid
+from retinue.checks import invalid
 
 NodeState: TypeAlias = Literal["starting", "idle", "running", "restarting", "stopped"]
 

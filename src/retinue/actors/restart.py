@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 import attrs
 
-from retinue.errors import check_amount, check_choice, check_count
+from retinue.checks import check_amount, check_choice, check_count
 
 Strategy: TypeAlias = Literal["one_for_one", "one_for_all", "rest_for_one"]
 

@@ -14,7 +14,7 @@ from retinue.actors.cell import Cell, logger
 from retinue.actors.restart import Restart, Strategy
 from retinue.actors.signal import Signal
 from retinue.actors.waits import Wait
-from retinue.errors import check_amount, invalid
+from retinue.checks import check_amount, invalid
 from retinue.messages.events import Event
 
 T = TypeVar("T")

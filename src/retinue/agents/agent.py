@@ -12,7 +12,8 @@ from retinue.agents.loop import run_turn
 from retinue.agents.persona import Persona, SystemPrompt
 from retinue.agents.sends import valid_history
 from retinue.agents.turn import ActiveTurn
-from retinue.errors import RetinueError, check_type
+from retinue.checks import check_type
+from retinue.errors import RetinueError
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
 from retinue.models.model import Model

@@ -13,7 +13,8 @@ from retinue.agents.results import Err, Ok, Result
 from retinue.agents.sends import Send, SendOptions, make_send
 from retinue.agents.state import Conversation
 from retinue.agents.turn import ActiveTurn
-from retinue.errors import AgentAbortError, RetinueError, ToolFatalError, check_type
+from retinue.checks import check_type
+from retinue.errors import AgentAbortError, RetinueError, ToolFatalError
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
 from retinue.messages.turn import StopReason, TurnStatus

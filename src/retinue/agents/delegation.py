@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from retinue.agents.overrides import raises_tool_errors
-from retinue.errors import AbortError, RetinueError, ToolFatalError, invalid, text_of
+from retinue.checks import invalid
+from retinue.errors import AbortError, RetinueError, ToolFatalError, text_of
 from retinue.tools.context import ToolContext
 from retinue.tools.schema import convert, schema_of
 from retinue.tools.tool import CallFailed, Tool, misfit

@@ -8,7 +8,8 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from retinue.errors import InstructVariableError, check_choice, check_type, invalid, json_object
+from retinue.checks import check_choice, check_type, invalid, json_object
+from retinue.errors import InstructVariableError
 from retinue.messages.parts import File
 from retinue.messages.text import to_json
 

@@ -2,7 +2,7 @@
 
 import attrs
 
-from retinue.errors import check_amount, check_count
+from retinue.checks import check_amount, check_count
 
 
 @attrs.frozen

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from retinue.errors import RetinueError, invalid, json_object, text_of
+from retinue.checks import invalid, json_object
+from retinue.errors import RetinueError, text_of
 from retinue.messages.text import from_json
 from retinue.tools.schema import Schema, convert, schema_of
 

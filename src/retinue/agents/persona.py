@@ -8,7 +8,7 @@ import attrs
 from retinue.actors.root import Root
 from retinue.agents.callbacks import call_back
 from retinue.agents.overrides import Overrides
-from retinue.errors import check_type, invalid
+from retinue.checks import check_type, invalid
 from retinue.messages.text import clean
 from retinue.models.model import Model
 from retinue.models.names import check_name

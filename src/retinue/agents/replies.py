@@ -19,17 +19,10 @@ def admit(response: ModelResponse, step_id: str) -> Message:
             part = _call(part, f"{step_id}.{calls}", cut=response.finish == "max-output")
         elif isinstance(part, Text | Thinking):
             part = type(part)(clean(part.text), _native(part.native))
-        elif isinstance(part, File):
-            part = admit_file(part)
-        else:
+        elif not isinstance(part, File):
             raise TypeError(f"A model's response cannot hold {type(part).__name__}.")
         parts.append(part)
     return Message("assistant", tuple(parts), response.origin and clean(response.origin))
-
-
-def admit_file(file: File) -> File:
-    """A name that came from a file system need not be valid Unicode."""
-    return File(file.data, clean(file.media_type), file.name and clean(file.name))
 
 
 def _call(call: ToolCall, call_id: str, *, cut: bool) -> ToolCall:
@@ -54,5 +47,4 @@ def _native(data: dict[str, Any] | None) -> Any:
 
 
 def _storable(value: object) -> Any:
-    """A copy as plain JSON, tried at the depth it will have: in a part, in a list, in a message."""
-    return from_json(to_json([[[value]]]))[0][0][0]
+    return from_json(to_json(value))

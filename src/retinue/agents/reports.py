@@ -1,8 +1,11 @@
 """What a model is told of a tool call's outcome. Of a child, that is its answer alone (G4)."""
 
+import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
-from retinue.agents.replies import admit_file
+import attrs
+
 from retinue.agents.results import Err, Ok
 from retinue.errors import AbortError, FailureError, leaves, text_of
 from retinue.messages.failures import Failure, ModelFailure
@@ -28,12 +31,15 @@ def report(call: ToolCall, value: object, limit: int) -> ToolResult:
 
 def _plain(value: object, files: list[File]) -> Any:
     """Take out the files and the children's conversations, however a tool has collected them."""
+    if value is None or isinstance(value, str | int | float):
+        return value
     if isinstance(value, list | tuple):
-        return [_plain(item, files) for item in value]
+        items = [_plain(item, files) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
         return {key: _plain(item, files) for key, item in value.items()}
     if isinstance(value, File):
-        files.append(admit_file(value))
+        files.append(value)
         return f"[Attached: {value.name or value.media_type}]"
     if isinstance(value, Err):
         return _failure_text(value.error)
@@ -43,7 +49,17 @@ def _plain(value: object, files: list[File]) -> Any:
             return answer
         text = answer if isinstance(answer, str) else to_json(answer)
         return f"{text}\n[The agent stopped early: {value.stopped}.]".lstrip()
-    return value
+    fields = {name: getattr(value, name) for name in _field_names(value)}
+    plain = _plain(fields, files)
+    return value if plain == fields else plain
+
+
+def _field_names(value: Any) -> Iterable[str]:
+    if attrs.has(type(value)):
+        return attrs.fields_dict(type(value))
+    if dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value)]
+    return getattr(value, "__struct_fields__", ())
 
 
 def _failure_text(failure: Failure) -> str:

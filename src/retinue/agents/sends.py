@@ -7,8 +7,7 @@ import attrs
 
 from retinue.agents.instruct import Instruct
 from retinue.agents.output import Output, output_for
-from retinue.agents.replies import admit_file
-from retinue.errors import check_type, invalid, json_object
+from retinue.checks import check_type, invalid, json_object
 from retinue.messages.history import checked
 from retinue.messages.parts import Message, Text
 from retinue.messages.text import clean, to_json
@@ -47,7 +46,7 @@ def user_message(input: object) -> Message:
     if isinstance(input, str):
         return Message("user", (Text(clean(input)),))
     if isinstance(input, Instruct):
-        return Message("user", (Text(clean(input.render())), *map(admit_file, input.files)))
+        return Message("user", (Text(clean(input.render())), *input.files))
     try:
         if input is None or isinstance(input, bytes):
             raise ValueError(f"it is {type(input).__name__}")

@@ -2,7 +2,7 @@
 
 import attrs
 import msgspec
-from trio.lowlevel import checkpoint
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from retinue.agents import records
 from retinue.agents.persona import Persona
@@ -18,7 +18,8 @@ from retinue.models.stream import ModelStream
 async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     job = turn.job
     request = await _request(turn, persona)
-    await checkpoint()  # the loop's one: no request follows an abort, and no agent hogs the thread
+    # No request follows an abort, and no agent hogs the thread. A new turn has only just woken.
+    await (checkpoint() if turn.progress.steps else checkpoint_if_cancelled())
     model = persona.model_under(job.cell.root)
     stream = ModelStream(job, model)
     try:

@@ -9,7 +9,7 @@ from retinue.actors.root import Root
 from retinue.agents.base import BaseAgent
 from retinue.agents.delegation import Delegation
 from retinue.agents.output import output_for
-from retinue.errors import check_type, invalid
+from retinue.checks import check_type, invalid
 from retinue.tools.context import ToolContext
 from retinue.tools.tool import Tool, as_tool_name
 

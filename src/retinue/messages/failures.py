@@ -23,7 +23,10 @@ class ModelFailure(msgspec.Struct, frozen=True, tag_field="kind", tag="model"):
 
 
 class RefusalFailure(msgspec.Struct, frozen=True, tag_field="kind", tag="refusal"):
-    """The provider declined the request or blocked its output."""
+    """The provider declined the request or blocked its output.
+
+    The model's own words are in `text` alone, because `message` reaches parents and logs (G4).
+    """
 
     kind: ClassVar[Literal["refusal"]] = "refusal"
     message: str = "The model refused the request."

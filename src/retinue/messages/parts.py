@@ -89,3 +89,8 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_default
     def calls(self) -> tuple[ToolCall, ...]:
         """The tool calls, in order."""
         return tuple([part for part in self.parts if type(part) is ToolCall])
+
+    @property
+    def results(self) -> tuple[ToolResult, ...]:
+        """The tool results, in order."""
+        return tuple([part for part in self.parts if type(part) is ToolResult])

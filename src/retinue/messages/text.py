@@ -19,8 +19,8 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def clean(text: str) -> str:
-    """Return `text` as valid Unicode, with U+FFFD for each lone surrogate."""
-    if text.isascii():
+    """Return `text` as a plain `str` of valid Unicode, with U+FFFD for each lone surrogate."""
+    if type(text) is str and text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

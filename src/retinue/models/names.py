@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from retinue.errors import invalid
+from retinue.checks import invalid
 from retinue.models.chat.model import OLLAMA_PORT, OPENROUTER, ChatCompletions
 from retinue.models.model import Model
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import attrs
 
-from retinue.errors import check_amount, check_choice, check_count, check_type, json_object
+from retinue.checks import check_amount, check_choice, check_count, check_type, json_object
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

@@ -13,7 +13,7 @@ from retinue.actors.node import TreeNode
 from retinue.actors.restart import Restart, Strategy
 from retinue.actors.root import Root
 from retinue.agents.overrides import Overrides
-from retinue.errors import check_type, invalid
+from retinue.checks import check_type, invalid
 from retinue.messages.events import Event
 
 A = TypeVar("A", bound=Actor[Any, Any])

@@ -9,7 +9,8 @@ from retinue.actors.actor import Actor
 from retinue.actors.caller import Caller
 from retinue.actors.cell import Cell
 from retinue.actors.job import Job
-from retinue.errors import NotRunningError, check_amount, check_count, check_type
+from retinue.checks import check_amount, check_count, check_type
+from retinue.errors import NotRunningError
 from retinue.messages.events import ToolProgress
 from retinue.messages.usage import Usage
 

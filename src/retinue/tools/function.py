@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack
 
 import trio
 
-from retinue.errors import check_amount, check_type, invalid
+from retinue.checks import check_amount, check_type, invalid
 from retinue.tools.context import ToolContext
 from retinue.tools.signature import layers, signature_of
 from retinue.tools.threads import run_in_thread

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
-from retinue.errors import RetinueError, invalid
+from retinue.checks import invalid
+from retinue.errors import RetinueError
 from retinue.messages.specs import ToolSpec
 from retinue.tools.function import FunctionTool, options_of
 from retinue.tools.tool import Tool

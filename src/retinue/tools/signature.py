@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import attrs
 import msgspec
 
-from retinue.errors import invalid
+from retinue.checks import invalid
 from retinue.messages.text import from_json, to_json
 from retinue.tools.adapters import adapt
 from retinue.tools.context import ToolContext, TurnContext

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from retinue.actors.root import Root
-from retinue.errors import check_type, invalid
+from retinue.checks import check_type, invalid
 from retinue.messages.specs import ToolSpec
 from retinue.messages.text import clean
 from retinue.tools.context import ToolContext

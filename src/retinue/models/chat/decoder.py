@@ -102,10 +102,10 @@ class ChatDecoder:
             return ModelFailure(f"The provider broke off its answer ({finish}).", finish)
         refusal = "".join(self._refusal) or None
         if finish == "content_filter":
-            message = refusal or "The provider's content filter blocked the answer."
+            message = "The provider's content filter blocked the answer."
             return RefusalFailure(message, text=refusal, category=finish)
         if refusal:
-            return RefusalFailure(refusal, text=refusal)
+            return RefusalFailure(text=refusal)
         is_cut = finish in ("length", "model_length")
         return ModelResponse(self._parts(), "max-output" if is_cut else "done", self._origin)
 

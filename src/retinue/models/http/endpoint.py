@@ -10,7 +10,7 @@ from urllib.parse import SplitResult, urlsplit
 
 import attrs
 
-from retinue.errors import check_type, invalid
+from retinue.checks import check_type, invalid
 from retinue.messages.secrets import Secret
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 import trio
 
-from retinue.errors import check_amount, check_count, check_type, invalid, json_object
+from retinue.checks import check_amount, check_count, check_type, invalid, json_object
 from retinue.models.http import endpoint
 from retinue.models.http.gate import Gate
 from retinue.models.http.retry import MAX_RETRY_AFTER, Setback

@@ -1,0 +1,43 @@
+"""Checks of the options that users give. Each says what to change."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from retinue.errors import RetinueError
+from retinue.messages.text import from_json, to_json
+
+
+def invalid(message: str) -> RetinueError:
+    """The error for an impossible option."""
+    return RetinueError(message, code="INVALID_OPTIONS")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if type(value) is not int or value < least:
+        raise invalid(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_amount(name: str, value: Any, *, zero: bool = True) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (is_number and (value >= 0 if zero else value > 0)):
+        bound = "of at least 0" if zero else "above 0"
+        raise invalid(f"{name} must be a number {bound}, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise invalid(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise invalid(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
+
+
+def json_object(name: str, value: object) -> dict[str, Any]:
+    """A private copy of a mapping of JSON data."""
+    check_type(name, value, Mapping)
+    try:
+        return dict(from_json(to_json(value)))
+    except ValueError as error:
+        raise invalid(f"{name} must hold only JSON data, but {error}.") from None
