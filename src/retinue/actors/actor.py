@@ -2,14 +2,14 @@
 
 import inspect
 import itertools
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, TypeVar, cast
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection, enable_ki_protection
 
 from retinue.actors.caller import Caller, current_caller
-from retinue.actors.cell import Cell
+from retinue.actors.cell import NO_LIFESPAN, Cell
 from retinue.actors.handle import Handle
 from retinue.actors.job import Job
 from retinue.actors.node import check_name
@@ -22,7 +22,6 @@ M = TypeVar("M")
 R = TypeVar("R")
 
 _serials = itertools.count(1)
-_NO_LIFESPAN = nullcontext()
 
 
 class Actor(Generic[M, R]):
@@ -39,7 +38,7 @@ class Actor(Generic[M, R]):
 
     def lifespan(self) -> AbstractAsyncContextManager[object]:
         """Set up and tear down the actor's state. Entered at every start and restart."""
-        return _NO_LIFESPAN
+        return NO_LIFESPAN
 
     async def receive(self, message: M) -> R:
         """Return the reply. Raising anything but a `RetinueError` is a crash."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import OrderedDict
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -37,6 +37,8 @@ DEFAULT_CAPACITY = 65_536
 
 # Seconds. A lifespan that never ends would hang each restart, removal and shutdown in silence.
 LEAVE_LIMIT = 60
+
+NO_LIFESPAN = nullcontext()
 
 logger = logging.getLogger("retinue")
 
@@ -116,7 +118,7 @@ class Cell:
             self.closed = reason
             self.clear(reason)
             if self._life is None:
-                self._announce(ActorStopped, reason)
+                self._end()
 
     def start(self) -> None:
         self._life, self._staying = trio.CancelScope(), True
@@ -166,19 +168,8 @@ class Cell:
         self.task = current_task()
         CELL.set(self)
         try:
-            with life:
-                async with self.actor.lifespan():
-                    try:
-                        await self._serve()
-                    finally:
-                        life.relative_deadline = LEAVE_LIMIT
-            if self._staying:
-                raise RuntimeError(f"The lifespan of {self.name!r} cancelled its own actor.")
-            if life.cancelled_caught and trio.current_time() >= life.deadline:
-                raise TimeoutError(
-                    f"The lifespan of {self.name!r} had not ended after {LEAVE_LIMIT} seconds, and "
-                    "was cancelled. If it has background tasks, cancel them after its `yield`."
-                )
+            lifespan = self.actor.lifespan()
+            await (self._serve() if lifespan is NO_LIFESPAN else self._serve_in(lifespan, life))
         except Exception as error:
             errors = leaves(error)  # a background task's failure comes wrapped by its nursery
             self._crash(cast(Exception, errors[0]) if len(errors) == 1 else error)
@@ -193,11 +184,32 @@ class Cell:
             self.root.departing.pop(self, None)
             self._signal.notify()
             if self.closed is not None:
-                self._announce(ActorStopped, self.closed)
+                self._end()
+
+    def _end(self) -> None:
+        self._announce(ActorStopped, self.closed)
+        del self.actor  # so that neither a cycle nor an old handle keeps its state in memory
+
+    async def _serve_in(
+        self, lifespan: AbstractAsyncContextManager[object], life: trio.CancelScope
+    ) -> None:
+        with life:
+            async with lifespan:
+                self.lifespan_nurseries = tuple(current_task().child_nurseries)
+                try:
+                    await self._serve()
+                finally:
+                    life.relative_deadline = LEAVE_LIMIT
+        if self._staying:
+            raise RuntimeError(f"The lifespan of {self.name!r} cancelled its own actor.")
+        if life.cancelled_caught and trio.current_time() >= life.deadline:
+            raise TimeoutError(
+                f"The lifespan of {self.name!r} had not ended after {LEAVE_LIMIT} seconds, and "
+                "was cancelled. If it has background tasks, cancel them after its `yield`."
+            )
 
     async def _serve(self) -> None:
         self._ready = True
-        self.lifespan_nurseries = tuple(current_task().child_nurseries)
         self._announce(ActorStarted, self.restarts)
         while self._staying:
             if self.mailbox and not self.holds:

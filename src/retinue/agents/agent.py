@@ -1,6 +1,6 @@
 """An agent that talks to a model."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from typing import Any
 
 from retinue.actors.job import Job
@@ -63,8 +63,8 @@ class Agent(BaseAgent):
     def _prepare(self, root: Root) -> None:
         self._persona.prepare(root)
 
-    async def _drive(self, turn: ActiveTurn) -> Answer | Failure:
-        return await run_turn(turn, self._persona)
+    def _drive(self, turn: ActiveTurn) -> Awaitable[Answer | Failure]:
+        return run_turn(turn, self._persona)
 
 
 def _registry_of(tools: Iterable[ToolLike], registry: ToolRegistry | None) -> ToolRegistry:

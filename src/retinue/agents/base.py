@@ -1,5 +1,6 @@
 """What every kind of agent is to its callers: an actor whose messages are turns."""
 
+from collections.abc import Awaitable
 from typing import Any, Self, TypeVar, Unpack, overload
 
 import msgspec
@@ -85,7 +86,7 @@ class BaseAgent(Actor[Any, Result[Any]]):
         """`send` and wait. Cancelling the caller aborts the turn, and waits until it unwinds."""
         return await self._ask(make_send(input, output, **options))
 
-    async def _drive(self, turn: ActiveTurn) -> Answer | Failure:
+    def _drive(self, turn: ActiveTurn) -> Awaitable[Answer | Failure]:
         """Take an open turn to its outcome."""
         raise NotImplementedError
 
@@ -99,16 +100,16 @@ class BaseAgent(Actor[Any, Result[Any]]):
         job = self._cell and self._cell.running
         return job.work if job and not job.aborted else None
 
-    async def _work(self, job: Job) -> Any:
+    def _work(self, job: Job) -> Any:
         if not isinstance(job.message, Send):
-            return await job.message(job)  # a chore, such as a reset, that queues among the turns
+            return job.message(job)  # a chore, such as a reset, that queues among the turns
         turn = ActiveTurn(self, job, job.message)
         if turn.depth_left < 0:
             raise RetinueError(
                 f"Cannot delegate to {self.name!r}: that would pass max_depth.", code="MAX_DEPTH"
             )
         job.work = turn
-        return await self._take(turn)
+        return self._take(turn)
 
     async def _take(self, turn: ActiveTurn) -> Result[Any]:
         job, timeout = turn.job, self._limits.timeout

@@ -8,7 +8,6 @@ import attrs
 from retinue.agents import records
 from retinue.messages.history import Snapshot
 from retinue.messages.parts import Message, ToolCall, ToolResult
-from retinue.messages.usage import NO_USAGE, Usage
 
 
 @attrs.define
@@ -18,7 +17,6 @@ class Progress:
     added: list[Message] = attrs.Factory(list)
     steps: int = 0
     repairs: int = 0
-    spent: Usage = NO_USAGE
     step: records.Stepped | None = None
     """The latest step."""
     answered: bool = False
@@ -48,8 +46,6 @@ class Conversation:
                 self.progress.started.add(record.call_id)
             case records.CallAnswered():
                 self._answer(record.result)
-            case records.Spent():
-                self.progress.spent += record.usage
             case records.Stepped():
                 self._step(record)
             case records.Began():

@@ -14,12 +14,15 @@ from retinue.models.model import ModelRequest, ModelResponse
 from retinue.models.options import ModelOptions, overlay
 from retinue.models.stream import ModelStream
 
+_STEPS_PER_YIELD = 8
+
 
 async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     job = turn.job
     request = await _request(turn, persona)
-    # No request follows an abort, and no agent hogs the thread. A new turn has only just woken.
-    await (checkpoint() if turn.progress.steps else checkpoint_if_cancelled())
+    # No request follows an abort, and a model that never waits does not hog the thread.
+    due = (turn.progress.steps + 1) % _STEPS_PER_YIELD == 0
+    await (checkpoint() if due else checkpoint_if_cancelled())
     model = persona.model_under(job.cell.root)
     stream = ModelStream(job, model)
     try:
@@ -29,7 +32,6 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
         raise
     finally:
         usage = stream._bank()
-        turn.commit(records.Spent(usage))
         job.spend(usage)
 
     if isinstance(reply, ModelFailure):

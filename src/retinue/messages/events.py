@@ -8,7 +8,7 @@ from retinue.messages.turn import TurnStatus
 from retinue.messages.usage import Usage
 
 
-class Event(msgspec.Struct, frozen=True):
+class Event(msgspec.Struct, frozen=True, gc=False):
     """The base of all events.
 
     `path` is the actors' names from the top. `parent_call_id` is the tool call that the last of
@@ -65,7 +65,7 @@ class ToolStarted(Event, frozen=True, tag="tool_started"):
     call: ToolCall
 
 
-class ToolProgress(Event, frozen=True, tag="tool_progress"):
+class ToolProgress(Event, frozen=True, gc=True, tag="tool_progress"):
     """A tool called `ctx.emit(progress)`."""
 
     call_id: str

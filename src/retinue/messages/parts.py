@@ -8,7 +8,7 @@ from msgspec.structs import force_setattr
 from retinue.messages.text import clean
 
 
-class _Part(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+class _Part(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, repr_omit_defaults=True):
     """`native`, on the parts that have it, is what their provider wants back: a signature, say."""
 
 
@@ -73,7 +73,7 @@ class ToolResult(_Part, frozen=True, tag="tool_result"):
 Part: TypeAlias = Text | Thinking | File | ToolCall | ToolResult
 
 
-class Message(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+class Message(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, repr_omit_defaults=True):
     """One entry of a history. `origin` names the provider that can read its `native` data."""
 
     role: Literal["user", "assistant", "tool"]

@@ -10,7 +10,7 @@ TurnStatus: TypeAlias = Literal["done", "failed", "aborted"]
 StopReason: TypeAlias = Literal["max-steps", "token-limit", "max-output", "budget", "stop"]
 
 
-class Turn(msgspec.Struct, frozen=True):
+class Turn(msgspec.Struct, frozen=True, gc=False):
     """One send to an agent: its handle's id, how it ended, and the messages that it added."""
 
     id: str

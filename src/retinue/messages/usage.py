@@ -3,7 +3,7 @@
 import msgspec
 
 
-class Usage(msgspec.Struct, frozen=True, repr_omit_defaults=True):
+class Usage(msgspec.Struct, frozen=True, gc=False, repr_omit_defaults=True):
     """Tokens, requests and dollars. Usages add up with `+`.
 
     `input_tokens` includes the cached ones, and `output_tokens` the reasoning. `usd` covers the

@@ -60,6 +60,7 @@ class FunctionTool(Tool, Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)  # type: ignore[no-any-return]
 
+    @trio.lowlevel.disable_ki_protection  # so that Ctrl-C can stop a tool that never yields
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         try:
             keywords = self._signature.bind(arguments, context)
