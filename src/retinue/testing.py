@@ -1,11 +1,11 @@
 """Test a team with no key and no network, under trio's virtual clock."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from retinue.actors.actor import Actor
-from retinue.agents.callbacks import call_back
 from retinue.agents.overrides import OVERRIDE, Override
 from retinue.checks import invalid
 from retinue.errors import NotRunningError
@@ -57,10 +57,12 @@ class ScriptedModel(Model):
         stream.report_usage(_EACH_REQUEST)
         if fault := digest(request.messages, Checker, Checker).fault:
             return ModelFailure(f"Invalid history: {fault}.", "invalid_request_error", 400)
-        reply = await call_back(self._script, request)
-        if isinstance(reply, ModelFailure | RefusalFailure | ModelResponse):
+        reply = self._script(request)
+        if inspect.isawaitable(reply):
+            reply = await reply
+        if isinstance(reply, (ModelFailure, RefusalFailure, ModelResponse)):
             return reply
-        items = reply if isinstance(reply, list | tuple) else (reply,)
+        items = reply if isinstance(reply, (list, tuple)) else (reply,)
         return ModelResponse([_say(item, stream) for item in items])
 
     def _next_reply(self, _: ModelRequest) -> object:
@@ -68,12 +70,12 @@ class ScriptedModel(Model):
 
 
 def _say(item: object, stream: ModelStream) -> Part:
-    if isinstance(item, ToolCall | File):
+    if isinstance(item, (ToolCall, File)):
         return item
     if isinstance(item, Thinking):
         stream.thinking(item.text)
         return item
-    if item is None or isinstance(item, ModelFailure | RefusalFailure):
+    if item is None or isinstance(item, (ModelFailure, RefusalFailure)):
         raise TypeError(
             f"The script put {item!r} in a step. A step holds a str, a Struct or call()s, and a "
             "failure is a reply of its own."

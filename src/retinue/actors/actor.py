@@ -16,7 +16,7 @@ from retinue.actors.node import check_name
 from retinue.actors.root import Root
 from retinue.actors.waits import Wait
 from retinue.checks import invalid
-from retinue.errors import AbortError, MailboxFullError, NotRunningError
+from retinue.errors import AbortError, DeadlockError, MailboxFullError, NotRunningError
 
 M = TypeVar("M")
 R = TypeVar("R")
@@ -83,8 +83,9 @@ class Actor(Generic[M, R]):
                         while not job.settled:
                             await job.finished.wait()
                     raise
-        finally:
+        except DeadlockError:
             job.abort("its wait would have deadlocked")
+            raise
         return job.outcome()
 
     def _open_cell(self) -> Cell:

@@ -31,8 +31,8 @@ class Caller:
         return f"{self.call_id}-{self._asks}"
 
 
-CALLER: ContextVar[Caller | None] = ContextVar("retinue.caller", default=None)
-CELL: ContextVar[Cell | None] = ContextVar("retinue.cell", default=None)
+# Between jobs, and in a lifespan, it holds the cell itself.
+CALLER: ContextVar[Caller | Cell | None] = ContextVar("retinue.caller", default=None)
 
 
 def current_caller() -> Caller | None:
@@ -42,7 +42,7 @@ def current_caller() -> Caller | None:
     job, so it works for nobody.
     """
     caller = CALLER.get()
-    if caller is None:
+    if not isinstance(caller, Caller):
         return None
     task = current_task()
     while task is not caller.task:
@@ -55,11 +55,10 @@ def current_caller() -> Caller | None:
 
 def current_cell() -> Cell | None:
     """The cell that is held up while the current task waits: by a job, or by its lifespan."""
-    cell = CELL.get()
-    if cell is not None and cell.task is current_task():
-        return cell
-    caller = current_caller()
-    return None if caller is None else caller.job.cell
+    current = CALLER.get()
+    if isinstance(current, Caller):
+        return current.job.cell if current_caller() else None
+    return current if current is not None and current.task is current_task() else None
 
 
 def is_within(ancestor: Task | None) -> bool:

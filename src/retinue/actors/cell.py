@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import OrderedDict
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import copy_context
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import trio
@@ -18,7 +17,7 @@ from trio.lowlevel import (
     enable_ki_protection,
 )
 
-from retinue.actors.caller import CALLER, CELL, Caller, is_within
+from retinue.actors.caller import CALLER, Caller, is_within
 from retinue.actors.job import Job
 from retinue.actors.node import NodeState, TreeNode
 from retinue.actors.signal import Signal
@@ -89,8 +88,6 @@ class Cell:
         self._signal = Signal()  # there is work for the loop, or the life has ended
         # Each life starts from the spawner's variables, not from those of whoever crashed.
         self._context = copy_context()
-        self._context.run(CALLER.set, None)
-        self._context.run(CELL.set, None)
         actor._cell = self
 
     @property
@@ -122,8 +119,7 @@ class Cell:
 
     def start(self) -> None:
         self._life, self._staying = trio.CancelScope(), True
-        begin = partial(self.root.nursery.start_soon, self._live, self._life, name=self.name)
-        self._context.run(begin)
+        self._context.run(lambda: self.root.nursery.start_soon(self._live, name=self.name))
 
     def begin_restart(self) -> list[Cell]:
         if not self.holds and self.closed is None:
@@ -155,21 +151,23 @@ class Cell:
             await checkpoint()  # let it begin, so that what it does is not up to the scheduler
         self.dismiss()
         life = self._life
-        with suppress(DeadlockError):
+        try:
             while life is not None and self._life is life and not is_within(self.task):
                 with Wait(self, self._signal):
                     await self._signal.wait()
+        except DeadlockError:
+            pass
 
     def needs(self) -> list[Cell]:
         return [self]
 
     @enable_ki_protection
-    async def _live(self, life: trio.CancelScope) -> None:
+    async def _live(self) -> None:
         self.task = current_task()
-        CELL.set(self)
+        CALLER.set(self)
         try:
             lifespan = self.actor.lifespan()
-            await (self._serve() if lifespan is NO_LIFESPAN else self._serve_in(lifespan, life))
+            await (self._serve() if lifespan is NO_LIFESPAN else self._serve_in(lifespan))
         except Exception as error:
             errors = leaves(error)  # a background task's failure comes wrapped by its nursery
             self._crash(cast(Exception, errors[0]) if len(errors) == 1 else error)
@@ -190,10 +188,9 @@ class Cell:
         self._announce(ActorStopped, self.closed)
         del self.actor  # so that neither a cycle nor an old handle keeps its state in memory
 
-    async def _serve_in(
-        self, lifespan: AbstractAsyncContextManager[object], life: trio.CancelScope
-    ) -> None:
-        with life:
+    async def _serve_in(self, lifespan: AbstractAsyncContextManager[object]) -> None:
+        assert self._life is not None
+        with self._life as life:
             async with lifespan:
                 self.lifespan_nurseries = tuple(current_task().child_nurseries)
                 try:
@@ -220,7 +217,7 @@ class Cell:
 
     async def _handle(self, job: Job) -> None:
         self.running, job.state = job, "running"
-        token = CALLER.set(Caller(job))
+        CALLER.set(Caller(job))
         value = failure = None
         try:
             with trio.CancelScope() as job.scope:
@@ -231,7 +228,7 @@ class Cell:
             job.abort("the actor was interrupted")
             raise
         finally:
-            CALLER.reset(token)
+            CALLER.set(self)
             self.running = None
             job.settle(value, failure)
         if failure is not None and not isinstance(failure, RetinueError):

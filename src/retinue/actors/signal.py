@@ -1,5 +1,7 @@
 """The one thing that actors wait on."""
 
+from types import MethodType
+
 from trio.lowlevel import (
     Abort,
     Task,
@@ -23,14 +25,14 @@ class Signal(dict[Task, None]):
         task = current_task()
         self[task] = None
 
-        def leave(_: object) -> Abort:
-            del self[task]
-            return Abort.SUCCEEDED
-
-        await wait_task_rescheduled(leave)
+        await wait_task_rescheduled(MethodType(self._leave, task))
 
     @enable_ki_protection
     def notify(self) -> None:
         for task in self:
             reschedule(task)
         self.clear()
+
+    def _leave(self, task: Task, _: object) -> Abort:
+        del self[task]
+        return Abort.SUCCEEDED

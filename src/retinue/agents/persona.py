@@ -42,7 +42,7 @@ class Persona:
     def prepare(self, root: Root) -> None:
         """Raise if a key is missing, here or in any agent that this one can delegate to."""
         self.model_under(root)
-        for tool in self.registry:
+        for tool in self.registry._tools.values():
             tool._prepare(root)
 
     def model_under(self, root: Root) -> Model:

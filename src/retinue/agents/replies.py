@@ -17,7 +17,7 @@ def admit(response: ModelResponse, step_id: str) -> Message:
         if isinstance(part, ToolCall):
             calls += 1
             part = _call(part, f"{step_id}.{calls}", cut=response.finish == "max-output")
-        elif isinstance(part, Text | Thinking):
+        elif isinstance(part, (Text, Thinking)):
             part = type(part)(clean(part.text), _native(part.native))
         elif not isinstance(part, File):
             raise TypeError(f"A model's response cannot hold {type(part).__name__}.")

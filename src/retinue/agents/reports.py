@@ -31,7 +31,7 @@ def report(call: ToolCall, value: object, limit: int) -> ToolResult:
 
 def _plain(value: object, files: list[File]) -> Any:
     """Take out the files and the children's conversations, however a tool has collected them."""
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, list | tuple):
         items = [_plain(item, files) for item in value]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-import attrs
+import msgspec
 
 from retinue.agents.instruct import Instruct
 from retinue.agents.output import Output, output_for
@@ -19,8 +19,7 @@ class SendOptions(TypedDict, total=False):
     options: ModelOptions | None
 
 
-@attrs.define
-class Send:
+class Send(msgspec.Struct, frozen=True, gc=False):
     """The request for one turn."""
 
     message: Message

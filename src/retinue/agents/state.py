@@ -1,30 +1,29 @@
 """An agent's state: what its records add up to."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-import attrs
+import msgspec
 
 from retinue.agents import records
 from retinue.messages.history import Snapshot
 from retinue.messages.parts import Message, ToolCall, ToolResult
 
 
-@attrs.define
-class Progress:
+class Progress(msgspec.Struct, gc=False):
     """How far the current turn has come."""
 
-    added: list[Message] = attrs.Factory(list)
+    added: list[Message] = []
     steps: int = 0
     repairs: int = 0
     step: records.Stepped | None = None
     """The latest step."""
     answered: bool = False
     """Whether that step is the model's answer, with nothing after it."""
-    waiting: dict[str, ToolCall] = attrs.Factory(dict)
+    waiting: dict[str, ToolCall] = {}
     """Its calls that have no result yet."""
-    started: set[str] = attrs.Factory(set)
-    results: dict[str, ToolResult] = attrs.Factory(dict)
+    running: dict[str, records.CallStarted] = {}
+    results: dict[str, ToolResult] = {}
 
 
 class Conversation:
@@ -41,50 +40,65 @@ class Conversation:
         return Snapshot(self.messages, self._digests)
 
     def apply(self, record: records.Record) -> None:
-        match record:
-            case records.CallStarted():
-                self.progress.started.add(record.call_id)
-            case records.CallAnswered():
-                self._answer(record.result)
-            case records.Stepped():
-                self._step(record)
-            case records.Began():
-                self.progress = Progress()
-                self._add(record.message)
-            case records.Settled():
-                del self.progress
-            case records.Prompted():
-                self.progress.repairs += 1
-                self.progress.answered = False
-                self._add(record.message)
-            case records.Reset():
-                self._replace(record.messages)
+        _EFFECTS[type(record)](self, record)
+
+    def _begin(self, record: records.Began) -> None:
+        self.progress = Progress()
+        self._add(record.message)
+
+    def _prompt(self, record: records.Prompted) -> None:
+        self.progress.repairs += 1
+        self.progress.answered = False
+        self._add(record.message)
 
     def _step(self, step: records.Stepped) -> None:
         progress = self.progress
         progress.steps += 1
         progress.step = step
-        progress.waiting = {call.id: call for call in step.message.calls}
+        for part in step.message.parts:
+            if type(part) is ToolCall:
+                progress.waiting[part.id] = part
         if not progress.waiting:
             progress.answered = step.finish != "pause"
             self._add(step.message)
 
-    def _answer(self, result: ToolResult) -> None:
-        progress = self.progress
-        del progress.waiting[result.call_id]
-        progress.started.discard(result.call_id)
-        progress.results[result.call_id] = result
+    def _start_call(self, record: records.CallStarted) -> None:
+        self.progress.running[record.call_id] = record
+
+    def _answer_call(self, record: records.CallAnswered) -> None:
+        progress, call_id = self.progress, record.result.call_id
+        del progress.waiting[call_id]
+        progress.running.pop(call_id, None)
+        progress.results[call_id] = record.result
         if not progress.waiting:
             assert progress.step is not None
             message = progress.step.message
-            self._add(message)
-            self._add(Message("tool", tuple([progress.results.pop(c.id) for c in message.calls])))
+            results = [progress.results[p.id] for p in message.parts if type(p) is ToolCall]
+            progress.results.clear()
+            self._add(message, Message("tool", tuple(results)))
 
-    def _add(self, message: Message) -> None:
-        self.messages.append(message)
-        self.progress.added.append(message)
+    def _reset(self, record: records.Reset) -> None:
+        self._replace(record.messages)
+
+    def _settle(self, _: records.Settled) -> None:
+        del self.progress
+
+    def _add(self, *messages: Message) -> None:
+        self.messages += messages
+        self.progress.added += messages
 
     def _replace(self, messages: tuple[Message, ...]) -> None:
         # A new list, because snapshots share the old one.
         self.messages = list(messages)
         self._digests: dict[Hashable, Any] = {}
+
+
+_EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
+    records.Began: Conversation._begin,
+    records.Prompted: Conversation._prompt,
+    records.Stepped: Conversation._step,
+    records.CallStarted: Conversation._start_call,
+    records.CallAnswered: Conversation._answer_call,
+    records.Reset: Conversation._reset,
+    records.Settled: Conversation._settle,
+}

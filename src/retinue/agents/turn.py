@@ -56,7 +56,7 @@ class ActiveTurn:
         job.emit(TurnStarted(job.path, job.call_id, job.id))
 
     def answer(self, result: ToolResult) -> None:
-        announced = result.call_id in self.progress.started
+        announced = result.call_id in self.progress.running
         self.commit(records.CallAnswered(result))
         if announced:
             self.job.emit(ToolFinished(self.job.path, self.job.call_id, result))
@@ -66,7 +66,7 @@ class ActiveTurn:
         job, progress = self.job, self.progress
         why = "The turn was aborted" if status == "aborted" else "The turn failed"
         for call in list(progress.waiting.values()):
-            when = "while this call ran" if call.id in progress.started else "before this call ran"
+            when = "while this call ran" if call.id in progress.running else "before this call ran"
             self.answer(ToolResult(call.id, call.name, f"{why} {when}.", True))
         self.commit(records.Settled(status))
         self.summary = Turn(job.id, status, tuple(progress.added))

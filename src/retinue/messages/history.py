@@ -30,7 +30,7 @@ class Checker:
     def __init__(self) -> None:
         self._count = 0
         self._fault: str | None = None
-        self._open: set[str] = set()
+        self._open: dict[str, None] = {}
 
     def add(self, message: Message) -> None:
         if self._fault is None and (fault := self._check(message)):
@@ -54,11 +54,11 @@ class Checker:
             if type(part) is ToolCall:
                 if part.id in waiting:
                     return f"has two tool calls with the id {part.id!r}"
-                waiting.add(part.id)
+                waiting[part.id] = None
             elif type(part) is ToolResult:
                 if part.call_id not in waiting:
                     return f"has a result for {part.call_id!r}, and no such call is waiting"
-                waiting.remove(part.call_id)
+                del waiting[part.call_id]
         return None
 
 

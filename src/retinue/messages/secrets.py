@@ -27,7 +27,7 @@ _live: set[weakref.ref[Secret]] = set()
 
 def redact(text: str) -> str:
     """Return `text` without any key that is in use."""
-    for reference in _live.copy():
+    for reference in tuple(_live):
         if secret := reference():
             text = text.replace(secret.value, REDACTED)
     return text

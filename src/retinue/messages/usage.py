@@ -27,9 +27,11 @@ class Usage(msgspec.Struct, frozen=True, gc=False, repr_omit_defaults=True):
     def __add__(self, other: "Usage") -> "Usage":
         if self is NO_USAGE:
             return other
-        by_model = self.by_model.copy()
-        for model, usage in other.by_model.items():
-            by_model[model] = by_model[model] + usage if model in by_model else usage
+        by_model = self.by_model
+        if other.by_model:
+            by_model = by_model.copy()
+            for model, usage in other.by_model.items():
+                by_model[model] = by_model[model] + usage if model in by_model else usage
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,

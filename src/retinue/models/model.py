@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Finish: TypeAlias = Literal["done", "max-output", "pause"]
 
 
-class ModelRequest(msgspec.Struct, frozen=True):
+class ModelRequest(msgspec.Struct, frozen=True, gc=False):
     """One step's question. `output_schema`, if given, is a JSON Schema whose root is an object."""
 
     messages: Sequence[Message]

@@ -64,7 +64,8 @@ class ModelStream:
             last.input_tokens, last.output_tokens, self._requests, last.cache_read_tokens,
             last.cache_write_tokens, last.reasoning_tokens, last.usd,
         )  # fmt: skip
-        self._total += Usage(*counts, {self._model.name: Usage(*counts)})
+        usage = Usage(*counts, {self._model.name: Usage(*counts, NO_USAGE.by_model)})
+        self._total = usage if self._total is NO_USAGE else self._total + usage
         self._latest, self._requests = NO_USAGE, 0
         return self._total
 

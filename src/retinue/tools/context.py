@@ -58,7 +58,7 @@ class ToolContext(TurnContext):
     __slots__ = ("_caller", "_children", "_open", "call_id")
 
     def __init__(self, turn: TurnContext, call_id: str) -> None:
-        super().__init__(turn._job, turn.deps, turn.context)
+        self._job, self.deps, self.context = turn._job, turn.deps, turn.context
         self.call_id = call_id
         self._caller = Caller(turn._job, call_id)
         self._children: tuple[Cell, ...] = ()

@@ -18,7 +18,7 @@ class ToolRegistry:
     __slots__ = ("_specs", "_tools")
 
     def __init__(self, tools: Iterable[ToolLike] = ()) -> None:
-        if not isinstance(tools, Iterable) or isinstance(tools, str):
+        if not hasattr(tools, "__iter__") or isinstance(tools, str):
             raise invalid(f"tools must be a list, such as tools=[my_tool], not {tools!r}.")
         self._tools: dict[str, Tool] = {}
         self._specs: tuple[ToolSpec, ...] | None = None
@@ -53,7 +53,7 @@ class ToolRegistry:
 
     def _offered(self) -> tuple[ToolSpec, ...]:
         if self._specs is None:
-            self._specs = tuple([tool._spec for tool in self])
+            self._specs = tuple([tool._spec for tool in self._tools.values()])
         return self._specs
 
 
