@@ -1,41 +1,15 @@
 """Real responses of real providers, replayed through a socket."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 
 from retinue import Agent, Limits, Supervisor, TextDelta, Thinking, ThinkingDelta
-from retinue.models import ChatCompletions
+from tests.models.protocols import PROTOCOLS
 from tests.support.server import Response, serve
 
 WIRE = Path(__file__).parents[3] / "shared" / "wire"
-
-
-def chat_echo(body):
-    message = [message for message in body["messages"] if message["role"] == "assistant"][-1]
-    calls = message["tool_calls"]
-    return {
-        "calls": [
-            (call["id"], call["function"]["name"], json.loads(call["function"]["arguments"]))
-            for call in calls
-        ],
-        "results": [result["tool_call_id"] for result in body["messages"][-len(calls) :]],
-        "reasoning": message.get("reasoning") or message.get("reasoning_content"),
-        "field": next((f for f in ("reasoning", "reasoning_content") if f in message), None),
-        "details": message.get("reasoning_details"),
-    }
-
-
-class Protocol(NamedTuple):
-    model: type
-    base_path: str
-    echo: Callable  # what a follow-up's body gives back of the response before it
-
-
-PROTOCOLS = {"chat-completions": Protocol(ChatCompletions, "/v1", chat_echo)}
 
 
 def cases(holding):
@@ -52,7 +26,7 @@ async def replay(case, *, steps=1, seed=None):
         serve(Response(body, facts["status"], facts["content_type"], seed=seed)) as server,
         Supervisor(on_event=events.append) as s,
     ):
-        model = protocol.model("recorded", base_url=server.url + protocol.base_path, retries=0)
+        model = protocol.MODEL("recorded", base_url=server.url + protocol.BASE_PATH, retries=0)
         result = await s.spawn(Agent(model, limits=Limits(max_steps=steps))).ask("Hello")
     return facts["expect"], result, events, server.requests
 

@@ -11,3 +11,14 @@ class ToolSpec(msgspec.Struct, frozen=True):
     name: str
     description: str
     parameters: dict[str, Any]
+
+
+class ProviderTool(msgspec.Struct, frozen=True):
+    """A tool that runs at the provider. `name` and `config` are in the provider's own words."""
+
+    name: str
+    config: dict[str, Any] = {}
+
+
+WEB_SEARCH = ProviderTool("web_search")
+"""What `web_search()` offers. Each protocol turns it into its own search, with its defaults."""

@@ -10,7 +10,7 @@ import msgspec
 
 from retinue.messages.failures import ModelFailure, RefusalFailure
 from retinue.messages.parts import Message, Part
-from retinue.messages.specs import ToolSpec
+from retinue.messages.specs import ProviderTool, ToolSpec
 from retinue.models.options import DEFAULT_OPTIONS, ModelOptions
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class ModelRequest(msgspec.Struct, frozen=True, gc=False):
 
     messages: Sequence[Message]
     system: str | None = None
-    tools: Sequence[ToolSpec] = ()
+    tools: Sequence[ToolSpec | ProviderTool] = ()
     options: ModelOptions = DEFAULT_OPTIONS
     output_schema: dict[str, Any] | None = None
 
@@ -49,6 +49,9 @@ class Model(ABC):
 
     name: str = "custom"
     """The key of this model in `Usage.by_model`."""
+
+    native_search: bool = False
+    """Whether the provider can search the web itself."""
 
     @abstractmethod
     async def respond(self, request: ModelRequest, stream: ModelStream) -> Reply:

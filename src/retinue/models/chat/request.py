@@ -3,7 +3,7 @@
 from typing import Any
 
 from retinue.messages.history import digest
-from retinue.messages.specs import ToolSpec
+from retinue.messages.specs import ProviderTool, ToolSpec
 from retinue.messages.text import clean
 from retinue.models.chat.dialect import Dialect
 from retinue.models.chat.transcript import Transcript
@@ -48,7 +48,9 @@ def _reasoning(amount: str | int | None, dialect: Dialect) -> dict[str, Any]:
     return {"reasoning_effort": amount}
 
 
-def _tool(spec: ToolSpec) -> dict[str, Any]:
+def _tool(spec: ToolSpec | ProviderTool) -> dict[str, Any]:
+    if isinstance(spec, ProviderTool):
+        return {"type": spec.name, **spec.config}
     function = {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
     return {"type": "function", "function": function}
 

@@ -1,0 +1,25 @@
+"""How the tests that run on every protocol use this one."""
+
+import json
+
+from retinue.models import ChatCompletions
+
+RECORDINGS = "chat-completions"
+MODEL = ChatCompletions
+BASE_PATH = "/v1"
+
+
+def echo(body):
+    """What a follow-up's body gives back of the response before it."""
+    message = [message for message in body["messages"] if message["role"] == "assistant"][-1]
+    calls = message["tool_calls"]
+    return {
+        "calls": [
+            (call["id"], call["function"]["name"], json.loads(call["function"]["arguments"]))
+            for call in calls
+        ],
+        "results": [result["tool_call_id"] for result in body["messages"][-len(calls) :]],
+        "reasoning": message.get("reasoning") or message.get("reasoning_content"),
+        "field": next((f for f in ("reasoning", "reasoning_content") if f in message), None),
+        "details": message.get("reasoning_details"),
+    }
