@@ -27,7 +27,10 @@ async def replay(case, *, steps=1, seed=None):
         Supervisor(on_event=events.append) as s,
     ):
         model = protocol.MODEL("recorded", base_url=server.url + protocol.BASE_PATH, retries=0)
-        result = await s.spawn(Agent(model, limits=Limits(max_steps=steps))).ask("Hello")
+        agent = s.spawn(Agent(model, limits=Limits(max_steps=steps)))
+        result = await agent.ask("Hello")
+        if len(server.requests) < steps:  # the answer ended the turn, so the user follows it up
+            await agent.ask("Go on")
     return facts["expect"], result, events, server.requests
 
 
@@ -63,8 +66,8 @@ async def test_a_recording_gives_what_it_holds(case, seed):
 @pytest.mark.parametrize("case", cases("next_request.json"))
 async def test_a_follow_up_returns_what_the_accepted_one_did(case):
     *_, requests = await replay(case, steps=2)
-    echo = PROTOCOLS[case.parent.name].echo
-    accepted = echo(json.loads((case / "next_request.json").read_bytes()))
-    if case.name == "openrouter-reasoning-details":  # its recorder lost the first fragment
-        accepted["details"][0]["text"] = "The" + accepted["details"][0]["text"]
-    assert echo(requests[1].json) == accepted
+    protocol = PROTOCOLS[case.parent.name]
+    accepted = protocol.echo(json.loads((case / "next_request.json").read_bytes()))
+    if hasattr(protocol, "mend"):
+        protocol.mend(case.name, accepted)
+    assert protocol.echo(requests[1].json) == accepted

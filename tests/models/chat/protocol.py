@@ -23,3 +23,9 @@ def echo(body):
         "field": next((f for f in ("reasoning", "reasoning_content") if f in message), None),
         "details": message.get("reasoning_details"),
     }
+
+
+def mend(case_name, accepted):
+    """Correct, in place, the echo of a recorded follow-up that was not ideal."""
+    if case_name == "openrouter-reasoning-details":  # its recorder lost the first fragment
+        accepted["details"][0]["text"] = "The" + accepted["details"][0]["text"]
