@@ -42,6 +42,7 @@ from retinue.messages.events import (
 )
 from retinue.messages.failures import ModelFailure, ParseFailure, RefusalFailure
 from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
+from retinue.messages.specs import ProviderTool
 from retinue.messages.turn import Turn
 from retinue.messages.usage import Usage
 from retinue.models.options import ModelOptions
@@ -49,6 +50,7 @@ from retinue.runtime.oneshot import generate, stream
 from retinue.runtime.supervisor import Group, Supervisor
 from retinue.tools.context import ToolContext, TurnContext
 from retinue.tools.function import tool
+from retinue.tools.provided import web_search
 from retinue.tools.registry import ToolRegistry
 from retinue.tools.tool import Tool
 
@@ -78,6 +80,7 @@ __all__ = [
     "Ok",
     "ParseFailure",
     "ProcessError",
+    "ProviderTool",
     "RefusalFailure",
     "RequestRetried",
     "Restart",
@@ -112,4 +115,5 @@ __all__ = [
     "stream",
     "subagent",
     "tool",
+    "web_search",
 ]

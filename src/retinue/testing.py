@@ -18,7 +18,8 @@ from retinue.models.model import Model, ModelRequest, ModelResponse, Reply
 from retinue.models.names import check_name
 from retinue.models.stream import ModelStream
 from retinue.tools.context import ToolContext, check_usage
-from retinue.tools.registry import ToolLike, as_tool
+from retinue.tools.function import from_function
+from retinue.tools.tool import Tool
 
 __all__ = ["ScriptedModel", "call", "override", "tool_context"]
 
@@ -87,9 +88,9 @@ def _say(item: object, stream: ModelStream) -> Part:
     return part
 
 
-def call(tool: str | ToolLike, /, **arguments: Any) -> ToolCall:
+def call(tool: str | Tool | Callable[..., Any], /, **arguments: Any) -> ToolCall:
     """A reply that calls a tool, given by name or as itself."""
-    return ToolCall("", tool if isinstance(tool, str) else as_tool(tool).name, arguments)
+    return ToolCall("", tool if isinstance(tool, str) else from_function(tool).name, arguments)
 
 
 @contextmanager

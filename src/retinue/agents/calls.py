@@ -17,17 +17,17 @@ from retinue.messages.events import ToolStarted
 from retinue.messages.parts import ToolCall, ToolResult
 from retinue.messages.text import shorten
 from retinue.tools.context import ToolContext
-from retinue.tools.registry import ToolRegistry
+from retinue.tools.registry import Toolset
 from retinue.tools.tool import CallFailed
 
 T = TypeVar("T")
 
 
-async def run_calls(turn: ActiveTurn, registry: ToolRegistry) -> None:
+async def run_calls(turn: ActiveTurn, toolset: Toolset) -> None:
     """Answer every call that the turn waits for, unless one of them ends it."""
     calls = list(turn.progress.waiting.values())
     width = turn.agent._limits.max_parallel_tools
-    await each(calls, lambda call: run_call(turn, call, registry), width)
+    await each(calls, lambda call: run_call(turn, call, toolset), width)
 
 
 async def each(items: Sequence[T], do: Callable[[T], Awaitable[object]], width: int) -> None:
@@ -53,13 +53,13 @@ async def each(items: Sequence[T], do: Callable[[T], Awaitable[object]], width: 
         raise errors[0]
 
 
-async def run_call(turn: ActiveTurn, call: ToolCall, registry: ToolRegistry) -> None:
+async def run_call(turn: ActiveTurn, call: ToolCall, toolset: Toolset) -> None:
     await checkpoint_if_cancelled()
     job, limit = turn.job, turn.agent._limits.max_result_chars
     turn.commit(records.CallStarted(call.id))
     job.emit(ToolStarted(job.path, job.call_id, call))
     try:
-        result, ending = report(call, await _invoke(turn, call, registry), limit), None
+        result, ending = report(call, await _invoke(turn, call, toolset), limit), None
     except Exception as error:
         result = ToolResult(call.id, call.name, shorten(error_text(error), limit), True)
         ending = _ending(turn, call, error)
@@ -68,10 +68,10 @@ async def run_call(turn: ActiveTurn, call: ToolCall, registry: ToolRegistry) -> 
         raise ending
 
 
-async def _invoke(turn: ActiveTurn, call: ToolCall, registry: ToolRegistry) -> object:
-    tool = registry._tools.get(call.name)
+async def _invoke(turn: ActiveTurn, call: ToolCall, toolset: Toolset) -> object:
+    tool = toolset.tools.get(call.name)
     if tool is None:
-        known = ", ".join(registry._tools) or "none"
+        known = ", ".join(toolset.tools) or "none"
         raise CallFailed(f"Unknown tool {shorten(call.name, 100)!r}. The tools are: {known}.")
     if call.malformed is not None:
         raise CallFailed(f"Invalid arguments, so the call was not run: {call.malformed}")

@@ -1,6 +1,5 @@
 """What the tools that hand a task to another actor have in common."""
 
-from abc import abstractmethod
 from typing import Any
 
 import msgspec
@@ -33,9 +32,9 @@ class Delegation(Tool):
         super().__init__(name, description, schema)
         self._input = _Task if schema is _TASK_SCHEMA else input
 
-    @abstractmethod
     async def _delegate(self, task: Any, context: ToolContext) -> object:
         """Ask the other actor."""
+        raise NotImplementedError
 
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         try:

@@ -18,7 +18,7 @@ async def run_turn(turn: ActiveTurn, persona: Persona) -> Answer | Failure:
     progress = turn.progress
     while True:
         if progress.waiting:
-            await run_calls(turn, persona.registry)
+            await run_calls(turn, await persona.toolset(turn.job.cell.root))
         elif progress.answered:
             if outcome := _conclude(turn):
                 return outcome

@@ -14,7 +14,7 @@ from retinue.models.model import Model
 from retinue.models.names import check_name
 from retinue.models.options import ModelOptions
 from retinue.tools.context import TurnContext
-from retinue.tools.registry import ToolRegistry
+from retinue.tools.registry import ToolRegistry, Toolset
 
 SystemPrompt: TypeAlias = str | Callable[[TurnContext], str | Awaitable[str]]
 
@@ -42,11 +42,13 @@ class Persona:
     def prepare(self, root: Root) -> None:
         """Raise if a key is missing, here or in any agent that this one can delegate to."""
         self.model_under(root)
-        for tool in self.registry._tools.values():
-            tool._prepare(root)
+        self.registry._prepare(root)
 
     def model_under(self, root: Root) -> Model:
         return root.service(Overrides).model_for(self.name, self.model)
+
+    def toolset(self, root: Root) -> Awaitable[Toolset]:
+        return self.registry._toolset(root, self.model_under(root).native_search)
 
     async def system_prompt(self, context: TurnContext) -> str | None:
         system = await call_back(self.system, context) if callable(self.system) else self.system

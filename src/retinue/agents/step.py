@@ -53,7 +53,7 @@ async def _request(turn: ActiveTurn, persona: Persona) -> ModelRequest:
     return ModelRequest(
         turn.agent._conversation.snapshot(),
         await persona.system_prompt(turn.context),
-        persona.registry._offered(),
+        (await persona.toolset(turn.job.cell.root)).offers,
         _options(turn, persona.options),
         output.schema if output else None,
     )

@@ -2,7 +2,16 @@
 
 from retinue.messages.specs import ToolSpec
 from retinue.models.chat.model import ChatCompletions
+from retinue.models.fallback import Fallback
 from retinue.models.model import Model, ModelRequest, ModelResponse
 from retinue.models.stream import ModelStream
 
-__all__ = ["ChatCompletions", "Model", "ModelRequest", "ModelResponse", "ModelStream", "ToolSpec"]
+__all__ = [
+    "ChatCompletions",
+    "Fallback",
+    "Model",
+    "ModelRequest",
+    "ModelResponse",
+    "ModelStream",
+    "ToolSpec",
+]

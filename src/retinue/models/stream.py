@@ -18,12 +18,22 @@ T = TypeVar("T")
 class ModelStream:
     """Turns one request's progress into events and usage, which survive a failure or an abort."""
 
-    __slots__ = ("_context_tokens", "_job", "_latest", "_model", "_requests", "_shown", "_total")
+    __slots__ = (
+        "_context_tokens",
+        "_job",
+        "_latest",
+        "_model",
+        "_muted",
+        "_requests",
+        "_shown",
+        "_total",
+    )
 
     def __init__(self, job: Job, model: Model) -> None:
         self._job = job
         self._model = model
         self._shown: list[TextDelta | ThinkingDelta] = []
+        self._muted = False
         self._requests = 1
         self._context_tokens = 0
         self._latest = self._total = NO_USAGE
@@ -45,8 +55,13 @@ class ModelStream:
     # The rest is for Retinue's own models and turn loop.
 
     def _show(self, delta: TextDelta | ThinkingDelta) -> None:
-        self._shown.append(delta)
-        self._job.emit(delta)
+        if not self._muted:
+            self._shown.append(delta)
+            self._job.emit(delta)
+
+    def _may_retry(self) -> bool:
+        """Whether another attempt would show no text twice."""
+        return self._muted or not self._shown
 
     def _service(self, kind: type[T]) -> T:
         """The supervisor's one `kind`, such as its connections."""
@@ -56,6 +71,11 @@ class ModelStream:
         """Another attempt follows. The failed one's tokens count, but it is the same request."""
         self._bank()
         self._job.emit(RequestRetried(self._job.path, self._job.call_id, failure, delay))
+
+    def _switch(self, model: Model, failure: ModelFailure) -> None:
+        """A request to another model follows. Its text cannot continue any that was shown."""
+        self._retrying(failure, 0.0)
+        self._model, self._requests, self._muted = model, 1, bool(self._shown)
 
     def _bank(self) -> Usage:
         """Add the current attempt to the request's total, and return that."""

@@ -113,10 +113,16 @@ def _is_unbound_method(function: Any) -> bool:
     return in_class and next(iter(inspect.signature(function).parameters), "") in ("self", "cls")
 
 
-def options_of(function: object) -> ToolOptions:
+def _options_of(function: object) -> ToolOptions:
     """What an earlier `tool` was given. No partial or decorator on top of it loses that."""
     given = (each._tool_options for each in layers(function) if hasattr(each, "_tool_options"))
     return next(given, ToolOptions())
+
+
+def from_function(function: Tool | Callable[..., Any]) -> Tool:
+    if isinstance(function, Tool):
+        return function
+    return FunctionTool(function, **_options_of(function))
 
 
 class _Decorator(Protocol):
@@ -135,7 +141,7 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """
     if function is None:
         return functools.partial(tool, **options)
-    options = options_of(function) | options
+    options = _options_of(function) | options
     if isinstance(function, FunctionTool | _MethodTool):
         function = function._function
     if _is_unbound_method(function):

@@ -1,12 +1,11 @@
 """What every kind of tool has in common."""
 
 import re
-from abc import ABC, abstractmethod
 from typing import Any
 
 from retinue.actors.root import Root
 from retinue.checks import check_type, invalid
-from retinue.messages.specs import ToolSpec
+from retinue.messages.specs import ProviderTool, ToolSpec
 from retinue.messages.text import clean
 from retinue.tools.context import ToolContext
 from retinue.tools.schema import Schema
@@ -19,7 +18,7 @@ class CallFailed(Exception):
     """A call went wrong in a way that Retinue can explain. The model gets just this text."""
 
 
-class Tool(ABC):
+class Tool:
     """Something that a model can call. `@tool` and builders such as `subagent` make one."""
 
     idempotent = False
@@ -32,6 +31,7 @@ class Tool(ABC):
             )
         check_type("description", description, str)
         self._spec = ToolSpec(name, clean(description), parameters)
+        self._offer: ToolSpec | ProviderTool = self._spec
 
     @property
     def name(self) -> str:
@@ -51,12 +51,12 @@ class Tool(ABC):
     def __repr__(self) -> str:
         return f"<Tool {self.name!r}>"
 
-    def _prepare(self, root: Root) -> None:  # noqa: B027
+    def _prepare(self, root: Root) -> None:
         """Raise now, from `spawn`, if this tool could never work under `root`."""
 
-    @abstractmethod
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         """Do one call."""
+        raise NotImplementedError
 
 
 def as_tool_name(text: str) -> str:

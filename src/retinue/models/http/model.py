@@ -90,8 +90,7 @@ class HTTPModel(Model):
                 return outcome
             failure = outcome.public_failure()
             delay = outcome.delay(retried)
-            # Once text has been shown, another attempt would show it twice.
-            if delay is None or retried == self._retries or stream._shown:
+            if delay is None or retried == self._retries or not stream._may_retry():
                 break
             stream._retrying(failure, delay)
             await trio.sleep(delay)
