@@ -1,0 +1,27 @@
+"""What a model's name tells of the requests that it accepts."""
+
+import math
+import re
+from typing import NamedTuple, Self
+
+
+class Dialect(NamedTuple):
+    origin: str
+    version: float
+    is_pro: bool
+    is_lite: bool
+
+    @classmethod
+    def of(cls, model: str, host: str) -> Self:
+        """A name with no version, such as `gemini-flash-latest`, is taken for the newest."""
+        name = model.lower()
+        found = re.search(r"gemini-(\d+(?:\.\d+)?)", name)
+        version = float(found[1]) if found else math.inf
+        return cls(f"gemini@{host}", version, is_pro="-pro" in name, is_lite="-lite" in name)
+
+    @property
+    def is_legacy(self) -> bool:
+        """Gemini 3 brought thinking levels, required signatures, files inside tool results, and
+        tools beside an output schema or beside Google's own tools.
+        """
+        return self.version < 3

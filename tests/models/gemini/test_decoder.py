@@ -1,0 +1,112 @@
+import pytest
+
+from retinue import File, Text, Thinking
+from tests.models.gemini.asking import ask, calls
+from tests.models.gemini.protocol import USAGE, chunk, says, whole
+from tests.support.server import sse
+
+
+def look() -> str:
+    """Look around."""
+    return "a wall"
+
+
+async def test_every_part_goes_back_as_it_came_with_its_own_signature():
+    kept = [
+        {"text": "Sure.", "thought": True, "thoughtSignature": "AAAA"},
+        {"executableCode": {"language": "PYTHON", "code": "1"}, "thoughtSignature": "BBBB"},
+        {"codeExecutionResult": {"outcome": "OUTCOME_OK", "output": "1"}},
+        {"toolCall": {"toolType": "GOOGLE_SEARCH_WEB", "id": "s"}, "thoughtSignature": "CCCC"},
+        {"inlineData": {"mimeType": "image/png", "data": "cG5n"}, "thoughtSignature": "DDDD"},
+        {"text": "One"},
+        {"text": " two", "thoughtSignature": "EEEE"},
+        {"text": "", "thoughtSignature": "FFFF"},
+        calls("look", "GGGG", id="a", args={}),
+        calls("look", id="b", args={}),
+    ]
+    thoughts = [{"text": "H", "thought": True}, {"text": "m", "thought": True}]
+    result, bodies = await ask(whole(*thoughts, *kept), says("Done"), tools=[look])
+    assert bodies[1]["contents"][1] == {"role": "model", "parts": kept}
+    message = result.turn.messages[1]
+    assert (message.text, message.origin) == ("One two", "gemini@127.0.0.1")
+    assert message.parts[0] == Thinking("Hm")
+    assert File(b"png", "image/png") in message.parts
+
+
+async def test_sources_are_kept_once_each_on_the_text():
+    def grounded(*names):
+        found = [{"web": {"uri": f"https://{name}.example", "title": name}} for name in names]
+        return {"groundingChunks": found, "searchEntryPoint": {"renderedContent": "<p>"}}
+
+    script = sse(
+        chunk({"text": "It "}, groundingMetadata=grounded("a")),
+        chunk({"text": "is."}, groundingMetadata={}),
+        chunk({"thoughtSignature": "AAAA"}, finish="STOP", groundingMetadata=grounded("a", "b")),
+    )
+    result, _ = await ask(script)
+    citations = [{"url": f"https://{name}.example", "title": name} for name in "ab"]
+    assert result.turn.messages[1].parts == (
+        Text("It is.", {"citations": citations, "search_suggestions": "<p>"}),
+        Text("", {"signature": "AAAA"}),
+    )
+
+
+async def test_usage_is_the_last_that_has_counts_even_after_the_finish():
+    counts = {"cachedContentTokenCount": 4, "thoughtsTokenCount": 5, "toolUsePromptTokenCount": 2}
+    late = [{"usageMetadata": USAGE | counts}, {"usageMetadata": {"trafficType": "ON_DEMAND"}}]
+    usage = (await ask(sse(chunk({"text": "Hi"}, finish="STOP"), *late)))[0].usage
+    assert (usage.input_tokens, usage.output_tokens) == (9, 8)
+    assert (usage.cache_read_tokens, usage.reasoning_tokens) == (4, 5)
+
+
+async def test_unknown_events_and_further_candidates_are_skipped():
+    other = chunk({"text": "No"}, finish="SAFETY", index=1)
+    script = sse(("ping", "?"), {"new": 1}, chunk({"text": "Yes"}, finish="STOP"), other, "[DONE]")
+    assert (await ask(script))[0].response == "Yes"
+
+
+@pytest.mark.parametrize("reason", ["SAFETY", "RECITATION", "BLOCKLIST", "SPII", "IMAGE_SAFETY"])
+async def test_a_blocked_answer_is_a_refusal_without_the_models_words(reason):
+    blocked = sse(chunk({"text": "secret"}, finish=reason, finishMessage="secret"))
+    result, bodies = await ask(blocked, retries=2)
+    assert (result.error.kind, result.error.category, len(bodies)) == ("refusal", reason, 1)
+    assert "secret" not in result.error.message
+    assert result.usage.output_tokens == 3
+
+
+async def test_a_blocked_prompt_is_a_refusal():
+    result, _ = await ask(sse({"promptFeedback": {"blockReason": "OTHER"}, "usageMetadata": USAGE}))
+    assert (result.error.kind, result.error.category) == ("refusal", "OTHER")
+    assert result.usage.input_tokens == 7
+
+
+@pytest.mark.parametrize("reason", ["MAX_TOKENS", "CONTINUATION"])
+async def test_an_answer_at_a_limit_says_so(reason):
+    result, _ = await ask(sse(chunk({"text": "Half"}, finish=reason)))
+    assert (result.response, result.stopped) == ("Half", "max-output")
+
+
+@pytest.mark.parametrize(
+    ("event", "kind"),
+    [
+        (chunk(finish="MALFORMED_FUNCTION_CALL", finishMessage="Half"), "MALFORMED_FUNCTION_CALL"),
+        (chunk(finish="OTHER"), "OTHER"),
+        (chunk(finish="NEW_REASON"), "NEW_REASON"),
+        (chunk(finish="FINISH_REASON_UNSPECIFIED"), "incomplete_stream"),
+        ("[DONE]", "incomplete_stream"),
+        ({"error": {"code": 503, "message": "Busy", "status": "UNAVAILABLE"}}, "UNAVAILABLE"),
+        ('{"candidates": [', "invalid_response"),
+        (chunk({"text": 5}, finish="STOP"), "invalid_response"),
+        (chunk({"inlineData": {"data": "?"}}, finish="STOP"), "invalid_response"),
+    ],
+)
+async def test_a_broken_stream_is_never_a_short_answer(event, kind):
+    result, _ = await ask(sse(chunk({"text": "Half"}), event))
+    assert (result.error.kind, result.error.type, result.error.status) == ("model", kind, None)
+    assert "Half" not in result.error.message
+
+
+async def test_arguments_that_are_no_object_go_back_to_the_model_as_an_error():
+    result, bodies = await ask(whole(calls("look", args=[1])), says("Sorry"), tools=[look])
+    assert result.response == "Sorry"
+    assert "error" in bodies[1]["contents"][2]["parts"][0]["functionResponse"]["response"]
