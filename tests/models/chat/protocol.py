@@ -2,11 +2,24 @@
 
 import json
 
+import pytest
+
 from retinue.models import ChatCompletions
+from tests.models import chatting
+from tests.models.chat.sdk import check
 
 RECORDINGS = "chat-completions"
 MODEL = ChatCompletions
 BASE_PATH = "/v1"
+
+
+def says(text):
+    return chatting.says(text)
+
+
+def check_request(body):
+    types = pytest.importorskip("openai.types.chat.completion_create_params")
+    check(body, types.CompletionCreateParamsStreaming)
 
 
 def echo(body):

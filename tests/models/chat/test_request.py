@@ -5,9 +5,11 @@ import msgspec
 import pytest
 
 from retinue import File, Instruct, Message, ModelOptions, Text, Thinking, ToolCall, ToolResult
-from retinue.models import ModelRequest
+from retinue.messages.specs import WEB_SEARCH
+from retinue.models import ChatCompletions, ModelRequest
 from retinue.models.chat.dialect import Dialect
 from retinue.models.chat.request import encode_request
+from tests.models.chat.protocol import check_request
 from tests.models.chatting import ask, call_delta, says, whole
 
 PNG = File(b"png", "image/png")
@@ -20,7 +22,9 @@ def look() -> File:
 
 
 async def body_of(**options):
-    return (await ask(says("{}"), **options))[1][0].json
+    body = (await ask(says("{}"), **options))[1][0].json
+    check_request(body)
+    return body
 
 
 async def test_a_plain_request_has_nothing_else():
@@ -33,12 +37,12 @@ async def test_a_plain_request_has_nothing_else():
 
 
 async def test_options_and_tools_are_sent_and_extra_is_merged():
-    extra = {"stream_options": {"more": 1}, "seed": 4, "reasoning_effort": None}
+    extra = {"stream_options": {"include_obfuscation": False}, "seed": 4, "reasoning_effort": None}
     options = ModelOptions(temperature=0, tool_choice="look", reasoning="low", extra=extra)
     body = await body_of(tools=[look], options=options)
     assert body["tools"][0]["function"]["description"] == "Take a picture."
     assert body["tool_choice"] == {"type": "function", "function": {"name": "look"}}
-    assert body["stream_options"] == {"include_usage": True, "more": 1}
+    assert body["stream_options"] == {"include_usage": True, "include_obfuscation": False}
     assert (body["temperature"], body["seed"], "reasoning_effort" in body) == (0, 4, False)
 
 
@@ -85,6 +89,7 @@ async def test_a_schema_that_strict_mode_would_change_is_sent_as_it_is(kind):
 
 async def test_files_in_a_prompt_are_blocks():
     files = [PNG, File(b"pdf", "application/pdf"), File(b"a,b", "text/csv", "rows.csv")]
+    files.append(File(b"wav", "audio/wav"))
     body = await body_of(input=Instruct("Read", files=files))
     pdf = {"filename": "file.pdf", "file_data": "data:application/pdf;base64,cGRm"}
     assert body["messages"][0]["content"] == [
@@ -92,12 +97,14 @@ async def test_files_in_a_prompt_are_blocks():
         PNG_BLOCK,
         {"type": "file", "file": pdf},
         {"type": "text", "text": "rows.csv:\na,b"},
+        {"type": "input_audio", "input_audio": {"data": "d2F2", "format": "wav"}},
     ]
 
 
 async def test_files_from_tools_follow_the_last_result_and_repeated_ids_are_replaced():
     twice = whole(*(call_delta("look", index=n, id="same") for n in range(2)))
     _, requests = await ask(twice, twice, says("Seen"), tools=[look])
+    check_request(requests[2].json)
     earlier, messages = requests[1].json["messages"], requests[2].json["messages"]
     assert [m["role"] for m in messages] == ["user", *["assistant", "tool", "tool", "user"] * 2]
     assert messages[:5] == earlier
@@ -133,3 +140,28 @@ async def test_a_foreign_or_empty_history_is_made_acceptable():
 async def test_mistral_never_sees_a_user_message_directly_after_a_result():
     messages = (await body_of(history=FOREIGN, model={"name": "mistral-small"}))["messages"]
     assert [message["role"] for message in messages[-3:]] == ["tool", "assistant", "user"]
+
+
+@pytest.mark.parametrize(
+    ("model", "wire_id", "kept"),
+    [
+        ("qwen3", "x" * 41, True),
+        ("openai/gpt-5", "x" * 41, False),
+        ("gpt-5", "x" * 40, True),
+        ("devstral-small", "call_1", False),
+        ("devstral-small", "abcDEF123", True),
+    ],
+)
+async def test_an_id_from_the_same_host_is_kept_if_the_model_accepts_it(model, wire_id, kept):
+    calling = whole(call_delta("look", index=0, id=wire_id))
+    _, requests = await ask(calling, says("Seen"), tools=[look], model={"name": model})
+    assert (requests[1].json["messages"][2]["tool_call_id"] == wire_id) is kept
+
+
+def test_only_openrouter_searches_the_web_itself():
+    assert ChatCompletions(
+        "any", base_url="https://openrouter.ai/api/v1", api_key="k"
+    ).native_search
+    assert not ChatCompletions("any", api_key="k").native_search
+    body = encode_request(ModelRequest([], tools=[WEB_SEARCH]), Dialect.of("any", "openrouter.ai"))
+    assert body["tools"] == [{"type": "openrouter:web_search"}]

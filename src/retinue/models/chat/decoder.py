@@ -4,7 +4,7 @@ from retinue.messages.failures import ModelFailure, RefusalFailure
 from retinue.messages.parts import Part, Text
 from retinue.models.chat.calls import Calls
 from retinue.models.chat.chunks import CHUNKS, Block, Chunk, Delta
-from retinue.models.chat.errors import BROKEN_FINISHES, read_failure
+from retinue.models.chat.errors import BROKEN_FINISHES, FILTERED, read_failure
 from retinue.models.chat.reasoning import Reasoning
 from retinue.models.model import ModelResponse, Reply
 from retinue.models.stream import ModelStream
@@ -102,8 +102,7 @@ class ChatDecoder:
             return ModelFailure(f"The provider broke off its answer ({finish}).", finish)
         refusal = "".join(self._refusal) or None
         if finish == "content_filter":
-            message = "The provider's content filter blocked the answer."
-            return RefusalFailure(message, text=refusal, category=finish)
+            return RefusalFailure(FILTERED, text=refusal, category=finish)
         if refusal:
             return RefusalFailure(text=refusal)
         is_cut = finish in ("length", "model_length")

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple, Self
 
+_MISTRAL = re.compile("(mi|mini|magi|dev|code)stral|[mp]ixtral", re.IGNORECASE)
+
 
 class Dialect(NamedTuple):
     model: str
@@ -11,6 +13,8 @@ class Dialect(NamedTuple):
     nested_reasoning: bool  # `reasoning: {...}` in place of `reasoning_effort`
     user_may_follow_tool: bool
     asks_for_usage: bool  # Mistral sends it unasked, and refuses fields that it does not know
+    acceptable_id: re.Pattern[str]
+    search_tool: str | None
 
     @classmethod
     def of(cls, model: str, host: str) -> Self:
@@ -19,11 +23,16 @@ class Dialect(NamedTuple):
         is_openai = host.endswith((".openai.com", ".openai.azure.com")) or re.match(
             r"gpt-[5-9]|o\d", model
         )
+        is_mistral = _MISTRAL.search(f"{host} {model}")
+        # A gateway hands one model the ids that another made.
+        acceptable_id = "[!-~]{1,40}" if is_openai or model.startswith("openai/") else "[!-~]+"
         return cls(
             model,
             origin=f"chat@{host}",
             max_tokens_field="max_completion_tokens" if is_openai else "max_tokens",
             nested_reasoning=host == "openrouter.ai",
-            user_may_follow_tool="mistral" not in f"{host} {model}".lower(),
+            user_may_follow_tool=not is_mistral,
             asks_for_usage=not host.endswith(".mistral.ai"),
+            acceptable_id=re.compile("[a-zA-Z0-9]{9}" if is_mistral else acceptable_id),
+            search_tool="openrouter:web_search" if host == "openrouter.ai" else None,
         )

@@ -1,5 +1,6 @@
-"""Error bodies, and which of them are worth another attempt."""
+"""Error bodies in both of OpenAI's protocols, and which of them are worth another attempt."""
 
+import re
 from typing import Any
 
 from retinue.messages.failures import ModelFailure
@@ -9,11 +10,19 @@ from retinue.models.wire.codec import is_transient
 # Finish reasons that mean the server failed: OpenRouter's and Mistral's, and DeepSeek's.
 BROKEN_FINISHES = ("error", "insufficient_system_resource")
 
-_NO_QUOTA = {"insufficient_quota", "exceeded_current_quota_error", "billing_hard_limit_reached"}
+FILTERED = "The provider's content filter blocked the answer."
+
+_NO_QUOTA = {
+    "insufficient_quota", "credit_balance_exhausted", "billing_hard_limit_reached",
+    "organization_spend_limit_exceeded", "project_spend_limit_exceeded",
+    "organization_usage_limit_exceeded", "exceeded_current_quota_error",
+}  # fmt: skip
 _OVERLOADED = {
     "server_error", "internal_server_error", "service_unavailable", "unavailable_error",
     "overloaded", "overloaded_error", "rate_limit_error", "rate_limit_exceeded", *BROKEN_FINISHES,
+    "server_is_overloaded", "too_many_requests",
 }  # fmt: skip
+_ASKED_WAIT = re.compile(r"try again in (\d+(?:\.\d+)?) ?(ms|s)")
 
 
 def read_failure(status: int | None, body: Any) -> ModelFailure:
@@ -33,7 +42,13 @@ def retry_after(failure: ModelFailure) -> float | None:
     # In mid-stream, the status that the error would have had is often its code.
     statuses = [int(label) for label in labels if len(label) == 3 and label.isdecimal()]
     transient = any(map(is_transient, statuses)) if statuses else labels & _OVERLOADED
-    return 0 if transient else None
+    return _asked_wait(failure.message) if transient else None
+
+
+def _asked_wait(message: str) -> float:
+    """An error in mid-stream has no headers, so OpenAI names the wait in its message."""
+    found = _ASKED_WAIT.search(message)
+    return float(found[1]) / (1000 if found[2] == "ms" else 1) if found else 0
 
 
 def _error_in(body: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Any
 from urllib.parse import SplitResult
 
 from retinue.models.chat import errors
+from retinue.models.chat.common import bearer
 from retinue.models.chat.decoder import ChatDecoder
 from retinue.models.chat.dialect import Dialect
 from retinue.models.chat.request import encode_request
@@ -19,32 +20,35 @@ OLLAMA = Vendor("https://ollama.com/v1", "OLLAMA_API_KEY")
 OLLAMA_PORT = 11434
 
 
+def vendor_at(base: SplitResult) -> Vendor:
+    """OpenAI's key must not go to the vendors that have a variable of their own."""
+    if base.hostname == "openrouter.ai":
+        return OPENROUTER
+    return OLLAMA if base.hostname == "ollama.com" or base.port == OLLAMA_PORT else OPENAI
+
+
 class ChatCompletions(HTTPModel):
     """A model at any server that speaks OpenAI's Chat Completions. `base_url` includes `/v1`."""
 
     _vendor = OPENAI
 
     def _codec_for(self, host: str) -> Codec:
-        return ChatCodec(Dialect.of(self.name, host))
+        dialect = Dialect.of(self.name, host)
+        self.native_search = dialect.search_tool is not None
+        return ChatCodec(dialect)
 
     def _find_key(self, given: str | None, base: SplitResult) -> str:
-        """OpenAI's key must not go to the vendors that have a variable of their own."""
-        if base.hostname == "openrouter.ai":
-            return find_key(given, OPENROUTER, base)
-        is_ollama = base.hostname == "ollama.com" or base.port == OLLAMA_PORT
-        return find_key(given, OLLAMA if is_ollama else OPENAI, base)
+        return find_key(given, vendor_at(base), base)
 
 
 class ChatCodec:
     path = "/chat/completions"
+    headers = staticmethod(bearer)
     failure = staticmethod(errors.read_failure)
     retry_after = staticmethod(errors.retry_after)
 
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
-
-    def headers(self, key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {key}"} if key else {}
 
     def body(self, request: ModelRequest) -> dict[str, Any]:
         return encode_request(request, self._dialect)

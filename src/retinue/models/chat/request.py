@@ -3,13 +3,13 @@
 from typing import Any
 
 from retinue.messages.history import digest
-from retinue.messages.specs import ProviderTool, ToolSpec
+from retinue.messages.specs import WEB_SEARCH, ProviderTool, ToolSpec
 from retinue.messages.text import clean
+from retinue.models.chat.common import TOOL_MODES, effort_of, schema_fields
 from retinue.models.chat.dialect import Dialect
 from retinue.models.chat.transcript import Transcript
 from retinue.models.model import ModelRequest
 from retinue.models.options import ModelOptions
-from retinue.models.wire.strict import strict_schema
 
 
 def encode_request(request: ModelRequest, dialect: Dialect) -> dict[str, Any]:
@@ -22,11 +22,12 @@ def encode_request(request: ModelRequest, dialect: Dialect) -> dict[str, Any]:
         **_settings(request.options, dialect),
     }
     if request.tools:
-        body["tools"] = [_tool(spec) for spec in request.tools]
+        body["tools"] = [_tool(spec, dialect) for spec in request.tools]
         if choice := request.options.tool_choice:
             body["tool_choice"] = _tool_choice(choice)
     if request.output_schema is not None:
-        body["response_format"] = _response_format(request.output_schema)
+        wanted = schema_fields(request.output_schema)
+        body["response_format"] = {"type": "json_schema", "json_schema": wanted}
     return body
 
 
@@ -43,12 +44,12 @@ def _settings(options: ModelOptions, dialect: Dialect) -> dict[str, Any]:
 def _reasoning(amount: str | int | None, dialect: Dialect) -> dict[str, Any]:
     if amount is not None and dialect.nested_reasoning:
         return {"reasoning": {"max_tokens" if isinstance(amount, int) else "effort": amount}}
-    if isinstance(amount, int):  # the protocol has no budget of tokens, so take the nearest effort
-        amount = "low" if amount <= 2048 else "medium" if amount <= 8192 else "high"
-    return {"reasoning_effort": amount}
+    return {"reasoning_effort": effort_of(amount)}
 
 
-def _tool(spec: ToolSpec | ProviderTool) -> dict[str, Any]:
+def _tool(spec: ToolSpec | ProviderTool, dialect: Dialect) -> dict[str, Any]:
+    if spec == WEB_SEARCH and dialect.search_tool:
+        return {"type": dialect.search_tool}
     if isinstance(spec, ProviderTool):
         return {"type": spec.name, **spec.config}
     function = {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
@@ -56,14 +57,6 @@ def _tool(spec: ToolSpec | ProviderTool) -> dict[str, Any]:
 
 
 def _tool_choice(choice: str) -> object:
-    if choice in ("auto", "none", "required"):
+    if choice in TOOL_MODES:
         return choice
     return {"type": "function", "function": {"name": choice}}
-
-
-def _response_format(schema: dict[str, Any]) -> dict[str, Any]:
-    strict = strict_schema(schema)
-    return {
-        "type": "json_schema",
-        "json_schema": {"name": "output", "schema": strict or schema, "strict": strict is not None},
-    }

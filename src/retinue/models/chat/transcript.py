@@ -1,26 +1,23 @@
 """A history as the protocol's messages, each encoded once."""
 
-import re
 from typing import Any
 
 import msgspec
 
 from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
-from retinue.messages.text import to_json
+from retinue.models.chat.common import call_fields, encoded, file_fields
 from retinue.models.chat.dialect import Dialect
 from retinue.models.chat.reasoning import returned
 from retinue.models.wire.calls import WireIds
 from retinue.models.wire.content import EMPTY, as_text, base64_of, data_url
 
-_ACCEPTABLE_ID = re.compile(r"[!-~]+")
-_NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 
 
 class Transcript:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
-        self._ids = WireIds(_ACCEPTABLE_ID)
+        self._ids = WireIds(dialect.acceptable_id)
         self._encoded: list[msgspec.Raw] = []
         self._after_tool = False
         # A tool message holds only text, so files follow the last result as a user message.
@@ -38,7 +35,7 @@ class Transcript:
         if message.role == "user":
             self._encoded += self._user([p for p in message.parts if isinstance(p, Text | File)])
         else:
-            self._encoded.append(_encode(self._assistant(message)))
+            self._encoded.append(encoded(self._assistant(message)))
         self._after_tool = False
 
     def messages(self) -> list[msgspec.Raw]:
@@ -47,7 +44,7 @@ class Transcript:
     def _add_result(self, result: ToolResult) -> None:
         wire_id = self._ids.of(result.call_id)
         content = result.content or EMPTY
-        self._encoded.append(_encode({"role": "tool", "tool_call_id": wire_id, "content": content}))
+        self._encoded.append(encoded({"role": "tool", "tool_call_id": wire_id, "content": content}))
         self._after_tool = True
         if result.files:
             self._files += [Text(f"Files from {result.name} (call {wire_id}):"), *result.files]
@@ -57,9 +54,9 @@ class Transcript:
         content: object = blocks
         if all(block["type"] == "text" for block in blocks):
             content = "\n\n".join(block["text"] for block in blocks) or EMPTY
-        message = _encode({"role": "user", "content": content})
+        message = encoded({"role": "user", "content": content})
         if self._after_tool and not self._dialect.user_may_follow_tool:
-            return [_encode({"role": "assistant", "content": EMPTY}), message]
+            return [encoded({"role": "assistant", "content": EMPTY}), message]
         return [message]
 
     def _assistant(self, message: Message) -> dict[str, Any]:
@@ -76,12 +73,10 @@ class Transcript:
         return wire
 
     def _call(self, call: ToolCall, own: bool) -> dict[str, Any]:
-        # A model can invent a name that its provider then refuses to read back.
-        name = _NOT_IN_NAME.sub("_", call.name)[:64] or "_"
         return {
             "id": self._ids.assign(call, own=own),
             "type": "function",
-            "function": {"name": name, "arguments": to_json(call.arguments)},
+            "function": call_fields(call),
             **(call.native if own and call.native else {}),
         }
 
@@ -95,9 +90,4 @@ def _block(part: Text | File) -> dict[str, Any]:
         return {"type": "image_url", "image_url": {"url": data_url(part)}}
     if audio := _AUDIO_FORMATS.get(part.media_type):
         return {"type": "input_audio", "input_audio": {"data": base64_of(part), "format": audio}}
-    name = part.name or f"file.{part.media_type.rpartition('/')[2]}"
-    return {"type": "file", "file": {"filename": name, "file_data": data_url(part)}}
-
-
-def _encode(message: dict[str, Any]) -> msgspec.Raw:
-    return msgspec.Raw(to_json(message).encode())
+    return {"type": "file", "file": file_fields(part)}

@@ -1,0 +1,1 @@
+"""OpenAI's Responses protocol, used without any state on the server."""

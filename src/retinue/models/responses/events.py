@@ -1,0 +1,73 @@
+"""The shapes of a stream's events. Servers omit any field or send it as null."""
+
+from typing import Any
+
+import msgspec
+
+from retinue.messages.usage import Usage
+from retinue.models.chat.chunks import TokenDetails
+
+
+class Block(msgspec.Struct):
+    text: str | None = None
+    refusal: str | None = None
+    annotations: list[dict[str, Any]] | None = None
+
+
+class Item(msgspec.Struct):
+    """What we read of a message, a reasoning item or a function call."""
+
+    call_id: str | None = None
+    name: str | None = None
+    arguments: Any = None  # JSON text, or from some servers the object itself
+    content: list[Block] | None = None
+    summary: list[Block] | None = None
+
+
+class Tokens(msgspec.Struct):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: TokenDetails | None = None
+    output_tokens_details: TokenDetails | None = None
+
+    def usage(self) -> Usage:
+        read = self.input_tokens_details or TokenDetails()
+        written = self.output_tokens_details or TokenDetails()
+        return Usage(
+            input_tokens=self.input_tokens or 0,
+            output_tokens=self.output_tokens or 0,
+            cache_read_tokens=read.cached_tokens or 0,
+            cache_write_tokens=read.cache_write_tokens or 0,
+            reasoning_tokens=written.reasoning_tokens or 0,
+        )
+
+
+class Incomplete(msgspec.Struct):
+    reason: str | None = None
+
+
+class Response(msgspec.Struct):
+    status: str | None = None
+    output: list[dict[str, Any]] | None = None
+    usage: Tokens | None = None
+    incomplete_details: Incomplete | None = None
+    error: Any = None
+
+
+class Event(msgspec.Struct):
+    type: str | None = None
+    output_index: int | None = None
+    item_id: str | None = None
+    content_index: int | None = None
+    summary_index: int | None = None
+    delta: str | None = None
+    text: str | None = None
+    refusal: str | None = None
+    arguments: str | None = None
+    annotation: dict[str, Any] | None = None
+    item: dict[str, Any] | None = None
+    response: Response | None = None
+    error: Any = None
+
+
+EVENTS = msgspec.json.Decoder(Event, strict=False)
