@@ -99,7 +99,7 @@ OPEN = {
     "content": [{"type": "reasoning_text", "text": "Hm"}],
 }
 RETOLD = [
-    {"role": "assistant", "content": "Looking", "phase": "commentary"},
+    {"type": "message", "role": "assistant", "content": "Looking", "phase": "commentary"},
     {name: value for name, value in call(1).items() if name != "id"},
 ]
 
@@ -130,7 +130,7 @@ async def test_a_foreign_or_empty_history_is_made_acceptable():
     assert [item["content"] for item in words] == ["(empty)", "(empty)", "Go"]
     assert (calling["name"], result["output"]) == ("no_such_", "(empty)")
     assert calling["call_id"] == result["call_id"] != "toolu_01"
-    assert answer == {"role": "assistant", "content": "Found"}
+    assert answer == {"type": "message", "role": "assistant", "content": "Found"}
 
 
 async def test_azure_takes_its_key_in_a_header_of_its_own(monkeypatch):

@@ -31,7 +31,7 @@ class Transcript:
         elif message.role == "tool":
             items = [self._result(result) for result in message.results]
         else:
-            items = self._assistant(message) or [{"role": "assistant", "content": EMPTY}]
+            items = self._assistant(message) or [_said(EMPTY)]
         self.items += map(encoded, items)
 
     def _result(self, result: ToolResult) -> dict[str, Any]:
@@ -72,13 +72,18 @@ class Transcript:
         for text in texts:
             if text.text.strip():
                 phase = {name: value for name, value in _item(text).items() if name == "phase"}
-                yield {"role": "assistant", "content": text.text, **phase}
+                yield _said(text.text) | phase
         for call in message.calls:
             yield self._call(call, own=own)
 
     def _call(self, call: ToolCall, *, own: bool) -> dict[str, Any]:
         call_id = self._ids.assign(call, own=own)
         return {"type": "function_call", "call_id": call_id, **call_fields(call)}
+
+
+def _said(text: str) -> dict[str, Any]:
+    # OpenAI does without the `type` here, but llama.cpp needs it.
+    return {"type": "message", "role": "assistant", "content": text}
 
 
 def _item(part: Text | Thinking | ToolCall) -> dict[str, Any]:
