@@ -5,10 +5,16 @@ from retinue.actors.handle import Handle
 from retinue.actors.node import TreeNode
 from retinue.actors.restart import Restart
 from retinue.agents.agent import Agent
+from retinue.agents.batch import parallelize
+from retinue.agents.budgets import Budget
+from retinue.agents.handoff import handoff
+from retinue.agents.hooks import Hooks
 from retinue.agents.instruct import Instruct
 from retinue.agents.limits import Limits
+from retinue.agents.peer import peer
 from retinue.agents.results import Err, Ok, Result
 from retinue.agents.subagent import subagent
+from retinue.agents.summaries import PromptCompactor
 from retinue.errors import (
     AbortError,
     AgentAbortError,
@@ -25,11 +31,16 @@ from retinue.errors import (
     TaskError,
     ToolFatalError,
 )
+from retinue.messages.approvals import ApprovalRequest, Deny
 from retinue.messages.events import (
     ActorCrashed,
     ActorStarted,
     ActorStopped,
+    ApprovalRequested,
+    Compacted,
+    CompactionFailed,
     Event,
+    HandedOff,
     RequestRetried,
     StepCompleted,
     TextDelta,
@@ -46,6 +57,7 @@ from retinue.messages.specs import ProviderTool
 from retinue.messages.turn import Turn
 from retinue.messages.usage import Usage
 from retinue.models.options import ModelOptions
+from retinue.models.prices import Price
 from retinue.runtime.oneshot import generate, stream
 from retinue.runtime.supervisor import Group, Supervisor
 from retinue.tools.context import ToolContext, TurnContext
@@ -62,13 +74,21 @@ __all__ = [
     "ActorStopped",
     "Agent",
     "AgentAbortError",
+    "ApprovalRequest",
+    "ApprovalRequested",
+    "Budget",
+    "Compacted",
+    "CompactionFailed",
     "DeadlockError",
+    "Deny",
     "Err",
     "Event",
     "FailureError",
     "File",
     "Group",
+    "HandedOff",
     "Handle",
+    "Hooks",
     "Instruct",
     "InstructVariableError",
     "Limits",
@@ -79,7 +99,9 @@ __all__ = [
     "NotRunningError",
     "Ok",
     "ParseFailure",
+    "Price",
     "ProcessError",
+    "PromptCompactor",
     "ProviderTool",
     "RefusalFailure",
     "RequestRetried",
@@ -112,6 +134,9 @@ __all__ = [
     "TurnStarted",
     "Usage",
     "generate",
+    "handoff",
+    "parallelize",
+    "peer",
     "stream",
     "subagent",
     "tool",

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from retinue.actors.actor import Actor
 from retinue.agents.overrides import OVERRIDE, Override
+from retinue.agents.persona import check_model
 from retinue.checks import invalid
 from retinue.errors import NotRunningError
 from retinue.messages.failures import ModelFailure, RefusalFailure
@@ -15,7 +16,7 @@ from retinue.messages.parts import File, Part, Text, Thinking, ToolCall
 from retinue.messages.text import to_json
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import Model, ModelRequest, ModelResponse, Reply
-from retinue.models.names import check_name
+from retinue.models.prices import Price
 from retinue.models.stream import ModelStream
 from retinue.tools.context import ToolContext, check_usage
 from retinue.tools.function import from_function
@@ -43,10 +44,12 @@ class ScriptedModel(Model):
         *,
         record: bool = True,
         name: str = "scripted",
+        price: Price | None = None,
     ) -> None:
         if isinstance(script, str) or not (callable(script) or isinstance(script, Iterable)):
             raise invalid('A script is a function or a list of replies, such as ["Hello"].')
         self.name = name
+        self.price = price
         self.requests: list[ModelRequest] = []
         self._record = record
         self._replies = iter(() if callable(script) else script)
@@ -103,10 +106,7 @@ def override(
     the model, so that a failed `assert` in a tool fails the test.
     """
     for given in model.values() if isinstance(model, Mapping) else filter(None, [model]):
-        if isinstance(given, str):
-            check_name(given)
-        elif not isinstance(given, Model):
-            raise invalid(f"override() takes a Model or a model's name, not {given!r}.")
+        check_model(given)
     outer = OVERRIDE.get()
     raising = raise_tool_errors or outer.raise_tool_errors
     if model is None or isinstance(model, Mapping):
@@ -123,7 +123,7 @@ def override(
 class _LooseContext(ToolContext):
     """A `ToolContext` with no turn behind it. It keeps what the tool tells it."""
 
-    def __init__(self, deps: Any, context: Mapping[str, Any]) -> None:
+    def __init__(self, deps: Any, context: dict[str, Any]) -> None:
         self.deps, self.context, self.call_id = deps, context, "test-call"
         self.progress: list[object] = []
         self._reported = NO_USAGE

@@ -180,3 +180,14 @@ async def test_a_new_life_sees_the_context_variables_of_the_spawn(autojump_clock
         actor = s.spawn(Puppet())
         actor.send(spoil)
         assert await actor.ask(read) == "spawn"
+
+
+async def test_an_actor_that_cannot_start_reaches_its_limit_however_long_the_backoff(
+    autojump_clock,
+):
+    async def fail():
+        raise OSError("no")
+
+    with pytest.raises(RestartLimitError):
+        async with Supervisor(restart=Restart(max_restarts=8, within=1)) as s:
+            await s.spawn(Puppet(enter=fail)).ask(1)

@@ -86,7 +86,8 @@ async def test_an_answer_that_never_fits_is_a_parse_failure(s, output, text):
     result = await agent.ask("go", output=output)
     assert isinstance(result.error, ParseFailure)
     assert (result.error.kind, result.error.text, result.usage.requests) == ("parse", text, 2)
-    assert result.error.cause and result.error.cause in result.error.message
+    assert result.error.cause
+    assert result.error.cause not in result.error.message  # which reaches parents and logs
     assert_sound(agent.messages)
 
 

@@ -1,18 +1,36 @@
 import dataclasses
+from collections import UserDict
 
 import msgspec
 import pytest
 import trio
+import trio.testing
 
 from retinue import Agent, Limits, ToolContext
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import City, delegate, lead_of, nap, results, scripted
 
 
-@pytest.mark.parametrize("factory", [False, True])
-async def test_each_call_gets_a_fresh_copy_and_returns_only_its_answer(s, factory):
+async def test_a_factory_makes_the_very_agent_of_each_call(s):
+    made = []
+
+    def factory():
+        made.append(scripted(call("nap", seconds=3600), name="child", tools=[nap]))
+        return made[-1]
+
+    step = [call("child", task="go")] * 2
+    handle = s.spawn(scripted(step, "done", tools=[delegate(factory)])).send("go")
+    await trio.testing.wait_all_tasks_blocked()
+    assert [agent.clear("enough") for agent in made] == [1, 1]
+    result = await handle.result()
+    assert [(r.is_error, r.content) for r in results(result.turn.messages)] == [
+        (True, "Aborted: enough")
+    ] * 2
+
+
+async def test_each_call_gets_a_fresh_copy_and_returns_only_its_answer(s):
     template = Agent(ScriptedModel(lambda r: f"saw {len(r.messages)}"), name="child")
-    tool = delegate((lambda: template) if factory else template)
+    tool = delegate(template)
     step = call("child", task="go")
     result = await s.spawn(scripted(step, step, "done", tools=[tool])).ask("go")
     assert [r.content for r in results(result.turn.messages)] == ["saw 1", "saw 1"]
@@ -73,7 +91,9 @@ class InDataclass:
     outcome: object
 
 
-@pytest.mark.parametrize("holder", [InStruct, InDataclass])
+@pytest.mark.parametrize(
+    "holder", [InStruct, InDataclass, lambda outcome: UserDict(outcome=outcome)]
+)
 async def test_a_result_inside_a_users_own_type_is_cut_down_to_its_answer(s, holder):
     child = s.spawn(scripted("fine", name="child"))
 

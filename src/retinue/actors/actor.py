@@ -16,7 +16,13 @@ from retinue.actors.node import check_name
 from retinue.actors.root import Root
 from retinue.actors.waits import Wait
 from retinue.checks import invalid
-from retinue.errors import AbortError, DeadlockError, MailboxFullError, NotRunningError
+from retinue.errors import (
+    AbortError,
+    DeadlockError,
+    MailboxFullError,
+    NotRunningError,
+    RetinueError,
+)
 
 M = TypeVar("M")
 R = TypeVar("R")
@@ -72,7 +78,8 @@ class Actor(Generic[M, R]):
     async def _ask(self, message: Any) -> Any:
         await checkpoint_if_cancelled()
         # To wait for room is to queue behind those who have it, so capacity needs no check.
-        job = self._open_cell().post(message, current_caller())
+        caller = current_caller()
+        job = self._open_cell().post(message, caller)
         try:
             with Wait(job, job.finished, owns=job):
                 try:
@@ -86,6 +93,8 @@ class Actor(Generic[M, R]):
         except DeadlockError:
             job.abort("its wait would have deadlocked")
             raise
+        if caller and job.error is not None and not isinstance(job.error, RetinueError):
+            caller.crash = job.error, self.name.partition("#")[0]
         return job.outcome()
 
     def _open_cell(self) -> Cell:
@@ -104,10 +113,13 @@ class Actor(Generic[M, R]):
             Actor.__init__(self)
         if inspect.isasyncgenfunction(self.lifespan):
             raise invalid(f"Decorate {type(self).__name__}.lifespan with @asynccontextmanager.")
+        if not inspect.iscoroutinefunction(inspect.unwrap(self.receive)):
+            raise invalid(f"Define {type(self).__name__}.receive with `async def`.")
 
     @disable_ki_protection
     async def _work(self, job: Job) -> Any:
-        return await self.receive(job.message)
+        with job.new_scope():
+            return await self.receive(job.message)
 
     def _abort_error(self, job: Job) -> AbortError:
         return AbortError(reason=job.reason, usage=job.usage)

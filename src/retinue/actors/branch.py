@@ -34,6 +34,7 @@ class Branch:
         self.strategy = strategy
         self.restart = restart
         self.restarts = 0
+        self.tallies: tuple[Any, ...] = branch.tallies if branch else ()  # budgets, to agents
         self.closed: str | None = None
         self._children: dict[Cell | Branch, Restart] = {}
         self._crashes: dict[Cell | Branch, deque[float]] = {}
@@ -97,15 +98,16 @@ class Branch:
         for child in list(self._children):
             child.close(reason)
 
-    def child_crashed(self, child: Cell | Branch, error: Exception) -> None:
+    def child_crashed(self, child: Cell | Branch, error: Exception, *, started: bool) -> None:
         """Restart the child, with the siblings that the strategy ties to it, or give up."""
         policy, now = self._children[child], trio.current_time()
         crashes = self._crashes.setdefault(child, deque())
-        while crashes and crashes[0] <= now - policy.within:
+        # Failed starts count however far apart, or a long backoff would retry them for ever.
+        while started and crashes and crashes[0] <= now - policy.within:
             crashes.popleft()
         crashes.append(now)
         if len(crashes) > policy.max_restarts:
-            self._give_up(child, policy, error)
+            self._give_up(child, policy, error, started)
             return
         cells = [cell for tied in self._tied_to(child) for cell in tied.begin_restart()]
         hold = Hold(cells, f"it was restarted because {child.name!r} crashed")
@@ -118,7 +120,9 @@ class Branch:
         siblings = list(self._children)
         return siblings if self.strategy == "one_for_all" else siblings[siblings.index(child) :]
 
-    def _give_up(self, child: Cell | Branch, policy: Restart, error: Exception) -> None:
+    def _give_up(
+        self, child: Cell | Branch, policy: Restart, error: Exception, started: bool
+    ) -> None:
         reason = (
             f"{child.name!r} crashed past its limit of {policy.max_restarts} restarts "
             f"in {policy.within:g} seconds"
@@ -126,7 +130,7 @@ class Branch:
         if policy.then == "escalate" and self.branch is not None:
             for cell in child.cells():
                 cell.clear(reason)
-            self.branch.child_crashed(self, error)
+            self.branch.child_crashed(self, error, started=started)
             return
         child.close(reason)
         if policy.then == "stop":

@@ -15,13 +15,18 @@ if TYPE_CHECKING:
 class Caller:
     """A running job, or one tool call within it."""
 
-    __slots__ = ("_asks", "call_id", "job", "task")
+    __slots__ = ("_asks", "call_id", "crash", "job", "task")
 
     def __init__(self, job: Job, call_id: str | None = None) -> None:
         self.job = job
         self.call_id = call_id
         self.task = current_task()
         self._asks = 0
+        self.crash: tuple[BaseException, str] | None = None  # of the last actor that it asked
+
+    def crashed_by(self, error: BaseException) -> str | None:
+        """The name of the actor that `error` crashed, if this caller got it from an `ask`."""
+        return self.crash[1] if self.crash and self.crash[0] is error else None
 
     def next_id(self) -> str | None:
         """The id of a call's next child. It derives from the call's, so a resume finds it again."""

@@ -220,8 +220,7 @@ class Cell:
         CALLER.set(Caller(job))
         value = failure = None
         try:
-            with trio.CancelScope() as job.scope:
-                value = await self.actor._work(job)
+            value = await self.actor._work(job)
         except Exception as error:
             failure = error
         except BaseException:
@@ -243,7 +242,7 @@ class Cell:
             self.close(f"it crashed with {type(error).__name__}")
             self.dismiss()
         elif self.closed is None and not self.holds:  # one restart covers all that it shakes loose
-            self.branch.child_crashed(self, error)
+            self.branch.child_crashed(self, error, started=self._ready)
 
     def _announce(self, kind: type[ActorStarted | ActorCrashed | ActorStopped], what: Any) -> None:
         if self.root.on_event is not None:

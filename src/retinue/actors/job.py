@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -21,13 +22,17 @@ if TYPE_CHECKING:
 JobState: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
 
 
+class Tally(Protocol):
+    def add(self, usage: Usage) -> None: ...
+
+
 class Job:
     """A job that `ask` made on behalf of another has it as `parent`: events and usage flow up."""
 
     __slots__ = (
-        "_error", "_id", "_traceback", "_value", "aborted", "call_id", "cell", "changed", "events",
-        "finished", "message", "parent", "path", "reason", "scope", "settled", "state", "usage",
-        "work",
+        "_id", "_traceback", "_value", "aborted", "call_id", "cell", "changed", "error", "events",
+        "finished", "message", "parent", "path", "reason", "scope", "settled", "state", "tallies",
+        "usage", "work",
     )  # fmt: skip
 
     def __init__(self, cell: Cell, message: Any, caller: Caller | None) -> None:
@@ -40,11 +45,12 @@ class Job:
         self.scope: trio.CancelScope | None = None
         self.work: Any = None  # what the actor keeps about this job while it runs
         self.usage = NO_USAGE
+        self.tallies: tuple[Tally, ...] = ()  # whoever else counts what this job spends
         self.events: list[Event] = []
         self.changed = Signal()  # an event came, or the job settled
         self.finished = Signal()
         self._value: Any = None
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
         self._traceback: TracebackType | None = None
         self.parent: Job | None = None
         self.call_id: str | None = None
@@ -61,6 +67,11 @@ class Job:
         if self._id is None:
             self._id = f"{_process}{next(_serials):x}"
         return self._id
+
+    def new_scope(self, deadline: float = math.inf) -> trio.CancelScope:
+        """The scope for the job's work, which an abort cancels. Enter it before any `await`."""
+        self.scope = trio.CancelScope(deadline=deadline)
+        return self.scope
 
     def needs(self) -> tuple[Cell, ...]:
         return () if self.settled else (self.cell,)
@@ -82,6 +93,8 @@ class Job:
 
     def spend(self, usage: Usage) -> None:
         """Count `usage` once here and once in each job above (G5)."""
+        for tally in self.tallies:
+            tally.add(usage)
         job: Job | None = self
         while job is not None:
             job.usage += usage
@@ -93,19 +106,19 @@ class Job:
         if self.settled or self.aborted:
             return False
         self.aborted, self.reason = True, reason
-        if self.scope is None:
+        if self.state == "queued":
             del self.cell.mailbox[self]
             self.settle(None, None)
-        else:
+        elif self.scope is not None:
             self.scope.cancel()
         return True
 
     def settle(self, value: Any, error: BaseException | None) -> None:
         """The only way for a job to end (G1). An abort wins over whatever the work gave."""
         if self.aborted:
-            self.state, self._error = "aborted", self.cell.actor._abort_error(self)
+            self.state, self.error = "aborted", self.cell.actor._abort_error(self)
         elif error is not None:
-            self.state, self._error, self._traceback = "failed", error, error.__traceback__
+            self.state, self.error, self._traceback = "failed", error, error.__traceback__
         else:
             self.state, self._value = "done", value
         self.settled = True
@@ -115,9 +128,9 @@ class Job:
         self.cell.root.job_settled()
 
     def outcome(self) -> Any:
-        if self._error is not None:
+        if self.error is not None:
             # Each waiter starts from the original traceback, not from the last waiter's.
-            raise self._error.with_traceback(self._traceback)
+            raise self.error.with_traceback(self._traceback)
         return self._value
 
 

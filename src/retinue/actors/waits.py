@@ -28,11 +28,11 @@ class Wait:
     gone. The exception is a task that `owns` a running job, and so will stay until that unwinds.
     """
 
-    __slots__ = ("_awaited", "_owns", "_signal", "_task", "_waiter")
+    __slots__ = ("_awaited", "_owns", "_signal", "_waiter", "task")
 
     def __init__(self, awaited: Awaited, signal: Signal, owns: Job | None = None) -> None:
         self._waiter = current_cell()
-        self._task = current_task()
+        self.task = current_task()
         self._awaited = awaited
         self._signal = signal
         self._owns = owns
@@ -51,7 +51,7 @@ class Wait:
 
     def needs(self) -> Iterable[Cell]:
         stays = self._owns is not None and self._owns.state == "running"
-        return self._awaited.needs() if stays or self._task in self._signal else ()
+        return self._awaited.needs() if stays or self.task in self._signal else ()
 
 
 def _find_cycle(waiter: Cell, awaited: Awaited) -> list[str] | None:

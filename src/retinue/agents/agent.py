@@ -1,18 +1,25 @@
 """An agent that talks to a model."""
 
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
-from retinue.actors.job import Job
+from retinue.actors.handle import Handle
 from retinue.actors.root import Root
 from retinue.agents import records
-from retinue.agents.base import Answer, BaseAgent
+from retinue.agents.answers import Answer
+from retinue.agents.base import BaseAgent
+from retinue.agents.budgets import Budget
+from retinue.agents.compaction import Compactor, compact
+from retinue.agents.hooks import NO_HOOKS, Hooks
 from retinue.agents.limits import DEFAULT_LIMITS, Limits
 from retinue.agents.loop import run_turn
 from retinue.agents.persona import Persona, SystemPrompt
-from retinue.agents.sends import valid_history
+from retinue.agents.results import Result
+from retinue.agents.sends import user_message, valid_history
 from retinue.agents.turn import ActiveTurn
-from retinue.checks import check_type
+from retinue.agents.work import Work
+from retinue.checks import check_type, invalid
 from retinue.errors import RetinueError
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
@@ -26,8 +33,10 @@ class Agent(BaseAgent):
 
     `model` is a `Model` or a name such as `"ollama:qwen3"`. `system` is a string, or a function
     from a `TurnContext` to one. Give `tools`, or a `registry` that can change. `deps` is any live
-    object that tools need.
+    object that tools need. `budget` bounds each turn.
     """
+
+    _met: Mapping[str, "Agent"] = MappingProxyType({})  # the targets of its handoffs, by name
 
     def __init__(
         self,
@@ -40,23 +49,50 @@ class Agent(BaseAgent):
         deps: Any = None,
         options: ModelOptions = DEFAULT_OPTIONS,
         limits: Limits = DEFAULT_LIMITS,
+        budget: Budget | None = None,
+        hooks: Hooks = NO_HOOKS,
+        compactor: Compactor | None = None,
         history: Iterable[Message] = (),
     ) -> None:
-        super().__init__(name, deps, limits, valid_history(history))
+        super().__init__(name, deps, limits, budget, hooks, valid_history(history))
+        if compactor is not None and not callable(compactor):
+            raise invalid(
+                f"A compactor is a function from messages to messages, not {compactor!r}."
+            )
+        self._compactor = compactor
         self._persona = Persona(self.name, model, system, _registry_of(tools, registry), options)
 
     def stop(self) -> bool:
         """End the running turn once its current tool batch is done. `False` if none is running."""
         if turn := self._running_turn():
-            turn.stopping = True
+            turn.stopping = "stop"
         return turn is not None
+
+    def steer(self, text: str, *, interrupt: bool = False) -> Handle[Result[Any]]:
+        """Add `text` before the running turn's next request, and return that turn's handle.
+
+        With `interrupt`, the current step is cut short first. With no turn, this is a `send`.
+        """
+        turn = self._running_turn()
+        if turn is None:
+            return self.send(text)
+        turn.commit(records.Steered(user_message(text)))
+        if interrupt and turn.job.scope is not None:
+            turn.job.scope.cancel()
+        return Handle(turn.job)
+
+    async def compact(self) -> bool:
+        """Run the compactor after the turns in the mailbox. Returns whether anything changed."""
+        if (compactor := self._compactor) is None:
+            return False
+        return bool(await self._ask(lambda work: compact(work, compactor)))
 
     async def reset(self, history: Iterable[Message] = ()) -> None:
         """Replace the history, after the turns that are already in the mailbox."""
         record = records.Reset(valid_history(history))
 
-        async def replace(_: Job) -> None:
-            self._conversation.apply(record)
+        async def replace(work: Work) -> None:
+            work.commit(record)
 
         await self._ask(replace)
 
@@ -64,7 +100,13 @@ class Agent(BaseAgent):
         self._persona.prepare(root)
 
     def _drive(self, turn: ActiveTurn) -> Awaitable[Answer | Failure]:
-        return run_turn(turn, self._persona)
+        return run_turn(self, turn)
+
+    def _speaker(self, turn: ActiveTurn) -> Persona:
+        """Whose step this is, after any handoffs. A speaker with `deps` brings them along."""
+        speaker = self._met.get(turn.conversation.speaker or "", self)
+        turn.context.deps = turn.deps if speaker._deps is None else speaker._deps
+        return speaker._persona
 
 
 def _registry_of(tools: Iterable[ToolLike], registry: ToolRegistry | None) -> ToolRegistry:

@@ -1,41 +1,49 @@
 """What every kind of agent is to its callers: an actor whose messages are turns."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any, Self, TypeVar, Unpack, overload
-
-import msgspec
 
 from retinue.actors.actor import Actor
 from retinue.actors.handle import Handle
 from retinue.actors.job import Job
+from retinue.agents.answers import Answer
+from retinue.agents.budgets import Budget, checked_budget
 from retinue.agents.fatal import FatalCall, claim
+from retinue.agents.hooks import Hooks
 from retinue.agents.limits import Limits
 from retinue.agents.results import Err, Ok, Result
 from retinue.agents.sends import Send, SendOptions, make_send
 from retinue.agents.state import Conversation
 from retinue.agents.turn import ActiveTurn
+from retinue.agents.work import Work
 from retinue.checks import check_type
 from retinue.errors import AgentAbortError, RetinueError, ToolFatalError
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
-from retinue.messages.turn import StopReason, TurnStatus
 
 T = TypeVar("T")
-
-
-class Answer(msgspec.Struct, frozen=True):
-    response: Any
-    stopped: StopReason | None = None
 
 
 class BaseAgent(Actor[Any, Result[Any]]):
     """A subclass says how a turn is driven. Opening and closing one is the same for all."""
 
+    _depth_cost = 1
+
     def __init__(
-        self, name: str | None, deps: Any, limits: Limits, history: tuple[Message, ...]
+        self,
+        name: str | None,
+        deps: Any,
+        limits: Limits,
+        budget: Budget | None,
+        hooks: Hooks,
+        history: tuple[Message, ...],
     ) -> None:
         super().__init__(name)
         check_type("limits", limits, Limits)
+        check_type("hooks", hooks, Hooks)
+        self._role = self.name  # which the copies of a subagent share, unlike their names
+        self._budget = checked_budget(budget)
+        self._hooks = hooks
         self._deps = deps
         self._limits = limits
         self._seed = history
@@ -64,7 +72,8 @@ class BaseAgent(Actor[Any, Result[Any]]):
         """Queue a turn for a `str`, an `Instruct`, or a Struct that is shown as JSON.
 
         `output` is the type or JSON Schema of the response. `context` is JSON data for tools and
-        hooks, which the model never sees. `options` are laid over the agent's own.
+        hooks, which the model never sees. `options` are laid over the agent's own, and `budget`
+        applies beside its own.
         """
         return Handle(self._send(make_send(input, output, **options)))
 
@@ -98,11 +107,17 @@ class BaseAgent(Actor[Any, Result[Any]]):
 
     def _running_turn(self) -> ActiveTurn | None:
         job = self._cell and self._cell.running
-        return job.work if job and not job.aborted else None
+        return job.work if job and not job.aborted and isinstance(job.work, ActiveTurn) else None
+
+    async def _do_chore(self, job: Job, chore: Callable[[Work], Awaitable[Any]]) -> Any:
+        """Do something, such as a reset, that has queued among the turns."""
+        job.work = Work(self, job, None, ())
+        with job.new_scope():
+            return await chore(job.work)
 
     def _work(self, job: Job) -> Any:
         if not isinstance(job.message, Send):
-            return job.message(job)  # a chore, such as a reset, that queues among the turns
+            return self._do_chore(job, job.message)
         turn = ActiveTurn(self, job, job.message)
         if turn.depth_left < 0:
             raise RetinueError(
@@ -111,38 +126,32 @@ class BaseAgent(Actor[Any, Result[Any]]):
         job.work = turn
         return self._take(turn)
 
-    async def _take(self, turn: ActiveTurn) -> Result[Any]:
-        job, timeout = turn.job, self._limits.timeout
-        assert job.scope is not None
-        if timeout is not None:
-            job.scope.relative_deadline = timeout
-        status: TurnStatus = "failed"
-        fatal: tuple[ToolFatalError, str | None] | None = None
+    async def _take(self, turn: ActiveTurn) -> Result[Any] | None:
+        job, outcome = turn.job, None
         turn.begin()
         try:
-            outcome = await self._drive(turn)
-            status = "done" if isinstance(outcome, Answer) else "failed"
+            while outcome is None and not turn.is_aborted():
+                with job.new_scope(turn.deadline):
+                    outcome = await self._drive(turn)
+                if outcome is None and not turn.is_aborted():
+                    turn.partial = None
+                    turn.cut_calls("The user interrupted")
         except FatalCall as call:
-            fatal = call.error, call.tool_name
-        except ToolFatalError as error:  # from a system function or a model
-            fatal = error, None
+            fatal = claim(call.error, call.tool_name, turn)
+        except ToolFatalError as error:  # from a hook, a system function or a model
+            fatal = claim(error, None, turn)
         except BaseException as error:
-            if not isinstance(error, Exception) and not job.scope.cancel_called:
+            if not isinstance(error, Exception):
                 job.abort("the agent was interrupted")
+            turn.close("failed")
             raise
-        finally:
-            if timeout is not None and job.scope.cancel_called:
-                job.abort(f"the turn passed its timeout of {timeout:g} seconds")
-            summary = turn.close("aborted" if job.aborted else status)
-        if fatal is not None:
-            raise claim(*fatal, turn)
-        if isinstance(outcome, Answer):
-            return Ok(outcome.response, outcome.stopped, job.usage, summary)
-        return Err(outcome, job.usage, summary)
+        else:
+            return _result(turn, outcome)
+        raise fatal
 
     def _abort_error(self, job: Job) -> AgentAbortError:
-        turn: ActiveTurn | None = job.work
-        if turn is None:
+        turn = job.work
+        if not isinstance(turn, ActiveTurn):
             return AgentAbortError(reason=job.reason, usage=job.usage)
         return AgentAbortError(
             reason=job.reason,
@@ -151,3 +160,11 @@ class BaseAgent(Actor[Any, Result[Any]]):
             usage=job.usage,
             turn=turn.summary,
         )
+
+
+def _result(turn: ActiveTurn, outcome: Answer | Failure | None) -> Result[Any] | None:
+    """Close the turn. One that was aborted may have no outcome."""
+    summary = turn.close("done" if isinstance(outcome, Answer) else "failed")
+    if isinstance(outcome, Answer):
+        return Ok(outcome.response, outcome.stopped, turn.job.usage, summary)
+    return None if outcome is None else Err(outcome, turn.job.usage, summary)

@@ -1,84 +1,71 @@
 """The second half of a step: its tool calls, and the boundary that each one's outcome crosses."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from collections.abc import Awaitable
+from functools import partial
 
-import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from retinue.actors.caller import CALLER
-from retinue.agents import records
+from retinue.agents.fanout import each
 from retinue.agents.fatal import FatalCall
+from retinue.agents.hooks import call_back, expect
 from retinue.agents.overrides import raises_tool_errors
-from retinue.agents.reports import error_text, report
+from retinue.agents.reports import error_text, report, restate
 from retinue.agents.turn import ActiveTurn
-from retinue.errors import ToolFatalError, leaves
-from retinue.messages.events import ToolStarted
+from retinue.agents.vetting import vet
+from retinue.errors import RetinueError, ToolFatalError, leaves
 from retinue.messages.parts import ToolCall, ToolResult
 from retinue.messages.text import shorten
 from retinue.tools.context import ToolContext
 from retinue.tools.registry import Toolset
-from retinue.tools.tool import CallFailed
-
-T = TypeVar("T")
+from retinue.tools.tool import CallFailed, Tool
 
 
-async def run_calls(turn: ActiveTurn, toolset: Toolset) -> None:
+def run_calls(turn: ActiveTurn, toolset: Toolset) -> Awaitable[object]:
     """Answer every call that the turn waits for, unless one of them ends it."""
     calls = list(turn.progress.waiting.values())
-    width = turn.agent._limits.max_parallel_tools
-    await each(calls, lambda call: run_call(turn, call, toolset), width)
+    if len(calls) == 1:
+        return run_call(turn, toolset, calls[0])
+    return each(calls, partial(run_call, turn, toolset), turn.agent._limits.max_parallel_tools)
 
 
-async def each(items: Sequence[T], do: Callable[[T], Awaitable[object]], width: int) -> None:
-    """Do `width` items at a time. The first error cancels the rest, and is raised as itself."""
-    if len(items) == 1:
-        await do(items[0])
-        return
-    remaining = iter(items)
-    errors: list[Exception] = []
-
-    async def work() -> None:
-        try:
-            for item in remaining:
-                await do(item)
-        except Exception as error:
-            errors.append(error)
-            nursery.cancel_scope.cancel()
-
-    async with trio.open_nursery() as nursery:
-        for _ in range(min(width, len(items))):
-            nursery.start_soon(work)
-    if errors:
-        raise errors[0]
-
-
-async def run_call(turn: ActiveTurn, call: ToolCall, toolset: Toolset) -> None:
+async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolResult:
+    """Give a call its one result. Then raise, if what happened must end the turn."""
     await checkpoint_if_cancelled()
-    job, limit = turn.job, turn.agent._limits.max_result_chars
-    turn.commit(records.CallStarted(call.id))
-    job.emit(ToolStarted(job.path, job.call_id, call))
     try:
-        result, ending = report(call, await _invoke(turn, call, toolset), limit), None
+        tool, call = await vet(turn, toolset, asked)
     except Exception as error:
-        result = ToolResult(call.id, call.name, shorten(error_text(error), limit), True)
-        ending = _ending(turn, call, error)
-    turn.answer(result)
+        turn.start_call(asked, asked)
+        result, ending = _failed(turn, asked, error, error_text(error))
+        turn.answer(result)
+    else:
+        turn.start_call(asked, call)
+        result, ending = await _invoke(turn, tool, call, asked)
+        try:
+            if ending is None and (hook := turn.agent._hooks.after_tool) and not tool._is_batch:
+                changed = await call_back(hook, turn.context, restate(call), result)
+                if expect("after_tool", changed, ToolResult):
+                    result = report(asked, changed, turn.agent._limits.max_result_chars)
+        finally:
+            turn.answer(result)  # it ran, so it stays in the history whatever the hook does
     if ending is not None:
         raise ending
+    return result
 
 
-async def _invoke(turn: ActiveTurn, call: ToolCall, toolset: Toolset) -> object:
-    tool = toolset.tools.get(call.name)
-    if tool is None:
-        known = ", ".join(toolset.tools) or "none"
-        raise CallFailed(f"Unknown tool {shorten(call.name, 100)!r}. The tools are: {known}.")
-    if call.malformed is not None:
-        raise CallFailed(f"Invalid arguments, so the call was not run: {call.malformed}")
+async def _invoke(
+    turn: ActiveTurn, tool: Tool, call: ToolCall, asked: ToolCall
+) -> tuple[ToolResult, Exception | None]:
     context = ToolContext(turn.context, call.id)
     token = CALLER.set(context._caller)
     try:
-        return await tool._invoke(call.arguments, context)
+        value = await tool._invoke(call.arguments, context)
+        return report(asked, value, turn.agent._limits.max_result_chars), None
+    except Exception as error:
+        text = error_text(error) + (turn.items_done(call.id) if tool._is_batch else "")
+        if crashed := context._caller.crashed_by(error):
+            text = f"{crashed} crashed with {text}"
+        return _failed(turn, asked, error, text)
     except BaseExceptionGroup as group:
         # What a tool's clean-up raises beside a cancel is no crash of the agent.
         raise (group.split(Exception)[1] or group) from None
@@ -87,11 +74,17 @@ async def _invoke(turn: ActiveTurn, call: ToolCall, toolset: Toolset) -> object:
         await context._close()
 
 
-def _ending(turn: ActiveTurn, call: ToolCall, error: Exception) -> Exception | None:
-    """What the turn must raise because a call raised `error`. Usually nothing."""
+def _failed(
+    turn: ActiveTurn, call: ToolCall, error: Exception, text: str
+) -> tuple[ToolResult, Exception | None]:
+    """The error result, and what the turn must then raise. Usually that is nothing."""
+    result = ToolResult(
+        call.id, call.name, shorten(text, turn.agent._limits.max_result_chars), True
+    )
     for leaf in leaves(error):
         if isinstance(leaf, ToolFatalError):
-            return FatalCall(leaf, call.name)
-    if not isinstance(error, CallFailed) and raises_tool_errors(turn.job.cell.root):
-        return error
-    return None
+            return result, FatalCall(leaf, call.name)
+    raises = not isinstance(error, (CallFailed, RetinueError)) and raises_tool_errors(
+        turn.job.cell.root
+    )
+    return result, error if raises else None

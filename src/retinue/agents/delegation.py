@@ -1,57 +1,55 @@
-"""What the tools that hand a task to another actor have in common."""
+"""What the tools that hand work to another actor have in common."""
 
+import functools
 from typing import Any
+from weakref import WeakSet
 
 import msgspec
 
-from retinue.agents.overrides import raises_tool_errors
+from retinue.actors.root import Root
+from retinue.agents.base import BaseAgent
 from retinue.checks import invalid
-from retinue.errors import AbortError, RetinueError, ToolFatalError, text_of
-from retinue.tools.context import ToolContext
-from retinue.tools.schema import convert, schema_of
-from retinue.tools.tool import CallFailed, Tool, misfit
-
-
-class _Task(msgspec.Struct, forbid_unknown_fields=True):
-    task: str
-
-
-_TASK_SCHEMA = {key: value for key, value in schema_of(_Task).items() if key != "title"}
+from retinue.tools.schema import Schema, convert, schema_of
+from retinue.tools.tool import Tool, misfit
 
 
 class Delegation(Tool):
-    """Its arguments are the fields of `input`, or else `task: str`."""
+    """Its arguments are the fields of `message`, or else one `argument` that holds it whole."""
 
-    def __init__(self, name: str, description: str, input: Any) -> None:
+    def __init__(self, name: str, description: str, message: Any, argument: str) -> None:
         try:
-            schema = _TASK_SCHEMA if input in (None, str) else schema_of(input)
-            if schema.get("type") != "object":
-                raise TypeError(f"{input!r} has no fields")
+            self._arguments, self._argument, schema = _arguments_for(message, argument)
         except (TypeError, NameError) as error:
-            raise invalid(f"The input of {name!r} must be a Struct type, but {error}.") from None
+            raise invalid(f"A model cannot write the input of {name!r}: {error}.") from None
         super().__init__(name, description, schema)
-        self._input = _Task if schema is _TASK_SCHEMA else input
 
-    async def _delegate(self, task: Any, context: ToolContext) -> object:
-        """Ask the other actor."""
-        raise NotImplementedError
-
-    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+    def _message(self, arguments: dict[str, Any]) -> Any:
         try:
-            task = convert(arguments, self._input)
+            value = convert(arguments, self._arguments)
         except ValueError as error:
             raise misfit(error) from None
+        return getattr(value, self._argument) if self._argument else value
+
+
+@functools.lru_cache(maxsize=256)
+def _arguments_for(message: Any, argument: str) -> tuple[Any, str | None, Schema]:
+    if "properties" in (schema := schema_of(message)):
+        return message, None, schema
+    holder = msgspec.defstruct("Arguments", [(argument, message)], forbid_unknown_fields=True)
+    del (schema := schema_of(holder))["title"]
+    return holder, argument, schema
+
+
+class _Prepared(WeakSet[BaseAgent]):
+    """A supervisor's service: the templates that it has checked."""
+
+
+def prepare_once(template: BaseAgent, root: Root) -> None:
+    prepared = root.service(_Prepared)
+    if template not in prepared:
+        prepared.add(template)  # first, since delegation can go in a circle
         try:
-            return await self._delegate(task.task if self._input is _Task else task, context)
-        except ToolFatalError:
+            template._prepare(root)
+        except Exception:
+            prepared.remove(template)
             raise
-        except AbortError as error:
-            raise CallFailed(f"{self.name} was aborted: {text_of(error.reason)}") from None
-        except RetinueError as error:
-            raise CallFailed(f"{self.name} failed with {error.name}: {text_of(error)}") from None
-        except Exception as error:
-            if raises_tool_errors(context._job.cell.root):
-                raise
-            raise CallFailed(
-                f"{self.name} crashed with {type(error).__name__}: {text_of(error)}"
-            ) from None

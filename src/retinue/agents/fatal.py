@@ -13,7 +13,8 @@ class FatalCall(Exception):
 
 
 def claim(error: ToolFatalError, tool_name: str | None, turn: ActiveTurn) -> ToolFatalError:
-    """What the closed `turn` raises: `error`, rebuilt if it has already ended another turn."""
+    """Close `turn`, and return what it raises: `error`, rebuilt if it has ended another turn."""
+    turn.close("failed")
     if error._claimed:
         error = ToolFatalError(
             error.message, code=error.code, id=error.id, details=error.details, cause=error

@@ -1,69 +1,54 @@
 """The turn loop. It reads what to do next from the turn's progress, never from where it was."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from retinue.agents import records
-from retinue.agents.base import Answer
+from retinue.agents.answers import Answer, conclude, stopped
 from retinue.agents.calls import run_calls
-from retinue.agents.persona import Persona
-from retinue.agents.sends import user_message
+from retinue.agents.compaction import compact_in_turn, is_due, recovers
 from retinue.agents.step import take_step
 from retinue.agents.turn import ActiveTurn
-from retinue.errors import text_of
-from retinue.messages.failures import Failure, ParseFailure
+from retinue.messages.failures import Failure
 from retinue.messages.turn import StopReason
 
-_REPAIR = "That answer cannot be used: {}\nReply again, with only JSON that fits the schema."
+if TYPE_CHECKING:
+    from retinue.agents.agent import Agent
 
 
-async def run_turn(turn: ActiveTurn, persona: Persona) -> Answer | Failure:
-    progress = turn.progress
+async def run_turn(agent: Agent, turn: ActiveTurn) -> Answer | Failure:
+    progress, compactor = turn.progress, agent._compactor
     while True:
         if progress.waiting:
-            await run_calls(turn, await persona.toolset(turn.job.cell.root))
+            await run_calls(turn, turn.toolset or await agent._speaker(turn).toolset(turn))
+            continue
+        stop = _reason_to_stop(turn)
+        if progress.steers and not stop:
+            turn.commit(records.Heard())
         elif progress.answered:
-            if outcome := _conclude(turn):
+            outcome = await conclude(turn, stop)
+            if outcome and (stop or not progress.steers):
                 return outcome
-        elif reason := _reason_to_stop(turn):
-            return _stopped(turn, reason)
-        elif failure := await take_step(turn, persona):
-            return failure
+        elif compactor and stop in (None, "token-limit") and is_due(turn, compactor):
+            await compact_in_turn(turn, compactor)
+        elif stop:
+            return await stopped(turn, stop)
+        else:
+            failure = await take_step(turn, agent._speaker(turn))
+            if failure and not (compactor and await recovers(turn, compactor, failure)):
+                return failure
 
 
 def _reason_to_stop(turn: ActiveTurn) -> StopReason | None:
     """Why the turn may not make another request."""
     limits, step = turn.agent._limits, turn.progress.step
-    if step and step.finish == "max-output":
+    if turn.stopping or step is None:
+        return turn.stopping
+    if step.finish == "max-output":
         return "max-output"
-    if turn.stopping:
-        return "stop"
     if turn.progress.steps >= limits.max_steps:
         return "max-steps"
-    if step and limits.max_context_tokens and step.context_tokens >= limits.max_context_tokens:
+    if limits.max_context_tokens and turn.conversation.context_tokens >= limits.max_context_tokens:
         return "token-limit"
     return None
-
-
-def _conclude(turn: ActiveTurn) -> Answer | Failure | None:
-    """Read the model's answer, or ask it for a better one."""
-    step, output = turn.progress.step, turn.send.output
-    assert step is not None
-    text = step.message.text
-    try:
-        response = text if output is None else output.parse(text)
-    except ValueError as error:
-        cause = text_of(error)
-        if reason := _reason_to_stop(turn):
-            return _stopped(turn, reason, cause)
-        if turn.progress.repairs >= turn.agent._limits.output_retries:
-            return ParseFailure(f"The model's answer does not fit the output: {cause}", cause, text)
-        turn.commit(records.Prompted(user_message(_REPAIR.format(cause))))
-        return None
-    return Answer(response, "max-output" if step.finish == "max-output" else None)
-
-
-def _stopped(turn: ActiveTurn, reason: StopReason, cause: str = "") -> Answer | Failure:
-    step = turn.progress.step
-    text = step.message.text if step else ""
-    if turn.send.output is None:
-        return Answer(text, reason)
-    message = f"The turn stopped ({reason}) before the model gave a valid output."
-    return ParseFailure(message, cause or message, text)

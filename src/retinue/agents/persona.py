@@ -6,8 +6,9 @@ from typing import TypeAlias
 import attrs
 
 from retinue.actors.root import Root
-from retinue.agents.callbacks import call_back
+from retinue.agents.hooks import call_back
 from retinue.agents.overrides import Overrides
+from retinue.agents.work import Work
 from retinue.checks import check_type, invalid
 from retinue.messages.text import clean
 from retinue.models.model import Model
@@ -17,6 +18,14 @@ from retinue.tools.context import TurnContext
 from retinue.tools.registry import ToolRegistry, Toolset
 
 SystemPrompt: TypeAlias = str | Callable[[TurnContext], str | Awaitable[str]]
+
+
+def check_model(model: object) -> None:
+    if isinstance(model, str):
+        check_name(model)
+    elif not isinstance(model, Model):
+        kind = type(model).__name__
+        raise invalid(f'model must be a Model or a name such as "ollama:qwen3", not {kind}.')
 
 
 @attrs.define(eq=False)
@@ -30,11 +39,7 @@ class Persona:
     options: ModelOptions
 
     def __attrs_post_init__(self) -> None:
-        if isinstance(self.model, str):
-            check_name(self.model)
-        elif not isinstance(self.model, Model):
-            kind = type(self.model).__name__
-            raise invalid(f'model must be a Model or a name such as "ollama:qwen3", not {kind}.')
+        check_model(self.model)
         if self.system is not None and not callable(self.system):
             check_type("system", self.system, str)
         check_type("options", self.options, ModelOptions)
@@ -47,7 +52,8 @@ class Persona:
     def model_under(self, root: Root) -> Model:
         return root.service(Overrides).model_for(self.name, self.model)
 
-    def toolset(self, root: Root) -> Awaitable[Toolset]:
+    def toolset(self, turn: Work) -> Awaitable[Toolset]:
+        root = turn.job.cell.root
         return self.registry._toolset(root, self.model_under(root).native_search)
 
     async def system_prompt(self, context: TurnContext) -> str | None:

@@ -20,8 +20,18 @@ class Began(_Record, frozen=True, tag="began"):
     message: Message
 
 
-class Prompted(_Record, frozen=True, tag="prompted"):
-    """A user message came in mid-turn, to have the output repaired."""
+class Steered(_Record, frozen=True, tag="steered"):
+    """A user message came in mid-turn, and waits for the step to end."""
+
+    message: Message
+
+
+class Heard(_Record, frozen=True, tag="heard"):
+    """The steering messages that were waiting joined the history."""
+
+
+class Rejected(_Record, frozen=True, tag="rejected"):
+    """The model's answer was unusable, and `message` asks it for another."""
 
     message: Message
 
@@ -38,6 +48,7 @@ class CallStarted(_Record, frozen=True, tag="call_started"):
     """From here on, the call may have had its effect."""
 
     call_id: str
+    name: str
 
 
 class CallAnswered(_Record, frozen=True, tag="call_answered"):
@@ -46,8 +57,20 @@ class CallAnswered(_Record, frozen=True, tag="call_answered"):
     result: ToolResult
 
 
+class Transferred(_Record, frozen=True, tag="transferred"):
+    """The agent with this name speaks from the next step on."""
+
+    name: str
+
+
+class Summarised(_Record, frozen=True, tag="summarised"):
+    """A compactor replaced the history."""
+
+    messages: tuple[Message, ...]
+
+
 class Reset(_Record, frozen=True, tag="reset"):
-    """The history was replaced."""
+    """The conversation began anew, with this history and its first agent."""
 
     messages: tuple[Message, ...]
 
@@ -58,4 +81,7 @@ class Settled(_Record, frozen=True, tag="settled"):
     status: TurnStatus
 
 
-Record: TypeAlias = Began | Prompted | Stepped | CallStarted | CallAnswered | Reset | Settled
+Record: TypeAlias = (
+    Began | Steered | Heard | Rejected | Stepped | CallStarted | CallAnswered | Transferred
+    | Summarised | Reset | Settled
+)  # fmt: skip

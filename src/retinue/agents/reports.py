@@ -1,12 +1,14 @@
 """What a model is told of a tool call's outcome. Of a child, that is its answer alone (G4)."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
+import msgspec
 
 from retinue.agents.results import Err, Ok
+from retinue.checks import check_type, json_object
 from retinue.errors import AbortError, FailureError, leaves, text_of
 from retinue.messages.failures import Failure, ModelFailure
 from retinue.messages.parts import File, ToolCall, ToolResult
@@ -19,6 +21,10 @@ def report(call: ToolCall, value: object, limit: int) -> ToolResult:
     """The result for what a tool returned: a string as it is, files apart, the rest as JSON."""
     failed = isinstance(value, Err)
     files: list[File] = []
+    if isinstance(value, ToolResult):  # from a hook or a batch
+        check_type("A result's content", value.content, str)
+        files = [file for file in value.files if isinstance(file, File)]
+        failed, value = bool(value.is_error), value.content
     if type(value) is not str:
         try:
             value = _plain(value, files)
@@ -36,7 +42,7 @@ def _plain(value: object, files: list[File]) -> Any:
     if isinstance(value, list | tuple):
         items = [_plain(item, files) for item in value]
         return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: _plain(item, files) for key, item in value.items()}
     if isinstance(value, File):
         files.append(value)
@@ -60,6 +66,21 @@ def _field_names(value: Any) -> Iterable[str]:
     if dataclasses.is_dataclass(value):
         return [field.name for field in dataclasses.fields(value)]
     return getattr(value, "__struct_fields__", ())
+
+
+def report_items(results: list[ToolResult]) -> ToolResult:
+    """The results of a batch's items, as one."""
+    outcomes = [
+        {"ok": not r.is_error, "error" if r.is_error else "result": r.content} for r in results
+    ]
+    return ToolResult("", "", to_json(outcomes), False, tuple(f for r in results for f in r.files))
+
+
+def restate(call: ToolCall, **changes: str) -> ToolCall:
+    """A copy that shares no data with `call`, so that a hook cannot change the history."""
+    return msgspec.structs.replace(
+        call, arguments=json_object("arguments", call.arguments), **changes
+    )
 
 
 def _failure_text(failure: Failure) -> str:

@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from retinue.agents.budgets import Budget, Meters, checked_budget
 from retinue.agents.instruct import Instruct
 from retinue.agents.output import Output, output_for
 from retinue.checks import check_type, invalid, json_object
@@ -16,6 +17,7 @@ from retinue.models.options import ModelOptions
 
 class SendOptions(TypedDict, total=False):
     context: Mapping[str, Any] | None
+    budget: Budget | None
     options: ModelOptions | None
 
 
@@ -24,8 +26,10 @@ class Send(msgspec.Struct, frozen=True, gc=False):
 
     message: Message
     output: Output | None
-    context: dict[str, Any] | None
-    options: ModelOptions | None
+    context: dict[str, Any] | None = None
+    budget: Budget | None = None
+    options: ModelOptions | None = None
+    meters: Meters = ()
 
 
 def make_send(
@@ -33,12 +37,19 @@ def make_send(
     output: object,
     *,
     context: Mapping[str, Any] | None = None,
+    budget: Budget | None = None,
     options: ModelOptions | None = None,
+    **unknown: object,
 ) -> Send:
+    if unknown:
+        known = ", ".join(["output", *SendOptions.__annotations__])
+        raise TypeError(f"A send has no option {min(unknown)!r}. Its options are: {known}.")
     if options is not None:
         check_type("options", options, ModelOptions)
     own_context = None if context is None else json_object("context", context)
-    return Send(user_message(input), output_for(output), own_context, options)
+    return Send(
+        user_message(input), output_for(output), own_context, checked_budget(budget), options
+    )
 
 
 def user_message(input: object) -> Message:

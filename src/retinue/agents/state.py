@@ -16,6 +16,7 @@ class Progress(msgspec.Struct, gc=False):
     added: list[Message] = []
     steps: int = 0
     repairs: int = 0
+    steers: tuple[Message, ...] = ()
     step: records.Stepped | None = None
     """The latest step."""
     answered: bool = False
@@ -23,17 +24,21 @@ class Progress(msgspec.Struct, gc=False):
     waiting: dict[str, ToolCall] = {}
     """Its calls that have no result yet."""
     running: dict[str, records.CallStarted] = {}
+    """Those that have started, and likewise the items of a batch."""
     results: dict[str, ToolResult] = {}
+    successor: str | None = None
+    """The agent that takes over once they all have a result."""
 
 
 class Conversation:
     """A step joins `messages` only together with all of its results, so they are always valid."""
 
-    __slots__ = ("_digests", "messages", "progress")
+    __slots__ = ("_digests", "context_tokens", "messages", "progress", "speaker")
 
     progress: Progress
 
     def __init__(self, messages: tuple[Message, ...]) -> None:
+        self.speaker: str | None = None  # the target of the latest handoff
         self._replace(messages)
 
     def snapshot(self) -> Snapshot:
@@ -46,7 +51,14 @@ class Conversation:
         self.progress = Progress()
         self._add(record.message)
 
-    def _prompt(self, record: records.Prompted) -> None:
+    def _steer(self, record: records.Steered) -> None:
+        self.progress.steers += (record.message,)
+
+    def _hear(self, _: object) -> None:
+        self._add(*self.progress.steers)
+        self.progress.steers, self.progress.answered = (), False
+
+    def _reject(self, record: records.Rejected) -> None:
         self.progress.repairs += 1
         self.progress.answered = False
         self._add(record.message)
@@ -55,6 +67,7 @@ class Conversation:
         progress = self.progress
         progress.steps += 1
         progress.step = step
+        self.context_tokens = step.context_tokens
         for part in step.message.parts:
             if type(part) is ToolCall:
                 progress.waiting[part.id] = part
@@ -67,20 +80,29 @@ class Conversation:
 
     def _answer_call(self, record: records.CallAnswered) -> None:
         progress, call_id = self.progress, record.result.call_id
-        del progress.waiting[call_id]
         progress.running.pop(call_id, None)
         progress.results[call_id] = record.result
-        if not progress.waiting:
+        if progress.waiting.pop(call_id, None) and not progress.waiting:
             assert progress.step is not None
             message = progress.step.message
             results = [progress.results[p.id] for p in message.parts if type(p) is ToolCall]
             progress.results.clear()
             self._add(message, Message("tool", tuple(results)))
+            self.speaker, progress.successor = progress.successor or self.speaker, None
+
+    def _transfer(self, record: records.Transferred) -> None:
+        self.progress.successor = record.name
+
+    def _summarise(self, record: records.Summarised) -> None:
+        self._replace(record.messages)
 
     def _reset(self, record: records.Reset) -> None:
+        self.speaker = None
         self._replace(record.messages)
 
     def _settle(self, _: records.Settled) -> None:
+        if self.progress.steers:
+            self._hear(None)  # too late for this turn, but not lost
         del self.progress
 
     def _add(self, *messages: Message) -> None:
@@ -90,15 +112,20 @@ class Conversation:
     def _replace(self, messages: tuple[Message, ...]) -> None:
         # A new list, because snapshots share the old one.
         self.messages = list(messages)
+        self.context_tokens = 0
         self._digests: dict[Hashable, Any] = {}
 
 
 _EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
     records.Began: Conversation._begin,
-    records.Prompted: Conversation._prompt,
+    records.Steered: Conversation._steer,
+    records.Heard: Conversation._hear,
+    records.Rejected: Conversation._reject,
     records.Stepped: Conversation._step,
     records.CallStarted: Conversation._start_call,
     records.CallAnswered: Conversation._answer_call,
+    records.Transferred: Conversation._transfer,
+    records.Summarised: Conversation._summarise,
     records.Reset: Conversation._reset,
     records.Settled: Conversation._settle,
 }

@@ -1,16 +1,21 @@
 """The first half of a step: one request, and the message that it adds."""
 
+from functools import partial
+
 import attrs
 import msgspec
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from retinue.agents import records
+from retinue.agents.budgets import release_requests, reserve_request
+from retinue.agents.hooks import call_back, expect
 from retinue.agents.persona import Persona
 from retinue.agents.replies import admit
 from retinue.agents.turn import ActiveTurn
 from retinue.messages.events import StepCompleted
 from retinue.messages.failures import Failure, ModelFailure, RefusalFailure
-from retinue.models.model import ModelRequest, ModelResponse
+from retinue.messages.usage import Usage
+from retinue.models.model import ModelRequest, ModelResponse, Reply
 from retinue.models.options import ModelOptions, overlay
 from retinue.models.stream import ModelStream
 
@@ -18,13 +23,17 @@ _STEPS_PER_YIELD = 8
 
 
 async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
-    job = turn.job
+    job, meters = turn.job, turn.meters
+    model = persona.model_under(job.cell.root)
     request = await _request(turn, persona)
     # No request follows an abort, and a model that never waits does not hog the thread.
     due = (turn.progress.steps + 1) % _STEPS_PER_YIELD == 0
     await (checkpoint() if due else checkpoint_if_cancelled())
-    model = persona.model_under(job.cell.root)
-    stream = ModelStream(job, model)
+    if meters and not reserve_request(meters, model):
+        turn.stopping = "budget"
+        return None
+
+    stream = ModelStream(job, model, partial(reserve_request, meters) if meters else None)
     try:
         reply = await model.respond(request, stream)
     except BaseException:
@@ -32,31 +41,25 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
         raise
     finally:
         usage = stream._bank()
+        release_requests(meters, usage.requests)
         job.spend(usage)
-
-    if isinstance(reply, ModelFailure):
-        return msgspec.structs.replace(reply, usage=usage)
-    if isinstance(reply, RefusalFailure):
-        return reply
-    if not isinstance(reply, ModelResponse):
-        raise TypeError(f"{model!r} returned {type(reply).__name__}, not a ModelResponse.")
-    message = admit(reply, f"{job.id}.{turn.progress.steps + 1}")
-    if not stream._shown:
-        stream.text(message.text)
-    turn.commit(records.Stepped(message, reply.finish, stream._context_tokens))
-    job.emit(StepCompleted(job.path, job.call_id, message, usage))
-    return None
+    return _take_reply(turn, reply, stream, usage)
 
 
 async def _request(turn: ActiveTurn, persona: Persona) -> ModelRequest:
-    output = turn.send.output
-    return ModelRequest(
-        turn.agent._conversation.snapshot(),
-        await persona.system_prompt(turn.context),
-        (await persona.toolset(turn.job.cell.root)).offers,
+    registry, output = persona.registry, turn.send.output
+    turn.toolset = registry._fixed or await persona.toolset(turn)
+    request = ModelRequest(
+        turn.conversation.snapshot(),
+        None if persona.system is None else await persona.system_prompt(turn.context),
+        turn.toolset.offers,
         _options(turn, persona.options),
         output.schema if output else None,
     )
+    if hook := turn.agent._hooks.before_request:
+        changed = await call_back(hook, turn.context, request)
+        return expect("before_request", changed, ModelRequest) or request
+    return request
 
 
 def _options(turn: ActiveTurn, options: ModelOptions) -> ModelOptions:
@@ -65,3 +68,21 @@ def _options(turn: ActiveTurn, options: ModelOptions) -> ModelOptions:
     if turn.progress.steps and options.tool_choice not in (None, "auto", "none"):
         return attrs.evolve(options, tool_choice=None)  # or the model could never answer
     return options
+
+
+def _take_reply(
+    turn: ActiveTurn, reply: Reply, stream: ModelStream, usage: Usage
+) -> Failure | None:
+    job = turn.job
+    if isinstance(reply, ModelResponse):
+        message = admit(reply, f"{job.id}.{turn.progress.steps + 1}")
+        if not stream._shown:
+            stream.text(message.text)
+        turn.commit(records.Stepped(message, reply.finish, stream._context_tokens))
+        job.emit(StepCompleted(job.path, job.call_id, message, usage))
+        return None
+    if isinstance(reply, ModelFailure):
+        return msgspec.structs.replace(reply, usage=usage)
+    if isinstance(reply, RefusalFailure):
+        return reply
+    raise TypeError(f"A model must return a ModelResponse, not {type(reply).__name__}.")

@@ -2,80 +2,85 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
-from weakref import WeakSet
+from typing import Any, TypeAlias
 
 from retinue.actors.root import Root
 from retinue.agents.base import BaseAgent
-from retinue.agents.delegation import Delegation
+from retinue.agents.budgets import Budget, checked_budget
+from retinue.agents.delegation import Delegation, prepare_once
 from retinue.agents.output import output_for
+from retinue.agents.sends import Send, user_message
 from retinue.checks import check_type, invalid
 from retinue.tools.context import ToolContext
 from retinue.tools.tool import Tool, as_tool_name
 
+Template: TypeAlias = BaseAgent | Callable[[], BaseAgent]
+
 
 def subagent(
-    template: BaseAgent | Callable[[], BaseAgent],
+    template: Template,
     *,
     name: str | None = None,
     description: str,
     input: type | None = None,
     output: Any = None,
+    budget: Budget | None = None,
 ) -> Tool:
     """A tool whose every call is answered by a fresh copy of an agent, or by a factory's agent.
 
     Its one argument is `task: str`, unless `input` gives a Struct type. `output` is the type of
-    the child's answer. With no `name`, a factory is called once here to learn the agent's.
+    the child's answer. `budget` bounds all of one turn's calls together.
     """
     if not isinstance(template, BaseAgent) and not callable(template):
         raise invalid(f"subagent() takes an agent, or a function that makes one, not {template!r}.")
-    output_for(output)
-    if name is None:
-        try:
-            name = as_tool_name(_fresh(template).name)
-        except RecursionError:
-            raise invalid("A factory that delegates to itself needs subagent(name=...).") from None
-    return _Subagent(template, name, description, input, output)
+    return _Subagent(template, name, description, input or str, output, checked_budget(budget))
 
 
-def _fresh(template: BaseAgent | Callable[[], BaseAgent]) -> BaseAgent:
-    made = template if isinstance(template, BaseAgent) else template()
-    check_type("What a subagent's factory returns", made, BaseAgent)
-    return made._copy()
-
-
-class _Copies:
-    """A supervisor's service: what it remembers of its subagents."""
-
-    def __init__(self) -> None:
-        self.numbers = itertools.count(1)
-        self.prepared: WeakSet[Tool] = WeakSet()
+class _Numbers(itertools.count):  # type: ignore[type-arg]
+    """A supervisor's service, which tells the copies apart."""
 
 
 class _Subagent(Delegation):
     def __init__(
         self,
-        template: BaseAgent | Callable[[], BaseAgent],
-        name: str,
+        template: Template,
+        name: str | None,
         description: str,
-        input: type | None,
+        input: type,
         output: Any,
+        budget: Budget | None,
     ) -> None:
-        super().__init__(name, description, input)
         self._template = template
-        self._output = output
+        self._output = output_for(output)
+        self._budget = budget
+        self._spare: BaseAgent | None = None  # made early for its name, and used by the first call
+        if name is None:
+            try:
+                self._spare = self._fresh()
+            except RecursionError:
+                raise invalid(
+                    "A factory that delegates to itself needs subagent(name=...)."
+                ) from None
+            name = as_tool_name(self._spare._role)
+        super().__init__(name, description, input, "task")
+        if self._argument and input is not str:
+            raise invalid(f"The input of {name!r} must be a Struct type, not {input!r}.")
 
     def _prepare(self, root: Root) -> None:
-        prepared = root.service(_Copies).prepared
-        if isinstance(self._template, BaseAgent) and self not in prepared:
-            prepared.add(self)  # first, since an agent may be its own subagent
-            try:
-                self._template._prepare(root)
-            except Exception:
-                prepared.remove(self)
-                raise
+        if isinstance(self._template, BaseAgent):
+            prepare_once(self._template, root)
 
-    async def _delegate(self, task: Any, context: ToolContext) -> object:
-        child = _fresh(self._template)
-        child.name += f"#{next(context._job.cell.root.service(_Copies).numbers)}"
-        return await context.spawn(child).ask(task, output=self._output)
+    def _fresh(self) -> BaseAgent:
+        if isinstance(self._template, BaseAgent):
+            return self._template._copy()
+        made, self._spare = self._spare or self._template(), None
+        check_type("What a subagent's factory returns", made, BaseAgent)
+        return made if made._cell is None else made._copy()
+
+    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+        job = context._job
+        meters = job.work.meters_of_tool(self.name, self._budget)
+        send = Send(user_message(self._message(arguments)), self._output, meters=meters)
+        child = self._fresh()
+        child.name = f"{child._role}#{next(job.cell.root.service(_Numbers)) + 1}"
+        return await context.spawn(child)._ask(send)

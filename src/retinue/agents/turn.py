@@ -1,59 +1,70 @@
-"""A turn while it runs: what it inherits, how it commits records, and how it is closed."""
+"""A turn while it runs: how it commits records, and how it is closed."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+import math
+from typing import TYPE_CHECKING
+
+import trio
 
 from retinue.actors.job import Job
 from retinue.agents import records
+from retinue.agents.budgets import Budget, Meter, Meters, meters_for
 from retinue.agents.sends import Send
-from retinue.messages.events import ToolFinished, TurnEnded, TurnStarted
-from retinue.messages.parts import Message, ToolResult
-from retinue.messages.turn import Turn, TurnStatus
-from retinue.tools.context import TurnContext
+from retinue.agents.work import Work
+from retinue.messages.events import ToolFinished, ToolStarted, TurnEnded, TurnStarted
+from retinue.messages.parts import Message, ToolCall, ToolResult
+from retinue.messages.text import shorten
+from retinue.messages.turn import StopReason, Turn, TurnStatus
+from retinue.tools.registry import Toolset
 
 if TYPE_CHECKING:
     from retinue.agents.base import BaseAgent
 
-_NO_CONTEXT: Mapping[str, Any] = MappingProxyType({})
 
-
-class ActiveTurn:
-    """The `work` of an agent's job. Nothing here is needed to resume: that is in `progress`."""
+class ActiveTurn(Work):
+    """Nothing here is needed to resume the turn. That is all in `progress`."""
 
     __slots__ = (
-        "agent", "context", "depth_left", "job", "partial", "progress", "send", "stopping",
-        "summary",
+        "_tool_meters", "deadline", "overflowed_at", "partial", "progress", "send", "stopping",
+        "summary", "toolset",
     )  # fmt: skip
 
     summary: Turn
 
     def __init__(self, agent: BaseAgent, job: Job, send: Send) -> None:
-        self.agent = agent
-        self.job = job
+        super().__init__(agent, job, send.context, send.meters + meters_for(send.budget))
         self.send = send
-        self.stopping = False
+        self.stopping: StopReason | None = None
         self.partial: Message | None = None
-        self.depth_left: int = agent._limits.max_depth
-        deps, context = agent._deps, _NO_CONTEXT
-        if parent := nearest_turn(job.parent):
-            self.depth_left = min(self.depth_left, parent.depth_left - 1)
-            deps = parent.context.deps if deps is None else deps
-            context = parent.context.context
-        if send.context:
-            context = MappingProxyType({**context, **send.context})
-        self.context: TurnContext = TurnContext(job, deps, context)
-
-    def commit(self, record: records.Record) -> None:
-        self.agent._conversation.apply(record)
+        self.toolset: Toolset | None = None  # what the latest request offered
+        self.overflowed_at: int | None = None  # the step that has had its second chance
+        self._tool_meters: dict[str, Meter] | None = None
 
     def begin(self) -> None:
         job = self.job
         self.commit(records.Began(job.id, self.send.message))
-        self.progress = self.agent._conversation.progress
+        self.progress = self.conversation.progress
+        timeout = self.agent._limits.timeout
+        self.deadline = math.inf if timeout is None else trio.current_time() + timeout
         job.emit(TurnStarted(job.path, job.call_id, job.id))
+
+    def is_aborted(self) -> bool:
+        if self.deadline < math.inf and trio.current_time() >= self.deadline:
+            self.job.abort(f"the turn passed its timeout of {self.agent._limits.timeout:g} seconds")
+        return self.job.aborted
+
+    def meters_of_tool(self, name: str, budget: Budget | None) -> Meters:
+        """The meter that all of this turn's calls of one tool share."""
+        if budget is None:
+            return ()
+        self._tool_meters = self._tool_meters or {}
+        return (self._tool_meters.setdefault(name, Meter(budget)),)
+
+    def start_call(self, asked: ToolCall, call: ToolCall) -> None:
+        """`call` is what runs, which a hook may have made out of what the model `asked` for."""
+        self.commit(records.CallStarted(asked.id, asked.name))
+        self.job.emit(ToolStarted(self.job.path, self.job.call_id, call))
 
     def answer(self, result: ToolResult) -> None:
         announced = result.call_id in self.progress.running
@@ -61,21 +72,28 @@ class ActiveTurn:
         if announced:
             self.job.emit(ToolFinished(self.job.path, self.job.call_id, result))
 
+    def cut_calls(self, why: str) -> None:
+        """Give an error result to each call that has none (G3)."""
+        for started in reversed(list(self.progress.running.values())):  # items before their batch
+            text = f"{why} while this call ran.{self.items_done(started.call_id)}"
+            self.answer(ToolResult(started.call_id, started.name, text, True))
+        for call in list(self.progress.waiting.values()):
+            self.answer(ToolResult(call.id, call.name, f"{why} before this call ran.", True))
+
+    def items_done(self, batch_id: str) -> str:
+        """What the model must know of a batch that was cut short: which items took effect."""
+        prefix, results = f"{batch_id}.", self.progress.results
+        done = [r for r in results.values() if r.call_id.startswith(prefix)]
+        lines = [f"\nItem {r.call_id.removeprefix(prefix)}: {r.content}" for r in done]
+        return shorten("".join(lines), self.agent._limits.max_result_chars)
+
     def close(self, status: TurnStatus) -> Turn:
-        """End the turn with a valid history, wherever it was (G3)."""
+        """End the turn with a valid history, wherever it was."""
         job, progress = self.job, self.progress
-        why = "The turn was aborted" if status == "aborted" else "The turn failed"
-        for call in list(progress.waiting.values()):
-            when = "while this call ran" if call.id in progress.running else "before this call ran"
-            self.answer(ToolResult(call.id, call.name, f"{why} {when}.", True))
+        status = "aborted" if self.is_aborted() else status
+        if progress.waiting or progress.running:
+            self.cut_calls("The turn was aborted" if job.aborted else "The turn failed")
         self.commit(records.Settled(status))
         self.summary = Turn(job.id, status, tuple(progress.added))
         job.emit(TurnEnded(job.path, job.call_id, job.id, status, job.usage))
         return self.summary
-
-
-def nearest_turn(job: Job | None) -> ActiveTurn | None:
-    """The turn that `job` is, or works for. Plain actors in between are passed over."""
-    while job is not None and not isinstance(job.work, ActiveTurn):
-        job = job.parent
-    return job.work if job else None

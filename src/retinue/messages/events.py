@@ -2,6 +2,7 @@
 
 import msgspec
 
+from retinue.messages.approvals import ApprovalRequest
 from retinue.messages.failures import ModelFailure
 from retinue.messages.parts import Message, ToolCall, ToolResult
 from retinue.messages.turn import TurnStatus
@@ -76,6 +77,31 @@ class ToolFinished(Event, frozen=True, tag="tool_finished"):
     """A tool call got its result."""
 
     result: ToolResult
+
+
+class ApprovalRequested(Event, frozen=True, tag="approval_requested"):
+    """A call waits until `Supervisor.decide` is given `request.id`."""
+
+    request: ApprovalRequest
+
+
+class HandedOff(Event, frozen=True, tag="handed_off"):
+    """The agent named `to` speaks from the next step on."""
+
+    to: str
+
+
+class Compacted(Event, frozen=True, tag="compacted"):
+    """A history of `before` messages was replaced by one of `after`."""
+
+    before: int
+    after: int
+
+
+class CompactionFailed(Event, frozen=True, tag="compaction_failed"):
+    """The history is unchanged. `error` has the form of `RetinueError.to_dict()`."""
+
+    error: dict[str, object]
 
 
 class ActorStarted(Event, frozen=True, tag="actor_started"):

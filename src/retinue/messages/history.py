@@ -106,6 +106,12 @@ class Snapshot(Sequence[Message]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and tuple(self) == tuple(other)
 
+    def __add__(self, other: Iterable[Message]) -> tuple[Message, ...]:
+        return (*self, *other)
+
+    def __radd__(self, other: Iterable[Message]) -> tuple[Message, ...]:
+        return (*other, *self)
+
     def __repr__(self) -> str:
         return repr(tuple(self))
 

@@ -2,6 +2,7 @@
 
 from retinue.checks import invalid
 from retinue.messages.failures import ModelFailure
+from retinue.messages.usage import Usage
 from retinue.models.model import Model, ModelRequest, Reply
 from retinue.models.names import NamedModels
 from retinue.models.stream import ModelStream
@@ -21,11 +22,13 @@ class Fallback(Model):
         self.name = self._first.name
         self.native_search = all(model.native_search for model in (self._first, *self._rest))
 
+    def _cost(self, usage: Usage) -> float | None:
+        return self._first._cost(usage)
+
     async def respond(self, request: ModelRequest, stream: ModelStream) -> Reply:
         reply = await self._first.respond(request, stream)
         for model in self._rest:
-            if not isinstance(reply, ModelFailure):
+            if not (isinstance(reply, ModelFailure) and stream._switch(model, reply)):
                 break
-            stream._switch(model, reply)
             reply = await model.respond(request, stream)
         return reply

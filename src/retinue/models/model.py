@@ -11,7 +11,9 @@ import msgspec
 from retinue.messages.failures import ModelFailure, RefusalFailure
 from retinue.messages.parts import Message, Part
 from retinue.messages.specs import ProviderTool, ToolSpec
+from retinue.messages.usage import Usage
 from retinue.models.options import DEFAULT_OPTIONS, ModelOptions
+from retinue.models.prices import Price, cost_at
 
 if TYPE_CHECKING:
     from retinue.models.stream import ModelStream
@@ -50,6 +52,9 @@ class Model(ABC):
     name: str = "custom"
     """The key of this model in `Usage.by_model`."""
 
+    price: Price | None = None
+    """What `Usage.usd` and `usd` budgets are worked out from."""
+
     native_search: bool = False
     """Whether the provider can search the web itself."""
 
@@ -59,6 +64,10 @@ class Model(ABC):
 
         Return what the provider can be expected to get wrong. An exception crashes the agent.
         """
+
+    def _cost(self, usage: Usage) -> float | None:
+        """The dollars for one request's usage, if they are known."""
+        return None if self.price is None else cost_at(self.price, usage)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"

@@ -1,5 +1,6 @@
 """Where a model reports while it answers."""
 
+from collections.abc import Callable
 from itertools import groupby
 from typing import TypeVar, final
 
@@ -19,17 +20,12 @@ class ModelStream:
     """Turns one request's progress into events and usage, which survive a failure or an abort."""
 
     __slots__ = (
-        "_context_tokens",
-        "_job",
-        "_latest",
-        "_model",
-        "_muted",
-        "_requests",
-        "_shown",
+        "_admit", "_context_tokens", "_job", "_latest", "_model", "_muted", "_requests", "_shown",
         "_total",
-    )
+    )  # fmt: skip
 
-    def __init__(self, job: Job, model: Model) -> None:
+    def __init__(self, job: Job, model: Model, admit: Callable[[Model], bool] | None) -> None:
+        self._admit = admit
         self._job = job
         self._model = model
         self._shown: list[TextDelta | ThinkingDelta] = []
@@ -72,17 +68,21 @@ class ModelStream:
         self._bank()
         self._job.emit(RequestRetried(self._job.path, self._job.call_id, failure, delay))
 
-    def _switch(self, model: Model, failure: ModelFailure) -> None:
-        """A request to another model follows. Its text cannot continue any that was shown."""
+    def _switch(self, model: Model, failure: ModelFailure) -> bool:
+        """Ask for a request to another model, whose text cannot continue any that was shown."""
+        if self._admit is not None and not self._admit(model):
+            return False
         self._retrying(failure, 0.0)
         self._model, self._requests, self._muted = model, 1, bool(self._shown)
+        return True
 
     def _bank(self) -> Usage:
         """Add the current attempt to the request's total, and return that."""
         last = self._latest
         counts = (
             last.input_tokens, last.output_tokens, self._requests, last.cache_read_tokens,
-            last.cache_write_tokens, last.reasoning_tokens, last.usd,
+            last.cache_write_tokens, last.reasoning_tokens,
+            self._model._cost(last) if last.usd is None else last.usd,
         )  # fmt: skip
         usage = Usage(*counts, {self._model.name: Usage(*counts, NO_USAGE.by_model)})
         self._total = usage if self._total is NO_USAGE else self._total + usage

@@ -7,6 +7,8 @@ from typing import Any, TypeVar, Unpack, overload
 from retinue.actors.caller import current_caller
 from retinue.actors.handle import Handle
 from retinue.agents.agent import Agent
+from retinue.agents.compaction import Compactor
+from retinue.agents.hooks import Hooks
 from retinue.agents.limits import Limits
 from retinue.agents.persona import SystemPrompt
 from retinue.agents.results import Result
@@ -26,6 +28,8 @@ class _Options(SendOptions, total=False):
     registry: ToolRegistry | None
     deps: Any
     limits: Limits
+    hooks: Hooks
+    compactor: Compactor | None
     history: Iterable[Message]
 
 

@@ -4,7 +4,12 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import (
+    cancel_shielded_checkpoint,
+    checkpoint,
+    checkpoint_if_cancelled,
+    enable_ki_protection,
+)
 
 from retinue.actors.actor import Actor
 from retinue.actors.branch import Branch
@@ -12,8 +17,11 @@ from retinue.actors.cell import DEFAULT_CAPACITY
 from retinue.actors.node import TreeNode
 from retinue.actors.restart import Restart, Strategy
 from retinue.actors.root import Root
+from retinue.agents.approvals import Approvals
+from retinue.agents.budgets import Budget, checked_budget, meters_for
 from retinue.agents.overrides import Overrides
 from retinue.checks import check_type, invalid
+from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.events import Event
 
 A = TypeVar("A", bound=Actor[Any, Any])
@@ -36,10 +44,18 @@ class Group:
         return actor
 
     def group(
-        self, name: str, *, strategy: Strategy = "one_for_one", restart: Restart | None = None
+        self,
+        name: str,
+        *,
+        strategy: Strategy = "one_for_one",
+        restart: Restart | None = None,
+        budget: Budget | None = None,
     ) -> "Group":
         """Add a child supervisor. Its children follow `restart`, by default the same as here."""
-        return Group(self._branch.group(name, strategy, restart))
+        meters = meters_for(checked_budget(budget))
+        branch = self._branch.group(name, strategy, restart)
+        branch.tallies += meters
+        return Group(branch)
 
     async def remove(self, actor: "Actor[Any, Any] | Group") -> None:
         """Abort the handles of an actor or group, stop it and forget it."""
@@ -65,6 +81,7 @@ class Supervisor(Group):
 
     Leaving normally waits until every mailbox is idle, or for `drain_timeout` seconds. Leaving by
     an exception or a cancel aborts every handle. `on_event` sees each event in the tree.
+    `budget` bounds all the work beneath, for the supervisor's lifetime.
     """
 
     def __init__(
@@ -74,9 +91,23 @@ class Supervisor(Group):
         restart: Restart = _DEFAULT_RESTART,
         on_event: Callable[[Event], object] | None = None,
         drain_timeout: float | None = None,
+        budget: Budget | None = None,
     ) -> None:
         self._root = Root(strategy, restart, on_event, drain_timeout)
+        self._root.top.tallies = meters_for(checked_budget(budget))
         super().__init__(self._root.top)
+
+    async def approvals(self) -> list[ApprovalRequest]:
+        """The deferred requests that wait for a decision, oldest first."""
+        await checkpoint()
+        return self._root.service(Approvals).requests()
+
+    async def decide(self, id: str, decision: Decision) -> bool:
+        """Answer a request with `True`, `False` or `Deny(reason)`. `False` if it is not waiting."""
+        if not isinstance(decision, bool | Deny):
+            raise invalid(f"A decision is True, False or Deny(reason), not {decision!r}.")
+        await checkpoint()
+        return self._root.service(Approvals).decide(id, decision)
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
@@ -93,4 +124,6 @@ class Supervisor(Group):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if error is None:
+            self._root.nursery.start_soon(self._root.service(Approvals).abort_stalled, self._root)
         await self._running.__aexit__(kind, error, traceback)

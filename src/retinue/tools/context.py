@@ -1,6 +1,6 @@
 """What tools, hooks and system prompts can know and do."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import trio
@@ -33,7 +33,7 @@ class TurnContext:
 
     __slots__ = ("_job", "context", "deps")
 
-    def __init__(self, job: Job, deps: Any, context: Mapping[str, Any]) -> None:
+    def __init__(self, job: Job, deps: Any, context: dict[str, Any]) -> None:
         self._job = job
         self.deps = deps
         self.context = context

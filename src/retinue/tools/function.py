@@ -9,10 +9,11 @@ from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack
 import trio
 
 from retinue.checks import check_amount, check_type, invalid
+from retinue.tools.approval import Approval, checked_approval
 from retinue.tools.context import ToolContext
 from retinue.tools.signature import layers, signature_of
 from retinue.tools.threads import run_in_thread
-from retinue.tools.tool import CallFailed, Tool, misfit
+from retinue.tools.tool import CallFailed, Tool
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,6 +23,7 @@ class ToolOptions(TypedDict, total=False):
     name: str | None
     description: str | None
     timeout: float | None
+    approval: Approval
     idempotent: bool
 
 
@@ -37,6 +39,7 @@ class FunctionTool(Tool, Generic[P, R]):
         name: str | None = None,
         description: str | None = None,
         timeout: float | None = None,
+        approval: Approval = False,
         idempotent: bool = False,
     ) -> None:
         if not callable(function) or isinstance(function, type):
@@ -55,17 +58,20 @@ class FunctionTool(Tool, Generic[P, R]):
         super().__init__(name, description or signature.description, signature.parameters)
         self._function: Callable[..., Any] = function
         self._timeout = timeout
+        self._approval = checked_approval(approval)
         self.idempotent = idempotent
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)  # type: ignore[no-any-return]
 
+    def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._signature.defaults | self._signature.bind(super()._checked(arguments))
+
     @trio.lowlevel.disable_ki_protection  # so that Ctrl-C can stop a tool that never yields
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
-        try:
-            keywords = self._signature.bind(arguments, context)
-        except ValueError as error:
-            raise misfit(error) from None
+        keywords = self._signature.bind(arguments)
+        for name in self._signature.context_names:
+            keywords[name] = context
         if not self._is_async:
             call = functools.partial(self._function, **keywords)
             value = await run_in_thread(call, self._timeout or math.inf)
@@ -137,7 +143,8 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Give a function options as a tool. It stays callable.
 
     `name` and `description` replace the function's own. After `timeout` seconds the model gets an
-    error result. `idempotent` says that running a call twice does no harm.
+    error result. `approval` is `True`, or a function of the arguments that says which calls need
+    it. `idempotent` says that running a call twice does no harm.
     """
     if function is None:
         return functools.partial(tool, **options)

@@ -18,23 +18,24 @@ from retinue.tools.adapters import adapt
 from retinue.tools.context import ToolContext, TurnContext
 from retinue.tools.docstrings import read_docstring
 from retinue.tools.schema import Schema, convert, schema_of
+from retinue.tools.tool import misfit
 
 
 @attrs.frozen
 class Signature:
     description: str
     parameters: Schema
+    defaults: dict[str, Any]
+    context_names: tuple[str, ...]
     _arguments: type[msgspec.Struct]
-    _context_names: tuple[str, ...]
 
-    def bind(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
-        """The function's keywords for a model's arguments. Raises `ValueError` if they misfit."""
-        # Only those given, so that the function's own defaults fill the rest.
-        checked = convert(arguments, self._arguments)
-        keywords = {name: getattr(checked, name) for name in arguments}
-        for name in self._context_names:
-            keywords[name] = context
-        return keywords
+    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The function's keywords for a model's arguments. Its own defaults fill the rest."""
+        try:
+            checked = convert(arguments, self._arguments)
+        except ValueError as error:
+            raise misfit(error) from None
+        return {name: getattr(checked, name) for name in arguments}
 
 
 # Reading a signature takes as long as ten turns, and programs build many agents alike.
@@ -81,7 +82,8 @@ def _read(function: Callable[..., Any], name: str) -> Signature:
     for parameter in shown:
         _annotate(schema["properties"][parameter.name], parameter, notes.get(parameter.name))
     context_names = tuple(each.name for each in every if _takes_context(each.annotation))
-    return Signature(description, schema, arguments, context_names)
+    defaults = {each.name: each.default for each in shown if each.default is not each.empty}
+    return Signature(description, schema, defaults, context_names, arguments)
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

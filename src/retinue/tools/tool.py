@@ -1,5 +1,6 @@
 """What every kind of tool has in common."""
 
+import copy
 import re
 from typing import Any
 
@@ -7,6 +8,7 @@ from retinue.actors.root import Root
 from retinue.checks import check_type, invalid
 from retinue.messages.specs import ProviderTool, ToolSpec
 from retinue.messages.text import clean
+from retinue.tools.approval import Approval, asks_approval
 from retinue.tools.context import ToolContext
 from retinue.tools.schema import Schema
 
@@ -22,6 +24,8 @@ class Tool:
     """Something that a model can call. `@tool` and builders such as `subagent` make one."""
 
     idempotent = False
+    _approval: Approval = False
+    _is_batch = False
 
     def __init__(self, name: str, description: str, parameters: Schema) -> None:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
@@ -53,6 +57,14 @@ class Tool:
 
     def _prepare(self, root: Root) -> None:
         """Raise now, from `spawn`, if this tool could never work under `root`."""
+
+    async def _needs_approval(self, arguments: dict[str, Any]) -> bool:
+        """Raises for arguments that could not run anyway, so that nobody is asked about them."""
+        return await asks_approval(self._approval, self._checked(arguments))
+
+    def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A copy of the arguments, as the tool would get them."""
+        return copy.deepcopy(arguments)
 
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         """Do one call."""

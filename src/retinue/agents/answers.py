@@ -1,0 +1,70 @@
+"""From the model's last words to the turn's outcome."""
+
+from typing import Any
+
+import msgspec
+
+from retinue.agents import records
+from retinue.agents.hooks import call_back, expect
+from retinue.agents.sends import user_message
+from retinue.agents.turn import ActiveTurn
+from retinue.errors import text_of
+from retinue.messages.approvals import Deny
+from retinue.messages.failures import ParseFailure
+from retinue.messages.turn import StopReason
+
+_AGAIN = "That answer cannot be used: {}\nReply again{}."
+
+
+class Answer(msgspec.Struct, frozen=True):
+    response: Any
+    stopped: StopReason | None = None
+
+
+async def conclude(turn: ActiveTurn, stop: StopReason | None) -> Answer | ParseFailure | None:
+    """Read the model's answer, or ask it for a better one unless there is a reason to `stop`."""
+    progress, text = turn.progress, _last_text(turn)
+    response = await _read(turn, text)
+    if not isinstance(response, Deny):
+        unfinished = stop == "max-output" or progress.steers
+        return Answer(response.response, stop if unfinished else None)
+    if stop or progress.repairs >= turn.agent._limits.output_retries:
+        return _unusable(text, response.reason, stop)
+    form = ", with only JSON that fits the schema" if turn.send.output else ""
+    turn.commit(records.Rejected(user_message(_AGAIN.format(response.reason, form))))
+    return None
+
+
+async def stopped(turn: ActiveTurn, stop: StopReason) -> Answer | ParseFailure:
+    """The outcome of a turn that ends before the model has answered."""
+    text = _last_text(turn)
+    if turn.send.output is not None:
+        return _unusable(text, f"The turn stopped: {stop}.", stop)
+    response = await _read(turn, text) if text else None
+    return (
+        _unusable(text, response.reason, stop) if isinstance(response, Deny) else Answer(text, stop)
+    )
+
+
+def _last_text(turn: ActiveTurn) -> str:
+    step = turn.progress.step
+    return step.message.text if step else ""
+
+
+async def _read(turn: ActiveTurn, text: str) -> Answer | Deny:
+    output, check = turn.send.output, turn.agent._hooks.check_output
+    try:
+        response = text if output is None else output.parse(text)
+    except ValueError as error:
+        return Deny(text_of(error))
+    denial: Any = await call_back(check, turn.context, response) if check else None
+    if expect("check_output", denial, Deny) is not None:
+        return Deny(text_of(denial.reason))
+    return Answer(response)
+
+
+def _unusable(text: str, cause: str, stop: StopReason | None) -> ParseFailure:
+    # A cause can quote the model, and the message reaches parents and logs (G4).
+    if stop:
+        return ParseFailure(f"The turn stopped ({stop}) with no valid output.", cause, text)
+    return ParseFailure("The model's answer is not a valid output; `cause` says why.", cause, text)

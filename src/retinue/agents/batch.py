@@ -1,0 +1,86 @@
+"""Many calls of one tool, as a single call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from retinue.actors.root import Root
+from retinue.agents.calls import run_call
+from retinue.agents.fanout import each
+from retinue.agents.fatal import FatalCall
+from retinue.agents.reports import report_items
+from retinue.agents.turn import ActiveTurn
+from retinue.checks import check_count, invalid
+from retinue.messages.parts import ToolCall
+from retinue.tools.context import ToolContext
+from retinue.tools.function import from_function
+from retinue.tools.registry import Toolset
+from retinue.tools.schema import Schema
+from retinue.tools.tool import CallFailed, Tool, as_tool_name
+
+
+def parallelize(
+    tool: Tool | Callable[..., Any], *, max_items: int = 50, max_concurrency: int = 8
+) -> Tool:
+    """A tool `<name>_batch(items)`, where each item holds the arguments of one call of `tool`.
+
+    The results come in order, with ordinary errors reported per item. Each item is approved,
+    hooked and counted as a call of its own.
+    """
+    check_count("max_items", max_items)
+    check_count("max_concurrency", max_concurrency)
+    inner = from_function(tool)
+    if inner._is_batch:
+        raise invalid(f"{inner.name} already takes many items. Give it a larger max_items.")
+    return _Batch(inner, max_items, max_concurrency)
+
+
+class _Batch(Tool):
+    _is_batch = True
+
+    def __init__(self, tool: Tool, max_items: int, width: int) -> None:
+        description = f"Call {tool.name} for each item, several at once. {tool.description}"
+        name = f"{as_tool_name(tool.name)[:58]}_batch"
+        super().__init__(name, description.strip(), _schema(tool.parameters, max_items))
+        self._tool = tool
+        self._max_items = max_items
+        self._width = width
+
+    def _prepare(self, root: Root) -> None:
+        self._tool._prepare(root)
+
+    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+        turn: ActiveTurn = context._job.work
+        calls = self._calls(arguments, context.call_id)
+        toolset = Toolset({self._tool.name: self._tool}, ())
+        width = min(self._width, turn.agent._limits.max_parallel_tools)
+        left = [call for call in calls if call.id not in turn.progress.results]
+        try:
+            await each(left, partial(run_call, turn, toolset), width)
+        except FatalCall as fatal:
+            raise fatal.error from fatal.error.__cause__
+        return report_items([turn.progress.results[call.id] for call in calls])
+
+    def _calls(self, arguments: dict[str, Any], call_id: str) -> list[ToolCall]:
+        items = arguments.get("items")
+        if not isinstance(items, list) or len(arguments) > 1:
+            raise CallFailed("Invalid arguments: give only `items`, a list.")
+        if len(items) > self._max_items:
+            raise CallFailed(f"Too many items: give at most {self._max_items}, not {len(items)}.")
+        return [self._call(item, f"{call_id}.{n}") for n, item in enumerate(items, 1)]
+
+    def _call(self, item: object, call_id: str) -> ToolCall:
+        required = self._tool.parameters.get("required", ())
+        if isinstance(item, dict):
+            return ToolCall(call_id, self._tool.name, item)
+        if len(required) == 1:  # models often give a lone argument bare
+            return ToolCall(call_id, self._tool.name, {required[0]: item})
+        return ToolCall(call_id, self._tool.name, {}, malformed="the item is not a JSON object")
+
+
+def _schema(item: Schema, max_items: int) -> Schema:
+    item = dict(item)
+    hoisted = {"$defs": item.pop("$defs")} if "$defs" in item else {}
+    items = {"type": "array", "items": item, "maxItems": max_items}
+    fixed = {"type": "object", "required": ["items"], "additionalProperties": False}
+    return {**fixed, "properties": {"items": items}, **hoisted}

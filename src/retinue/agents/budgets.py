@@ -1,0 +1,87 @@
+"""Bounds on work and on all that it causes."""
+
+import math
+
+import attrs
+
+from retinue.checks import check_amount, check_count, check_type, invalid
+from retinue.messages.usage import NO_USAGE, Usage
+from retinue.models.model import Model
+
+
+@attrs.frozen
+class Budget:
+    """`requests` and `tool_calls` are exact. Requests in flight can overshoot the other two."""
+
+    requests: int | None = None
+    tokens: int | None = None
+    tool_calls: int | None = None
+    usd: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for name in ("requests", "tokens", "tool_calls"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), 0)
+        if self.usd is not None:
+            check_amount("usd", self.usd)
+
+
+class Meter:
+    """What is left of one budget. All the work beneath it draws on this one object."""
+
+    __slots__ = ("requests", "tokens", "tool_calls", "usd")
+
+    def __init__(self, budget: Budget) -> None:
+        left = [math.inf if limit is None else limit for limit in attrs.astuple(budget)]
+        self.requests, self.tokens, self.tool_calls, self.usd = left
+
+    def add(self, usage: Usage) -> None:
+        self.requests -= usage.requests
+        self.tokens -= usage.total_tokens
+        self.usd -= usage.usd or 0.0
+
+    @property
+    def spent(self) -> bool:
+        """Whether it allows no further request. The margin is for the rounding of dollars."""
+        return min(self.requests, self.tokens, self.usd) < 1e-12
+
+
+Meters = tuple[Meter, ...]
+
+
+def checked_budget(budget: Budget | None) -> Budget | None:
+    if budget is not None:
+        check_type("budget", budget, Budget)
+    return budget
+
+
+def meters_for(budget: Budget | None) -> Meters:
+    return () if budget is None else (Meter(budget),)
+
+
+def reserve_request(meters: Meters, model: Model) -> bool:
+    """Take a request from every meter or from none. Nothing can come between, so it is exact."""
+    if any(meter.usd < math.inf for meter in meters) and model._cost(NO_USAGE) is None:
+        raise invalid(
+            f"A usd budget needs the price of {model.name!r}. Give the model price=Price(...), "
+            "or install retinue[prices] if it is a well-known one."
+        )
+    if any(meter.spent for meter in meters):
+        return False
+    for meter in meters:
+        meter.requests -= 1
+    return True
+
+
+def release_requests(meters: Meters, count: int) -> None:
+    """Give reservations back, just before the requests' usage is added."""
+    for meter in meters:
+        meter.requests += count
+
+
+def take_tool_call(meters: Meters) -> bool:
+    if any(meter.tool_calls < 1 for meter in meters):
+        return False
+    for meter in meters:
+        meter.tool_calls -= 1
+    return True

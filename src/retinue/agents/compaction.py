@@ -1,0 +1,98 @@
+"""When a history is compacted, and the check of what replaces it."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from retinue.agents import records
+from retinue.agents.hooks import call_back
+from retinue.agents.turn import ActiveTurn
+from retinue.agents.work import Work
+from retinue.errors import RetinueError, describe
+from retinue.messages.events import Compacted, CompactionFailed
+from retinue.messages.failures import Failure, ModelFailure
+from retinue.messages.history import checked, digest
+from retinue.messages.parts import Message
+from retinue.messages.sizes import estimate_tokens
+
+Compactor: TypeAlias = Callable[[tuple[Message, ...]], Awaitable[Iterable[Message]]]
+
+_OVERFLOW = re.compile(
+    r"context[_ ](length|size|window)|prompt is too long|input token count.{0,40} exceeds"
+    r"|maximum prompt length|too large for model|request_too_large|input is too long",
+    re.IGNORECASE,
+)
+
+
+def is_overflow(failure: Failure) -> bool:
+    """Whether a provider said that the history does not fit. Each has its own words for that."""
+    if not isinstance(failure, ModelFailure) or failure.status == 429:
+        return False
+    return bool(_OVERFLOW.search(f"{failure.type} {failure.message} {failure.raw}"))
+
+
+class _Size:
+    """A history's estimated tokens, kept up as it grows."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.tried_at: int | None = None
+
+    def add(self, message: Message) -> None:
+        self.tokens += estimate_tokens(message)
+
+
+def _size(work: Work) -> _Size:
+    return digest(work.conversation.snapshot(), _Size, _Size)
+
+
+def is_due(turn: ActiveTurn, compactor: Compactor) -> bool:
+    threshold = getattr(compactor, "threshold_tokens", turn.agent._limits.max_context_tokens)
+    size = _size(turn)
+    if threshold is None or max(size.tokens, turn.conversation.context_tokens) < threshold:
+        return False
+    # If the last attempt did not help, another at every step would only cost requests.
+    return size.tried_at is None or size.tokens > size.tried_at + threshold // 10
+
+
+async def recovers(turn: ActiveTurn, compactor: Compactor, failure: Failure) -> bool:
+    """After an overflow, compact once for this step, and say whether to try it again."""
+    if not is_overflow(failure) or turn.overflowed_at == turn.progress.steps:
+        return False
+    turn.overflowed_at = turn.progress.steps
+    return await compact_in_turn(turn, compactor)
+
+
+async def compact_in_turn(turn: ActiveTurn, compactor: Compactor) -> bool:
+    try:
+        compacted = await compact(turn, compactor)
+    except Exception as error:
+        turn.job.emit(CompactionFailed(turn.job.path, turn.job.call_id, describe(error)))
+        compacted = False
+    size = _size(turn)
+    size.tried_at = size.tokens
+    return compacted
+
+
+async def compact(work: Work, compactor: Compactor) -> bool:
+    """Replace the history with what the compactor makes of it, if that is valid and different."""
+    before = work.agent.messages
+    after = _valid(await call_back(compactor, checked(before)), work)
+    if after == before:
+        return False
+    work.commit(records.Summarised(after))
+    work.job.emit(Compacted(work.job.path, work.job.call_id, len(before), len(after)))
+    return True
+
+
+def _valid(messages: Sequence[Message], work: Work) -> tuple[Message, ...]:
+    try:
+        history = checked(messages)
+        if not history and isinstance(work, ActiveTurn):
+            raise ValueError("it is empty, so the turn could not go on")
+    except ValueError as error:
+        raise RetinueError(
+            f"The compactor's history is not valid, so nothing was changed: {error}.",
+            code="COMPACTION_INVALID_MESSAGES",
+        ) from None
+    return history

@@ -1,0 +1,30 @@
+"""Doing several things at once, a limited number at a time."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import trio
+
+T = TypeVar("T")
+
+
+async def each(items: Sequence[T], do: Callable[[T], Awaitable[object]], width: int) -> None:
+    """Do `width` items at a time. The first error cancels the rest, and is raised as itself."""
+    remaining = iter(items)
+    errors: list[Exception] = []
+
+    async def work() -> None:
+        try:
+            for item in remaining:
+                await do(item)
+        except Exception as error:
+            errors.append(error)
+            nursery.cancel_scope.cancel()
+
+    try:
+        async with trio.open_nursery() as nursery:
+            for _ in range(min(width, len(items))):
+                nursery.start_soon(work)
+    finally:
+        if errors:  # even beside a cancel, which may be a mere interruption
+            raise errors[0]

@@ -1,0 +1,53 @@
+"""What a call must pass before it runs: `before_tool`, approval and the budgets."""
+
+from trio.lowlevel import checkpoint_if_cancelled
+
+from retinue.agents.approvals import ask_approval
+from retinue.agents.budgets import take_tool_call
+from retinue.agents.hooks import call_back, expect
+from retinue.agents.reports import restate
+from retinue.agents.turn import ActiveTurn
+from retinue.errors import text_of
+from retinue.messages.approvals import Deny
+from retinue.messages.parts import ToolCall
+from retinue.messages.text import shorten
+from retinue.tools.registry import Toolset
+from retinue.tools.tool import CallFailed, Tool
+
+
+async def vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[Tool, ToolCall]:
+    """The tool and the call to run. Raises if there is none."""
+    tool = _find(toolset, call)
+    if tool._is_batch:
+        return tool, call  # its items come here one by one
+    if hook := turn.agent._hooks.before_tool:
+        verdict = await call_back(hook, turn.context, restate(call))
+        if isinstance(verdict, Deny):
+            raise _denied(verdict)
+        if expect("before_tool", verdict, ToolCall, Deny):
+            call = restate(verdict, id=call.id)
+            tool = _find(toolset, call)
+        await checkpoint_if_cancelled()
+    if tool._approval and await tool._needs_approval(call.arguments):
+        if (decision := await ask_approval(turn, call)) is not True:
+            raise _denied(decision)
+        await checkpoint_if_cancelled()
+    if turn.meters and not take_tool_call(turn.meters):
+        turn.stopping = "budget"
+        raise CallFailed("The call was not run, because the budget for tool calls is spent.")
+    return tool, call
+
+
+def _find(toolset: Toolset, call: ToolCall) -> Tool:
+    tool = toolset.tools.get(call.name)
+    if tool is None:
+        known = ", ".join(toolset.tools) or "none"
+        raise CallFailed(f"Unknown tool {shorten(call.name, 100)!r}. The tools are: {known}.")
+    if call.malformed is not None:
+        raise CallFailed(f"Invalid arguments, so the call was not run: {call.malformed}")
+    return tool
+
+
+def _denied(denial: Deny) -> CallFailed:
+    reason = text_of(denial.reason)
+    return CallFailed(f"The call was denied: {reason}" if reason else "The call was denied.")

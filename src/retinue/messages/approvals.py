@@ -1,0 +1,27 @@
+"""Questions about whether a tool call may run, and their answers."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+
+
+class ApprovalRequest(msgspec.Struct, frozen=True):
+    """The agent at `path` wants to call `tool` with exactly these `arguments`."""
+
+    id: str
+    path: tuple[str, ...]
+    tool: str
+    arguments: dict[str, Any]
+    context: dict[str, Any]
+
+
+class Deny(msgspec.Struct, frozen=True):
+    """A no, with a `reason` that the model is told."""
+
+    reason: str = ""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+Decision: TypeAlias = bool | Deny
