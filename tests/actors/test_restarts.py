@@ -182,7 +182,7 @@ async def test_a_new_life_sees_the_context_variables_of_the_spawn(autojump_clock
         assert await actor.ask(read) == "spawn"
 
 
-async def test_an_actor_that_cannot_start_reaches_its_limit_however_long_the_backoff(
+async def test_failed_starts_reach_the_limit_however_long_the_backoff(
     autojump_clock,
 ):
     async def fail():

@@ -104,6 +104,12 @@ class CompactionFailed(Event, frozen=True, tag="compaction_failed"):
     error: dict[str, object]
 
 
+class ResultMessage(Event, frozen=True, tag="result_message"):
+    """Claude Code ended a run. `data` is its `result` frame, as sent."""
+
+    data: dict[str, object]
+
+
 class ActorStarted(Event, frozen=True, tag="actor_started"):
     """An actor entered its lifespan, after `restarts` restarts."""
 
