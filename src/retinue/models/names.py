@@ -4,8 +4,12 @@ import os
 from collections.abc import Callable
 
 from retinue.checks import invalid
-from retinue.models.chat.model import OLLAMA_PORT, OPENROUTER, ChatCompletions
+from retinue.models.anthropic.model import Anthropic
+from retinue.models.chat.model import ChatCompletions
+from retinue.models.gemini.model import Gemini
 from retinue.models.model import Model
+from retinue.models.openai.model import OLLAMA_PORT, OPENROUTER
+from retinue.models.responses.model import OpenAI
 
 
 def _ollama(model: str) -> Model:
@@ -25,8 +29,11 @@ def _openrouter(model: str) -> Model:
 
 
 _BUILDERS: dict[str, Callable[[str], Model]] = {
+    "anthropic": Anthropic,
     "chat": ChatCompletions,
+    "gemini": Gemini,
     "ollama": _ollama,
+    "openai": OpenAI,
     "openrouter": _openrouter,
 }
 

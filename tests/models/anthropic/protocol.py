@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from retinue.models.anthropic.model import Anthropic
-from tests.models.chat.sdk import check
+from retinue.models import Anthropic
+from tests.support.sdk import check
 from tests.support.server import sse
 
 RECORDINGS = "anthropic"

@@ -6,7 +6,7 @@ import pytest
 
 from retinue.models import ChatCompletions
 from tests.models import chatting
-from tests.models.chat.sdk import check
+from tests.support.sdk import check
 
 RECORDINGS = "chat-completions"
 MODEL = ChatCompletions

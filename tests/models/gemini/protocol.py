@@ -6,7 +6,7 @@ from base64 import urlsafe_b64decode
 
 import pytest
 
-from retinue.models.gemini.model import Gemini
+from retinue.models import Gemini
 from tests.support.server import sse
 
 RECORDINGS = "gemini"

@@ -5,8 +5,8 @@ from unittest.mock import ANY
 
 import pytest
 
-from retinue.models.responses.model import OpenAI
-from tests.models.chat.sdk import check
+from retinue.models import OpenAI
+from tests.support.sdk import check
 from tests.support.server import sse
 
 RECORDINGS = "openai-responses"

@@ -5,9 +5,9 @@ from retinue.models.anthropic.content import Block
 from retinue.models.anthropic.draft import Draft
 from retinue.models.anthropic.errors import SCHEMA_BROKEN
 from retinue.models.anthropic.events import EVENTS, Ending, Event, StopDetails, Tokens
-from retinue.models.chat.errors import read_failure
 from retinue.models.model import Finish, ModelResponse, Reply
 from retinue.models.stream import ModelStream
+from retinue.models.wire.errors import read_failure
 from retinue.models.wire.reading import decode_event, json_or_text
 
 _READ = ("message_start", "content_block_start", "content_block_delta", "message_delta")

@@ -26,7 +26,7 @@ class Draft:
         self._pieces: list[str] = []
         self._signature = start.signature or ""
         self._citations = start.citations or []
-        self.add(Delta(text=start.text or "", thinking=start.thinking or ""))
+        self.add(Delta(text=start.text, thinking=start.thinking))
 
     def add(self, delta: Delta) -> None:
         if delta.text and self._start.type == "text":

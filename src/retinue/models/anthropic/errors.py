@@ -3,7 +3,7 @@
 import re
 
 from retinue.messages.failures import ModelFailure
-from retinue.models.wire.codec import is_transient
+from retinue.models.wire.errors import is_transient
 
 SCHEMA_BROKEN = "schema_enforcement_failed"
 

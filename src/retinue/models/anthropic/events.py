@@ -61,10 +61,10 @@ class Delta(Ending):
     """More of a block, or the ending of the message."""
 
     type: str = ""
-    text: str = ""
-    thinking: str = ""
-    signature: str = ""
-    partial_json: str = ""
+    text: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    partial_json: str | None = None
     citation: dict[str, Any] | None = None
 
 

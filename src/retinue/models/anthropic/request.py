@@ -4,16 +4,16 @@ from typing import Any
 
 from retinue.messages.history import digest
 from retinue.messages.specs import WEB_SEARCH, ProviderTool, ToolSpec
-from retinue.messages.text import clean, to_json
+from retinue.messages.text import clean
 from retinue.models.anthropic.dialect import Dialect
 from retinue.models.anthropic.schema import accepted_schema
 from retinue.models.anthropic.thinking import settings
 from retinue.models.anthropic.transcript import Transcript
 from retinue.models.model import ModelRequest
+from retinue.models.wire.content import asking_for_json
 
 _SEARCH = {"type": "web_search_20250305"}  # later versions need a model that can run code
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
-_ANSWER_IN_JSON = "Give your final answer as JSON alone, with no other text, that fits this schema:"
 
 
 def encode_request(request: ModelRequest, dialect: Dialect, cache: bool | str) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def _ask_for_output(body: dict[str, Any], schema: dict[str, Any], dialect: Diale
     if accepted:
         body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": accepted}
     if not (accepted and dialect.enforces_schema):
-        _instruct(body, f"{_ANSWER_IN_JSON}\n{to_json(schema)}")
+        _instruct(body, asking_for_json(schema))
 
 
 def _mark_for_cache(body: dict[str, Any], cache: bool | str) -> None:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import msgspec
 
 from retinue.messages.parts import Message, Text, Thinking, ToolCall, ToolResult
-from retinue.messages.text import to_json
 from retinue.models.anthropic.content import (
     Block,
     input_blocks,
@@ -14,11 +13,10 @@ from retinue.models.anthropic.content import (
     text_block,
     thinking_block,
 )
-from retinue.models.wire.calls import WireIds
-from retinue.models.wire.content import EMPTY
+from retinue.models.wire.calls import WireIds, wire_name
+from retinue.models.wire.content import EMPTY, encoded
 
 _ACCEPTABLE_ID = re.compile(r"[a-zA-Z0-9_-]+")
-_NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 _THINKING = ("thinking", "redacted_thinking")
 
 
@@ -101,7 +99,7 @@ class Transcript:
     def _abandon_unfinished(self) -> None:
         """A turn can end while it is paused, and a call without its result is then refused."""
         for content, position in self._unfinished.values():
-            content[position] = _encode(text_block("(A tool call was interrupted.)"))
+            content[position] = encoded(text_block("(A tool call was interrupted.)"))
         self._unfinished.clear()
         self.container = None
 
@@ -112,7 +110,7 @@ class Transcript:
             self._fill_last()
             self._messages.append({"role": role})
             self._blocks, self._texts = [], []
-        self._blocks.append(_encode(block))
+        self._blocks.append(encoded(block))
         if block.get("type") == "text" and "citations" not in block:
             self._texts.append(block["text"])
         self._role, self._last_type = role, block.get("type", "")
@@ -126,11 +124,11 @@ class Transcript:
             # An assistant's blocks must go back as they came.
             joins = is_plain and (self._role == "user" or len(self._texts) == 1)
             self._messages[-1]["content"] = (
-                _encode("\n\n".join(self._texts)) if joins else self._blocks
+                encoded("\n\n".join(self._texts)) if joins else self._blocks
             )
 
     def _call(self, call: ToolCall, own: bool) -> Block:
-        name = _NOT_IN_NAME.sub("_", call.name)[:64] or "_"
+        name = wire_name(call.name)
         self.called[name] = None
         native = call.native if own and call.native else {}
         wire_id = self._ids.assign(call, own=own)
@@ -154,7 +152,3 @@ def _cited(text: str, native: dict[str, Any] | None) -> Block:
     if native and (citations := native.get("citations")):
         return text_block(text) | {"citations": list(map(returned_citation, citations))}
     return text_block(text)
-
-
-def _encode(content: Block | str) -> msgspec.Raw:
-    return msgspec.Raw(to_json(content).encode())

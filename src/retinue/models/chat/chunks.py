@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from retinue.messages.usage import Usage
+from retinue.models.openai.fields import TokenDetails
 
 
 class Function(msgspec.Struct):
@@ -48,12 +49,6 @@ class Choice(msgspec.Struct):
     delta: Delta | None = None
     finish_reason: str | None = None
     error: Any = None
-
-
-class TokenDetails(msgspec.Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
 
 
 class Tokens(msgspec.Struct):

@@ -4,11 +4,11 @@ from retinue.messages.failures import ModelFailure, RefusalFailure
 from retinue.messages.parts import Part, Text
 from retinue.models.chat.calls import Calls
 from retinue.models.chat.chunks import CHUNKS, Block, Chunk, Delta
-from retinue.models.chat.errors import BROKEN_FINISHES, FILTERED, read_failure
 from retinue.models.chat.reasoning import Reasoning
 from retinue.models.model import ModelResponse, Reply
+from retinue.models.openai.errors import BROKEN_FINISHES, FILTER, filtered, read_error
 from retinue.models.stream import ModelStream
-from retinue.models.wire.reading import decode_event, json_or_text
+from retinue.models.wire.reading import decode_chunk, json_or_text
 
 
 class ChatDecoder:
@@ -23,21 +23,16 @@ class ChatDecoder:
         self._reasoning = Reasoning()
         self._calls = Calls()
         self._finish: str | None = None
-        self._failure: ModelFailure | None = None
+        self._failure: ModelFailure | RefusalFailure | None = None
 
     def feed(self, event: str, data: str) -> bool:
         if data.startswith("[DONE]"):
             self._finish = self._finish or "stop"
             return True
-        try:
-            chunk = decode_event(CHUNKS, data)
-        except ValueError:
-            if event == "message":
-                raise
-            chunk = Chunk()  # an event with a name of its own, such as a ping, may hold anything
+        chunk = decode_chunk(CHUNKS, event, data)
         self._read_chunk(chunk)
         if event == "error" or chunk.error or chunk.object == "error":
-            self._failure = read_failure(None, json_or_text(data))
+            self._failure = read_error(None, json_or_text(data))
         return self._failure is not None
 
     def _read_chunk(self, chunk: Chunk) -> None:
@@ -52,7 +47,7 @@ class ChatDecoder:
                 self._finish = choice.finish_reason or self._finish
                 error = error or choice.error
         if error:
-            self._failure = read_failure(None, {"error": error})
+            self._failure = read_error(None, {"error": error})
 
     def _read_delta(self, delta: Delta) -> None:
         self._read_reasoning(delta)
@@ -101,8 +96,8 @@ class ChatDecoder:
         if finish in BROKEN_FINISHES:
             return ModelFailure(f"The provider broke off its answer ({finish}).", finish)
         refusal = "".join(self._refusal) or None
-        if finish == "content_filter":
-            return RefusalFailure(FILTERED, text=refusal, category=finish)
+        if finish == FILTER:
+            return filtered(refusal)
         if refusal:
             return RefusalFailure(text=refusal)
         is_cut = finish in ("length", "model_length")

@@ -5,10 +5,10 @@ from typing import Any
 from retinue.messages.history import digest
 from retinue.messages.specs import WEB_SEARCH, ProviderTool, ToolSpec
 from retinue.messages.text import clean
-from retinue.models.chat.common import TOOL_MODES, effort_of, schema_fields
 from retinue.models.chat.dialect import Dialect
 from retinue.models.chat.transcript import Transcript
 from retinue.models.model import ModelRequest
+from retinue.models.openai.fields import TOOL_MODES, effort_of, schema_fields
 from retinue.models.options import ModelOptions
 
 

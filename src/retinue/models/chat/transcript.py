@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 
 from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
-from retinue.models.chat.common import call_fields, encoded, file_fields
 from retinue.models.chat.dialect import Dialect
 from retinue.models.chat.reasoning import returned
+from retinue.models.openai.fields import call_fields, file_fields
 from retinue.models.wire.calls import WireIds
-from retinue.models.wire.content import EMPTY, as_text, base64_of, data_url
+from retinue.models.wire.content import EMPTY, as_text, base64_of, data_url, encoded
 
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 

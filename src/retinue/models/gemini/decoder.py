@@ -6,7 +6,7 @@ from retinue.models.gemini.chunks import CHUNKS, Candidate, Chunk
 from retinue.models.gemini.errors import read_failure
 from retinue.models.model import Finish, ModelResponse, Reply
 from retinue.models.stream import ModelStream
-from retinue.models.wire.reading import decode_event, json_or_text
+from retinue.models.wire.reading import decode_chunk, json_or_text
 
 _ANSWERS: dict[str, Finish] = {
     "STOP": "done",
@@ -33,12 +33,7 @@ class GeminiDecoder:
     def feed(self, event: str, data: str) -> bool:
         if data.startswith("[DONE]"):  # some gateways add it
             return True
-        try:
-            chunk = decode_event(CHUNKS, data)
-        except ValueError:
-            if event == "message":
-                raise
-            chunk = Chunk()
+        chunk = decode_chunk(CHUNKS, event, data)
         self._read_chunk(chunk)
         if event == "error" or chunk.error:
             self._failure = read_failure(None, json_or_text(data))

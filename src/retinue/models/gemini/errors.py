@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from retinue.messages.failures import ModelFailure
-from retinue.models.chat import errors as generic
-from retinue.models.wire.codec import is_transient
+from retinue.models.wire import errors as generic
+from retinue.models.wire.errors import error_in, is_transient
 
 # Finish reasons for a slip of the model's, which another sample seldom repeats.
 _SLIPS = {"MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL"}
@@ -19,7 +19,7 @@ _DURATION = re.compile(r"(\d+(?:\.\d+)?)s")
 def read_failure(status: int | None, body: Any) -> ModelFailure:
     """Google names an error by its `status`. A gateway in between may answer in any form."""
     failure = generic.read_failure(status, body)
-    error = _error_in(body)
+    error = error_in(body)
     details = _objects(error.get("details"))
     if status == 401 or any(detail.get("reason") == "API_KEY_INVALID" for detail in details):
         return msgspec.structs.replace(failure, type="authentication")
@@ -28,7 +28,7 @@ def read_failure(status: int | None, body: Any) -> ModelFailure:
 
 
 def retry_after(failure: ModelFailure) -> float | None:
-    error = _error_in(failure.raw)
+    error = error_in(failure.raw)
     details = _objects(error.get("details"))
     status = failure.status or error.get("code")  # in mid-stream, the status it would have had
     if isinstance(status, int):
@@ -47,12 +47,6 @@ def _is_exhausted(detail: dict[str, Any]) -> bool:
         "PerDay" in str(violation.get("quotaId")) or violation.get("quotaValue") == "0"
         for violation in _objects(detail.get("violations"))
     )
-
-
-def _error_in(body: Any) -> dict[str, Any]:
-    """The error's fields. The body may be a list of one."""
-    errors = _objects([item.get("error") for item in _objects(body) or _objects([body])])
-    return errors[0] if errors else {}
 
 
 def _objects(value: object) -> list[dict[str, Any]]:

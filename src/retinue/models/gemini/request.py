@@ -4,15 +4,14 @@ from typing import Any
 
 from retinue.messages.history import digest
 from retinue.messages.specs import WEB_SEARCH, ProviderTool, ToolSpec
-from retinue.messages.text import clean, to_json
+from retinue.messages.text import clean
 from retinue.models.gemini.dialect import Dialect
 from retinue.models.gemini.schema import adapt_schema
 from retinue.models.gemini.thinking import thinking_config
 from retinue.models.gemini.transcript import Transcript
 from retinue.models.model import ModelRequest
 from retinue.models.options import ModelOptions
-
-_ASK_FOR_JSON = "Give your final answer as JSON alone, which must fit this JSON Schema:"
+from retinue.models.wire.content import asking_for_json
 
 
 def encode_request(request: ModelRequest, dialect: Dialect) -> dict[str, Any]:
@@ -22,7 +21,7 @@ def encode_request(request: ModelRequest, dialect: Dialect) -> dict[str, Any]:
     system = [clean(request.system)] if request.system else []
     if (schema := request.output_schema) is not None:
         if _refuses_schema(body, transcript, dialect):
-            system.append(f"{_ASK_FOR_JSON}\n{to_json(schema)}")
+            system.append(asking_for_json(schema))
         else:
             settings["responseMimeType"] = "application/json"
             settings["responseJsonSchema"] = adapt_schema(schema)

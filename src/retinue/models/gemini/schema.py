@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from retinue.messages.text import to_json
+from retinue.models.wire.strict import JSON_TYPES
 
 _KEPT = {
     "$id", "$anchor", "$defs", "$ref", "type", "format", "title", "description", "enum", "anyOf",
@@ -15,7 +16,6 @@ _KEPT = {
 }  # fmt: skip
 _DROPPED = {"$schema", "$comment", "discriminator"}
 _RENAMED = {"definitions": "$defs", "oneOf": "anyOf"}
-_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 
 def adapt_schema(schema: dict[str, Any]) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def _respelled(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _settle_enum(node: dict[str, Any]) -> dict[str, Any]:
     """Give an enum its type. Unless it lists strings or numbers, take it out and return it."""
-    names = {_TYPES.get(type(value), "") for value in node["enum"]}
+    names = {JSON_TYPES.get(type(value), "") for value in node["enum"]}
     if names and all(names):
         node.setdefault("type", min(names) if len(names) == 1 else sorted(names))
     return {} if names <= {"string", "integer", "number"} else {"enum": node.pop("enum")}

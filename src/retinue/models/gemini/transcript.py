@@ -3,13 +3,10 @@
 import re
 from typing import Any, Literal, TypeAlias
 
-import msgspec
-
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
-from retinue.messages.text import to_json
 from retinue.models.gemini.dialect import Dialect
-from retinue.models.wire.calls import WireIds
-from retinue.models.wire.content import EMPTY, as_text, base64_of
+from retinue.models.wire.calls import WireIds, wire_name
+from retinue.models.wire.content import EMPTY, as_text, base64_of, encoded
 
 Wire: TypeAlias = dict[str, Any]
 Kind: TypeAlias = Literal["user", "model", "results"]
@@ -18,7 +15,6 @@ Kind: TypeAlias = Literal["user", "model", "results"]
 _NO_SIGNATURE = "skip_thought_signature_validator"
 
 _ACCEPTABLE_ID = re.compile(r"[!-~]+")
-_NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_.:-]")
 _FITS_IN_RESULT = {"image/png", "image/jpeg", "image/webp", "application/pdf"}
 _FILLER: Wire = {"role": "user", "parts": [{"text": EMPTY}]}
 
@@ -54,8 +50,7 @@ class Transcript:
         if kind != self._last:
             self._contents.append({"role": "model" if kind == "model" else "user", "parts": []})
             self._last = kind
-        encoded = [msgspec.Raw(to_json(part).encode()) for part in parts or [{"text": EMPTY}]]
-        self._contents[-1]["parts"] += encoded
+        self._contents[-1]["parts"] += map(encoded, parts or [{"text": EMPTY}])
 
     def _model_parts(self, message: Message) -> list[Wire]:
         own = message.origin == self._dialect.origin
@@ -76,7 +71,8 @@ class Transcript:
 
     def _call(self, call: ToolCall, own: bool) -> Wire:
         wire_id = self._ids.assign(call, own=own)
-        return {"functionCall": {"id": wire_id, "name": _name(call.name), "args": call.arguments}}
+        fields = {"id": wire_id, "name": wire_name(call.name), "args": call.arguments}
+        return {"functionCall": fields}
 
     def _add_results(self, results: tuple[ToolResult, ...]) -> None:
         """Older models pair results with calls by position, so wait for all of them."""
@@ -91,7 +87,7 @@ class Transcript:
     def _result(self, result: ToolResult) -> Wire:
         response: Wire = {
             "id": self._ids.of(result.call_id),
-            "name": _name(result.name),
+            "name": wire_name(result.name),
             "response": {"error" if result.is_error else "output": result.content},
         }
         if inside := [_file(file) for file in result.files if self._fits_in_result(file)]:
@@ -131,8 +127,3 @@ def _file(file: File) -> Wire:
     if text := as_text(file):
         return {"text": text}
     return {"inlineData": {"mimeType": file.media_type, "data": base64_of(file)}}
-
-
-def _name(name: str) -> str:
-    """A model can invent a name that Gemini would refuse to read."""
-    return _NOT_IN_NAME.sub("_", name)[:128] or "_"

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import httpx2
 
-from retinue.messages.failures import ModelFailure
+from retinue.messages.failures import ModelFailure, RefusalFailure
 from retinue.models.http.body import read_error, read_events
 from retinue.models.http.connections import Connections
 from retinue.models.http.endpoint import Endpoint
@@ -59,7 +59,9 @@ async def _read_reply(response: httpx2.Response, decoder: Decoder) -> Reply | No
     return decoder.reply()
 
 
-async def _rejected(endpoint: Endpoint, codec: Codec, response: httpx2.Response) -> Setback:
+async def _rejected(
+    endpoint: Endpoint, codec: Codec, response: httpx2.Response
+) -> Setback | RefusalFailure:
     """The response is an error, or is no stream."""
     body = await read_error(response)
     if not response.is_success:
@@ -72,7 +74,10 @@ async def _rejected(endpoint: Endpoint, codec: Codec, response: httpx2.Response)
             "event stream. Check base_url, and that the server can stream."
         )
         return Setback(ModelFailure(message, "invalid_response", raw=body))
-    wait = codec.retry_after(failure)
+    if isinstance(failure, RefusalFailure):
+        return failure
+    is_final = response.headers.get("x-should-retry") == "false"
+    wait = None if is_final else codec.retry_after(failure)
     return Setback(failure, None if wait is None else max(wait, asked_wait(response.headers)))
 
 

@@ -4,7 +4,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Mapping
 from itertools import count
-from typing import ClassVar
+from typing import ClassVar, TypedDict
 from urllib.parse import SplitResult
 from weakref import WeakKeyDictionary
 
@@ -12,10 +12,13 @@ import msgspec
 import trio
 
 from retinue.checks import check_amount, check_count, check_type, invalid, json_object
+from retinue.messages.usage import Usage
 from retinue.models.http import endpoint
 from retinue.models.http.gate import Gate
 from retinue.models.http.retry import MAX_RETRY_AFTER, Setback
 from retinue.models.model import Model, ModelRequest, Reply
+from retinue.models.price_list import listed_price
+from retinue.models.prices import Price, cost_at
 from retinue.models.stream import ModelStream
 from retinue.models.wire.codec import Codec
 from retinue.models.wire.extra import merged
@@ -28,10 +31,25 @@ _HEADERS = {
 }
 
 
+class HTTPOptions(TypedDict, total=False):
+    """The keyword arguments of `HTTPModel`, for a subclass that adds its own."""
+
+    api_key: str | None
+    base_url: str | None
+    retries: int
+    max_concurrency: int | None
+    price: Price | None
+    headers: Mapping[str, str] | None
+    timeout: float
+    proxy: str | None
+    ca_bundle: str | os.PathLike[str] | None
+
+
 class HTTPModel(Model):
     """A model behind a streaming HTTP API. A subclass gives its vendor and its codec."""
 
     _vendor: ClassVar[endpoint.Vendor]
+    _caches_for_an_hour = False
 
     def __init__(
         self,
@@ -41,6 +59,7 @@ class HTTPModel(Model):
         base_url: str | None = None,
         retries: int = 3,
         max_concurrency: int | None = None,
+        price: Price | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float = 600.0,
         proxy: str | None = None,
@@ -58,7 +77,10 @@ class HTTPModel(Model):
         check_amount("timeout", timeout, zero=False)
         if max_concurrency is not None:
             check_count("max_concurrency", max_concurrency)
+        if price is not None:
+            check_type("price", price, Price)
         self.name = model.strip()
+        self.price = price
         self._retries = retries
         self._max_concurrency = max_concurrency
         self._gates: WeakKeyDictionary[trio.lowlevel.TrioToken, Gate] = WeakKeyDictionary()
@@ -77,10 +99,17 @@ class HTTPModel(Model):
         )
 
     @abstractmethod
-    def _codec_for(self, host: str) -> Codec: ...
+    def _codec_for(self, host: str) -> Codec:
+        """Import the codec here, so that a program loads only the protocols that it uses."""
 
     def _find_key(self, given: str | None, base: SplitResult) -> str:
         return endpoint.find_key(given, self._vendor, base)
+
+    def _cost(self, usage: Usage) -> float | None:
+        price = self.price or listed_price(
+            self._endpoint.url, self.name, usage.input_tokens, hour_cache=self._caches_for_an_hour
+        )
+        return None if price is None else cost_at(price, usage)
 
     async def respond(self, request: ModelRequest, stream: ModelStream) -> Reply:
         body = self._encode(request)

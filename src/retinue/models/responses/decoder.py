@@ -3,8 +3,8 @@
 from typing import Any
 
 from retinue.messages.failures import ModelFailure, RefusalFailure
-from retinue.models.chat.errors import FILTERED, read_failure
 from retinue.models.model import ModelResponse, Reply
+from retinue.models.openai.errors import FILTER, filtered, read_error
 from retinue.models.responses.drafts import Channel
 from retinue.models.responses.events import EVENTS, Event, Response
 from retinue.models.responses.output import Output, kind_of
@@ -80,8 +80,8 @@ class ResponsesDecoder:
         self._output.complete(response.output or [])
         drafts = self._output.drafts
         refusal = "".join(draft.text("refusal") for draft in drafts) or None
-        if response.incomplete_details and response.incomplete_details.reason == "content_filter":
-            return RefusalFailure(FILTERED, text=refusal, category="content_filter")
+        if response.incomplete_details and response.incomplete_details.reason == FILTER:
+            return filtered(refusal)
         if refusal:
             return RefusalFailure(text=refusal)
         if asked := _UNANSWERABLE.intersection(draft.kind for draft in drafts):
@@ -111,7 +111,4 @@ def _failure(body: Any) -> ModelFailure | RefusalFailure:
     if isinstance(body, dict) and not body.get("error"):
         # The error's fields are the event's own, whose `type` is not the error's.
         body = {"error": {name: value for name, value in body.items() if name != "type"}}
-    failure = read_failure(None, body)
-    if failure.type == "content_filter":
-        return RefusalFailure(FILTERED, category=failure.type)
-    return failure
+    return read_error(None, body)

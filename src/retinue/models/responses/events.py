@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from retinue.messages.usage import Usage
-from retinue.models.chat.chunks import TokenDetails
+from retinue.models.openai.fields import TokenDetails
 
 
 class Block(msgspec.Struct):

@@ -7,8 +7,8 @@ from typing import Any
 from retinue.messages.history import digest
 from retinue.messages.specs import ProviderTool, ToolSpec
 from retinue.messages.text import clean
-from retinue.models.chat.common import TOOL_MODES, effort_of, schema_fields
 from retinue.models.model import ModelRequest
+from retinue.models.openai.fields import TOOL_MODES, effort_of, schema_fields
 from retinue.models.responses.transcript import Transcript
 
 # A name that fits neither, such as an Azure deployment's, reasons if the options ask it to.

@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
-from retinue.models.chat.common import call_fields, encoded, file_fields
+from retinue.models.openai.fields import call_fields, file_fields
 from retinue.models.wire.calls import WireIds
-from retinue.models.wire.content import EMPTY, as_text, data_url
+from retinue.models.wire.content import EMPTY, as_text, data_url, encoded
 
 _ACCEPTABLE_ID = re.compile(r"[!-~]{1,64}")
 

@@ -1,4 +1,4 @@
-"""Tool calls on the wire: reading their arguments, and choosing their ids."""
+"""Tool calls on the wire: reading their arguments, and choosing their names and ids."""
 
 import re
 from hashlib import sha256
@@ -6,6 +6,13 @@ from typing import Any
 
 from retinue.messages.parts import ToolCall
 from retinue.messages.text import from_json
+
+_NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+
+
+def wire_name(name: str) -> str:
+    """A model can invent a tool's name that its provider then refuses to read back."""
+    return _NOT_IN_NAME.sub("_", name)[:64] or "_"
 
 
 def read_call(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from retinue.messages.failures import ModelFailure
+from retinue.messages.failures import ModelFailure, RefusalFailure
 from retinue.models.model import ModelRequest, Reply
 from retinue.models.stream import ModelStream
 
@@ -33,13 +33,8 @@ class Codec(Protocol):
     def decoder(self, stream: ModelStream) -> Decoder:
         """A decoder for one attempt, which tells `stream` of text and usage."""
 
-    def failure(self, status: int | None, body: Any) -> ModelFailure:
+    def failure(self, status: int | None, body: Any) -> ModelFailure | RefusalFailure:
         """Read an error's body, which is JSON data or else text."""
 
     def retry_after(self, failure: ModelFailure) -> float | None:
         """The least seconds before another attempt, usually 0. `None` if none can help."""
-
-
-def is_transient(status: int) -> bool:
-    """Whether an HTTP status says that the same request may work later."""
-    return status in (408, 429) or 500 <= status < 600

@@ -2,10 +2,24 @@
 
 from base64 import b64encode
 
+import msgspec
+
 from retinue.messages.parts import File
+from retinue.messages.text import to_json
 
 # Providers reject an empty message, and leaving it out would break the alternation of roles.
 EMPTY = "(empty)"
+
+
+def encoded(value: object) -> msgspec.Raw:
+    """JSON that is written once, and copied into every later request."""
+    return msgspec.Raw(to_json(value).encode())
+
+
+def asking_for_json(schema: object) -> str:
+    """The instruction that stands in for a schema which a provider cannot enforce."""
+    ask = "Give your final answer as JSON alone, with no other text, that fits this schema:"
+    return f"{ask}\n{to_json(schema)}"
 
 
 def base64_of(file: File) -> str:

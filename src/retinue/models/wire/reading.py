@@ -18,6 +18,16 @@ def decode_event(decoder: msgspec.json.Decoder[T], data: str) -> T:
         return value
 
 
+def decode_chunk(decoder: msgspec.json.Decoder[T], event: str, data: str) -> T:
+    """For protocols whose events have no names. One that has, such as a ping, may hold anything."""
+    try:
+        return decode_event(decoder, data)
+    except ValueError:
+        if event == "message":
+            raise
+        return decoder.decode("{}")
+
+
 def json_or_text(text: str) -> Any:
     """An error's body, which need not be JSON."""
     try:

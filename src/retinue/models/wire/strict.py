@@ -9,7 +9,7 @@ _KEPT = {
     "pattern", "format", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
 }  # fmt: skip
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
-_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 
 class _NotStrict(Exception):
@@ -55,9 +55,9 @@ def _reference(node: dict[str, Any]) -> dict[str, Any]:
 
 
 def _type_of(values: list[object]) -> str | list[str]:
-    if not values or any(type(value) not in _TYPES for value in values):
+    if not values or any(type(value) not in JSON_TYPES for value in values):
         raise _NotStrict
-    names = sorted({_TYPES[type(value)] for value in values})
+    names = sorted({JSON_TYPES[type(value)] for value in values})
     return names[0] if len(names) == 1 else names
 
 

@@ -1,18 +1,16 @@
-"""What OpenAI's two protocols, Chat Completions and Responses, spell alike in a request."""
+"""What OpenAI's two protocols spell alike."""
 
-import re
 from typing import Any
 
 import msgspec
 
 from retinue.messages.parts import File, ToolCall
 from retinue.messages.text import to_json
+from retinue.models.wire.calls import wire_name
 from retinue.models.wire.content import data_url
 from retinue.models.wire.strict import strict_schema
 
 TOOL_MODES = ("auto", "none", "required")
-
-_NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 def bearer(key: str) -> dict[str, str]:
@@ -32,9 +30,7 @@ def schema_fields(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def call_fields(call: ToolCall) -> dict[str, str]:
-    # A model can invent a name that its provider then refuses to read back.
-    name = _NOT_IN_NAME.sub("_", call.name)[:64] or "_"
-    return {"name": name, "arguments": to_json(call.arguments)}
+    return {"name": wire_name(call.name), "arguments": to_json(call.arguments)}
 
 
 def file_fields(file: File) -> dict[str, str]:
@@ -42,5 +38,7 @@ def file_fields(file: File) -> dict[str, str]:
     return {"filename": name, "file_data": data_url(file)}
 
 
-def encoded(entry: dict[str, Any]) -> msgspec.Raw:
-    return msgspec.Raw(to_json(entry).encode())
+class TokenDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None

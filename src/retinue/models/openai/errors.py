@@ -3,14 +3,13 @@
 import re
 from typing import Any
 
-from retinue.messages.failures import ModelFailure
-from retinue.messages.text import to_json
-from retinue.models.wire.codec import is_transient
+from retinue.messages.failures import ModelFailure, RefusalFailure
+from retinue.models.wire.errors import error_in, is_transient, read_failure
 
 # Finish reasons that mean the server failed: OpenRouter's and Mistral's, and DeepSeek's.
 BROKEN_FINISHES = ("error", "insufficient_system_resource")
 
-FILTERED = "The provider's content filter blocked the answer."
+FILTER = "content_filter"
 
 _NO_QUOTA = {
     "insufficient_quota", "credit_balance_exhausted", "billing_hard_limit_reached",
@@ -25,15 +24,20 @@ _OVERLOADED = {
 _ASKED_WAIT = re.compile(r"try again in (\d+(?:\.\d+)?) ?(ms|s)")
 
 
-def read_failure(status: int | None, body: Any) -> ModelFailure:
-    error = _error_in(body)
-    kind = "authentication" if status == 401 else error.get("type") or error.get("code")
-    message = error.get("message") or error.get("detail") or _summary(status, body)
-    return ModelFailure(_text(message), _text(kind) if kind else None, status, raw=body)
+def filtered(text: str | None = None) -> RefusalFailure:
+    message = "The provider's content filter blocked the prompt or the answer."
+    return RefusalFailure(message, text, category=FILTER)
+
+
+def read_error(status: int | None, body: Any) -> ModelFailure | RefusalFailure:
+    """Azure reports a filtered prompt as an error."""
+    error = error_in(body)
+    is_filtered = FILTER in (error.get("code"), error.get("type"))
+    return filtered() if is_filtered else read_failure(status, body)
 
 
 def retry_after(failure: ModelFailure) -> float | None:
-    error = _error_in(failure.raw)
+    error = error_in(failure.raw)
     labels = {failure.type or "", str(error.get("code")), str(error.get("status_code"))}
     if labels & _NO_QUOTA:
         return None
@@ -49,27 +53,3 @@ def _asked_wait(message: str) -> float:
     """An error in mid-stream has no headers, so OpenAI names the wait in its message."""
     found = _ASKED_WAIT.search(message)
     return float(found[1]) / (1000 if found[2] == "ms" else 1) if found else 0
-
-
-def _error_in(body: Any) -> dict[str, Any]:
-    """The error's fields, which may be under `error`, at the top, or in a list of one."""
-    if isinstance(body, list) and body:
-        body = body[0]
-    if not isinstance(body, dict):
-        return {}
-    error = body.get("error")
-    if isinstance(error, dict):
-        return error
-    return {"message": error, **body}
-
-
-def _summary(status: int | None, body: Any) -> str:
-    start = "The provider reported an error" if status is None else f"HTTP {status}"
-    text = _text(body).strip()
-    if text.startswith("<"):
-        return f"{start}, with a web page in place of an API's answer."
-    return f"{start}: {text}" if text else f"{start}."
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else to_json(value)

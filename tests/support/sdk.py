@@ -1,4 +1,4 @@
-"""Checks a body against one of the request types of OpenAI's SDK."""
+"""Checks a body against one of the request types of OpenAI's or Anthropic's SDK."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
