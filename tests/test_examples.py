@@ -20,17 +20,32 @@ OUTPUTS = {
         "No, it was stopped. Shall I start it again?",
     ],
     "research_team.py": [
-        "lead calls reader {'task': 'returns'}",
-        "lead calls reader {'task': 'shipping'}",
-        "lead/reader calls read_document {'name': 'returns'}",
-        "lead/reader calls read_document {'name': 'shipping'}",
-        "Returns are free for 30 days. Delivery takes two days.",
-        "The team made 6 requests.",
+        "lead/reader reads shipping",
+        "lead/reader reads returns",
+        "lead/reader reads warranty",
+        "Delivery takes two days. Returns are free for 30 days. Repairs are free for two years.",
+        "The team made 8 requests for $0.0014.",
+    ],
+    "support_desk.py": [
+        "Customer: Order 7 came broken. Please refund my $40.",
+        "The desk hands over to billing.",
+        "The manager reviews refund {'order': 7, 'dollars': 40} for {'customer': 'c-1'}.",
+        "The bank pays back $40 on order 7.",
+        "Support: I have refunded your $40.",
+        "Customer: When will I have it?",
+        "Support: Within three working days.",
     ],
     "triage.py": [
         "billing: I was charged twice this month.",
         "engineering (urgent): The app crashes at login, and nobody here can work.",
         "product: Could you add a dark theme?",
+    ],
+    "writer_and_critic.py": [
+        "Writer: A very good lamp for all your reading needs.",
+        "Critic: It could be about any product.",
+        "Writer: One more chapter.",
+        "Critic: Accepted.",
+        "After 5 requests: One more chapter.",
     ],
 }
 
