@@ -1,9 +1,11 @@
 import pytest
 
-from retinue import Limits, ModelOptions, Text
+from retinue import Limits, ModelOptions, Text, generate
+from tests.models.anthropic import protocol
 from tests.models.anthropic.asking import ask, body_of
 from tests.models.anthropic.protocol import START, block, ending, event, says, text_block
-from tests.support.server import json_response, sse
+from tests.models.protocols import model_of
+from tests.support.server import json_response, serve, sse
 
 SEARCH = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}
 FOUND = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
@@ -57,7 +59,9 @@ async def test_a_failure_is_retried_only_if_that_can_help(response, kind, attemp
     assert (result.error.type, result.error.status, len(requests)) == (kind, status, attempts)
 
 
-@pytest.mark.parametrize("reason", ["max_tokens", "model_context_window_exceeded"])
+@pytest.mark.parametrize(
+    "reason", ["max_tokens", "model_context_window_exceeded", "server_timeout"]
+)
 @pytest.mark.parametrize("written", ["", '{"a'])
 async def test_a_call_that_was_cut_short_is_not_run(reason, written):
     call = block(0, CALL, {"type": "input_json_delta", "partial_json": written})
@@ -149,3 +153,11 @@ async def test_a_cited_document_has_a_title_and_goes_back_as_a_request_takes_it(
     assert later["messages"][1]["content"] == [
         {"type": "text", "text": "\nSo", "citations": [cited]}
     ]
+
+
+async def test_the_providers_own_compaction_goes_back_whole_and_the_turn_goes_on():
+    summary = {"content": "So far", "encrypted_content": "sealed"}
+    events = block(0, {"type": "compaction"}, {"type": "compaction_delta", **summary})
+    async with serve(sse(START, *events, *ending("compaction")), says("Hello")) as server:
+        assert (await generate(model_of(protocol, server.url), "Hi")).response == "Hello"
+    assert server.requests[1].json["messages"][-1]["content"] == [{"type": "compaction", **summary}]

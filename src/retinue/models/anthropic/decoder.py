@@ -14,7 +14,9 @@ _READ = ("message_start", "content_block_start", "content_block_delta", "message
 _FINISHES: dict[str | None, Finish] = {
     "max_tokens": "max-output",
     "model_context_window_exceeded": "max-output",
+    "server_timeout": "max-output",
     "pause_turn": "pause",
+    "compaction": "pause",
 }
 
 

@@ -41,6 +41,8 @@ class Draft:
             self._signature = delta.signature
         elif delta.citation:
             self._citations.append(delta.citation)
+        elif delta.type == "compaction_delta":
+            self._block |= {"content": delta.content, "encrypted_content": delta.encrypted_content}
 
     def part(self, *, is_cut: bool, container: str | None) -> Part | None:
         """`is_cut` says that the output ran out in this block."""

@@ -66,6 +66,8 @@ class Delta(Ending):
     signature: str | None = None
     partial_json: str | None = None
     citation: dict[str, Any] | None = None
+    content: Any = None  # this and the next are a compaction's
+    encrypted_content: Any = None
 
 
 class Event(msgspec.Struct):

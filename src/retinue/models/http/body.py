@@ -4,6 +4,7 @@ httpx2's generators warn unless they end from the inside. So nothing here breaks
 a loop over one: it cancels a scope and iterates on, and the next read unwinds them all.
 """
 
+import re
 from contextlib import suppress
 from typing import Any, Self, cast
 
@@ -20,6 +21,10 @@ MAX_ERROR_BODY = 2**20
 # Reading to the end keeps the connection for reuse, but is not worth a long wait.
 DRAIN_SECONDS = 0.25
 
+# Gemini can end a stream with an error as bare JSON, which is no event.
+_BARE_ERROR = re.compile(rb'^\[?\{\s*"error".*', re.MULTILINE | re.DOTALL)
+_TAIL = 2**14
+
 
 class _Meter(httpx2.AsyncByteStream):
     """Stands in for a response's bytes, and cancels `scope` once they pass `limit`."""
@@ -30,6 +35,7 @@ class _Meter(httpx2.AsyncByteStream):
         self.scope = trio.CancelScope()
         self.limit = limit
         self.size = 0
+        self.tail = b""
         response.stream = self
 
     def __aiter__(self) -> Self:
@@ -38,6 +44,7 @@ class _Meter(httpx2.AsyncByteStream):
     async def __anext__(self) -> bytes:
         async for chunk in self._chunks:
             self.size += len(chunk)
+            self.tail = (self.tail + chunk)[-_TAIL:]
             if self.size <= self.limit:
                 return chunk
             self.scope.cancel()
@@ -73,6 +80,8 @@ async def read_events(response: httpx2.Response, decoder: Decoder) -> None:
     if meter.size > meter.limit and not ended:
         what, limit = ("it", MAX_RESPONSE) if meter.size > MAX_RESPONSE else ("an event", MAX_EVENT)
         raise ValueError(f"{what} is larger than {limit >> 20} MiB")
+    if not ended and (error_body := _BARE_ERROR.search(meter.tail)):
+        decoder.feed("error", error_body[0].decode(errors="replace"))
 
 
 async def read_error(response: httpx2.Response) -> Any:
