@@ -15,12 +15,14 @@ from retinue import (
     generate,
     subagent,
 )
-from retinue.models import ChatCompletions
+from retinue.models import Anthropic, ChatCompletions, OpenAI
 
 GREEDY = ModelOptions(temperature=0, max_output_tokens=80)
 
 PROTOCOLS = {
-    "chat": lambda url: ChatCompletions("smol", base_url=f"{url}/v1"),
+    "chat": lambda url: ChatCompletions("smol", base_url=f"{url}/v1", api_key=""),
+    "responses": lambda url: OpenAI("smol", base_url=f"{url}/v1", api_key=""),
+    "messages": lambda url: Anthropic("smol", base_url=url, api_key=""),
 }
 
 
@@ -84,6 +86,12 @@ class City(msgspec.Struct):
     country: str
 
 
+UNENFORCED = pytest.mark.skip(reason="llama.cpp does not enforce structured output on /v1/messages")
+
+
+@pytest.mark.parametrize(
+    "model", ["chat", "responses", pytest.param("messages", marks=UNENFORCED)], indirect=True
+)
 async def test_typed_output(model):
     prompt = "Paris is a city in France. Give its name and country as JSON."
     result = await generate(model, prompt, output=City, options=GREEDY)

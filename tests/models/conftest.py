@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.models.protocols import PROTOCOLS
+
 
 @pytest.fixture(autouse=True)
 def no_provider_settings(monkeypatch):
@@ -14,3 +16,8 @@ def no_provider_settings(monkeypatch):
 def short_backoff(monkeypatch):
     """Sockets need the real clock, so the waits themselves are shortened."""
     monkeypatch.setattr("retinue.models.http.retry.FIRST_BACKOFF", 0.002)
+
+
+@pytest.fixture(params=PROTOCOLS)
+def protocol(request):
+    return PROTOCOLS[request.param]

@@ -8,3 +8,7 @@ _modules = [
     for path in sorted(Path(__file__).parent.glob("*/protocol.py"))
 ]
 PROTOCOLS = {module.RECORDINGS: module for module in _modules}
+
+
+def model_of(protocol, url, **options):
+    return protocol.MODEL("small", base_url=url + protocol.BASE_PATH, **options)

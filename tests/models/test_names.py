@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 
 from retinue import Agent, RetinueError, generate
 from tests.models.chatting import says
+from tests.models.protocols import PROTOCOLS
 from tests.support.server import serve
 
 
@@ -33,6 +35,25 @@ async def test_chat_follows_the_openai_variables(monkeypatch):
     assert request.headers["authorization"] == "Bearer sk-from-a-file"
 
 
+@pytest.mark.parametrize(
+    ("prefix", "speaks", "url_variable", "header"),
+    [
+        ("anthropic", "anthropic", "ANTHROPIC_BASE_URL", "x-api-key"),
+        ("openai", "openai-responses", "OPENAI_BASE_URL", "authorization"),
+        ("gemini", "gemini", "GOOGLE_GEMINI_BASE_URL", "x-goog-api-key"),
+    ],
+)
+async def test_a_vendors_name_follows_its_variables(
+    monkeypatch, prefix, speaks, url_variable, header
+):
+    protocol = PROTOCOLS[speaks]
+    async with serve(protocol.says("Hello")) as server:
+        monkeypatch.setenv(url_variable, server.url + protocol.BASE_PATH)
+        monkeypatch.setenv(f"{prefix.upper()}_API_KEY", "its-own-key")
+        assert (await generate(f"{prefix}:small", "Hi")).response == "Hello"
+    assert server.requests[0].headers[header].endswith("its-own-key")
+
+
 @pytest.mark.parametrize("host", ["127.0.0.1:{}", ":{}", "http://127.0.0.1:{}/", "127.0.0.1:{}/v1"])
 async def test_ollama_follows_its_host_and_never_gets_the_openai_key(monkeypatch, host):
     async with serve(says("Hello")) as server:
@@ -43,6 +64,8 @@ async def test_ollama_follows_its_host_and_never_gets_the_openai_key(monkeypatch
     assert "authorization" not in server.requests[0].headers
 
 
-def test_importing_models_leaves_the_http_client_unloaded():
-    code = "import sys, retinue.models; sys.exit('httpx2' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_importing_models_leaves_what_is_slow_unloaded():
+    code = "import sys, retinue.models; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    slow = "httpx2|genai_prices|retinue.*(decoder|transcript)"
+    assert [name for name in loaded if re.match(slow, name)] == []

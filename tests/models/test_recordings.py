@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from retinue import Agent, Limits, Supervisor, TextDelta, Thinking, ThinkingDelta
-from tests.models.protocols import PROTOCOLS
+from retinue import Agent, Limits, Supervisor, TextDelta, Thinking, ThinkingDelta, generate
+from tests.models.protocols import PROTOCOLS, model_of
 from tests.support.server import Response, serve
 
 WIRE = Path(__file__).parents[3] / "shared" / "wire"
@@ -71,3 +71,15 @@ async def test_a_follow_up_returns_what_the_accepted_one_did(case):
     if hasattr(protocol, "mend"):
         protocol.mend(case.name, accepted)
     assert protocol.echo(requests[1].json) == accepted
+
+
+@pytest.mark.parametrize("case", cases("response.sse"))
+async def test_a_recorded_turn_continues_on_every_other_protocol(case):
+    _, result, _, _ = await replay(case)
+    for protocol in PROTOCOLS.values():
+        if case.parent.name != protocol.RECORDINGS:
+            async with serve(protocol.says("Hello")) as server:
+                await generate(
+                    model_of(protocol, server.url), "Go on", history=result.turn.messages
+                )
+            protocol.check_request(server.requests[0].json)

@@ -76,6 +76,19 @@ def mend(case_name, accepted):
         accepted["blocks"].insert(0, {"type": "text", "text": said})
 
 
+def looks(thought, signature):
+    """Signed thinking, then two calls of `look`."""
+    thinking = block(0, {"type": "thinking", "thinking": thought, "signature": signature})
+    first, second = (
+        block(n, {"type": "tool_use", "id": f"toolu_{n}", "name": "look"}) for n in (1, 2)
+    )
+    return sse(START, *thinking, *first, *second, *ending("tool_use"))
+
+
+def half(text):
+    return [START, *text_block(0, text)]
+
+
 def check_request(body):
     """Raise unless the official SDK's types allow `body`."""
     body = dict(body)

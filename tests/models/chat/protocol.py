@@ -17,6 +17,17 @@ def says(text):
     return chatting.says(text)
 
 
+def looks(thought, signature):
+    """Signed thinking, then two calls of `look`."""
+    detail = {"type": "reasoning.text", "text": thought, "signature": signature}
+    calls = [chatting.call_delta("look", "{}", index=n, id=f"functions.look:{n}") for n in (0, 1)]
+    return chatting.whole(chatting.delta(reasoning_details=[detail]), *calls)
+
+
+def half(text):
+    return [chatting.delta(content=text)]
+
+
 def check_request(body):
     types = pytest.importorskip("openai.types.chat.completion_create_params")
     check(body, types.CompletionCreateParamsStreaming)

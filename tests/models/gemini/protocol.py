@@ -29,6 +29,16 @@ def says(text):
     return whole({"text": text})
 
 
+def looks(thought, signature):
+    """Signed thinking, then two calls of `look`."""
+    call = {"functionCall": {"name": "look"}}
+    return whole({"text": thought, "thought": True}, call | {"thoughtSignature": signature}, call)
+
+
+def half(text):
+    return [chunk({"text": text})]
+
+
 def check_request(body):
     """Raise unless Google's SDK knows every key and value, and the turns are in a legal order."""
     types = pytest.importorskip("google.genai.types")

@@ -19,15 +19,10 @@ def collect_abandoned_generators():
 @pytest.mark.parametrize(
     ("response", "kind", "words"),
     [
-        (sse(HALF), "incomplete_stream", "ended before"),
         (sse(), "incomplete_stream", "ended before"),
-        (sse(HALF, then="cut"), "connection", "127.0.0.1"),
         (None, "connection", "disconnected"),
         (sse(HALF, then="stall"), "timeout", "silent for 0.5 seconds"),
-        (Response(b"<html>Sign in</html>", 200, "text/html"), "invalid_response", "base_url"),
-        (json_response(200, {"choices": []}), "invalid_response", "not an event stream"),
         (json_response(200, {"error": {"message": "No", "code": 402}}), "402", "No"),
-        (Response(b"<html>Gone</html>", 404, "text/html"), None, "HTTP 404, with a web page"),
         (Response(b"", 307, headers={"location": "/elsewhere"}), None, "HTTP 307"),
         (Response(b"\xff" * 2**21, 400, then="stall"), None, "HTTP 400"),
         (Response(b"[" * 10**5, 400), None, "HTTP 400"),

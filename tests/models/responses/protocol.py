@@ -38,6 +38,24 @@ def says(text):
     )
 
 
+def looks(thought, signature):
+    """Signed thinking, then two calls of `look`."""
+    summary = [{"type": "summary_text", "text": thought}]
+    reasoning = {
+        "type": "reasoning",
+        "id": "rs_1",
+        "summary": summary,
+        "encrypted_content": signature,
+    }
+    call = {"type": "function_call", "name": "look", "arguments": "{}"}
+    calls = [call | {"id": f"fc_{n}", "call_id": f"call_{n}"} for n in (0, 1)]
+    return sse(ending(output=[reasoning, *calls]))
+
+
+def half(text):
+    return [event("output_text.delta", output_index=0, delta=text)]
+
+
 def check_request(body):
     types = pytest.importorskip("openai.types.responses.response_create_params")
     check(body, types.ResponseCreateParamsStreaming)
