@@ -1,105 +1,138 @@
-"""The agents, model and tools that act out a program's steps, and write in the ledger."""
+"""The agents, tools and approvers that act out a program's steps, and write in the ledger."""
 
-from contextlib import asynccontextmanager, contextmanager
-
-import trio
+from contextlib import asynccontextmanager
 
 from retinue import (
     Agent,
     DeadlockError,
+    Deny,
+    Hooks,
     Limits,
-    ModelFailure,
-    RefusalFailure,
-    Text,
-    Thinking,
     ToolContext,
     ToolFatalError,
+    ToolRegistry,
     Usage,
+    handoff,
+    parallelize,
+    peer,
     subagent,
+    tool,
 )
-from retinue.models import Model, ModelResponse
 from retinue.testing import call
 from tests.guarantees import checks
-from tests.guarantees.program import Consult, Delegate, Step, Work
+from tests.guarantees import program as p
+from tests.guarantees.ledger import Purse, unwind
+from tests.guarantees.models import Compactor, TeamModel
 
 
-class PlannedCrash(Exception):
-    pass
-
-
-class Cast(Model):
-    """One model for the whole team. It knows a turn by its prompt."""
-
+class Cast:
     def __init__(self, program, ledger):
+        self.program = program
         self.ledger = ledger
-        self._planned = []  # the calls that were asked for, each with its turn
-        helper = subagent(
-            lambda: self._agent("helper", program.subagent), name="helper", description="Help."
-        )
-        self._tools = [self.work, self.consult, helper]
+        self.planned = []  # the calls of `work` and `consult`, each with its turn
+        self._model = TeamModel(ledger, self._call)
+        self._registry = ToolRegistry()  # every agent has every tool
+        self._purse, self._group_purse = Purse(program.budget), Purse(program.group_budget)
         self.team = [self._agent(f"agent{n}", member) for n, member in enumerate(program.team)]
+        for each in self._tools():
+            self._registry.add(each)
 
     def agent(self, number):
         return self.team[number % len(self.team)]
 
+    def open(self, steps, agent=None, owner=None, budget=None, prompt=None):
+        """Enter a turn of `agent`, or else of a subagent, with its budgets and approver."""
+        entry = self.ledger.open(steps, agent and agent.name, owner, prompt)
+        member = agent.member if agent else self.program.subagent
+        entry.purses = {self._purse, Purse(budget), Purse(member.budget)}
+        entry.purses |= owner.purses if owner else set()
+        if agent is None:
+            entry.purses.add(owner.subagent_purse)
+        elif member.grouped:
+            entry.purses.add(self._group_purse)
+        entry.subagent_purse = Purse(self.program.subagent_budget)
+        own = {"inline": entry.actor or "helper", "defer": "defer"}.get(member.approver)
+        entry.approver = own or (owner and owner.approver)
+        return entry
+
     def _agent(self, name, member):
+        approvers = {"inline": lambda request: self._approve(name, request), "defer": "defer"}
+        plan = member.compaction
         agent = _Tracked(
-            self,
+            self._model,
             name=name,
-            system=lambda ctx: ctx.path[-1],  # tells the model who is asking
-            tools=self._tools,
+            system=_speaking_as("itself"),
+            registry=self._registry,
             limits=Limits(timeout=member.timeout),
+            budget=member.budget,
+            hooks=Hooks(approve=approvers.get(member.approver)),
+            compactor=plan and Compactor(self.ledger, plan, lambda: agent.name),
         )
-        agent.ledger, agent.teardown = self.ledger, member.teardown
+        agent.ledger, agent.member = self.ledger, member
         return agent
 
-    # The model.
-
-    async def respond(self, request, stream):
-        prompt = next(m.text for m in reversed(request.messages) if m.role == "user")
-        entry = self.ledger.entries[prompt]
-        entry.actor, self.ledger.current[request.system] = request.system, entry
-        checks.history(self.ledger, entry.actor, request.messages)
-        step = entry.steps.pop(0) if entry.steps else Step("answer")
-
-        entry.requests += 1
-        entry.tokens += 100
-        stream.report_usage(Usage(input_tokens=100))
-        stream.text(entry.secret)
-        await self._take(entry, step.time)
-        entry.tokens += 7
-        stream.report_usage(Usage(input_tokens=100, output_tokens=7))
-        return self._reply(entry, step.reply)
-
-    def _reply(self, entry, reply):
-        match reply:
-            case "answer":
-                return ModelResponse([Text(f"The answer to {entry.prompt}.")])
-            case "failure":
-                return ModelFailure("Overloaded.", "overloaded", 529)
-            case "refusal":
-                return RefusalFailure(text=entry.secret)
-            case "crash":
-                raise PlannedCrash
-        # Not as text: that of a turn's last step is its answer if it is stopped there.
-        return ModelResponse([Thinking(entry.secret), *(self._call(entry, plan) for plan in reply)])
+    def _tools(self):
+        work = tool(approval=lambda number: self.planned[number][1].verdict)(self.work)
+        helper = subagent(
+            lambda: self._agent("helper", self.program.subagent),
+            name="helper",
+            description="Help.",
+            budget=self.program.subagent_budget,
+        )
+        speakers = [
+            Agent(self._model, name=name, system=_speaking_as(name), registry=self._registry)
+            for name in p.SPEAKERS
+        ]
+        return [
+            *(work, self.consult, helper),
+            *(parallelize(each, max_concurrency=2) for each in (work, helper)),
+            *(peer(agent, description="Ask.") for agent in self.team),
+            *(handoff(speaker, description="Transfer.") for speaker in speakers),
+        ]
 
     def _call(self, entry, plan):
-        if isinstance(plan, Delegate):
-            return call("helper", task=self.ledger.open(plan.steps, owner=entry).prompt)
-        self._planned.append((entry, plan))
-        name = {Work: "work", Consult: "consult"}[type(plan)]
-        return call(name, number=len(self._planned) - 1, note=entry.secret)
+        """What the model writes, to have `plan` carried out."""
+        match plan:
+            case p.Transfer(to):
+                return call(f"transfer_to_{to}")
+            case p.Batch(items):
+                calls = [self._call(entry, item) for item in items]
+                return call(f"{calls[0].name}_batch", items=[each.arguments for each in calls])
+            case p.Delegate() | p.Peer():
+                agent = self.agent(plan.agent) if isinstance(plan, p.Peer) else None
+                child = self.open(plan.steps, agent, entry)
+                child.is_delegated = True
+                return call(child.actor or "helper", task=child.prompt)
+        self.planned.append((entry, plan))
+        name = {p.Work: "work", p.Consult: "consult"}[type(plan)]
+        return call(name, number=len(self.planned) - 1, note=entry.secret)
+
+    async def _approve(self, approver, request):
+        number = request.arguments["number"]
+        entry, plan = self.planned[number]
+        checks.right_approver(self.ledger, entry, approver)
+        await self.ledger.take(entry, plan.wait)
+        if plan.verdict == "allow":
+            self.ledger.approved.add(number)
+            return True
+        if plan.verdict == "deny":
+            return Deny("No.")
+        if number % 2:
+            raise ValueError("The approver is broken.")
+        return "yes"
 
     # The tools.
 
     async def work(self, ctx: ToolContext, number: int, note: str) -> str:
-        entry, plan = self._planned[number]
+        entry, plan = self.planned[number]
+        checks.spend(self.ledger, entry, "tool_calls")
+        if plan.verdict:
+            checks.was_approved(self.ledger, number)
         entry.calls[ctx.call_id] = None
         try:
-            await self._take(entry, plan.time)
+            await self.ledger.take(entry, plan.time)
         finally:
-            entry.tokens += 10_000
+            entry.add_tokens(10_000)
             ctx.report_usage(Usage(input_tokens=10_000))
         match plan.ending:
             case "error":
@@ -108,16 +141,17 @@ class Cast(Model):
                 raise ToolFatalError
             case "grouped fatal":
                 raise ExceptionGroup("From a nursery", [ValueError(), ToolFatalError()])
-        entry.calls[ctx.call_id] = note
-        return note
+        entry.calls[ctx.call_id] = f"Call {number} of {note}"
+        return entry.calls[ctx.call_id]
 
     async def consult(self, number: int, note: str) -> object:
-        entry, plan = self._planned[number]
+        entry, plan = self.planned[number]
+        checks.spend(self.ledger, entry, "tool_calls")
         agent = self.agent(plan.agent)
-        child = self.ledger.open(plan.steps, agent.name, entry if plan.owned else None)
+        child = self.open(plan.steps, agent, entry if plan.owned else None)
         self.ledger.waits.append((entry.actor, agent.name))
         try:
-            with self._running(entry):
+            with self.ledger.running(entry):
                 if plan.owned:
                     return await agent.ask(child.prompt)
                 child.handle = agent.send(child.prompt)
@@ -130,21 +164,9 @@ class Cast(Model):
             if plan.owned:
                 checks.nothing_runs(self.ledger, child)
 
-    async def _take(self, entry, time):
-        with self._running(entry):
-            try:
-                await trio.sleep(time.seconds)
-            finally:
-                await _unwind(time.unwind)
 
-    @contextmanager
-    def _running(self, entry):
-        checks.may_start(self.ledger, entry)
-        entry.running += 1
-        try:
-            yield
-        finally:
-            entry.running -= 1
+def _speaking_as(speaker):
+    return lambda ctx: f"{ctx.path[-1]} as {speaker}"
 
 
 class _Tracked(Agent):
@@ -154,11 +176,5 @@ class _Tracked(Agent):
         try:
             yield
         finally:
-            await _unwind(self.teardown)
+            await unwind(self.member.teardown)
             self.ledger.alive.remove(self.name)
-
-
-async def _unwind(seconds):
-    if seconds:
-        with trio.CancelScope(shield=True):
-            await trio.sleep(seconds)

@@ -44,10 +44,6 @@ def nothing_runs(ledger, entry):
         member.ended = True
 
 
-def may_start(ledger, entry):
-    ledger.expect(not entry.ended, f"G2: work for {entry.prompt} starts after its end")
-
-
 # G3: history is always valid.
 
 
@@ -68,11 +64,22 @@ def calls_are_kept(ledger, entry, messages):
     """Dropping a step would keep the pairs whole too, but hide effects from the model."""
     results = {part.call_id: part for m in messages if m.role == "tool" for part in m.parts}
     for call_id, returned in entry.calls.items():
-        result = results.get(call_id)
+        if result := results.get(call_id):
+            kept = result.is_error if returned is None else result.content == returned
+        else:  # an item, whose batch must tell of it
+            result = results.get(call_id.rpartition(".")[0])
+            kept = result and (returned or "") in result.content
         ledger.expect(
-            result and (result.is_error if returned is None else result.content == returned),
-            f"G3: a call of {entry.prompt} returned {returned!r}, but history has {result}",
+            kept, f"G3: a call of {entry.prompt} returned {returned!r}, but history has {result}"
         )
+
+
+def input_is_kept(ledger, entry, messages):
+    times = sum(message.text == entry.prompt for message in messages)
+    ledger.expect(
+        times == 1 if entry.requests else times <= 1,
+        f"G3: history has {entry.prompt} {times} times",
+    )
 
 
 # G4: a child's conversation never enters its parent's history, errors or logs.
@@ -101,12 +108,72 @@ def counted_once(ledger, entry, usage):
 
 
 def real_cycle(ledger, waiter, target, cycle):
-    delegations = [(e.owner.actor, e.actor) for e in ledger.current.values() if e.is_subagent]
+    delegated = [e for e in ledger.entries.values() if e.is_delegated and not e.ended]
+    delegations = [(e.owner.actor, e.actor) for e in delegated]
     named = set(zip(cycle, cycle[1:] + cycle[:1], strict=True))
     ledger.expect(
         (waiter, target) in named and named <= {*ledger.waits, *delegations},
         f"G6: {cycle} is not a cycle that {waiter} closed by waiting for {target}",
     )
+
+
+# Budgets: `requests` and `tool_calls` are exact, and no request starts once the tokens are gone.
+
+
+def spend(ledger, entry, what):
+    for purse in entry.purses:
+        purse.spent[what] += 1
+        within = purse.spent[what] <= purse.limit(what)
+        if what == "requests":
+            within &= purse.spent["tokens"] < purse.limit("tokens")
+        ledger.expect(within, f"Budget: {entry.prompt} passed {purse}")
+
+
+def out_of_budget(ledger, entry):
+    """The ledger misses a delegation that fails at once, so it cannot clear `tool_calls`."""
+    ledger.expect(
+        any(
+            purse.spent["requests"] >= purse.limit("requests")
+            or purse.spent["tokens"] >= purse.limit("tokens")
+            or purse.limit("tool_calls") < float("inf")
+            for purse in entry.purses
+        ),
+        f"Budget: {entry.prompt} was stopped with room left in {entry.purses}",
+    )
+
+
+# Approvals: the nearest approver is asked, and no call runs without its yes.
+
+
+def right_approver(ledger, entry, asked):
+    ledger.expect(asked == entry.approver, f"Approval: {asked} was asked, not {entry.approver}")
+
+
+def was_approved(ledger, number):
+    ledger.expect(number in ledger.approved, f"Approval: call {number} ran unapproved")
+    ledger.approved.discard(number)
+
+
+# Steering is delivered exactly once, and handoffs decide who speaks.
+
+
+def steers_delivered(ledger, actor, messages):
+    texts = [message.text for message in messages]
+    for text in ledger.steers[actor]:
+        times = texts.count(text)
+        ledger.expect(times == 1, f"Steering: {actor} has {text} {times} times")
+
+
+def steers_answered(ledger, actor, turn):
+    unheard = {text for text, id in ledger.steers[actor].items() if id == turn.id} - ledger.heard
+    ledger.expect(not unheard, f"Steering: {actor} gave a full answer without seeing {unheard}")
+
+
+def right_speaker(ledger, speaker, messages):
+    tools = [result.name for m in messages for result in m.results if not result.is_error]
+    targets = [name.removeprefix("transfer_to_") for name in tools if name.startswith("transfer")]
+    expected = targets[-1] if targets else "itself"
+    ledger.expect(speaker == expected, f"Handoff: {speaker} speaks, not {expected}")
 
 
 # The moments at which several of them apply.
@@ -122,6 +189,13 @@ def history(ledger, actor, messages):
     private_to(ledger, actor, messages)
 
 
+def request_made(ledger, entry, speaker, messages):
+    history(ledger, entry.actor, messages)
+    whole = ledger.whole(entry.actor, messages)
+    steers_delivered(ledger, entry.actor, whole)
+    right_speaker(ledger, speaker, whole)
+
+
 def outcome_seen(ledger, entry, outcome):
     """A caller got a result or an error."""
     entry.outcome = outcome
@@ -131,6 +205,10 @@ def outcome_seen(ledger, entry, outcome):
         history(ledger, entry.actor, messages)
         calls_are_kept(ledger, entry, messages)
         counted_once(ledger, entry, outcome.usage)
+    if isinstance(outcome, Ok) and outcome.stopped is None:
+        steers_answered(ledger, entry.actor, outcome.turn)
+    if isinstance(outcome, Ok) and outcome.stopped == "budget":
+        out_of_budget(ledger, entry)
     if isinstance(outcome, RetinueError):
         private_to(ledger, entry.actor, vars(outcome))
         safe_to_log(ledger, (outcome, outcome.to_dict(), traceback.format_exception(outcome)))

@@ -1,10 +1,28 @@
 """What really happened, written down by the test's own models and tools, never by Retinue."""
 
 import re
+from collections import Counter, defaultdict
+from contextlib import contextmanager
 
+import trio
 from attrs import Factory, define
 
+from retinue import Budget
+from tests.guarantees.program import Time
+
 SETTLED = ("done", "failed", "aborted")
+
+
+@define(eq=False)
+class Purse:
+    """One budget at one place, and what has been spent beneath it."""
+
+    budget: Budget | None
+    spent: Counter = Factory(Counter)
+
+    def limit(self, what):
+        limit = self.budget and getattr(self.budget, what)
+        return float("inf") if limit is None else limit
 
 
 @define(eq=False)
@@ -16,6 +34,10 @@ class Entry:
     actor: str | None  # a subagent's name is known from its first request
     owner: "Entry | None"
     is_subagent: bool = False
+    is_delegated: bool = False  # by a call of `subagent` or `peer`
+    purses: set = Factory(set)  # every budget above it
+    subagent_purse: Purse | None = None
+    approver: str | None = None  # the nearest one: an agent's name, or "defer"
     children: list = Factory(list)
     running: int = 0  # requests and tools
     tokens: int = 0
@@ -32,6 +54,11 @@ class Entry:
         """A marker for all of this turn's conversation but its input and its answer."""
         return f"secret({self.prompt})"
 
+    def add_tokens(self, count):
+        self.tokens += count
+        for purse in self.purses:
+            purse.spent["tokens"] += count
+
     def family(self):
         """This turn and all that it owns."""
         return [self, *(entry for child in self.children for entry in child.family())]
@@ -43,14 +70,49 @@ class Ledger:
     alive: set = Factory(set)  # the actors that are inside their lifespan
     current: dict = Factory(dict)  # each actor's turn
     waits: list = Factory(list)  # (waiter, target) for each tool that waits for an agent
+    approved: set = Factory(set)  # the numbers of the planned calls that an approver allowed
+    turn_ids: dict = Factory(dict)  # each actor's latest
+    steers: dict = Factory(lambda: defaultdict(dict))  # by actor: each text, and its turn's id
+    heard: set = Factory(set)  # the user messages that a model has seen
+    dropped: dict = Factory(lambda: defaultdict(list))  # by actor: what compactors took out
+    hurry: bool = False  # from here on nothing takes time, so no turn times out
     faults: list = Factory(list)
 
-    def open(self, steps, actor=None, owner=None):
-        entry = Entry(f"task {len(self.entries)}", list(steps), actor, owner, actor is None)
+    def open(self, steps, actor=None, owner=None, prompt=None):
+        prompt = prompt or f"task {len(self.entries)}"
+        entry = Entry(prompt, list(steps), actor, owner, actor is None)
         self.entries[entry.prompt] = entry
         if owner is not None:
             owner.children.append(entry)
         return entry
+
+    def turn_of(self, actor, messages):
+        """The entry of the turn that `actor` is in."""
+        prompt = next(m.text for m in reversed(messages) if m.text in self.entries)
+        entry = self.current[actor] = self.entries[prompt]
+        entry.actor = actor
+        return entry
+
+    def whole(self, actor, messages):
+        """A history with all that was compacted away put back in front."""
+        return [*self.dropped[actor], *messages]
+
+    @contextmanager
+    def running(self, entry):
+        self.expect(not entry.ended, f"G2: work for {entry.prompt} starts after its end")
+        entry.running += 1
+        try:
+            yield
+        finally:
+            entry.running -= 1
+
+    async def take(self, entry, time):
+        time = Time() if self.hurry else time
+        with self.running(entry):
+            try:
+                await trio.sleep(time.seconds)
+            finally:
+                await unwind(time.unwind)
 
     def expect(self, holds, fault):
         """Note a fault. An `assert` inside a tool or callback would be swallowed as its failure."""
@@ -59,5 +121,11 @@ class Ledger:
 
     def actors_quoted_in(self, thing):
         """Whose conversations show in a value."""
-        prompts = re.findall(r"secret\((task \d+)\)", repr(thing))
+        prompts = re.findall(r"secret\((\w+ \d+)\)", repr(thing))
         return {self.entries[prompt].actor for prompt in prompts}
+
+
+async def unwind(seconds):
+    if seconds:
+        with trio.CancelScope(shield=True):
+            await trio.sleep(seconds)

@@ -1,13 +1,13 @@
 """A program as data: a team, what its models and tools will do, and what its users do to it.
 
-To cover a new feature, add its data here, draw it in `strategies`, act it out in `cast` or
-`world`, and say in `checks` what must hold. Numbers that pick an agent, handle or asker wrap
-around, so that every program is a valid one.
+To cover a new feature, add its data here, draw it in `strategies`, act it out in `cast`,
+`models` or `world`, and say in `checks` what must hold. Numbers that pick an agent, handle or
+asker wrap around, so that every program is a valid one.
 """
 
 from attrs import Factory, frozen
 
-from retinue import Restart
+from retinue import Budget, Restart
 
 # What a turn does.
 
@@ -22,7 +22,7 @@ class Time:
 
 @frozen
 class Step:
-    """One request. `reply` is tool calls, or "answer", "failure", "refusal" or "crash"."""
+    """One request. `reply` is tool calls, "answer", "failure", "overflow", "refusal" or "crash"."""
 
     reply: tuple | str
     time: Time = Time()
@@ -30,10 +30,16 @@ class Step:
 
 @frozen
 class Work:
-    """A call of an ordinary tool. `ending` is "result", "error", "fatal" or "grouped fatal"."""
+    """A call of an ordinary tool. `ending` is "result", "error", "fatal" or "grouped fatal".
+
+    With a `verdict` it needs approval. After `wait`, an approver will "allow" or "deny" it, or be
+    "careless": a hook returns nonsense or raises, and a person never answers.
+    """
 
     time: Time = Time()
     ending: str = "result"
+    verdict: str | None = None
+    wait: Time = Time()
 
 
 @frozen
@@ -52,6 +58,31 @@ class Consult:
     owned: bool = True
 
 
+@frozen
+class Peer:
+    """A call of a long-lived agent through `peer`."""
+
+    agent: int
+    steps: tuple[Step, ...] = ()
+
+
+@frozen
+class Batch:
+    """One call of a parallelized tool. Its items are all `Work` or all `Delegate`."""
+
+    items: tuple
+
+
+@frozen
+class Transfer:
+    """A handoff to one of `SPEAKERS`."""
+
+    to: str
+
+
+SPEAKERS = ("sales", "billing")
+
+
 # What users do.
 
 
@@ -59,12 +90,20 @@ class Consult:
 class Send:
     agent: int
     steps: tuple[Step, ...] = ()
+    budget: Budget | None = None
 
 
 @frozen
 class Ask:
     agent: int
     steps: tuple[Step, ...] = ()
+    budget: Budget | None = None
+
+
+@frozen
+class Steer:
+    agent: int
+    interrupt: bool = False
 
 
 @frozen
@@ -108,12 +147,24 @@ class Pause:
 
 
 @frozen
+class Compaction:
+    """A compactor that is "good", "summarising" (good, with a request), "failing" or "invalid"."""
+
+    kind: str
+    threshold: int = 100
+    time: Time = Time()
+
+
+@frozen
 class Member:
     """An agent. Its turns have `timeout`, and its lifespan takes `teardown` seconds to leave."""
 
     timeout: float | None = None
     teardown: float = 0
     grouped: bool = False
+    budget: Budget | None = None
+    approver: str | None = None  # "inline" or "defer"
+    compaction: Compaction | None = None
 
 
 @frozen
@@ -128,4 +179,7 @@ class Program:
     group_strategy: str = "one_for_one"
     restart: Restart = Factory(Restart)
     drain_timeout: float | None = None
+    budget: Budget | None = None
+    group_budget: Budget | None = None
+    subagent_budget: Budget | None = None
     seed: int = 0

@@ -7,11 +7,22 @@ from unittest.mock import patch
 
 import trio
 
-from retinue import NotRunningError, RestartLimitError, RetinueError, Supervisor, TurnEnded
+from retinue import (
+    ApprovalRequested,
+    Deny,
+    HandedOff,
+    NotRunningError,
+    RestartLimitError,
+    RetinueError,
+    Supervisor,
+    TurnEnded,
+    TurnStarted,
+)
 from tests.guarantees import checks, scheduler
 from tests.guarantees import program as p
-from tests.guarantees.cast import Cast, PlannedCrash
+from tests.guarantees.cast import Cast
 from tests.guarantees.ledger import SETTLED, Ledger
+from tests.guarantees.models import PlannedCrash
 
 
 def run(program):
@@ -42,6 +53,7 @@ class World:
         self.sent = []  # the entries of the users' own sends and asks
         self.steps = 0  # of the scheduler, while the supervisor is open
         self._askers = []
+        self._steers = 0
         self._open = False
         self._raising = False
 
@@ -71,9 +83,12 @@ class World:
             strategy=program.strategy,
             restart=program.restart,
             drain_timeout=program.drain_timeout,
+            budget=program.budget,
             on_event=self._on_event,
         ) as self._supervisor:
-            group = self._supervisor.group("group", strategy=program.group_strategy)
+            group = self._supervisor.group(
+                "group", strategy=program.group_strategy, budget=program.group_budget
+            )
             for agent, member in zip(self.cast.team, program.team, strict=True):
                 (group if member.grouped else self._supervisor).spawn(agent)
             self._open = True
@@ -89,11 +104,13 @@ class World:
     def _do(self, action):
         """Never waits, so that an action can also fall between two steps of the scheduler."""
         match action:
-            case p.Send(number, steps):
-                self._send(self.cast.agent(number), steps)
-            case p.Ask(number, steps):
+            case p.Send():
+                self._send(action)
+            case p.Steer(number, interrupt):
+                self._steer(self.cast.agent(number), interrupt)
+            case p.Ask():
                 self._askers.append(trio.CancelScope())
-                self._users.start_soon(self._ask, self.cast.agent(number), steps, self._askers[-1])
+                self._users.start_soon(self._ask, action, self._askers[-1])
             case p.CancelHandle(number) if entries := self._unsettled():
                 entry = entries[number % len(entries)]
                 entry.must_abort = True
@@ -117,41 +134,78 @@ class World:
         entries = self.ledger.entries.values()
         return [e for e in entries if e.handle is not None and e.handle.state not in SETTLED]
 
-    def _send(self, agent, steps):
-        entry = self.ledger.open(steps, agent.name)
-        self.sent.append(entry)
-        with suppress(NotRunningError):
-            entry.handle = agent.send(entry.prompt)
-            self._users.start_soon(self._await, entry, entry.handle.result)
+    def _open_turn(self, action):
+        agent = self.cast.agent(action.agent)
+        self.sent.append(self.cast.open(action.steps, agent, budget=action.budget))
+        return agent, self.sent[-1]
 
-    async def _ask(self, agent, steps, scope):
-        entry = self.ledger.open(steps, agent.name)
-        self.sent.append(entry)
+    def _send(self, action):
+        agent, entry = self._open_turn(action)
+        with suppress(NotRunningError):
+            self._follow(entry, agent.send(entry.prompt, budget=action.budget))
+
+    def _follow(self, entry, handle):
+        entry.handle = handle
+        self._users.start_soon(self._await, entry, handle.result)
+
+    def _steer(self, agent, interrupt):
+        self._steers += 1
+        text = f"steer {self._steers}"
+        with suppress(NotRunningError):
+            handle = agent.steer(text, interrupt=interrupt)
+            if handle.id == self.ledger.turn_ids.get(agent.name):
+                self.ledger.steers[agent.name][text] = handle.id
+            else:
+                self._follow(self.cast.open((), agent, prompt=text), handle)
+
+    async def _decide(self, request):
+        """The person behind deferred approvals."""
+        number = request.arguments["number"]
+        entry, plan = self.cast.planned[number]
+        checks.right_approver(self.ledger, entry, "defer")
+        await trio.sleep(plan.wait.seconds)
+        if plan.verdict != "careless":
+            decision = plan.verdict == "allow" or Deny("No.")
+            if await self._supervisor.decide(request.id, decision) and decision:
+                self.ledger.approved.add(number)
+
+    async def _ask(self, action, scope):
+        agent, entry = self._open_turn(action)
         with scope:
-            await self._await(entry, lambda: agent.ask(entry.prompt))
+            await self._await(entry, lambda: agent.ask(entry.prompt, budget=action.budget))
         checks.nothing_runs(self.ledger, entry)
 
     async def _await(self, entry, wait):
         checks.outcome_seen(self.ledger, entry, await _outcome_of(wait))
 
     def _on_event(self, event):
-        # The only view of the end of a subagent's turn, and of one whose asker was cancelled.
-        if isinstance(event, TurnEnded) and (entry := self.ledger.current.pop(event.path[-1], 0)):
-            checks.turn_ended(self.ledger, entry, event.usage)
+        match event:
+            case TurnStarted(path=(*_, actor)):
+                self.ledger.turn_ids[actor] = event.turn_id
+            case TurnEnded(path=(*_, actor)) if entry := self.ledger.current.pop(actor, None):
+                # The only view of a subagent's end, and of a turn whose asker was cancelled.
+                checks.turn_ended(self.ledger, entry, event.usage)
+            case HandedOff(path=(*_, actor)):
+                checks.spend(self.ledger, self.ledger.current[actor], "tool_calls")
+            case ApprovalRequested(request=request):
+                self._users.start_soon(self._decide, request)
 
     async def _look_back(self):
-        histories = {agent.name: agent.messages for agent in self.cast.team}
+        histories = {a.name: self.ledger.whole(a.name, a.messages) for a in self.cast.team}
         for name, messages in histories.items():
             checks.history(self.ledger, name, messages)
+            checks.steers_delivered(self.ledger, name, messages)
         for entry in self.ledger.entries.values():
             if not entry.is_subagent:
                 checks.calls_are_kept(self.ledger, entry, histories[entry.actor])
+                checks.input_is_kept(self.ledger, entry, histories[entry.actor])
             if entry.handle is not None:
                 if entry.outcome is None:
                     await self._await(entry, entry.handle.result)
                 checks.settled_for_good(self.ledger, entry, await _outcome_of(entry.handle.result))
 
     async def _send_again(self):
+        self.ledger.hurry = True
         async with Supervisor() as supervisor:
             for agent in self.cast.team:
                 result = await supervisor.spawn(agent).ask(self.ledger.open((), agent.name).prompt)
