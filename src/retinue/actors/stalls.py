@@ -10,27 +10,41 @@ from retinue.actors.root import Root
 
 
 def stalled_jobs(root: Root, parked: Container[Task]) -> list[Job]:
-    """The topmost running jobs, if each task at work is `parked` or waits for another job."""
+    """The topmost jobs above the `parked` tasks, if all else at work waits for another job."""
     cells = root.needs()
     seen = set(cells)
+    stalled: list[Job] = []
     for cell in cells:
         waiting = {wait.task: needed for wait in cell.waits if (needed := list(wait.needs()))}
         if cell.running is None or cell.task is None:
             return []
-        if any(task not in parked and task not in waiting for task in _leaves(cell.task, cell)):
+        # The actors of a supervisor that a tool has opened are looked at as cells, not as tasks.
+        hosts = {other.root.nursery.parent_task for needed in waiting.values() for other in needed}
+        tasks = list(_leaves(cell.task, cell, hosts))
+        if any(task not in parked and task not in waiting for task in tasks):
             return []
+        if any(task in parked for task in tasks):
+            stalled.append(cell.running)
         busy = [child for child in cell.children if child.running or child.mailbox]
         for other in (*busy, *(other for needed in waiting.values() for other in needed)):
             if other not in seen:
                 seen.add(other)
                 cells.append(other)
-    return [cell.running for cell in cells if cell.running and cell.running.parent is None]
+    return [_topmost(job, seen) for job in stalled]
 
 
-def _leaves(task: Task, cell: Cell) -> Iterator[Task]:
+def _topmost(job: Job, cells: Container[Cell]) -> Job:
+    while job.parent is not None and job.parent.cell in cells:
+        job = job.parent
+    return job
+
+
+def _leaves(task: Task, cell: Cell, hosts: Container[Task]) -> Iterator[Task]:
     nurseries = [n for n in task.child_nurseries if n not in cell.lifespan_nurseries]
-    children = [child for nursery in nurseries for child in nursery.child_tasks]
+    children = [
+        child for nursery in nurseries for child in nursery.child_tasks if child not in hosts
+    ]
     if not children:
         yield task
     for child in children:
-        yield from _leaves(child, cell)
+        yield from _leaves(child, cell, hosts)

@@ -98,6 +98,8 @@ class Agent(BaseAgent):
 
     def _prepare(self, root: Root) -> None:
         self._persona.prepare(root)
+        if prepare := getattr(self._compactor, "_prepare", None):
+            prepare(root)
 
     def _drive(self, turn: ActiveTurn) -> Awaitable[Answer | Failure]:
         return run_turn(self, turn)

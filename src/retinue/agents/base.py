@@ -107,7 +107,9 @@ class BaseAgent(Actor[Any, Result[Any]]):
 
     def _running_turn(self) -> ActiveTurn | None:
         job = self._cell and self._cell.running
-        return job.work if job and not job.aborted and isinstance(job.work, ActiveTurn) else None
+        turn = job.work if job and not job.aborted else None
+        # A turn has its summary once it is closed, which is just before `on_event` hears of that.
+        return turn if isinstance(turn, ActiveTurn) and not hasattr(turn, "summary") else None
 
     async def _do_chore(self, job: Job, chore: Callable[[Work], Awaitable[Any]]) -> Any:
         """Do something, such as a reset, that has queued among the turns."""

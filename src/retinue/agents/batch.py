@@ -11,7 +11,7 @@ from retinue.agents.fatal import FatalCall
 from retinue.agents.reports import report_items
 from retinue.agents.turn import ActiveTurn
 from retinue.checks import check_count, invalid
-from retinue.messages.parts import ToolCall
+from retinue.messages.parts import ToolCall, ToolResult
 from retinue.tools.context import ToolContext
 from retinue.tools.function import from_function
 from retinue.tools.registry import Toolset
@@ -52,13 +52,21 @@ class _Batch(Tool):
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         turn: ActiveTurn = context._job.work
         calls = self._calls(arguments, context.call_id)
-        toolset = Toolset({self._tool.name: self._tool}, ())
+        offered = turn.toolset.tools if turn.toolset else {}  # `before_tool` may pick another
+        others = {name: tool for name, tool in offered.items() if not tool._is_batch}
+        toolset = Toolset({**others, self._tool.name: self._tool}, ())
         width = min(self._width, turn.agent._limits.max_parallel_tools)
         left = [call for call in calls if call.id not in turn.progress.results]
         try:
             await each(left, partial(run_call, turn, toolset), width)
-        except FatalCall as fatal:
-            raise fatal.error from fatal.error.__cause__
+        except Exception as error:
+            for call in left:
+                if call.id in turn.progress.running:  # so it may have taken effect
+                    text = "The turn failed while this call ran."
+                    turn.answer(ToolResult(call.id, call.name, text, True))
+            if isinstance(error, FatalCall):
+                raise error.error from error.error.__cause__
+            raise
         return report_items([turn.progress.results[call.id] for call in calls])
 
     def _calls(self, arguments: dict[str, Any], call_id: str) -> list[ToolCall]:

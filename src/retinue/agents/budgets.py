@@ -79,8 +79,12 @@ def release_requests(meters: Meters, count: int) -> None:
         meter.requests += count
 
 
+def has_tool_call(meters: Meters) -> bool:
+    return all(meter.tool_calls >= 1 for meter in meters)
+
+
 def take_tool_call(meters: Meters) -> bool:
-    if any(meter.tool_calls < 1 for meter in meters):
+    if not has_tool_call(meters):
         return False
     for meter in meters:
         meter.tool_calls -= 1

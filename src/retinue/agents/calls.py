@@ -65,7 +65,10 @@ async def _invoke(
         text = error_text(error) + (turn.items_done(call.id) if tool._is_batch else "")
         if crashed := context._caller.crashed_by(error):
             text = f"{crashed} crashed with {text}"
-        return _failed(turn, asked, error, text)
+        result, ending = _failed(turn, asked, error, text)
+        if tool._is_batch and not isinstance(error, CallFailed):
+            return result, ending or error  # an item raises only what must end the turn
+        return result, ending
     except BaseExceptionGroup as group:
         # What a tool's clean-up raises beside a cancel is no crash of the agent.
         raise (group.split(Exception)[1] or group) from None

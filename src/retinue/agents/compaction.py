@@ -59,8 +59,9 @@ async def recovers(turn: ActiveTurn, compactor: Compactor, failure: Failure) -> 
     """After an overflow, compact once for this step, and say whether to try it again."""
     if not is_overflow(failure) or turn.overflowed_at == turn.progress.steps:
         return False
-    turn.overflowed_at = turn.progress.steps
-    return await compact_in_turn(turn, compactor)
+    compacted = await compact_in_turn(turn, compactor)
+    turn.overflowed_at = turn.progress.steps  # only now, since an interrupted attempt is none
+    return compacted
 
 
 async def compact_in_turn(turn: ActiveTurn, compactor: Compactor) -> bool:

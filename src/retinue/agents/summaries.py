@@ -63,6 +63,10 @@ class PromptCompactor:
         summary = await self._summarise("\n".join(_transcript(older)), _MAX_HALVINGS)
         return (Message("user", (Text(_SUMMARY + summary), *self._appendix(older))), *kept)
 
+    def _prepare(self, root: Root) -> None:
+        """Raise from `spawn` if a key is missing. Later, that would be a mere event."""
+        root.service(Overrides).model_for("compactor", self.model)
+
     def _cut(self, messages: Sequence[Message]) -> int:
         """Where the kept messages start: at the new input, or at the calls just answered."""
         cut = len(messages)

@@ -39,7 +39,7 @@ class ActiveTurn(Work):
         self.partial: Message | None = None
         self.toolset: Toolset | None = None  # what the latest request offered
         self.overflowed_at: int | None = None  # the step that has had its second chance
-        self._tool_meters: dict[str, Meter] | None = None
+        self._tool_meters: dict[tuple[str, Budget], Meter] | None = None
 
     def begin(self) -> None:
         job = self.job
@@ -59,7 +59,7 @@ class ActiveTurn(Work):
         if budget is None:
             return ()
         self._tool_meters = self._tool_meters or {}
-        return (self._tool_meters.setdefault(name, Meter(budget)),)
+        return (self._tool_meters.setdefault((name, budget), Meter(budget)),)
 
     def start_call(self, asked: ToolCall, call: ToolCall) -> None:
         """`call` is what runs, which a hook may have made out of what the model `asked` for."""

@@ -3,7 +3,7 @@
 from trio.lowlevel import checkpoint_if_cancelled
 
 from retinue.agents.approvals import ask_approval
-from retinue.agents.budgets import take_tool_call
+from retinue.agents.budgets import has_tool_call, take_tool_call
 from retinue.agents.hooks import call_back, expect
 from retinue.agents.reports import restate
 from retinue.agents.turn import ActiveTurn
@@ -29,12 +29,12 @@ async def vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[Tool,
             tool = _find(toolset, call)
         await checkpoint_if_cancelled()
     if tool._approval and await tool._needs_approval(call.arguments):
+        if not has_tool_call(turn.meters):
+            raise _over_budget(turn)  # rather than ask a person in vain
         if (decision := await ask_approval(turn, call)) is not True:
             raise _denied(decision)
-        await checkpoint_if_cancelled()
     if turn.meters and not take_tool_call(turn.meters):
-        turn.stopping = "budget"
-        raise CallFailed("The call was not run, because the budget for tool calls is spent.")
+        raise _over_budget(turn)
     return tool, call
 
 
@@ -46,6 +46,11 @@ def _find(toolset: Toolset, call: ToolCall) -> Tool:
     if call.malformed is not None:
         raise CallFailed(f"Invalid arguments, so the call was not run: {call.malformed}")
     return tool
+
+
+def _over_budget(turn: ActiveTurn) -> CallFailed:
+    turn.stopping = "budget"
+    return CallFailed("The call was not run, because the budget for tool calls is spent.")
 
 
 def _denied(denial: Deny) -> CallFailed:
