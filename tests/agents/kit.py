@@ -1,9 +1,10 @@
 """Small tools and models that many tests share."""
 
 import msgspec
+import pytest
 import trio
 
-from retinue import Agent, Message, ToolResult, Usage, subagent
+from retinue import Agent, AgentAbortError, Message, ToolResult, Usage, subagent, tool
 from retinue.models import Model
 from retinue.testing import ScriptedModel, call
 
@@ -98,3 +99,33 @@ def assert_sound(messages):
     """The history can be stored, read back and given to a new agent, which checks its pairing."""
     stored = msgspec.json.decode(msgspec.json.encode(messages), type=tuple[Message, ...])
     assert Agent(ScriptedModel([]), history=stored).messages == messages
+
+
+def outcomes(messages):
+    return [(result.content, result.is_error) for result in results(messages)]
+
+
+def texts(messages):
+    """What the user said."""
+    return [message.text for message in messages if message.role == "user"]
+
+
+def guarded(paid, approval=True):
+    """A tool that needs approval, and notes each run in `paid`."""
+
+    @tool(approval=approval)
+    async def pay(amount: int = 1) -> str:
+        paid.append(amount)
+        return f"paid {amount}"
+
+    return pay
+
+
+def batch(name, *items):
+    return call(f"{name}_batch", items=list(items))
+
+
+async def aborted(handle):
+    with pytest.raises(AgentAbortError) as caught:
+        await handle.result()
+    return caught.value
