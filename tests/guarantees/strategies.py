@@ -121,7 +121,10 @@ strategies = pick("one_for_one", "one_for_all", "rest_for_one")
 programs = st.builds(
     p.Program,
     actions=st.builds(
-        lambda rounds, end: (*sum(rounds, ()), end), several(rounds | late_steers, 1, 4), leaves
+        lambda rounds, steer, end: (*sum(rounds, ()), *steer, end),
+        several(rounds, 1, 3),
+        st.just(()) | late_steers,
+        leaves,
     ),
     interruption=st.none() | st.tuples(st.integers(1, 150), disturbances | steers | leaves),
     team=pick(4, 3, 2, 1).flatmap(lambda size: several(members, size, size)),

@@ -2,10 +2,19 @@
 
 import os
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 
+from tests.guarantees import program as p
 from tests.guarantees.strategies import programs
 from tests.guarantees.world import run
+
+# Cases that a short search can miss.
+NOBODY_DECIDES = p.Program(
+    (p.Send(0, (p.Step((p.Work(verdict="careless"),)),)),), team=(p.Member(approver="defer"),)
+)
+HALF_A_BATCH = p.Program(
+    (p.Send(0, (p.Step((p.Batch((p.Work(), p.Work(p.Time(5)))),)),)), p.Pause(1), p.Clear(0))
+)
 
 
 @settings(
@@ -17,5 +26,7 @@ from tests.guarantees.world import run
     report_multiple_bugs=False,
 )
 @given(programs)
+@example(NOBODY_DECIDES)
+@example(HALF_A_BATCH)
 def test_any_program_keeps_the_guarantees(program):
     run(program)
