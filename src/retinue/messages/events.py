@@ -105,9 +105,42 @@ class CompactionFailed(Event, frozen=True, tag="compaction_failed"):
 
 
 class ResultMessage(Event, frozen=True, tag="result_message"):
-    """Claude Code ended a run. `data` is its `result` frame, as sent."""
+    """Claude Code ended a run. `data` is its `result` frame, as sent.
+
+    A field that is missing or of the wrong type reads as `None`.
+    """
 
     data: dict[str, object]
+
+    @property
+    def is_error(self) -> bool:
+        """Whether the run failed. An API error has the `subtype` `"success"`, so test this."""
+        flag = self.data.get("is_error")
+        return flag if isinstance(flag, bool) else self.subtype != "success"
+
+    @property
+    def subtype(self) -> str | None:
+        """The kind of result, such as `"success"` or `"error_max_turns"`."""
+        return self._string("subtype")
+
+    @property
+    def terminal_reason(self) -> str | None:
+        """Why the run ended, such as `"completed"` or `"api_error"`."""
+        return self._string("terminal_reason")
+
+    @property
+    def result(self) -> str | None:
+        """The answer, or an API error in prose."""
+        return self._string("result")
+
+    @property
+    def session_id(self) -> str | None:
+        """What `resume=` takes."""
+        return self._string("session_id")
+
+    def _string(self, field: str) -> str | None:
+        value = self.data.get(field)
+        return value if isinstance(value, str) else None
 
 
 class ActorStarted(Event, frozen=True, tag="actor_started"):

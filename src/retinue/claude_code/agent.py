@@ -1,0 +1,179 @@
+"""An agent whose turns are taken by the `claude` program."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, Self
+
+import trio
+
+from retinue.actors.root import Root
+from retinue.agents.answers import Answer, conclude, stopped
+from retinue.agents.base import BaseAgent
+from retinue.agents.budgets import Budget
+from retinue.agents.hooks import NO_HOOKS, Hooks
+from retinue.agents.limits import DEFAULT_LIMITS, Limits
+from retinue.agents.turn import ActiveTurn
+from retinue.checks import invalid
+from retinue.claude_code.blocks import prompt_frame
+from retinue.claude_code.control import request_frame
+from retinue.claude_code.frames import Frame
+from retinue.claude_code.options import Options, PathLike, checked_text, strings
+from retinue.claude_code.process import Process
+from retinue.claude_code.run import Run, is_spent, usd_left
+from retinue.claude_code.session import Session
+from retinue.claude_code.tool_server import listing
+from retinue.errors import ResultError
+from retinue.messages.events import ResultMessage
+from retinue.messages.failures import Failure
+from retinue.messages.secrets import redact
+from retinue.tools.registry import ToolLike, ToolRegistry, Toolset
+
+
+class ClaudeCode(BaseAgent):
+    """One conversation with Claude Code. Its process starts with the first turn, and serves many.
+
+    `tools` are Python tools, as for any agent. `builtin_tools` names the program's own, by default
+    all. Those that need permission go to the approver, unless `allowed_tools` covers them.
+    `resume` is the `session_id` of an earlier conversation. A failed run raises `ResultError`.
+    """
+
+    _process: Process | None = None
+    _setup: object = None  # what the process was started with, and cannot change
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        cli_path: PathLike | None = None,
+        cwd: PathLike | None = None,
+        env: Mapping[str, str] | None = None,
+        inherit_env: bool = True,
+        model: str | None = None,
+        system: str | None = None,
+        tools: Iterable[ToolLike] = (),
+        builtin_tools: Iterable[str] | None = None,
+        allowed_tools: Iterable[str] = (),
+        permission_mode: str = "default",
+        max_turns: int | None = None,
+        hooks: Hooks = NO_HOOKS,
+        resume: str | None = None,
+        deps: Any = None,
+        limits: Limits = DEFAULT_LIMITS,
+        budget: Budget | None = None,
+        setting_sources: Iterable[str] = (),
+        extra_args: Iterable[str] = (),
+    ) -> None:
+        super().__init__(name, deps, limits, budget, hooks, ())
+        builtins = None if builtin_tools is None else strings("builtin_tools", builtin_tools)
+        _refuse_what_cannot_work(hooks, limits, has_builtins=builtins != ())
+        self._options = Options(
+            cli_path=cli_path,
+            cwd=cwd,
+            env=env or {},
+            inherit_env=inherit_env,
+            model=model,
+            system=system,
+            builtin_tools=builtins,
+            allowed_tools=strings("allowed_tools", allowed_tools),
+            permission_mode=permission_mode,
+            max_turns=max_turns,
+            setting_sources=strings("setting_sources", setting_sources),
+            extra_args=strings("extra_args", extra_args),
+        )
+        self._registry = ToolRegistry(tools)
+        self._resume = None if resume is None else checked_text("resume", resume)
+        self._session = Session(resume, saved=resume is not None)
+
+    @property
+    def session_id(self) -> str | None:
+        """The program's id for this conversation, known once the first turn has begun."""
+        return self._session.id
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        async with trio.open_nursery() as self._nursery:
+            try:
+                yield
+            finally:
+                await self._end_process()
+
+    def _prepare(self, root: Root) -> None:
+        self._registry._prepare(root)
+
+    def _copy(self) -> Self:
+        twin = super()._copy()
+        twin._process = None
+        twin._session = Session(self._resume, saved=self._resume is not None, shared=True)
+        return twin
+
+    async def _drive(self, turn: ActiveTurn) -> Answer | Failure:
+        if turn.send.options is not None:
+            raise invalid("Claude Code makes its own requests, so a send takes no options=.")
+        toolset = await self._registry._toolset(turn.job.cell.root, False)
+        while not is_spent(turn):
+            run, result = await self._run(turn, toolset)
+            if result is None or _ran_out(turn, result):
+                break
+            if not result.is_error:
+                run.transcript.conclude(result.data)
+                cut = result.data.get("stop_reason") == "max_tokens"
+                if outcome := await conclude(turn, "max-output" if cut else None):
+                    return outcome
+            elif not self._session.forget_if_never_saved(result.data):
+                raise await self._failure(result)
+        turn.cut_calls("The budget ran out")
+        return await stopped(turn, "budget")
+
+    async def _run(self, turn: ActiveTurn, toolset: Toolset) -> tuple[Run, ResultMessage | None]:
+        """Send the history's last message, to a new process if the one at hand does not suit."""
+        settings: Frame = {}
+        if self._options.system is not None:
+            settings["systemPrompt"] = [self._options.system]
+        if turn.send.output is not None:
+            settings["jsonSchema"] = turn.send.output.schema
+        usd, greeting = usd_left(turn), None
+        setup = settings, listing(toolset), usd
+        # The program counts dollars from its start, so a run with such a budget needs its own.
+        if self._process is None or self._process.exited or setup != self._setup or usd:
+            await self._end_process()
+            flags = self._session.flags()
+            command = self._options.command(flags, serves_tools=bool(toolset.tools), usd=usd)
+            self._process = await Process.start(command, self._options, self._nursery)
+            self._setup, greeting = setup, request_frame("initialize", **settings)
+        run = Run(self._process, turn, toolset, self._session)
+        return run, await run.complete(greeting, prompt_frame(turn.conversation.messages[-1]))
+
+    async def _failure(self, result: ResultMessage) -> ResultError:
+        data, process = result.data, self._process
+        message = redact(f"Claude Code returned an error result: {ResultError.error_text(data)}")
+        if process is None or not process.exited:
+            return ResultError(message, data=data)
+        await process.stop()  # to have all of its stderr
+        ended = process.error()
+        return ResultError(
+            message, data=data, exit_code=ended.exit_code, stderr=ended.stderr, original_error=ended
+        )
+
+    async def _end_process(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            await process.finish()
+
+
+def _ran_out(turn: ActiveTurn, result: ResultMessage) -> bool:
+    return result.subtype == "error_max_budget_usd" and usd_left(turn) is not None
+
+
+def _refuse_what_cannot_work(hooks: Hooks, limits: Limits, *, has_builtins: bool) -> None:
+    if hooks.before_request:
+        raise invalid("Claude Code makes its own requests, so before_request cannot work.")
+    if has_builtins and (hooks.before_tool or hooks.after_tool):
+        raise invalid(
+            "before_tool and after_tool would not see Claude Code's own tools, such as Bash. "
+            "Use Hooks(approve=...), or give builtin_tools=[] to have only Python tools."
+        )
+    if limits.max_steps != DEFAULT_LIMITS.max_steps or limits.max_context_tokens:
+        raise invalid(
+            "Claude Code manages its own steps and context, so max_steps and max_context_tokens "
+            "cannot work. Use max_turns= or a budget."
+        )

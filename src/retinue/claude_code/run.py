@@ -1,0 +1,167 @@
+"""One run of the program: from a prompt to its `result` frame, or to its interruption."""
+
+import contextlib
+import math
+from collections import deque
+
+import trio
+
+from retinue.agents.turn import ActiveTurn
+from retinue.claude_code.control import Answerer, request_frame
+from retinue.claude_code.frames import Frame, child, text
+from retinue.claude_code.process import Process
+from retinue.claude_code.session import Session
+from retinue.claude_code.spending import Spending
+from retinue.claude_code.transcript import Transcript
+from retinue.errors import ProcessError
+from retinue.messages.events import ResultMessage
+from retinue.tools.registry import Toolset
+
+START_LIMIT = 60.0  # seconds for a new process to answer `initialize`
+INTERRUPT_LIMIT = 2.0  # seconds for an interrupt to give a result, before the process is ended
+
+_ABOUT_CALLS = ("user", "control_request", "control_cancel_request")
+
+
+class Run:
+    def __init__(
+        self, process: Process, turn: ActiveTurn, toolset: Toolset, session: Session
+    ) -> None:
+        self._process = process
+        self._turn = turn
+        self._session = session
+        self._spending = Spending(turn.job.spend, session)
+        self.transcript = Transcript(turn, self._spending)
+        self._answerer = Answerer(turn, toolset, self.transcript)
+        self._held: deque[Frame] = deque()
+        self._answering: dict[str, trio.CancelScope] = {}
+        self._errors: list[Exception] = []
+        self._scope = trio.CancelScope()
+        self._underway = False
+        self._result: ResultMessage | None = None
+
+    async def complete(self, greeting: Frame | None, prompt: Frame) -> ResultMessage | None:
+        """The result, or `None` if a budget stopped the run. A new process needs a `greeting`.
+
+        However this ends, the program is then idle or gone, and none of its commands is running.
+        """
+        try:
+            with self._scope:
+                async with trio.open_nursery() as self._nursery:
+                    try:
+                        await self._converse(greeting, prompt)
+                    except Exception as error:
+                        self._errors.append(error)
+                    finally:
+                        stopped = self._result is None
+                        self._scope.cancel()
+                        with trio.CancelScope(shield=True):
+                            await self._wind_down()
+        finally:
+            if self._errors:  # even beside a cancel, as with any agent's calls
+                raise self._errors[0]
+        return None if stopped else self._result
+
+    async def _converse(self, greeting: Frame | None, prompt: Frame) -> None:
+        if greeting is not None:
+            await self._greet(greeting)
+        self._process.send(prompt)
+        while self._result is None:
+            await self._take_frame()
+            self._stop_if_spent()
+
+    async def _greet(self, greeting: Frame) -> None:
+        process = self._process
+        process.send(greeting)
+        with trio.move_on_after(START_LIMIT) as waiting:
+            response: Frame = {}
+            while self._result is None and response.get("request_id") != greeting["request_id"]:
+                response = child(await self._take_frame(), "response")
+        if self._result is not None:  # it failed to start, and exits by itself
+            await process.finish()
+        elif waiting.cancelled_caught or response.get("subtype") == "error":
+            await process.stop()
+            why = text(response, "error") or f"no answer in {START_LIMIT:g} seconds"
+            raise process.error(f"did not start ({why})")
+
+    async def _wind_down(self) -> None:
+        process = self._process
+        # An interrupt that came before the run was under way would leave the prompt queued.
+        if self._result is None and self._underway and not process.exited:
+            process.send(request_frame("interrupt"))
+            with trio.move_on_after(INTERRUPT_LIMIT), contextlib.suppress(ProcessError):
+                while self._result is None:
+                    await self._take_frame()
+        if self._result is None:
+            await process.stop()
+        self._end_step()
+        await process.end_commands()
+
+    async def _take_frame(self) -> Frame:
+        frame = await self._process.receive()
+        kind = frame.get("type")
+        if kind == "result":
+            self._take_result(frame)
+        elif kind == "system" and frame.get("subtype") == "init":
+            self._underway = True
+            self._session.adopt(text(frame, "session_id"))
+        elif kind in _ABOUT_CALLS:
+            self._held.append(frame)
+        else:
+            self.transcript.read(frame)
+        # The program starts on a call while its step still streams, but a step is recorded whole.
+        if self._held and not self.transcript.streaming:
+            self._end_step()
+        return frame
+
+    def _end_step(self) -> None:
+        self.transcript.end_step()
+        self._stop_if_spent()
+        while self._held:
+            frame = self._held.popleft()
+            request_id = text(frame, "request_id")
+            if frame["type"] == "user":
+                self.transcript.read(frame)
+            elif frame["type"] == "control_cancel_request":
+                self._answering.get(request_id, trio.CancelScope()).cancel()
+            elif not self._scope.cancel_called:
+                scope = self._answering[request_id] = trio.CancelScope()
+                self._nursery.start_soon(self._answer, frame, scope)
+
+    def _take_result(self, frame: Frame) -> None:
+        job = self._turn.job
+        self._result = ResultMessage(job.path, job.call_id, frame)
+        self._end_step()
+        self._spending.settle(frame)
+        if self._underway:
+            self._session.saved = True
+        job.emit(self._result)
+
+    async def _answer(self, frame: Frame, scope: trio.CancelScope) -> None:
+        try:
+            with scope:
+                response = await self._answerer.answer(frame)
+                self._stop_if_spent()
+                if not self._scope.cancel_called:  # an answer would set off the next request
+                    self._process.send(response)
+        except Exception as error:
+            self._errors.append(error)
+            self._scope.cancel()
+        finally:
+            self._answering.pop(text(frame, "request_id"), None)
+
+    def _stop_if_spent(self) -> None:
+        """Stop between steps, once another request is sure to follow. Python calls finish first."""
+        turn = self._turn
+        between = turn.progress.steps and not (turn.progress.answered or self.transcript.streaming)
+        if between and self._result is None and not self._answerer.running and is_spent(turn):
+            self._scope.cancel()
+
+
+def is_spent(turn: ActiveTurn) -> bool:
+    return turn.stopping is not None or any(meter.spent for meter in turn.meters)
+
+
+def usd_left(turn: ActiveTurn) -> float | None:
+    left = min((meter.usd for meter in turn.meters), default=math.inf)
+    return None if left == math.inf else left
