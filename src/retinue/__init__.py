@@ -63,11 +63,13 @@ from retinue.runtime.oneshot import generate, stream
 from retinue.runtime.supervisor import Group, Supervisor
 from retinue.tools.context import ToolContext, TurnContext
 from retinue.tools.function import tool
+from retinue.tools.mcp.source import MCP
 from retinue.tools.provided import web_search
 from retinue.tools.registry import ToolRegistry
 from retinue.tools.tool import Tool
 
 __all__ = [
+    "MCP",
     "AbortError",
     "Actor",
     "ActorCrashed",

@@ -1,0 +1,1 @@
+"""The MCP client. `session` and the transports import the SDK, so they are loaded on first use."""

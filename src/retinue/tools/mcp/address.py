@@ -1,0 +1,78 @@
+"""Where a server is: a program to start, or a URL. Either may come with secrets."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+from urllib.parse import parse_qsl, urlsplit
+
+from retinue.checks import check_type, invalid
+from retinue.errors import text_of
+from retinue.messages.secrets import Secret
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_SECRET_NAME = re.compile(r"key|token|secret|passw|auth|cookie|credential", re.I)
+_URL_PASSWORD = re.compile(r"://[^/:@]*:([^/@]+)@")
+
+
+class Address:
+    label: str
+    """Says which server this is, and is safe to show."""
+
+    def __init__(self, settings: Sequence[tuple[str, str]]) -> None:
+        self._values = [value for _, value in settings]
+        # These are blanked everywhere. A setting such as a folder must stay legible in results.
+        self._secrets = [Secret(each) for setting in settings for each in _secrets_in(*setting)]
+
+    def blanked(self, text: object) -> str:
+        """`text` for an error: with no setting's value at all, since any might be a secret."""
+        _held = [Secret(value) for value in self._values]
+        return text_of(text)
+
+
+class Program(Address):
+    def __init__(
+        self, command: Sequence[PathLike], env: Mapping[str, str] | None, cwd: PathLike | None
+    ) -> None:
+        is_list = isinstance(command, list | tuple) and len(command) > 0
+        if not (is_list and all(isinstance(word, str | os.PathLike) for word in command)):
+            raise invalid('command is a list of strings, such as ["npx", "-y", "some-server"].')
+        if not isinstance(cwd, str | os.PathLike | None):
+            raise invalid(f"cwd is the path of a folder, not {cwd!r}.")
+        self.command = [os.fspath(word) for word in command]
+        self.env = _strings("env", env)
+        self.cwd = cwd
+        self.label = os.path.basename(self.command[0])
+        super().__init__(list(self.env.items()))
+
+
+class Site(Address):
+    def __init__(self, url: str, headers: Mapping[str, str] | None) -> None:
+        check_type("url", url, str)
+        self.url = url.strip()
+        if not re.match(r"https?://([^\s/?#\[\]]|\[[\da-f:]+\])+([/?#]\S*)?$", self.url, re.I):
+            raise invalid('url is an HTTP address, such as "https://example.com/mcp".')
+        self.headers = {name: value.strip() for name, value in _strings("headers", headers).items()}
+        for name, value in self.headers.items():
+            if not ((name + value).isascii() and (name + value).isprintable()):
+                raise invalid(f"The header {name!r} must be one line of ASCII text.")
+        parts = urlsplit(self.url)
+        self.label = parts.netloc.rpartition("@")[2]
+        super().__init__([("url", self.url), *parse_qsl(parts.query), *self.headers.items()])
+
+
+def _strings(option: str, settings: Mapping[str, str] | None) -> dict[str, str]:
+    if settings is None:
+        return {}
+    check_type(option, settings, Mapping)
+    for name, value in settings.items():
+        check_type(f"A name in {option}", name, str)
+        check_type(f"{option}[{name!r}]", value, str)
+    return dict(settings)
+
+
+def _secrets_in(name: str, value: str) -> list[str]:
+    if _SECRET_NAME.search(name):
+        return [value, *value.split()[-1:]]  # the token of "Bearer ..." also turns up alone
+    return _URL_PASSWORD.findall(value)

@@ -1,0 +1,51 @@
+"""A server at a URL, over the SDK's streamable HTTP transport."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import httpx2
+from mcp.client.streamable_http import streamable_http_client
+
+from retinue.errors import RetinueError
+from retinue.tools.mcp.address import Site
+from retinue.tools.mcp.transport import MAX_MESSAGE_BYTES, Transport
+
+# The specification says 404, but many servers answer 400 for a session that they do not know.
+_SESSION_GONE = (400, 404)
+
+
+class Http(Transport):
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self._site = site
+        self._refusal = ""
+
+    @asynccontextmanager
+    async def streams(self) -> AsyncIterator[Any]:
+        async with (
+            httpx2.AsyncClient(
+                headers=self._site.headers,
+                timeout=None,  # each call has its own
+                limits=httpx2.Limits(max_connections=None),  # or calls would block their cancels
+                event_hooks={"response": [self._inspect]},
+            ) as client,
+            streamable_http_client(
+                self._site.url,
+                http_client=client,
+                max_sse_event_size=MAX_MESSAGE_BYTES,
+                keep_open_on_network_error=True,
+            ) as streams,
+        ):
+            yield streams
+
+    def failure(self) -> RetinueError:
+        return RetinueError(self._site.blanked(f"{self.reason}{self._refusal}."))
+
+    async def _inspect(self, response: httpx2.Response) -> None:
+        """The SDK does not pass on a status, which is what tells a wrong key from a wrong path."""
+        request, status = response.request, response.status_code
+        if request.method == "POST":
+            self._refusal = f" (HTTP {status} {response.reason_phrase})" if status >= 400 else ""
+            if status in _SESSION_GONE and "mcp-session-id" in request.headers:
+                self.lose("It no longer knows our session")

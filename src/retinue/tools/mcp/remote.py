@@ -1,0 +1,45 @@
+"""One of a server's tools."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from retinue.checks import json_object
+from retinue.tools.approval import Approval
+from retinue.tools.context import ToolContext
+from retinue.tools.mcp.connection import Connection
+from retinue.tools.tool import CallFailed, Tool
+
+if TYPE_CHECKING:
+    from mcp import types
+
+
+class RemoteTool(Tool):
+    """It outlasts a session: a call goes to whichever is open when it starts."""
+
+    def __init__(
+        self,
+        name: str,
+        listed: types.Tool,
+        connection: Connection,
+        approval: Approval,
+        timeout: float,
+    ) -> None:
+        schema = json_object(f"The schema of {name!r}", listed.input_schema)
+        schema.setdefault("properties", {})  # some providers insist
+        super().__init__(name, listed.description or listed.title or "", schema)
+        self.listed_name = listed.name
+        self._connection = connection
+        self._approval = approval
+        self._timeout = timeout
+
+    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+        session = await self._connection.session()
+        with trio.move_on_after(self._timeout):
+            return await session.call(self.listed_name, arguments, context.emit)
+        raise CallFailed(
+            f"The call timed out after {self._timeout:g} seconds. The MCP server was asked to "
+            "cancel it, but its outcome is unknown: it may or may not have taken effect."
+        )

@@ -1,0 +1,147 @@
+"""One session with a server, from its handshake until it is lost or left."""
+
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import trio
+from mcp import Client, ConnectionClosedError, MCPError, types
+from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
+
+from retinue.errors import leaves
+from retinue.messages.parts import ToolResult
+from retinue.messages.secrets import redact
+from retinue.tools.mcp.address import Program, Site
+from retinue.tools.mcp.http import Http
+from retinue.tools.mcp.results import result_of
+from retinue.tools.mcp.stdio import Stdio
+from retinue.tools.mcp.transport import Transport
+from retinue.tools.tool import CallFailed
+
+MAX_TOOLS = 10_000
+MAX_PAGES = 1000
+
+_LEAVE_SECONDS = 3.0
+_RELISTEN_SECONDS = 1.0
+
+
+class Session:
+    """One task holds it `open`. Any task may use it meanwhile."""
+
+    def __init__(self, address: Program | Site) -> None:
+        self._transport: Transport = (
+            Stdio(address) if isinstance(address, Program) else Http(address)
+        )
+        self._client = Client(
+            self._transport.streams(),
+            message_handler=self._notice,
+            cache=None,
+            validate_tool_results=False,  # the tool has run, so any result beats none
+        )
+        self.tools: list[types.Tool] = []
+        self._changes = 0
+        self._listed = -1  # how many of those changes `tools` reflects
+        self._listing = trio.Lock()
+
+    @property
+    def alive(self) -> bool:
+        return not self._transport.reason
+
+    @asynccontextmanager
+    async def open(self, timeout: float) -> AsyncIterator[None]:
+        """Connect. If that fails, or the server goes later, cancel the block and raise why."""
+        transport, left = self._transport, False
+        try:
+            with transport.scope as scope:
+                scope.relative_deadline = timeout
+                async with self._client, trio.open_nursery() as listener:
+                    await listener.start(self._listen)
+                    await self.refresh()
+                    await trio.lowlevel.checkpoint_if_cancelled()
+                    scope.deadline = math.inf
+                    yield
+                    left, scope.relative_deadline = True, _LEAVE_SECONDS
+                    listener.cancel_scope.cancel()
+        except Exception as error:
+            transport.lose(_reason(error))
+        finally:  # the first reason stands, so this one counts only if there was no other
+            transport.lose(f"It did not answer within {timeout:g} seconds")
+        if not left:
+            raise transport.failure()
+
+    async def refresh(self) -> None:
+        """Bring `tools` up to date. A server that cannot list them is lost."""
+        async with self._listing:
+            if self._listed < (changes := self._changes):
+                try:
+                    self.tools, self._listed = await self._list(), changes
+                except (MCPError, ValueError) as error:
+                    self._transport.lose(f"It could not list its tools: {_reason(error)}")
+
+    async def call(
+        self, name: str, arguments: dict[str, Any], emit: Callable[[object], None]
+    ) -> ToolResult:
+        """Send one call, once. If this is cancelled, the SDK tells the server."""
+
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            emit({"progress": progress, "total": total, "message": message and redact(message)})
+
+        try:
+            result = await self._client.call_tool(name, arguments, progress_callback=on_progress)
+        except ConnectionClosedError as error:
+            self._transport.lose(_reason(error))
+            raise CallFailed(
+                "The connection to the MCP server was lost during this call. Its outcome is "
+                "unknown: it may or may not have taken effect."
+            ) from None
+        except MCPError as error:
+            raise CallFailed(f"The MCP server answered with an error: {error.message}") from None
+        except ValueError:
+            raise CallFailed(
+                "The MCP server's answer was not a valid result, so the outcome is unknown."
+            ) from None
+        return result_of(result)
+
+    async def _list(self) -> list[types.Tool]:
+        tools: list[types.Tool] = []
+        cursor = None
+        for _ in range(MAX_PAGES):
+            page = await self._client.list_tools(cursor=cursor)
+            tools += page.tools
+            if len(tools) > MAX_TOOLS:
+                break
+            if not (cursor := page.next_cursor):
+                return tools
+        raise ValueError(f"the list has over {MAX_TOOLS:,} tools or {MAX_PAGES:,} pages")
+
+    async def _notice(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._changes += 1
+
+    async def _listen(self, task_status: trio.TaskStatus[None]) -> None:
+        """Since protocol 2026-07-28, a server announces changes only to those who subscribe."""
+        tools, started = self._client.server_capabilities.tools, False
+        with suppress(ListenNotSupportedError, MCPError):
+            while tools and tools.list_changed:
+                with suppress(SubscriptionLost):
+                    async with self._client.listen(tools_list_changed=True) as changes:
+                        self._changes += 1  # there may have been some while nobody listened
+                        if not started:
+                            started = True
+                            task_status.started()
+                        async for _ in changes:
+                            self._changes += 1
+                await trio.sleep(_RELISTEN_SECONDS)
+        if started:
+            self._transport.lose("It stopped announcing changes to its tools")
+        else:
+            task_status.started()
+
+
+def _reason(error: BaseException) -> str:
+    error = leaves(error)[0]
+    if isinstance(error, ConnectionClosedError) and error.__cause__ is not None:
+        error = error.__cause__
+    text = error.message if isinstance(error, MCPError) else f"{type(error).__name__}: {error}"
+    return text.rstrip(".: ")

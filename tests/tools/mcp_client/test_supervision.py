@@ -1,0 +1,180 @@
+import signal
+from contextlib import asynccontextmanager, suppress
+
+import attrs
+import pytest
+import trio
+
+from retinue import MCP, Actor, AgentAbortError, RetinueError, Supervisor
+from retinue.testing import call
+from retinue.tools.mcp import connection
+from tests.agents.kit import lead_of, scripted
+from tests.support.server import json_response, serve
+from tests.tools.mcp_client.kit import caller, order, outcome, running, servers, until, use
+
+
+async def test_cancelling_one_agent_leaves_the_other_working_and_shutdown_is_quiet(
+    stub, caplog, capfd
+):
+    server = stub()
+    async with Supervisor() as s:
+        one, other = s.spawn(caller(server)), s.spawn(caller(server))
+        hanging = one.send(order("hang"))
+        await until(lambda: stub.got("tools/call"))
+        before = await use(other, "pid")
+        hanging.cancel()
+        with pytest.raises(AgentAbortError):
+            await hanging.result()
+        await s.remove(one)
+        assert (await use(other, "pid")).content == before.content
+        assert [(node.name, node.state) for node in servers(s)] == [("stub", "idle")]
+    [cancel] = stub.got("notifications/cancelled")
+    assert cancel["params"]["requestId"] == stub.got("tools/call")[0]["id"]
+    assert (caplog.text, capfd.readouterr().err) == ("", "")
+
+
+async def test_copies_of_a_subagent_share_a_connection_but_supervisors_do_not(stub):
+    child = scripted(call("pid"), "done", name="child", tools=[stub()])
+    for count in (1, 2):
+        async with Supervisor() as s:
+            for name in "abc":
+                s.spawn(lead_of(child, name)).send("go")
+        assert (len(stub.pids()), len(stub.got("tools/call"))) == (count, 3 * count)
+
+
+@pytest.mark.parametrize("faults", [(), ("parent",)])
+async def test_a_death_fails_the_calls_in_flight_which_are_not_replayed(stub, faults):
+    server = stub(*faults)
+    async with Supervisor(strategy="one_for_all") as s:
+        one, other = s.spawn(caller(server)), s.spawn(caller(server))
+        hanging = one.send(order("hang"))
+        await until(lambda: stub.got("tools/call"))
+        old = stub.pids()
+        for result in await use(other, "die"), await outcome(hanging):
+            assert result.is_error and "outcome is unknown" in result.content
+        assert int((await use(one, "pid")).content) not in old
+        assert [node.restarts for node in servers(s)] == [1]
+        assert not any(map(running, old))
+    assert [got["params"]["name"] for got in stub.got("tools/call")] == ["hang", "die", "pid"]
+
+
+@pytest.mark.parametrize("timeout", [3, 60], ids=["the wait ends", "the restarts end"])
+async def test_a_server_that_stays_down_fails_the_turn_and_a_later_one_works(
+    s, stub, timeout, monkeypatch
+):
+    if timeout == 60:
+        monkeypatch.setattr(connection, "RESTART", attrs.evolve(connection.RESTART, backoff=0))
+    agent = s.spawn(caller(stub(connect_timeout=timeout)))
+    await agent.ask("hello")
+    (stub.folder / "broken").touch()
+    with pytest.raises(RetinueError, match="cannot log in"):
+        await use(agent, "die")
+    (stub.folder / "broken").unlink()
+    await until(lambda: servers(s)[0].state == ("idle" if timeout == 3 else "stopped"))
+    assert not (await use(agent, "pid")).is_error
+
+
+async def test_a_server_that_cannot_start_says_why_and_is_tried_again_when_needed(s, stub, caplog):
+    (stub.folder / "broken").touch()
+    server = stub(env={"LOGIN": "made-up-login"})
+    agents = [s.spawn(caller(server)) for _ in range(2)]
+    for handle in [agent.send("hello") for agent in agents]:
+        with pytest.raises(
+            RetinueError, match=r"(?s)'stub'.*status 1.*with \[redacted\]"
+        ) as raised:
+            await handle.result()
+    assert (raised.value.code, raised.value.cause.exit_code) == ("MCP_UNAVAILABLE", 1)
+    assert "made-up-login" not in f"{raised.value.to_dict()}{server!r}{caplog.text}"
+    (stub.folder / "broken").unlink()
+    made = [await outcome(handle) for handle in [agent.send(order("pid")) for agent in agents]]
+    assert [int(result.content) for result in made] == stub.pids()[1:] * 2
+
+
+async def test_headers_are_sent_and_a_refusal_shows_its_status_but_no_secret(s, caplog):
+    token = "made-up-token"
+    refusal = {"jsonrpc": "2.0", "id": 1, "error": {"code": 1, "message": f"Bad key {token}"}}
+    async with serve(json_response(401, refusal)) as site:
+        server = MCP(url=site.url, headers={"Authorization": f"Bearer {token}"})
+        with pytest.raises(RetinueError, match=r"Bad key \[redacted\] \(HTTP 401") as raised:
+            await s.spawn(caller(server)).ask("hello")
+    assert site.requests[0].headers["authorization"] == f"Bearer {token}"
+    assert token not in f"{raised.value.to_dict()}{server!r}{caplog.text}"
+
+
+async def test_a_missing_program_is_named(s, tmp_path):
+    with pytest.raises(RetinueError, match=r"No such file.*absent"):
+        await s.spawn(caller(MCP(command=[tmp_path / "absent"]))).ask("hello")
+
+
+@pytest.mark.parametrize(
+    ("fault", "timeout", "message"),
+    [("mute", 1, "did not answer within 1 seconds"), ("endless", 60, "1,000 pages")],
+)
+async def test_a_server_that_never_gets_ready_cannot_hang_a_turn(s, stub, fault, timeout, message):
+    with pytest.raises(RetinueError, match=message):
+        await s.spawn(caller(stub(fault, connect_timeout=timeout))).ask("hello")
+    assert not any(map(running, stub.pids()))
+
+
+async def test_a_server_that_hangs_on_a_later_listing_cannot_hang_a_turn(s, stub):
+    agent = s.spawn(caller(stub("restless", connect_timeout=3)))
+    with pytest.raises(RetinueError, match="did not answer within 3 seconds"):
+        await agent.ask("hello")
+        await agent.ask("hello")  # if the first was quicker than the notice of the change
+
+
+async def test_a_call_that_times_out_is_cancelled_at_the_server(s, stub):
+    result = await use(s.spawn(caller(stub(timeout=0.2))), "hang")
+    assert result.is_error and "timed out" in result.content and "unknown" in result.content
+    await until(lambda: stub.got("notifications/cancelled"))
+
+
+async def test_rubbish_on_either_stream_is_passed_over_in_silence(s, stub, caplog, capfd):
+    assert [int((await use(s.spawn(caller(stub("noisy"))), "pid")).content)] == stub.pids()
+    assert (caplog.text, capfd.readouterr().err) == ("", "")
+
+
+async def test_a_message_without_end_costs_only_the_session(s, stub, caplog):
+    agent = s.spawn(caller(stub(env={"TOOLS": "flood pid"})))
+    assert (await use(agent, "flood")).is_error and "over 64 MiB" in caplog.text
+    assert not (await use(agent, "pid")).is_error
+
+
+@pytest.mark.parametrize(
+    ("faults", "count", "leave"),
+    [
+        (["parent"], 1, "normally"),
+        (["stubborn"], 1, "normally"),
+        (["stubborn"], 1, "cancel"),
+        (["stubborn"], 1, "ctrl-c"),
+        (["stubborn"], 4, "exception"),  # more than the supervisor's grace has time for
+        (["stubborn", "mute"], 1, "exception"),
+    ],
+)
+async def test_no_process_outlives_the_supervisor(stub, faults, count, leave):
+    with suppress(ZeroDivisionError, KeyboardInterrupt), trio.CancelScope() as scope:
+        async with Supervisor() as s:
+            for _ in range(count):
+                s.spawn(caller(stub(*faults))).send(order("pid" if leave == "normally" else "hang"))
+            sign = "server/discover" if "mute" in faults else "tools/call"
+            await until(lambda: len(stub.got(sign)) == count)
+            if leave == "exception":
+                raise ZeroDivisionError
+            if leave == "ctrl-c":
+                signal.raise_signal(signal.SIGINT)
+            if leave == "cancel":
+                scope.cancel()
+    assert len(stub.pids()) == 2 * count and not any(map(running, stub.pids()))
+
+
+async def test_a_server_stops_after_the_agents_that_use_it(stub):
+    class Closer(Actor):
+        @asynccontextmanager
+        async def lifespan(self):
+            yield
+            self.last = await use(agent, "pid")
+
+    async with Supervisor() as s:
+        agent, closer = s.spawn(caller(stub())), s.spawn(Closer())
+        await agent.ask("hello")
+    assert [int(closer.last.content)] == stub.pids()

@@ -1,0 +1,160 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import trio
+
+from retinue import MCP, File, Hooks, RetinueError
+from tests.tools.mcp_client.kit import HERE, caller, offered, use
+
+
+async def test_every_page_is_listed_under_names_that_providers_accept(s, stub):
+    server = stub(env={"TOOLS": f"a b.c d/é {'x' * 70} z"}, prefix="my")
+    assert await offered(s, server) == ["my_a", "my_b_c", "my_d__", "my_" + "x" * 61, "my_z"]
+    assert (await use(s.spawn(caller(server)), "my_b_c")).content == "b.c"
+
+
+async def test_a_tool_outside_the_allow_list_is_neither_offered_nor_run(s, stub):
+    server = stub(allow=["pid"])
+    assert await offered(s, server) == ["pid"]
+    assert "Unknown tool" in (await use(s.spawn(caller(server)), "die")).content
+    assert stub.got("tools/call") == []
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"allow": ["pid", "pod"]}, "allow names 'pod'.*Its tools are: reply, pid"),
+        ({"approval": {"dye": True}}, "approval names 'dye'"),
+        ({"env": {"TOOLS": "a.b a/b"}}, "'a.b' and 'a/b'.*both be named 'a_b'"),
+    ],
+)
+async def test_names_that_do_not_fit_the_server_are_an_error(s, stub, options, message):
+    with pytest.raises(RetinueError, match=message):
+        await offered(s, stub(**options))
+
+
+async def test_two_servers_with_the_same_tools_need_a_prefix(s, stub):
+    one = stub(name="one", allow=["pid"])
+    with pytest.raises(RetinueError, match="already a tool named 'pid'"):
+        await offered(s, one, stub(allow=["pid"]))
+    assert await offered(s, one, stub(allow=["pid"], prefix="two")) == ["pid", "two_pid"]
+
+
+async def test_a_changed_list_is_seen_at_the_next_step(s, stub):
+    agent = s.spawn(caller(stub()))
+    await use(agent, "grow")
+    assert (await use(agent, "grown")).content == "grown"
+
+
+async def test_a_server_of_the_newest_protocol_announces_changes_too(s):
+    server = MCP(command=[sys.executable, HERE / "modern.py"])
+    assert (await use(s.spawn(caller(server)), "grow")).content == "grew"
+    with trio.fail_after(30):
+        while await offered(s, server) != ["grow", "grown"]:
+            await trio.sleep(0.02)
+
+
+@pytest.mark.parametrize(
+    ("approval", "asked"),
+    [
+        (True, ["pid", "env"]),
+        ({"env": True}, ["env"]),
+        (lambda arguments: arguments["n"] < 2, ["pid"]),
+        ({"pid": lambda n: n > 1, "env": lambda n: n > 1}, ["env"]),
+    ],
+)
+async def test_a_denied_call_never_reaches_the_server(s, stub, approval, asked):
+    agent = s.spawn(caller(stub(approval=approval), hooks=Hooks(approve=lambda request: False)))
+    made = [await use(agent, "pid", n=1), await use(agent, "env", n=2)]
+    assert [result.name for result in made if "denied" in result.content] == asked
+    assert {got["params"]["name"] for got in stub.got("tools/call")} == {"pid", "env"} - {*asked}
+
+
+def text(value):
+    return {"type": "text", "text": value}
+
+
+def blob(kind):
+    return {"type": "resource", "resource": {"uri": "x://y/z", "blob": "aGk=", "mimeType": kind}}
+
+
+def image(data):
+    return {"type": "image", "data": data, "mimeType": "image/png"}
+
+
+@pytest.mark.parametrize(
+    ("result", "content", "files"),
+    [
+        ({"content": [text("a"), text("b")]}, "a\nb", ()),
+        ({"content": [text("n is 1")], "structuredContent": {"n": 1}}, '{"n":1}', ()),
+        ({"content": [text("a")], "structuredContent": {"result": "a"}}, "a", ()),
+        ({"content": [image("aGk=")]}, "[Attached: image/png]", (File(b"hi", "image/png"),)),
+        ({"content": [image("?")]}, "[A file was left out, because it is not valid base64.]", ()),
+        (
+            {"content": [blob("application/pdf"), blob("application/zip")]},
+            "[Attached: z]\n[A file was left out, because its type is application/zip.]",
+            (File(b"hi", "application/pdf", "z"),),
+        ),
+    ],
+)
+async def test_results_become_text_json_and_files(s, stub, result, content, files):
+    got = await use(s.spawn(caller(stub())), "reply", result=result)
+    assert (got.content, got.files, got.is_error) == (content, files, False)
+
+
+@pytest.mark.parametrize(
+    ("reply", "content"),
+    [
+        ({"result": {"content": [text("No such row")], "isError": True}}, "No such row"),
+        ({"error": {"code": -32000, "message": "No such row"}}, "No such row"),
+        ({"result": {"content": 7}}, "not a valid result"),
+    ],
+)
+async def test_a_tool_error_ends_neither_the_turn_nor_the_session(s, stub, reply, content):
+    agent = s.spawn(caller(stub()))
+    result = await use(agent, "reply", **reply)
+    assert result.is_error and content in result.content
+    assert [int((await use(agent, "pid")).content)] == stub.pids()
+
+
+async def test_a_server_gets_a_minimal_environment_and_cannot_echo_a_key(s, stub, monkeypatch):
+    monkeypatch.setenv("OURS", "private")
+    server = stub(env={"ROOT": "/srv/documents", "API_KEY": "made-up-key-1"})
+    env = json.loads((await use(s.spawn(caller(server)), "env")).content)
+    assert (env["ROOT"], env["API_KEY"]) == ("/srv/documents", "[redacted]")
+    assert "PATH" in env and "OURS" not in env
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "either command"),
+        ({"command": ["x"], "url": "http://x"}, "either command"),
+        ({"url": "http://x", "env": {}}, "either command"),
+        ({"command": "npx -y server"}, "list of strings"),
+        ({"command": []}, "list of strings"),
+        ({"command": ["x"], "env": {"TOKEN": None}}, r"env\['TOKEN'\] must be of type str"),
+        ({"command": ["x"], "allow": "read"}, "list of names"),
+        ({"command": ["x"], "approval": {"read": "yes"}}, "approval is"),
+        ({"command": ["x"], "timeout": 0}, "timeout must be"),
+        ({"url": "localhost:8000"}, "HTTP address"),
+        ({"url": "http://x", "headers": {"Key": "a\nb"}}, "one line"),
+    ],
+)
+def test_impossible_options_are_refused_at_once(options, message):
+    with pytest.raises(RetinueError, match=message) as raised:
+        MCP(**options)
+    assert raised.value.code == "INVALID_OPTIONS"
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(RetinueError, match=r"retinue\[mcp\]"):
+        MCP(command=["x"])
+
+
+def test_describing_a_server_does_not_import_the_sdk():
+    code = "import sys, retinue; retinue.MCP(command=['x']); sys.exit('mcp' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
