@@ -18,7 +18,7 @@ from retinue.claude_code import ClaudeCode
 from tests.claude_code.real import options, running_in, says
 from tests.support.server import serve
 
-ROUNDS = 30
+ROUNDS = 50
 
 
 def sleeping(folder):

@@ -299,3 +299,26 @@ async def test_a_subagent_gives_its_parent_an_answer_or_an_error_result(team):
     good, bad = [r for message in lead.messages for r in message.results]
     assert good.content == "Fixed." and bad.is_error and "ResultError" in bad.content
     assert result.usage.total_tokens == 1020 + 3 * 15
+
+
+async def test_the_copies_of_a_resumed_subagent_stay_apart(team):
+    async with team(says("Plum."), says("Pear."), says("Fig.")) as t:
+        await t.agent.ask("One")
+        await t.s.remove(t.agent)
+        template = ClaudeCode(name="coder", resume=t.agent.session_id, **t.options)
+        model = ScriptedModel([call("coder", task="Two"), call("coder", task="Three"), "Over."])
+        await t.s.spawn(Agent(model, tools=[subagent(template, description="Code.")])).ask("Go")
+    assert len(t.api.requests) == 3
+    assert "Plum." in sent(t.api) and "Pear." not in sent(t.api)
+
+
+async def test_hooks_see_every_call_when_there_are_only_python_tools(team):
+    def pay() -> None:
+        """Pay."""
+
+    hooks = Hooks(before_tool=lambda context, call: Deny(f"never {call.name}"))
+    script = says(("mcp__retinue__pay", {})), says("Done.")
+    async with team(*script, tools=[pay], builtin_tools=[], hooks=hooks) as t:
+        await t.agent.ask("Go")
+    assert [offer["name"] for offer in t.api.requests[0].json["tools"]] == ["mcp__retinue__pay"]
+    assert "never pay" in sent(t.api)

@@ -19,8 +19,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def end_descendants(keeper: int, *, spare_program: bool = False) -> None:
-    """Return once they are gone. The program and its own servers are in the keeper's session."""
+def end_descendants(keeper: int, *, spare_program: bool = False) -> Iterator[float]:
+    """Yield pauses until they are gone. The program and its servers are in the keeper's session."""
     began = time.monotonic()
     warned: set[int] = set()
     while (waited := time.monotonic() - began) < 2 * GRACE:
@@ -32,22 +32,43 @@ def end_descendants(keeper: int, *, spare_program: bool = False) -> None:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL if waited > GRACE else signal.SIGTERM)
         warned |= left
-        time.sleep(0.002 + waited / 10)
+        yield waited / 10
 
 
-def _descendants(ancestor: int) -> Iterator[tuple[int, int]]:
-    """The id and session of each living process beneath `ancestor`."""
-    children: dict[int, list[tuple[int, int]]] = {}
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as stat:
-            state, parent, _, session = stat.read().rpartition(b")")[2].split()[:4]
-            if state != b"Z":
-                children.setdefault(int(parent), []).append((int(pid), int(session)))
-    parents = [ancestor]
-    while parents:
-        for child in children.pop(parents.pop(), ()):
-            parents.append(child[0])
-            yield child
+def _descendants(keeper: int) -> Iterator[tuple[int, int]]:
+    """The id and session of each living process beneath `keeper`."""
+    seen: set[int] = set()
+    # Again until nothing is new, since a process whose parent dies meanwhile moves to the top.
+    while pending := _children(keeper) - seen:
+        while pending:
+            seen.add(pid := pending.pop())
+            pending |= _children(pid) - seen
+            if (status := _status(pid)) and status[0] != b"Z":
+                yield pid, int(status[3])
+
+
+def _children(pid: int) -> set[int]:
+    if not os.path.exists("/proc/thread-self/children"):  # a kernel option, and far quicker
+        everyone = map(int, filter(str.isdigit, os.listdir("/proc")))
+        return {other for other in everyone if _status(other)[1:2] == [b"%d" % pid]}
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return set()
+    return {int(c) for thread in threads for c in _read(f"{pid}/task/{thread}/children").split()}
+
+
+def _status(pid: int) -> list[bytes]:
+    """State, parent, group, session and so on. Empty if the process is gone."""
+    return _read(f"{pid}/stat").rpartition(b")")[2].split()
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(f"/proc/{path}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
 
 
 def _reap(program: int) -> int | None:
@@ -79,7 +100,8 @@ def _keep(host: int, command: list[str]) -> int:
     code = None
     while code is None and os.getppid() == host and signal.sigwait(awaited) == signal.SIGCHLD:
         code = _reap(program)
-    end_descendants(os.getpid())
+    for pause in end_descendants(os.getpid()):
+        time.sleep(pause)
     last = _reap(program)
     return next((known for known in (code, last) if known is not None), 128 + signal.SIGTERM)
 

@@ -30,7 +30,7 @@ class Process:
         self._lines = Lines()
         self._stderr = b""
         self._drained = trio.Event()
-        self._outbox, queued = trio.open_memory_channel[bytes](math.inf)
+        self._outbox, queued = trio.open_memory_channel[tuple[bytes, trio.Event]](math.inf)
         nursery.start_soon(self._feed, queued)
         nursery.start_soon(self._drain)
 
@@ -57,9 +57,12 @@ class Process:
     def exited(self) -> bool:
         return self._child.returncode is not None
 
-    def send(self, frame: Frame) -> None:
+    def send(self, frame: Frame) -> trio.Event:
+        """Queue a frame. The event is set if it gets written; `receive` reports an exit."""
+        written = trio.Event()
         with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-            self._outbox.send_nowait(f"{to_json(frame)}\n".encode())  # `receive` reports an exit
+            self._outbox.send_nowait((f"{to_json(frame)}\n".encode(), written))
+        return written
 
     async def receive(self) -> Frame:
         """The next frame. Raises `ProcessError` if none can come. A cancel loses nothing."""
@@ -90,11 +93,8 @@ class Process:
     async def end_commands(self) -> None:
         """End whatever the program's tools have left running."""
         if _KEPT and not self.exited:
-            pid = self._child.pid
-            await trio.to_thread.run_sync(
-                lambda: keeper.end_descendants(pid, spare_program=True),
-                limiter=trio.CapacityLimiter(1),  # so as not to queue behind sync tools
-            )
+            for pause in keeper.end_descendants(self._child.pid, spare_program=True):
+                await trio.sleep(pause)
 
     async def finish(self) -> None:
         """Let an idle program save its session and exit."""
@@ -119,12 +119,13 @@ class Process:
             with trio.CancelScope(shield=True):
                 await pipe.aclose()
 
-    async def _feed(self, queued: trio.MemoryReceiveChannel[bytes]) -> None:
+    async def _feed(self, queued: trio.MemoryReceiveChannel[tuple[bytes, trio.Event]]) -> None:
         assert self._child.stdin is not None
         with queued, contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
             async with self._child.stdin as stdin:
-                async for line in queued:
+                async for line, written in queued:
                     await stdin.send_all(line)
+                    written.set()
 
     async def _drain(self) -> None:
         assert self._child.stderr is not None

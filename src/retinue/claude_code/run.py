@@ -88,8 +88,9 @@ class Run:
         process = self._process
         # An interrupt that came before the run was under way would leave the prompt queued.
         if self._result is None and self._underway and not process.exited:
-            process.send(request_frame("interrupt"))
             with trio.move_on_after(INTERRUPT_LIMIT), contextlib.suppress(ProcessError):
+                await process.send(request_frame("interrupt")).wait()
+                await process.end_commands()  # which it would do only after giving its result
                 while self._result is None:
                     await self._take_frame()
         if self._result is None:
