@@ -320,5 +320,6 @@ async def test_hooks_see_every_call_when_there_are_only_python_tools(team):
     script = says(("mcp__retinue__pay", {})), says("Done.")
     async with team(*script, tools=[pay], builtin_tools=[], hooks=hooks) as t:
         await t.agent.ask("Go")
-    assert [offer["name"] for offer in t.api.requests[0].json["tools"]] == ["mcp__retinue__pay"]
+    offered = {offer["name"] for offer in t.api.requests[0].json["tools"]}
+    assert offered - {"DeferredToolPlaceholder"} == {"mcp__retinue__pay"}  # the program adds that
     assert "never pay" in sent(t.api)
