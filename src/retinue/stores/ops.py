@@ -1,0 +1,246 @@
+"""Everything that can be asked of a store, and what it answers.
+
+An `agent` is the ASCII name of one hosted conversation, and `kind` that of the group whose workers
+can run it. Each send is a `handle` in the agent's inbox. A worker claims one turn at a time, under
+a lease that every later write must show.
+"""
+
+from typing import ClassVar, Generic, Literal, TypeAlias, TypeVar
+
+import msgspec
+
+R = TypeVar("R")
+
+State: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
+
+INBOX_CAPACITY = 65_536
+
+
+class _Data(msgspec.Struct, frozen=True):
+    pass
+
+
+class Op(_Data, Generic[R], frozen=True, tag_field="op", tag=str.lower):
+    """An operation whose answer is an `R`."""
+
+
+class Lease(_Data, frozen=True):
+    """The right to run `handle`. No token is ever given out twice."""
+
+    agent: str
+    handle: str
+    token: int
+
+
+class Control(_Data, frozen=True):
+    """A message to a running turn, which passes the queue. A second with the same id is dropped."""
+
+    id: str
+    data: bytes
+
+
+class Edge(_Data, frozen=True):
+    """A wait by the turn that holds `lease`. It lasts until `Unwait`, or the end of the lease."""
+
+    id: str
+    lease: Lease
+
+
+class Posted(_Data, frozen=True):
+    """Only `"new"` added anything. `"stale"` means that the sender's lease is lost.
+
+    `cycle` lists the agents of a deadlock, the waiter first. `running` took the control.
+    """
+
+    status: Literal["new", "known", "conflict", "full", "deadlock", "stale"]
+    cycle: list[str] = []
+    running: str | None = None
+
+
+class Post(Op[Posted], frozen=True):
+    """Put a send in an inbox, unless the handle exists, and have this process notified of it.
+
+    An existing handle with another `fingerprint` is a conflict. With `waiter`, the wait is added
+    too, and the handle is aborted if that turn settles first. With `control`, a new handle's
+    control also goes to the running turn, as by `Tell`. `bounded` applies `INBOX_CAPACITY`.
+    """
+
+    agent: str
+    kind: str
+    handle: str
+    payload: bytes
+    fingerprint: str
+    bounded: bool = True
+    waiter: Edge | None = None
+    control: Control | None = None
+
+
+class Wait(Op[list[str]], frozen=True):
+    """Add a wait for `handle`, unless it closes a cycle, whose agents are then the answer."""
+
+    waiter: Edge
+    handle: str
+
+
+class Unwait(Op[None], frozen=True):
+    waiter: Edge
+
+
+class Status(_Data, frozen=True):
+    agent: str
+    state: State
+    events: list[bytes]
+    outcome: bytes | None = None
+
+
+class Read(Op[Status | None], frozen=True):
+    """A handle with its events from number `since` on. This process is notified of the rest."""
+
+    handle: str
+    since: int = 0
+
+
+class Abort(Op[list[str]], frozen=True):
+    """Abort one of an agent's handles, or all. Answers with those that were not aborted before.
+
+    A queued one settles now, with `reason` as its outcome. A running one gets `reason` as the
+    control `ABORT`. An abort that the store makes by itself has an empty reason.
+    """
+
+    ABORT: ClassVar[str] = "abort"
+
+    agent: str
+    handle: str | None
+    reason: bytes
+
+
+class Tell(Op[str | None], frozen=True):
+    """Give a control to the running turn, unless it is being aborted. Answers with its handle."""
+
+    agent: str
+    control: Control
+
+
+class Pending(Op[list[bytes]], frozen=True):
+    """The approval requests that wait, oldest first."""
+
+
+class Decide(Op[bool], frozen=True):
+    """Remove the approval request with the control's id, and give its turn the control."""
+
+    control: Control
+
+
+class Entries(_Data, frozen=True):
+    generation: int
+    entries: list[bytes]
+
+
+class ReadJournal(Op[Entries], frozen=True):
+    """An agent's journal from position `since` on. The generation of one that is absent is 0."""
+
+    agent: str
+    since: int = 0
+
+
+class Delete(Op[None], frozen=True):
+    """Abort an agent's handles at once, end its lease, and remove all that is stored of it."""
+
+    agent: str
+
+
+class Claimed(_Data, frozen=True):
+    """A turn to run. `crashed` says that its last lease ran out, and was not given back.
+
+    The journal has `length` entries. Its `generation` is the token of the lease that began or
+    last rewrote it. The handle has `events` events so far.
+    """
+
+    lease: Lease
+    payload: bytes
+    crashed: bool
+    generation: int
+    length: int
+    events: int
+    notes: list[bytes]
+    controls: list[Control]
+
+
+class Claim(Op[list[Claimed]], frozen=True):
+    """Lease up to `count` agents that have work and no owner, and start or resume their turns.
+
+    A turn that is resumed has lost its waits.
+    """
+
+    kind: str
+    count: int
+
+
+class Renew(Op[list[Control] | None], frozen=True):
+    """Extend a lease. Answers with the turn's controls, or `None` if the lease is lost."""
+
+    lease: Lease
+
+
+class Settlement(_Data, frozen=True):
+    """Ends a turn and its lease. With `rewrite`, that entry replaces the whole journal.
+
+    The turn's payload, notes, controls, approvals and waits go. Its outcome and events expire.
+    """
+
+    state: State
+    outcome: bytes
+    rewrite: bytes | None = None
+
+
+class Write(Op[bool], frozen=True):
+    """All that a turn has to store. Answers `False`, and does nothing, if the lease is lost.
+
+    `entry` goes to the journal and `note` to the turn's notes. `live` is passed to the watchers
+    and not kept. `asked` adds approval requests (unless the turn is being aborted), and
+    `withdrawn` removes them. Each of `absorbed` is a control that has been acted on: it goes, and
+    the queued handle with its id settles as done, with its data as the outcome. `release` gives
+    the lease back, so that the turn can be claimed at once.
+    """
+
+    lease: Lease
+    entry: bytes | None = None
+    note: bytes | None = None
+    events: list[bytes] = []
+    live: bytes | None = None
+    asked: list[Control] = []
+    withdrawn: list[str] = []
+    absorbed: list[Control] = []
+    settlement: Settlement | None = None
+    release: bool = False
+
+
+class _Notice(_Data, frozen=True, tag_field="notice", tag=str.lower):
+    pass
+
+
+class Changed(_Notice, frozen=True):
+    """To a handle's watchers, when it settles or `live` is written. It had `position` events."""
+
+    handle: str
+    state: State
+    position: int
+    live: bytes | None = None
+    outcome: bytes | None = None
+
+
+class Told(_Notice, frozen=True):
+    """To a turn's owner: it has a new control, or has lost its lease to `Delete`."""
+
+    agent: str
+
+
+class Ready(_Notice, frozen=True):
+    """To every process: there may be an agent to claim."""
+
+
+class Missed(_Notice, frozen=True):
+    """Notices may have been lost, so whatever is watched should be read again."""
+
+
+Notice: TypeAlias = Changed | Told | Ready | Missed

@@ -1,0 +1,114 @@
+"""The operations that a worker makes on the turns that it runs. `ops.py` says what each must do."""
+
+from retinue.stores import ops
+from retinue.stores.ops import Changed, Claimed, Control, Lease
+from retinue.stores.sqlite.tables import Tables
+
+
+def claim(t: Tables, op: ops.Claim) -> list[Claimed]:
+    due = t.run(
+        "SELECT agent, running, token, generation, length FROM agents "
+        "WHERE kind = ? AND due <= ? ORDER BY due LIMIT ?",
+        (op.kind, t.now, op.count),
+    ).fetchall()
+    if not due:
+        return []
+    (last,) = t.row("SELECT last FROM tokens")
+    t.run("UPDATE tokens SET last = ?", (last + len(due),))
+    return [_lease(t, token, *row) for token, row in enumerate(due, last + 1)]
+
+
+def _lease(
+    t: Tables,
+    token: int,
+    agent: str,
+    running: str | None,
+    old_token: int | None,
+    generation: int,
+    length: int,
+) -> Claimed:
+    if running is None:
+        sql = "SELECT handle FROM handles WHERE agent = ? AND state = 'queued' ORDER BY seq LIMIT 1"
+        handle, events, notes, controls = t.row(sql, agent)[0], 0, [], []
+        t.run("UPDATE handles SET state = 'running' WHERE handle = ?", (handle,))
+    else:
+        handle, controls = running, _controls(t, running)
+        (events,) = t.row("SELECT events FROM handles WHERE handle = ?", handle)
+        notes = [note for _, note in t.items(handle, "note")]
+        t.drop(handle, "wait")
+    generation = generation or token
+    t.run(
+        "UPDATE agents SET queued = queued - (running IS NULL), running = ?, token = ?, owner = ?, "
+        "due = ?, generation = ? WHERE agent = ?",
+        (handle, token, t.process, t.now + t.timing.lease, generation, agent),
+    )
+    payload, crashed = t.items(handle, "payload")[0][1], old_token is not None
+    lease = Lease(agent, handle, token)
+    return Claimed(lease, payload, crashed, generation, length, events, notes, controls)
+
+
+def _controls(t: Tables, handle: str) -> list[Control]:
+    return [Control(*item) for item in t.items(handle, "control")]
+
+
+def renew(t: Tables, op: ops.Renew) -> list[Control] | None:
+    sql = "UPDATE agents SET due = ? WHERE agent = ? AND token = ?"
+    held = t.run(sql, (t.now + t.timing.lease, op.lease.agent, op.lease.token)).rowcount
+    return _controls(t, op.lease.handle) if held else None
+
+
+def write(t: Tables, op: ops.Write) -> bool:
+    agent, handle, end = op.lease.agent, op.lease.handle, op.settlement
+    found = t.row(
+        "SELECT length, seq, events FROM agents JOIN handles ON handle = running "
+        "WHERE agents.agent = ? AND token = ?",
+        agent,
+        op.lease.token,
+    )
+    if found is None:
+        return False
+    length, seq, position = found
+    _write_journal(t, op, length)
+    _write_items(t, op)
+    if op.events:
+        rows = [(seq, number, event) for number, event in enumerate(op.events, position)]
+        t.run_many("INSERT INTO events VALUES (?, ?, ?)", rows)
+        t.run("UPDATE handles SET events = ? WHERE seq = ?", (position + len(rows), seq))
+    if end is not None or op.release:
+        t.run(
+            "UPDATE agents SET token = NULL, owner = NULL, running = ?1, "
+            "due = CASE WHEN queued OR ?1 IS NOT NULL THEN ?2 END WHERE agent = ?3",
+            (None if end else handle, t.now, agent),
+        )
+        t.announce_work()
+    if end is not None:
+        t.settle(Changed(handle, end.state, position, op.live, end.outcome))
+    elif op.live is not None:
+        t.notify_watchers(Changed(handle, "running", position, op.live))
+    return True
+
+
+def _write_journal(t: Tables, op: ops.Write, length: int) -> None:
+    agent, entry = op.lease.agent, op.entry
+    if op.settlement and op.settlement.rewrite is not None:
+        entry, length = op.settlement.rewrite, 0
+        t.run("DELETE FROM journal WHERE agent = ?", (agent,))
+        t.run("UPDATE agents SET generation = token WHERE agent = ?", (agent,))
+    if entry is not None:
+        t.run("INSERT INTO journal VALUES (?, ?, ?)", (agent, length, entry))
+        t.run("UPDATE agents SET length = ? WHERE agent = ?", (length + 1, agent))
+
+
+def _write_items(t: Tables, op: ops.Write) -> None:
+    handle = op.lease.handle
+    if op.note is not None and op.settlement is None:
+        t.put(handle, "note", None, op.note)
+    if op.asked and not t.is_aborting(handle):
+        for request in op.asked:
+            t.put(handle, "approval", request.id, request.data)
+    for approval in op.withdrawn:
+        t.drop(handle, "approval", approval)
+    for control in op.absorbed:
+        t.drop(handle, "control", control.id)
+        if t.row("SELECT 1 FROM handles WHERE handle = ? AND state = 'queued'", control.id):
+            t.dequeue(op.lease.agent, Changed(control.id, "done", 0, None, control.data))

@@ -1,0 +1,44 @@
+"""From a URL to a store."""
+
+from collections.abc import Callable
+from urllib.parse import parse_qsl, unquote
+
+from retinue.checks import check_amount, check_type, invalid
+from retinue.stores.ops import Notice
+from retinue.stores.store import Store, Timing
+
+_VALKEY = ("redis", "rediss", "valkey", "valkeys")
+
+
+def store_for(url: str | None, retention: float, notify: Callable[[Notice], None]) -> Store:
+    """Nothing is opened yet. No message here shows the URL, which may hold a password."""
+    from retinue.stores.sqlite.store import MemoryStore, SQLiteStore
+
+    if url is None:
+        return MemoryStore(retention, notify)
+    check_type("store", url, str)
+    base, _, query = url.partition("?")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    given = {name: _seconds(name, options.pop(name)) for name in {"lease", "patience"} & {*options}}
+    timing = Timing(retention=retention, **given)
+    if base.partition("://")[0] in _VALKEY:
+        from retinue.stores.valkey.store import ValkeyStore
+
+        return ValkeyStore(base, options, timing, notify)
+    path = unquote(base.removeprefix("sqlite:///"))
+    if not base.startswith("sqlite:///") or path in ("", ":memory:"):
+        raise invalid(
+            "store must be a URL such as 'sqlite:///agents.db', 'sqlite:////absolute/agents.db' "
+            "or 'redis://host:6379/0'. For memory, leave it out."
+        )
+    if options:
+        raise invalid(f"A SQLite store has the options lease and patience, not {min(options)!r}.")
+    return SQLiteStore(path, timing, notify)
+
+
+def _seconds(name: str, text: str) -> float:
+    try:
+        check_amount(name, seconds := float(text), zero=False)
+    except ValueError:
+        raise invalid(f"The store's {name} must be a number of seconds, not {text!r}.") from None
+    return seconds
