@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import trio
 
 from retinue.errors import RetinueError
 from retinue.stores.ops import Notice, Op
@@ -33,8 +34,11 @@ class Store(ABC):
         self.process = os.urandom(8).hex()  # whom notices are addressed to
 
     @abstractmethod
-    async def open(self) -> None:
-        """Connect, and check the format and the settings. Notices from here on are not missed."""
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Connect, check the format and the settings, and report that the task has started.
+
+        Then pass on other processes' notices through any outage, and close when cancelled.
+        """
 
     @abstractmethod
     async def execute(self, number: int, ops: Sequence[Op[Any]]) -> list[Any]:
@@ -43,13 +47,6 @@ class Store(ABC):
         After `unavailable`, the same batch may be tried again under the same `number`. It then
         takes effect once, and never after a batch with a higher number.
         """
-
-    @abstractmethod
-    async def listen(self) -> None:
-        """Pass on other processes' notices until cancelled, through any outage."""
-
-    @abstractmethod
-    async def aclose(self) -> None: ...
 
 
 def unavailable(store: str, cause: object) -> RetinueError:

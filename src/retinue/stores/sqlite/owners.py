@@ -110,5 +110,6 @@ def _write_items(t: Tables, op: ops.Write) -> None:
         t.drop(handle, "approval", approval)
     for control in op.absorbed:
         t.drop(handle, "control", control.id)
-        if t.row("SELECT 1 FROM handles WHERE handle = ? AND state = 'queued'", control.id):
+        sql = "SELECT 1 FROM handles WHERE handle = ? AND agent = ? AND state = 'queued'"
+        if t.row(sql, control.id, op.lease.agent):
             t.dequeue(op.lease.agent, Changed(control.id, "done", 0, None, control.data))

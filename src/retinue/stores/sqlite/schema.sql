@@ -50,15 +50,16 @@ CREATE TABLE items (
     data BLOB,
     UNIQUE (handle, role, name)
 );
-CREATE INDEX items_approvals ON items (name) WHERE role = 'approval';
+CREATE UNIQUE INDEX items_approvals ON items (name) WHERE role = 'approval';
 
--- Messages between the processes that share the file, kept for a minute or two.
+-- Messages between the processes that share the file, kept for a minute.
 CREATE TABLE notices (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     process TEXT NOT NULL,
     at REAL NOT NULL,
     notice BLOB NOT NULL
 );
+CREATE INDEX notices_age ON notices (at);
 
 CREATE TABLE tokens (last INTEGER NOT NULL);
 INSERT INTO tokens VALUES (0);

@@ -78,7 +78,7 @@ def abort(t: Tables, op: ops.Abort) -> list[str]:
         sql += " agent = ? AND state IN ('queued', 'running') ORDER BY seq"
         found = t.run(sql, (op.agent,)).fetchall()
     else:
-        found = t.run(f"{sql} handle = ? AND expires IS NULL", (op.handle,)).fetchall()
+        found = t.run(f"{sql} handle = ? AND agent = ?", (op.handle, op.agent)).fetchall()
     return [handle for handle, state in found if t.abort(op.agent, handle, state, op.reason)]
 
 

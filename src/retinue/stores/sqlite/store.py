@@ -52,8 +52,14 @@ class SQLiteStore(Store):
         self._swept = -math.inf
         self._version = self._last_notice = 0
 
-    async def open(self) -> None:
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         await self._call(self._connect)
+        try:
+            task_status.started()
+            await self._listen()
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._call(self._db.close)
 
     async def execute(self, number: int, ops: Sequence[Op[Any]]) -> list[Any]:
         answers, notices = await self._call(self._execute, ops, self._now())
@@ -61,15 +67,12 @@ class SQLiteStore(Store):
             self.notify(notice)
         return answers
 
-    async def listen(self) -> None:
+    async def _listen(self) -> None:
         while True:
             await trio.sleep(_POLL_SECONDS)
             with suppress(RetinueError):  # the next write reports it
                 for notice in await self._call(self._poll):
                     self.notify(notice)
-
-    async def aclose(self) -> None:
-        await self._call(self._db.close)
 
     def _now(self) -> float:
         return time.time()
@@ -172,7 +175,7 @@ class MemoryStore(SQLiteStore):
     def __init__(self, retention: float, notify: Callable[[Notice], None]) -> None:
         super().__init__(":memory:", Timing(lease=math.inf, retention=retention), notify)
 
-    async def listen(self) -> None:
+    async def _listen(self) -> None:
         await trio.sleep_forever()
 
     def _now(self) -> float:

@@ -114,7 +114,8 @@ class Tables:
             for needed in self.column(
                 "SELECT h.agent FROM agents a "
                 "JOIN items i ON i.handle = a.running AND i.role = 'wait' "
-                "JOIN handles h ON h.handle = i.data AND h.expires IS NULL WHERE a.agent = ?",
+                "JOIN handles h ON h.handle = i.data AND h.expires IS NULL "
+                "WHERE a.agent = ? ORDER BY h.agent",
                 agent,
             ):
                 if needed not in paths:
@@ -130,7 +131,5 @@ class Tables:
         """Remove some of what has expired, and say whether more is left."""
         sql = "SELECT seq FROM handles WHERE expires <= ? LIMIT ?"
         self.forget(expired := self.column(sql, self.now, _SWEEP_ROWS))
-        oldest = self.row("SELECT at FROM notices ORDER BY id LIMIT 1")
-        if oldest and oldest[0] < self.now - 2 * _NOTICE_SECONDS:
-            self.run("DELETE FROM notices WHERE at < ?", (self.now - _NOTICE_SECONDS,))
+        self.run("DELETE FROM notices WHERE at < ?", (self.now - _NOTICE_SECONDS,))
         return len(expired) == _SWEEP_ROWS
