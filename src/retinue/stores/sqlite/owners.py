@@ -80,6 +80,7 @@ def write(t: Tables, op: ops.Write) -> bool:
             "due = CASE WHEN queued OR ?1 IS NOT NULL THEN ?2 END WHERE agent = ?3",
             (None if end else handle, t.now, agent),
         )
+        t.drop(handle, "wait")
         t.announce_work()
     if end is not None:
         t.settle(Changed(handle, end.state, position, op.live, end.outcome))

@@ -1,0 +1,75 @@
+"""A store as one process sees it."""
+
+from contextlib import asynccontextmanager
+from itertools import count
+
+import trio
+
+from retinue.errors import RetinueError
+from retinue.stores.ops import Claim, Post, Settlement, Write
+from retinue.stores.urls import store_for
+
+DONE = Settlement("done", b"\xffoutcome")
+
+
+def post(handle, agent="a", **fields):
+    return Post(agent, "kind", handle, b"\xff" + handle.encode(), **{"fingerprint": "f", **fields})
+
+
+class Process:
+    def __init__(self, url, retention=3600):
+        self.notices = []
+        self.store = store_for(url, retention, self.notices.append)
+        self._numbers = count(1)
+
+    async def batch(self, *ops):
+        return await self.store.execute(next(self._numbers), ops)
+
+    async def do(self, op):
+        return (await self.batch(op))[0]
+
+    async def claim(self):
+        (claimed,) = await self.do(Claim("kind", 1))
+        return claimed
+
+    async def start(self, handle="h", agent="a"):
+        await self.do(post(handle, agent))
+        return (await self.claim()).lease
+
+    async def resume(self, lease):
+        await self.do(Write(lease, release=True))
+        return await self.claim()
+
+    async def hears(self, notice):
+        with trio.fail_after(20):
+            while notice not in self.notices:
+                await trio.sleep(0.005)
+        self.notices.remove(notice)
+
+
+@asynccontextmanager
+async def running(url, **options):
+    process = Process(url, **options)
+    async with trio.open_nursery() as nursery:
+        await nursery.start(process.store.run)
+        yield process
+        nursery.cancel_scope.cancel()
+
+
+async def error_of(awaitable, code):
+    try:
+        with trio.fail_after(20):
+            await awaitable
+    except RetinueError as error:
+        assert error.code == code, error.message
+        return error.message
+    raise AssertionError(f"no {code}")
+
+
+async def refusal(url, code):
+    """The message with which the store at `url` fails to open."""
+
+    async def run():
+        await Process(url).store.run()
+
+    return await error_of(run(), code)

@@ -1,0 +1,318 @@
+"""What `ops.py` promises, on every store."""
+
+import pytest
+import trio
+
+from retinue.stores import ops
+from retinue.stores.ops import (
+    Abort,
+    Changed,
+    Claim,
+    Control,
+    Decide,
+    Delete,
+    Edge,
+    Entries,
+    Pending,
+    Posted,
+    Read,
+    ReadJournal,
+    Ready,
+    Renew,
+    Settlement,
+    Status,
+    Tell,
+    Told,
+    Unwait,
+    Wait,
+    Write,
+)
+from tests.stores.processes import DONE, post, running
+
+durable = pytest.mark.parametrize("url", ["sqlite", "valkey"], indirect=True)
+
+X, Y = Control("x", b"\xffx"), Control("y", b"")
+
+
+@pytest.fixture(params=["memory", "sqlite", "valkey"])
+def url(request):
+    return None if request.param == "memory" else request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+async def one(url):
+    async with running(url) as process:
+        yield process
+
+
+@pytest.fixture
+async def two(url, one):
+    """Another process, except in memory, where there can be only one."""
+    if url is None:
+        yield one
+    else:
+        async with running(url) as process:
+            yield process
+
+
+async def test_a_handle_is_posted_once_and_conflicts_with_other_input(one, two):
+    sends = post("h"), post("h"), post("h", fingerprint="other")
+    assert await one.batch(*sends) == [Posted("new"), Posted("known"), Posted("conflict")]
+    assert await two.batch(Read("h"), Read("absent")) == [Status("a", "queued", []), None]
+    await two.do(Write((await two.claim()).lease, settlement=DONE))
+    assert await one.batch(*sends[1:], Claim("kind", 9)) == [
+        Posted("known"),
+        Posted("conflict"),
+        [],
+    ]
+
+
+async def test_an_agent_runs_one_turn_at_a_time_in_order(one, two):
+    await one.batch(post("3"), post("1"), post("2"))
+    tokens = set()
+    for handle, worker in zip("312", (one, two, one), strict=True):
+        claimed = await worker.claim()
+        assert (claimed.lease.handle, claimed.payload) == (handle, b"\xff" + handle.encode())
+        assert not claimed.crashed
+        assert await two.do(Claim("kind", 9)) == []
+        assert await worker.do(Write(claimed.lease, settlement=DONE))
+        assert not await worker.do(Write(claimed.lease, entry=b"late"))
+        tokens.add(claimed.lease.token)
+    assert len(tokens) == 3
+
+
+async def test_a_claim_takes_at_most_its_count_of_its_kind(one):
+    await one.batch(*(post(name, name) for name in "abc"))
+    claims = await one.batch(
+        Claim("other", 9), Claim("kind", 0), Claim("kind", 2), Claim("kind", 2)
+    )
+    assert [len(claimed) for claimed in claims] == [0, 0, 2, 1]
+
+
+async def test_a_full_inbox_refuses_only_bounded_sends(one):
+    for start in range(0, ops.INBOX_CAPACITY, 4096):
+        await one.batch(*(post(str(start + n)) for n in range(4096)))
+    answers = await one.batch(post("x"), post("0"), post("y", bounded=False), post("z", "b"))
+    assert [posted.status for posted in answers] == ["full", "known", "new", "new"]
+    assert await one.do(Read("x")) is None
+
+
+async def test_a_released_turn_resumes_with_all_that_it_stored(one, two):
+    lease = await one.start()
+    await one.batch(
+        Write(lease, entry=b"\x00e", note=b"n2", events=[b"1", b""]),
+        Write(lease, entry=b"", note=b"n1", events=[b"3"], asked=[Y]),
+        Tell("a", Y),
+        Tell("a", X),
+        Write(lease, release=True),
+    )
+    got = await two.claim()
+    assert (got.lease.handle, got.crashed, got.generation) == ("h", False, lease.token)
+    assert (got.length, got.events, got.notes, got.controls) == (2, 3, [b"n2", b"n1"], [Y, X])
+    assert await one.batch(ReadJournal("a", 1), Read("h", 1), Pending(), Renew(lease)) == [
+        Entries(lease.token, [b""]),
+        Status("a", "running", [b"", b"3"]),
+        [Y.data],
+        None,
+    ]
+
+
+@durable
+async def test_a_lease_that_runs_out_is_taken_over_and_can_do_nothing(url, two):
+    await two.batch(*(post(str(n), str(n)) for n in range(50)), Claim("kind", 50))
+    async with running(f"{url}&lease=0.05") as brief:
+        old = await brief.start()
+        await trio.sleep(0.1)
+        new = await two.claim()
+        assert (new.crashed, new.lease.handle) == (True, "h")
+        assert await brief.batch(
+            Write(old, entry=b"e", settlement=DONE),
+            Renew(old),
+            post("c", "c", waiter=Edge("w", old)),
+        ) == [False, None, Posted("stale")]
+        await trio.sleep(0.1)
+        assert await brief.do(Claim("kind", 9)) == []  # the owner's lease counts, not its own
+        assert await two.batch(ReadJournal("a"), Read("c")) == [Entries(old.token, []), None]
+
+
+@durable
+async def test_renewing_extends_a_lease(url, one):
+    async with running(f"{url}&lease=0.05") as brief:
+        lease = await brief.start()
+        await trio.sleep(0.1)
+        assert await one.batch(Renew(lease), Claim("kind", 1)) == [[], []]
+
+
+async def test_a_rewrite_replaces_the_journal_under_a_new_generation(one):
+    assert await one.do(ReadJournal("a")) == Entries(0, [])
+    first = await one.start("1")
+    await one.do(Write(first, entry=b"old", settlement=DONE))
+    second = await one.start("2")
+    assert await one.do(ReadJournal("a")) == Entries(first.token, [b"old"])
+    await one.do(Write(second, entry=b"gone", settlement=Settlement("failed", b"", b"new")))
+    await one.do(Write(await one.start("3"), entry=b"next"))
+    assert await one.do(ReadJournal("a")) == Entries(second.token, [b"new", b"next"])
+
+
+async def test_a_settled_turn_leaves_only_its_outcome_and_events(one):
+    lease = await one.start()
+    await one.batch(Write(lease, note=b"n", asked=[X]), Tell("a", Y), post("next"))
+    await one.do(Write(lease, events=[b"e"], settlement=DONE))
+    assert await one.batch(Read("h"), Pending()) == [Status("a", "done", [b"e"], DONE.outcome), []]
+    claimed = await one.claim()
+    assert (claimed.notes, claimed.controls, claimed.events) == ([], [], 0)
+
+
+async def test_a_settled_handle_expires_and_the_journal_stays(url):
+    async with running(url, retention=0.05) as one:
+        lease = await one.start()
+        await one.batch(Write(lease, entry=b"e", events=[b"1"], settlement=DONE), post("open"))
+        await trio.sleep(0.1)
+        assert await one.batch(Read("h"), post("h", fingerprint="other"), Read("h")) == [
+            None,
+            Posted("new"),
+            Status("a", "queued", []),
+        ]
+        assert await one.batch(Read("open"), ReadJournal("a")) == [
+            Status("a", "queued", []),
+            Entries(lease.token, [b"e"]),
+        ]
+
+
+@pytest.mark.parametrize("watch", [post("h"), Read("h")])
+async def test_watchers_hear_live_data_and_the_outcome(one, two, watch):
+    lease = await one.start()
+    await two.do(watch)
+    await one.do(Write(lease, events=[b"1", b"2"], live=b"\xfflive"))
+    await one.do(Write(lease, events=[b"3"], live=b"last", settlement=DONE))
+    await two.hears(Changed("h", "running", 0, b"\xfflive"))
+    await two.hears(Changed("h", "done", 2, b"last", DONE.outcome))
+
+
+async def test_every_process_hears_of_work(one, two):
+    lease = await one.start()
+    for process in {one, two}:
+        await process.hears(Ready())
+        process.notices.clear()
+    await one.do(Write(lease, release=True))
+    for process in {one, two}:
+        await process.hears(Ready())
+
+
+async def test_a_control_reaches_only_a_running_turn_and_only_once(one, two):
+    assert await two.batch(Tell("a", X), post("h", control=X)) == [None, Posted("new")]
+    lease = (await one.claim()).lease
+    assert await two.batch(Tell("a", X), Tell("a", Control("x", b"again"))) == ["h", "h"]
+    await one.hears(Told("a"))
+    assert await one.do(Renew(lease)) == [X]
+
+
+async def test_an_absorbed_control_settles_its_queued_handle(one, two):
+    lease = await one.start()
+    assert await two.do(post("x", control=X)) == Posted("new", running="h")
+    await one.do(Write(lease, absorbed=[Control("x", b"taken")]))
+    await two.hears(Changed("x", "done", 0, None, b"taken"))
+    assert await one.batch(post("x", control=X), Renew(lease)) == [Posted("known"), []]
+    assert await one.batch(Write(lease, settlement=DONE), Claim("kind", 1)) == [True, []]
+
+
+async def test_an_abort_settles_the_queued_and_tells_the_running(one, two):
+    lease = await one.start()
+    await one.batch(post("2"), post("1"), post("3"), Write(lease, asked=[X]))
+    assert await two.batch(
+        Abort("b", "1", b""),
+        Abort("a", "3", b"one"),
+        Abort("a", None, b"all"),
+        Abort("a", None, b""),
+    ) == [[], ["3"], ["h", "2", "1"], []]
+    await one.hears(Changed("3", "aborted", 0, None, b"one"))
+    assert await one.batch(Tell("a", X), Write(lease, asked=[Y]), Pending(), Renew(lease)) == [
+        None,
+        True,
+        [],
+        [Control(Abort.ABORT, b"all")],
+    ]
+
+
+async def test_an_agent_whose_only_send_is_aborted_has_no_work(one):
+    assert (await one.batch(post("h"), Abort("a", "h", b""), Claim("kind", 1)))[1:] == [["h"], []]
+
+
+async def test_approvals_wait_oldest_first_and_are_decided_once(one, two):
+    a, b = await one.start(), await one.start("i", "b")
+    await one.batch(Write(b, asked=[Y]), Write(a, asked=[X, Control("w", b"w")]))
+    assert await two.do(Pending()) == [Y.data, X.data, b"w"]
+    await one.do(Write(a, withdrawn=["w"]))
+    yes = Control("x", b"yes")
+    assert await two.batch(Decide(yes), Decide(yes), Pending()) == [True, False, [Y.data]]
+    assert await one.batch(Renew(a), Renew(b)) == [[yes], []]
+
+
+async def test_a_wait_that_closes_a_cycle_is_refused_with_its_agents(one):
+    a, b, c = [Edge("w", await one.start(name, name)) for name in "abc"]
+    assert await one.batch(post("ab", "b", waiter=a), Wait(b, "c")) == [Posted("new"), []]
+    assert await one.batch(post("ca", "a", waiter=c), Wait(c, "a"), Wait(c, "c"), Read("ca")) == [
+        Posted("deadlock", ["c", "a", "b"]),
+        ["c", "a", "b"],
+        ["c"],
+        None,
+    ]
+
+
+@pytest.mark.parametrize("ending", ["unwait", "resume", "settle", "answer"])
+async def test_a_wait_ends(one, ending):
+    a, b = [Edge("w", await one.start(name, name)) for name in "ab"]
+    await one.batch(post("a2"), post("ab", "b", waiter=a))
+    assert await one.do(Wait(b, "a2")) == ["b", "a"]
+    if ending == "resume":
+        await one.resume(a.lease)
+    else:
+        settle, answer = Write(a.lease, settlement=DONE), Abort("b", "ab", b"")
+        await one.do({"unwait": Unwait(a), "settle": settle, "answer": answer}[ending])
+    assert await one.do(Wait(b, "a2")) == []
+
+
+async def test_a_wait_ends_when_its_lease_is_given_back(one):
+    a, b = [Edge("w", await one.start(name, name)) for name in "ab"]
+    await one.batch(Wait(a, "b"), Write(a.lease, release=True))
+    assert await one.do(Wait(b, "a")) == []
+
+
+async def test_a_turn_that_settles_aborts_what_it_posted_and_waited_for(one):
+    lease = await one.start()
+    await one.do(post("running", "b", waiter=Edge("1", lease)))
+    child = (await one.claim()).lease
+    await one.batch(post("queued", "b", waiter=Edge("2", lease)), post("other", "b"))
+    await one.do(Wait(Edge("3", lease), "other"))
+    await one.do(Write((await one.resume(lease)).lease, settlement=DONE))
+    assert await one.batch(Renew(child), Read("queued"), Read("other")) == [
+        [Control(Abort.ABORT, b"")],
+        Status("b", "aborted", [], b""),
+        Status("b", "queued", []),
+    ]
+
+
+async def test_delete_aborts_and_removes_everything(one, two):
+    await one.do(Write(await one.start("old"), entry=b"e", settlement=DONE))
+    lease = await one.start()
+    await one.batch(post("queued"), Write(lease, events=[b"1"], asked=[X]))
+    await two.batch(Delete("a"), Delete("absent"))
+    await one.hears(Changed("h", "aborted", 1, None, b""))
+    await one.hears(Changed("queued", "aborted", 0, None, b""))
+    await one.hears(Told("a"))
+    assert await one.batch(Read("old"), Read("h"), Read("queued"), Renew(lease)) == [None] * 4
+    assert await one.batch(ReadJournal("a"), Pending(), Claim("kind", 1)) == [
+        Entries(0, []),
+        [],
+        [],
+    ]
+    assert (await one.start()).token > lease.token
+
+
+async def test_names_are_any_text_and_data_any_bytes(one):
+    name, data = "é 😀:*\r\n\0'{x}", bytes(range(256)) * 8192
+    await one.do(ops.Post("a", name, name, data, name))
+    (claimed,) = await one.do(Claim(name, 1))
+    assert (claimed.lease.handle, claimed.payload) == (name, data)
+    await one.do(Write(claimed.lease, events=[b"e"] * 20_000))
+    assert (await one.do(Read(name))).events == [b"e"] * 20_000
