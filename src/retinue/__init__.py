@@ -59,6 +59,7 @@ from retinue.messages.turn import Turn
 from retinue.messages.usage import Usage
 from retinue.models.options import ModelOptions
 from retinue.models.prices import Price
+from retinue.runtime.hosted.address import Address
 from retinue.runtime.oneshot import generate, stream
 from retinue.runtime.supervisor import Group, Supervisor
 from retinue.tools.context import ToolContext, TurnContext
@@ -73,6 +74,7 @@ __all__ = [
     "ActorCrashed",
     "ActorStarted",
     "ActorStopped",
+    "Address",
     "Agent",
     "AgentAbortError",
     "ApprovalRequest",

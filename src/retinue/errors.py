@@ -77,18 +77,18 @@ class RetinueError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls the constructor again, and loses keyword fields and every cause.
-        causes = []
-        for link in _chain(self)[1:]:
-            causes.append(_portable(link))
+        links = []
+        for link in causes(self)[1:]:
+            links.append(_portable(link))
             if isinstance(link, RetinueError):
                 break  # it carries the rest
         fields = {name: _portable(value) for name, value in vars(self).items()}
-        return type(self).__new__, (type(self), *map(_portable, self.args)), (fields, causes)
+        return type(self).__new__, (type(self), *map(_portable, self.args)), (fields, links)
 
     def __setstate__(self, state: Any) -> None:
-        fields, causes = state
+        fields, links = state
         vars(self).update(fields)
-        for effect, cause in itertools.pairwise([self, *causes]):
+        for effect, cause in itertools.pairwise([self, *links]):
             effect.__cause__ = cause
 
 
@@ -331,7 +331,7 @@ _MAX_DETAIL_CONTAINERS = 10_000
 _SECRET_NAME = re.compile(r"api[-_]?key|authorization|password|secret|token$", re.I)
 
 
-def _chain(error: BaseException) -> list[BaseException]:
+def causes(error: BaseException) -> list[BaseException]:
     """An exception and its causes, each once."""
     chain: dict[int, BaseException] = {}
     link: BaseException | None = error
@@ -344,7 +344,7 @@ def _chain(error: BaseException) -> list[BaseException]:
 def describe(error: BaseException) -> dict[str, Any]:
     """Any exception and its chain of causes, as nested JSON data."""
     described: Any = None
-    for link in reversed(_chain(error)):
+    for link in reversed(causes(error)):
         described = _describe_link(link) | {"cause": described}
     return dict(described)
 
@@ -359,6 +359,10 @@ def _describe_link(error: BaseException) -> dict[str, Any]:
         details = {name: value for name, value in own.items() if value is not None} or None
     known = {"name": error.name, "code": error.code, "id": getattr(error, "id", None)}
     return fields | dict(_plain(known | {"details": details}, (), itertools.count()))
+
+
+def plain_data(value: object) -> Any:
+    return _plain(value, (), itertools.count())
 
 
 def _plain(value: object, above: tuple[int, ...], opened: Iterator[int]) -> Any:
@@ -401,7 +405,7 @@ def _portable(value: object) -> Any:
     if isinstance(value, BaseException):
         details = {"name": type(value).__name__}
         return RetinueError(text_of(value), code="REMOTE_ERROR", details=details)
-    return _plain(value, (), itertools.count())
+    return plain_data(value)
 
 
 class _TrialPickler(pickle.Pickler):

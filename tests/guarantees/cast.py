@@ -2,6 +2,8 @@
 
 from contextlib import asynccontextmanager
 
+import trio
+
 from retinue import (
     Agent,
     DeadlockError,
@@ -65,7 +67,7 @@ class Cast:
             registry=self._registry,
             limits=Limits(timeout=member.timeout),
             budget=member.budget,
-            hooks=Hooks(approve=approvers.get(member.approver)),
+            hooks=Hooks(approvers.get(member.approver), self._dawdle if member.slow_hook else None),
             compactor=plan and Compactor(self.ledger, plan, lambda: agent.name),
         )
         agent.ledger, agent.member = self.ledger, member
@@ -107,6 +109,9 @@ class Cast:
         name = {p.Work: "work", p.Consult: "consult"}[type(plan)]
         return call(name, number=len(self.planned) - 1, note=entry.secret)
 
+    async def _dawdle(self, ctx, request):
+        await trio.sleep(0 if self.ledger.hurry else 1)
+
     async def _approve(self, approver, request):
         number = request.arguments["number"]
         entry, plan = self.planned[number]
@@ -118,7 +123,7 @@ class Cast:
         if plan.verdict == "deny":
             return Deny("No.")
         if number % 2:
-            raise ValueError("The approver is broken.")
+            raise PlannedCrash("The approver is broken.")
         return "yes"
 
     # The tools.

@@ -165,6 +165,7 @@ class Member:
     budget: Budget | None = None
     approver: str | None = None  # "inline" or "defer"
     compaction: Compaction | None = None
+    slow_hook: bool = False  # `before_request` takes a second
 
 
 @frozen

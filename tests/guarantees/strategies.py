@@ -115,6 +115,7 @@ members = st.builds(
     budget=budgets,
     approver=pick(None, "inline", "defer"),
     compaction=st.none() | compactions,
+    slow_hook=pick(False, False, False, True),
 )
 strategies = pick("one_for_one", "one_for_all", "rest_for_one")
 

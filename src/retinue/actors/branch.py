@@ -79,11 +79,15 @@ class Branch:
             for cell in reversed(cells):
                 await cell.leave()
         finally:
-            for cell in cells:
-                cell.dismiss()
-                if not cell.gone:
-                    self.root.departing[cell] = None
-            self._forget(child)
+            self.drop(child)
+
+    def drop(self, child: Cell | Branch) -> None:
+        """Forget a closed child, without waiting for it to leave."""
+        for cell in child.cells():
+            cell.dismiss()
+            if not cell.gone:
+                self.root.departing[cell] = None
+        self._forget(child)
 
     def _forget(self, child: Cell | Branch) -> None:
         if self._children.pop(child, None) is not None:

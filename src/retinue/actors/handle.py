@@ -1,16 +1,35 @@
 """What a sender holds."""
 
 from collections.abc import AsyncIterator
-from typing import Generic, TypeVar, cast, final
+from typing import Any, Generic, Protocol, TypeVar, cast, final
 
 from trio.lowlevel import checkpoint
 
-from retinue.actors.job import Job, JobState
-from retinue.actors.waits import Wait
+from retinue.actors.job import JobState
+from retinue.actors.signal import Signal
 from retinue.messages.events import Event
 from retinue.messages.usage import Usage
 
 R_co = TypeVar("R_co", covariant=True)
+
+
+class Ticket(Protocol):
+    """What a handle stands for: a job here, or a send that is in a store."""
+
+    @property
+    def id(self) -> str: ...
+
+    state: JobState
+    settled: bool
+    usage: Usage
+    events: list[Event]
+    changed: Signal
+    finished: Signal
+
+    async def accepted(self) -> None: ...
+    async def wait(self, signal: Signal) -> None: ...
+    def abort(self, reason: object) -> bool: ...
+    def outcome(self) -> Any: ...
 
 
 @final
@@ -19,7 +38,7 @@ class Handle(Generic[R_co]):
 
     __slots__ = ("__weakref__", "_job")
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Ticket) -> None:
         self._job = job
 
     @property
@@ -37,14 +56,17 @@ class Handle(Generic[R_co]):
         """What the work and its children have spent so far."""
         return self._job.usage
 
+    async def accepted(self) -> None:
+        """Wait until a send to an address is in its store. Other sends are accepted at once."""
+        await self._job.accepted()
+
     async def result(self) -> R_co:
         """Return the reply, or raise. Cancelling this wait does not cancel the work."""
         job = self._job
         if job.settled:
             await checkpoint()
-        else:
-            with Wait(job, job.finished):
-                await job.finished.wait()
+        while not job.settled:
+            await job.wait(job.finished)
         return cast(R_co, job.outcome())
 
     def cancel(self, reason: object = None) -> bool:
@@ -64,7 +86,7 @@ class _Events(AsyncIterator[Event]):
 
     __slots__ = ("_job", "_position")
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Ticket) -> None:
         self._job = job
         self._position = 0
 
@@ -75,7 +97,6 @@ class _Events(AsyncIterator[Event]):
         while self._position == len(job.events):
             if job.settled:
                 raise StopAsyncIteration
-            with Wait(job, job.changed):
-                await job.changed.wait()
+            await job.wait(job.changed)
         self._position += 1
         return job.events[self._position - 1]

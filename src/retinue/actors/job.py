@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+from collections.abc import Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
@@ -12,6 +13,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from retinue.actors.signal import Signal
+from retinue.actors.waits import Wait
 from retinue.messages.events import Event
 from retinue.messages.usage import NO_USAGE, Usage
 
@@ -67,6 +69,24 @@ class Job:
         if self._id is None:
             self._id = f"{_process}{next(_serials):x}"
         return self._id
+
+    @id.setter
+    def id(self, id: str) -> None:
+        self._id = id
+
+    def lineage(self) -> Iterator[Job]:
+        """This job, then each one above it."""
+        job: Job | None = self
+        while job is not None:
+            yield job
+            job = job.parent
+
+    async def accepted(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    async def wait(self, signal: Signal) -> None:
+        with Wait(self, signal):
+            await signal.wait()
 
     def new_scope(self, deadline: float = math.inf) -> trio.CancelScope:
         """The scope for the job's work, which an abort cancels. Enter it before any `await`."""

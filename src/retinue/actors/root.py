@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar, cast
 
@@ -48,7 +48,8 @@ class Root:
         self.departing: dict[Cell, None] = {}  # removed, but still leaving their lifespans
         self.open = False
         self.unsettled = 0
-        self._drain_timeout = math.inf if drain_timeout is None else drain_timeout
+        self.drain_timeout = math.inf if drain_timeout is None else drain_timeout
+        self.finish: Callable[[], Awaitable[None]] | None = None  # once the actors have stopped
         self._idle = Signal()
         self._body = trio.CancelScope()
         self._error: BaseException | None = None
@@ -74,6 +75,10 @@ class Root:
 
     def needs(self) -> list[Cell]:
         return [cell for cell in self.top.cells() if cell.running or cell.mailbox]
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
 
     def fail(self, error: BaseException) -> None:
         """Cancel the body of the `async with`, and raise `error` from it."""
@@ -103,6 +108,8 @@ class Root:
             try:
                 with trio.move_on_after(GRACE):
                     await self._stop(drain_until=-math.inf)
+                if self.finish is not None:
+                    await self.finish()
             except KeyboardInterrupt as error:
                 self._error = error
             self.top.close(_SHUTDOWN)
@@ -112,7 +119,7 @@ class Root:
             raise self._error
 
     async def _drain(self) -> None:
-        deadline = trio.current_time() + self._drain_timeout
+        deadline = trio.current_time() + self.drain_timeout
         await trio.lowlevel.checkpoint()
         await self._wait_until_idle(deadline)
         await self._stop(drain_until=deadline)

@@ -6,16 +6,15 @@ from trio.lowlevel import Task
 
 from retinue.actors.cell import Cell
 from retinue.actors.job import Job
-from retinue.actors.root import Root
 
 
-def stalled_jobs(root: Root, parked: Container[Task]) -> list[Job]:
+def stalled_jobs(cells: list[Cell], parked: Container[Task]) -> list[Job]:
     """The topmost jobs above the `parked` tasks, if all else at work waits for another job."""
-    cells = root.needs()
     seen = set(cells)
     stalled: list[Job] = []
     for cell in cells:
-        waiting = {wait.task: needed for wait in cell.waits if (needed := list(wait.needs()))}
+        edges = [wait for wait in cell.waits if wait.task not in parked]
+        waiting = {wait.task: needed for wait in edges if (needed := list(wait.needs()))}
         if cell.running is None or cell.task is None:
             return []
         # The actors of a supervisor that a tool has opened are looked at as cells, not as tasks.

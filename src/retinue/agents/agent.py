@@ -106,9 +106,20 @@ class Agent(BaseAgent):
 
     def _speaker(self, turn: ActiveTurn) -> Persona:
         """Whose step this is, after any handoffs. A speaker with `deps` brings them along."""
-        speaker = self._met.get(turn.conversation.speaker or "", self)
+        name = turn.conversation.speaker
+        speaker = self if name is None else self._met.get(name) or self._meet(name)
         turn.context.deps = turn.deps if speaker._deps is None else speaker._deps
         return speaker._persona
+
+    def _meet(self, name: str) -> "Agent":
+        """Find the target of a stored handoff in today's code. If it is gone, we speak again."""
+        reached = [self]
+        for agent in reached:
+            targets = [getattr(tool, "target", None) for tool in agent._persona.registry]
+            reached += [each for each in targets if isinstance(each, Agent) and each not in reached]
+        found = next((agent for agent in reached if agent._role == name), self)
+        self._met = {**self._met, name: found}
+        return found
 
 
 def _registry_of(tools: Iterable[ToolLike], registry: ToolRegistry | None) -> ToolRegistry:

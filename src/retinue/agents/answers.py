@@ -6,11 +6,13 @@ import msgspec
 
 from retinue.agents import records
 from retinue.agents.hooks import call_back, expect
+from retinue.agents.output import Output
 from retinue.agents.sends import user_message
 from retinue.agents.turn import ActiveTurn
 from retinue.errors import text_of
 from retinue.messages.approvals import Deny
 from retinue.messages.failures import ParseFailure
+from retinue.messages.parts import Text
 from retinue.messages.turn import StopReason
 
 _AGAIN = "That answer cannot be used: {}\nReply again{}."
@@ -54,13 +56,25 @@ def _last_text(turn: ActiveTurn) -> str:
 async def _read(turn: ActiveTurn, text: str) -> Answer | Deny:
     output, check = turn.send.output, turn.agent._hooks.check_output
     try:
-        response = text if output is None else output.parse(text)
+        response = text if output is None else _parse(turn, output, text)
     except ValueError as error:
         return Deny(text_of(error))
     denial: Any = await call_back(check, turn.context, response) if check else None
     if expect("check_output", denial, Deny) is not None:
         return Deny(text_of(denial.reason))
     return Answer(response)
+
+
+def _parse(turn: ActiveTurn, output: Output, text: str) -> Any:
+    try:
+        return output.parse(text)
+    except ValueError:
+        # A model may comment, or search, in the parts before its answer.
+        parts = turn.progress.step.message.parts if turn.progress.step else ()
+        texts = [part.text for part in parts if isinstance(part, Text) and part.text.strip()]
+        if len(texts) < 2:
+            raise
+        return output.parse(texts[-1])
 
 
 def _unusable(text: str, cause: str, stop: StopReason | None) -> ParseFailure:

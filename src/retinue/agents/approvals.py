@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Literal
 
 import attrs
@@ -37,13 +38,9 @@ async def ask_approval(turn: ActiveTurn, call: ToolCall) -> Literal[True] | Deny
     return decision if decision is True or isinstance(decision, Deny) else Deny()
 
 
-def _watch_for_abort(job: Job | None) -> Callable[[], bool]:
+def _watch_for_abort(job: Job) -> Callable[[], bool]:
     """Tells whether a job, or one above it, was cut short since. That takes time to come down."""
-    scopes = []
-    while job is not None:
-        if job.scope is not None and not job.scope.cancel_called:
-            scopes.append(job.scope)
-        job = job.parent
+    scopes = [link.scope for link in job.lineage() if link.scope and not link.scope.cancel_called]
     return lambda: any(scope.cancel_called for scope in scopes)
 
 
@@ -51,6 +48,7 @@ def _watch_for_abort(job: Job | None) -> Callable[[], bool]:
 class _Waiting:
     request: ApprovalRequest
     withdrawn: Callable[[], bool]
+    is_stored: bool
     signal: Signal = attrs.Factory(Signal)  # empty once the call is decided or cancelled
     decision: Decision = False
 
@@ -63,19 +61,34 @@ class Approvals:
         self._arrived = Signal()
 
     async def wait(self, request: ApprovalRequest, turn: ActiveTurn) -> Decision:
-        waiting = self._waiting[request.id] = _Waiting(request, _watch_for_abort(turn.job))
+        journal = turn.journal
+        waiting = _Waiting(request, _watch_for_abort(turn.job), is_stored=journal is not None)
         try:
+            if journal is not None and (decision := await journal.ask(request)) is not None:
+                return decision
+            self._waiting[request.id] = waiting
             self._arrived.notify()
             turn.job.emit(ApprovalRequested(turn.job.path, turn.job.call_id, request))
-            await waiting.signal.wait()
+            with nullcontext() if journal is None else journal.parking():
+                await waiting.signal.wait()
+            return waiting.decision
         finally:
-            del self._waiting[request.id]
-        return waiting.decision
+            self._waiting.pop(request.id, None)
+            if journal is not None:
+                journal.withdraw(request)
 
     def requests(self) -> list[ApprovalRequest]:
-        return [waiting.request for waiting in self._waiting.values() if waiting.signal]
+        """Those that are not in the store. A stored one is listed and decided there."""
+        return [
+            each.request for each in self._waiting.values() if each.signal and not each.is_stored
+        ]
 
     def decide(self, id: str, decision: Decision) -> bool:
+        return (
+            id in self._waiting and not self._waiting[id].is_stored and self.resolve(id, decision)
+        )
+
+    def resolve(self, id: str, decision: Decision) -> bool:
         waiting = self._waiting.get(id)
         if waiting is None or not waiting.signal:
             return False
@@ -91,7 +104,7 @@ class Approvals:
                 await self._arrived.wait()
             await trio.sleep(pause)
             parked = {task for waiting in self._waiting.values() for task in waiting.signal}
-            jobs = stalled_jobs(root, parked)
+            jobs = stalled_jobs(root.needs(), parked)
             for job in jobs:
                 job.abort("the supervisor shut down while an approval was waiting")
             pause = 0.0 if jobs else min(1.0, 2 * pause + 0.001)

@@ -7,9 +7,10 @@ from retinue.actors.actor import Actor
 from retinue.actors.handle import Handle
 from retinue.actors.job import Job
 from retinue.agents.answers import Answer
-from retinue.agents.budgets import Budget, checked_budget
+from retinue.agents.budgets import Budget, checked_budget, meters_for
 from retinue.agents.fatal import FatalCall, claim
 from retinue.agents.hooks import Hooks
+from retinue.agents.journal import Journal
 from retinue.agents.limits import Limits
 from retinue.agents.results import Err, Ok, Result
 from retinue.agents.sends import Send, SendOptions, make_send
@@ -108,12 +109,11 @@ class BaseAgent(Actor[Any, Result[Any]]):
     def _running_turn(self) -> ActiveTurn | None:
         job = self._cell and self._cell.running
         turn = job.work if job and not job.aborted else None
-        # A turn has its summary once it is closed, which is just before `on_event` hears of that.
-        return turn if isinstance(turn, ActiveTurn) and not hasattr(turn, "summary") else None
+        return turn if isinstance(turn, ActiveTurn) and self._conversation.turn_id else None
 
     async def _do_chore(self, job: Job, chore: Callable[[Work], Awaitable[Any]]) -> Any:
         """Do something, such as a reset, that has queued among the turns."""
-        job.work = Work(self, job, None, ())
+        job.work = Work(self, job, None, meters_for(self._budget))
         with job.new_scope():
             return await chore(job.work)
 
@@ -134,6 +134,8 @@ class BaseAgent(Actor[Any, Result[Any]]):
         try:
             while outcome is None and not turn.is_aborted():
                 with job.new_scope(turn.deadline):
+                    if turn.journal is not None:
+                        await self._catch_up(turn, turn.journal)
                     outcome = await self._drive(turn)
                 if outcome is None and not turn.is_aborted():
                     turn.partial = None
@@ -150,6 +152,12 @@ class BaseAgent(Actor[Any, Result[Any]]):
         else:
             return _result(turn, outcome)
         raise fatal
+
+    async def _catch_up(self, turn: ActiveTurn, journal: Journal) -> None:
+        """A durable turn acts only once its start is stored, and stays doomed if it was."""
+        await journal.sync()
+        if doomed := journal.doomed(turn.job.id):
+            raise FatalCall(*doomed)
 
     def _abort_error(self, job: Job) -> AgentAbortError:
         turn = job.work

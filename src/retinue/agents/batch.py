@@ -36,6 +36,7 @@ def parallelize(
 
 
 class _Batch(Tool):
+    idempotent = True  # each item answers for itself
     _is_batch = True
 
     def __init__(self, tool: Tool, max_items: int, width: int) -> None:

@@ -40,6 +40,9 @@ class Meter:
         self.tokens -= usage.total_tokens
         self.usd -= usage.usd or 0.0
 
+    def add_calls(self, count: int) -> None:
+        self.tool_calls -= count
+
     @property
     def spent(self) -> bool:
         """Whether it allows no further request. The margin is for the rounding of dollars."""
@@ -55,8 +58,8 @@ def checked_budget(budget: Budget | None) -> Budget | None:
     return budget
 
 
-def meters_for(budget: Budget | None) -> Meters:
-    return () if budget is None else (Meter(budget),)
+def meters_for(*budgets: Budget | None) -> Meters:
+    return tuple([Meter(budget) for budget in budgets if budget]) if any(budgets) else ()
 
 
 def reserve_request(meters: Meters, model: Model) -> bool:
@@ -87,5 +90,5 @@ def take_tool_call(meters: Meters) -> bool:
     if not has_tool_call(meters):
         return False
     for meter in meters:
-        meter.tool_calls -= 1
+        meter.add_calls(1)
     return True

@@ -6,6 +6,7 @@ from functools import partial
 from trio.lowlevel import checkpoint_if_cancelled
 
 from retinue.actors.caller import CALLER
+from retinue.actors.cell import logger
 from retinue.agents.fanout import each
 from retinue.agents.fatal import FatalCall
 from retinue.agents.hooks import call_back, expect
@@ -35,11 +36,15 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
     try:
         tool, call = await vet(turn, toolset, asked)
     except Exception as error:
+        if not isinstance(error, (CallFailed, RetinueError)):
+            logger.error("A hook or an approval rule failed for %s", asked.name, exc_info=error)
         turn.start_call(asked, asked)
         result, ending = _failed(turn, asked, error, error_text(error))
         turn.answer(result)
     else:
         turn.start_call(asked, call)
+        if turn.journal is not None:
+            await turn.journal.sync()  # G7: whatever runs is on record as started
         result, ending = await _invoke(turn, tool, call, asked)
         try:
             if ending is None and (hook := turn.agent._hooks.after_tool) and not tool._is_batch:
@@ -48,6 +53,8 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
                     result = report(asked, changed, turn.agent._limits.max_result_chars)
         finally:
             turn.answer(result)  # it ran, so it stays in the history whatever the hook does
+    if isinstance(ending, FatalCall) and turn.journal is not None:
+        turn.journal.doom(turn.job.id, ending.error, ending.tool_name)
     if ending is not None:
         raise ending
     return result

@@ -23,6 +23,8 @@ def handoff(template: Agent, *, description: str) -> Tool:
 
 
 class Handoff(Tool):
+    idempotent = True
+
     def __init__(self, target: Agent, description: str) -> None:
         parameters = {"type": "object", "properties": {}, "additionalProperties": False}
         super().__init__(as_tool_name(f"transfer_to_{target._role}"), description, parameters)
@@ -36,7 +38,7 @@ class Handoff(Tool):
         turn = job.work
         if not isinstance(turn.agent, Agent):
             raise CallFailed("This kind of agent cannot hand its conversation over.")
-        if turn.progress.successor is not None:
+        if turn.progress.successor not in (None, name):
             raise CallFailed(f"This step has already transferred to {turn.progress.successor}.")
         turn.agent._met = {**turn.agent._met, name: self.target}
         turn.commit(records.Transferred(name))

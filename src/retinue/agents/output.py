@@ -7,7 +7,7 @@ from typing import Any
 
 from retinue.checks import invalid, json_object
 from retinue.errors import RetinueError, text_of
-from retinue.messages.text import from_json
+from retinue.messages.text import from_json, to_json
 from retinue.tools.schema import Schema, convert, schema_of
 
 _FENCE = re.compile(r"```[a-zA-Z]*")
@@ -17,9 +17,10 @@ _CLOSING_LINE = re.compile(r"^[ \t]*```", re.MULTILINE)  # which no JSON string 
 class Output:
     """Providers want an object at the root, so any other schema goes inside `{"value": ...}`."""
 
-    __slots__ = ("_build", "_wrapped", "schema")
+    __slots__ = ("_build", "_wrapped", "schema", "source")
 
     def __init__(self, schema: Schema, build: Callable[[Any], Any]) -> None:
+        self.source = schema
         self._build = build
         self._wrapped = schema.get("type") != "object"
         self.schema = _wrap(schema) if self._wrapped else schema
@@ -63,6 +64,16 @@ def output_for(kind: Any) -> Output | None:
         return _for_type(kind)
     except (TypeError, NameError) as error:
         raise invalid(f"output must be a type or a JSON Schema, not {kind!r}: {error}.") from None
+
+
+def output_for_stored(schema: Schema | None) -> Output | None:
+    """The same for a schema that came through a store, as one does with every send."""
+    return None if schema is None else _for_text(to_json(schema))
+
+
+@functools.lru_cache(maxsize=256)
+def _for_text(schema: str) -> Output:
+    return _for_schema(from_json(schema))
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 import inspect
 import typing
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from retinue.actors.actor import Actor
@@ -12,14 +13,23 @@ from retinue.tools.context import ToolContext
 from retinue.tools.tool import Tool, as_tool_name
 
 
-def peer(actor: Actor[Any, Any], *, name: str | None = None, description: str) -> Tool:
-    """A tool that asks a running actor through its mailbox.
+class Addressee:
+    """What `peer` needs of an address."""
+
+    kind: str
+    ask: Callable[..., Awaitable[Any]]
+
+
+def peer(actor: Actor[Any, Any] | Addressee, *, name: str | None = None, description: str) -> Tool:
+    """A tool that asks a running actor, or an address, through its mailbox.
 
     For an agent its argument is `task: str`. For a plain actor its arguments are the fields of
     the message type, or `message` if that type has none.
     """
+    if isinstance(actor, Addressee):
+        return _Peer(actor, name or as_tool_name(actor.kind), description, str, "task")
     if not isinstance(actor, Actor):
-        raise invalid(f"peer() takes an actor, not {actor!r}.")
+        raise invalid(f"peer() takes an actor or an address, not {actor!r}.")
     if name is None:
         name = as_tool_name(actor.name or type(actor).__name__.lower())
     if isinstance(actor, BaseAgent):
@@ -29,10 +39,16 @@ def peer(actor: Actor[Any, Any], *, name: str | None = None, description: str) -
 
 class _Peer(Delegation):
     def __init__(
-        self, actor: Actor[Any, Any], name: str, description: str, message: Any, argument: str
+        self,
+        actor: Actor[Any, Any] | Addressee,
+        name: str,
+        description: str,
+        message: Any,
+        argument: str,
     ) -> None:
         super().__init__(name, description, message, argument)
         self._actor = actor
+        self.idempotent = isinstance(actor, Addressee)  # asked again, it finds the first send
 
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         return await self._actor.ask(self._message(arguments))

@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 import msgspec
 
-from retinue.messages.parts import Message, ToolResult
+from retinue.messages.parts import Message, ToolCall, ToolResult
 from retinue.messages.turn import TurnStatus
 from retinue.models.model import Finish
 
@@ -14,10 +14,11 @@ class _Record(msgspec.Struct, frozen=True, gc=False):
 
 
 class Began(_Record, frozen=True, tag="began"):
-    """A turn started, with its user message."""
+    """A turn started, with its user message, `at` a Unix time."""
 
     turn_id: str
     message: Message
+    at: float
 
 
 class Steered(_Record, frozen=True, tag="steered"):
@@ -45,10 +46,11 @@ class Stepped(_Record, frozen=True, tag="stepped"):
 
 
 class CallStarted(_Record, frozen=True, tag="call_started"):
-    """From here on, the call may have had its effect."""
+    """From here on, the call may have had its effect. `rewritten` is what a hook made of it."""
 
     call_id: str
     name: str
+    rewritten: ToolCall | None = None
 
 
 class CallAnswered(_Record, frozen=True, tag="call_answered"):
@@ -70,9 +72,10 @@ class Summarised(_Record, frozen=True, tag="summarised"):
 
 
 class Reset(_Record, frozen=True, tag="reset"):
-    """The conversation began anew, with this history and its first agent."""
+    """The conversation began anew, with this history. No `speaker` is its first agent."""
 
     messages: tuple[Message, ...]
+    speaker: str | None = None
 
 
 class Settled(_Record, frozen=True, tag="settled"):

@@ -7,6 +7,7 @@ import msgspec
 
 from retinue.agents.budgets import Budget, Meters, checked_budget
 from retinue.agents.instruct import Instruct
+from retinue.agents.journal import Journal
 from retinue.agents.output import Output, output_for
 from retinue.checks import check_type, invalid, json_object
 from retinue.messages.history import checked
@@ -30,6 +31,8 @@ class Send(msgspec.Struct, frozen=True, gc=False):
     budget: Budget | None = None
     options: ModelOptions | None = None
     meters: Meters = ()
+    depth_left: int | None = None
+    journal: Journal | None = None
 
 
 def make_send(

@@ -13,6 +13,7 @@ from retinue.messages.parts import Message, ToolCall, ToolResult
 class Progress(msgspec.Struct, gc=False):
     """How far the current turn has come."""
 
+    began_at: float
     added: list[Message] = []
     steps: int = 0
     repairs: int = 0
@@ -33,22 +34,27 @@ class Progress(msgspec.Struct, gc=False):
 class Conversation:
     """A step joins `messages` only together with all of its results, so they are always valid."""
 
-    __slots__ = ("_digests", "context_tokens", "messages", "progress", "speaker")
+    __slots__ = ("_digests", "context_tokens", "messages", "progress", "speaker", "turn_id")
 
     progress: Progress
 
     def __init__(self, messages: tuple[Message, ...]) -> None:
+        self.turn_id: str | None = None  # of the turn that has begun and not settled
         self.speaker: str | None = None  # the target of the latest handoff
         self._replace(messages)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.messages, self._digests)
 
+    def as_records(self) -> list[records.Record]:
+        """The fewest records that rebuild a conversation between turns."""
+        return [records.Reset(tuple(self.messages), self.speaker)]
+
     def apply(self, record: records.Record) -> None:
         _EFFECTS[type(record)](self, record)
 
     def _begin(self, record: records.Began) -> None:
-        self.progress = Progress()
+        self.turn_id, self.progress = record.turn_id, Progress(record.at)
         self._add(record.message)
 
     def _steer(self, record: records.Steered) -> None:
@@ -97,12 +103,13 @@ class Conversation:
         self._replace(record.messages)
 
     def _reset(self, record: records.Reset) -> None:
-        self.speaker = None
+        self.speaker = record.speaker
         self._replace(record.messages)
 
     def _settle(self, _: records.Settled) -> None:
         if self.progress.steers:
             self._hear(None)  # too late for this turn, but not lost
+        self.turn_id = None
         del self.progress
 
     def _add(self, *messages: Message) -> None:

@@ -24,11 +24,16 @@ _STEPS_PER_YIELD = 8
 
 async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     job, meters = turn.job, turn.meters
+    if turn.journal is not None:
+        await turn.journal.sync()
+        await turn.journal.proceed()
     model = persona.model_under(job.cell.root)
     request = await _request(turn, persona)
     # No request follows an abort, and a model that never waits does not hog the thread.
     due = (turn.progress.steps + 1) % _STEPS_PER_YIELD == 0
     await (checkpoint() if due else checkpoint_if_cancelled())
+    if turn.progress.steers:
+        return None  # one came while the request was being built, so the loop builds it anew
     if meters and not reserve_request(meters, model):
         turn.stopping = "budget"
         return None

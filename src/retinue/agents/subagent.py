@@ -41,6 +41,8 @@ class _Numbers(itertools.count):  # type: ignore[type-arg]
 
 
 class _Subagent(Delegation):
+    idempotent = True  # run again, it finds its child's records
+
     def __init__(
         self,
         template: Template,
@@ -80,7 +82,8 @@ class _Subagent(Delegation):
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         job = context._job
         meters = job.work.meters_of_tool(self.name, self._budget)
-        send = Send(user_message(self._message(arguments)), self._output, meters=meters)
+        message = user_message(self._message(arguments))
+        send = Send(message, self._output, meters=meters, journal=job.work.journal)
         child = self._fresh()
         child.name = f"{child._role}#{next(job.cell.root.service(_Numbers)) + 1}"
         return await context.spawn(child)._ask(send)

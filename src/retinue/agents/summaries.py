@@ -107,7 +107,9 @@ class PromptCompactor:
             return await self._summarise(f"{_SUMMARY}{first}\n{transcript[middle:]}", halvings - 1)
         if not result.ok or result.stopped or not result.response.strip():
             result.unwrap()
-            raise RetinueError("The model gave no whole summary.", code="COMPACTION_FAILED")
+            why = result.ok and result.stopped
+            message = f"The summary stopped early: {why}." if why else "The summary is empty."
+            raise RetinueError(message, code="COMPACTION_FAILED")
         return result.response.strip()
 
 

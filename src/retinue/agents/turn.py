@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import time
 from typing import TYPE_CHECKING
 
 import trio
 
 from retinue.actors.job import Job
 from retinue.agents import records
-from retinue.agents.budgets import Budget, Meter, Meters, meters_for
+from retinue.agents.budgets import Budget, Meters, meters_for
 from retinue.agents.sends import Send
 from retinue.agents.work import Work
 from retinue.messages.events import ToolFinished, ToolStarted, TurnEnded, TurnStarted
@@ -26,28 +27,45 @@ class ActiveTurn(Work):
     """Nothing here is needed to resume the turn. That is all in `progress`."""
 
     __slots__ = (
-        "_tool_meters", "deadline", "overflowed_at", "partial", "progress", "send", "stopping",
-        "summary", "toolset",
+        "_tool_meters", "deadline", "is_resumed", "journal", "overflowed_at", "partial", "progress",
+        "send", "stopping", "summary", "toolset",
     )  # fmt: skip
 
     summary: Turn
 
     def __init__(self, agent: BaseAgent, job: Job, send: Send) -> None:
-        super().__init__(agent, job, send.context, send.meters + meters_for(send.budget))
+        self.journal = send.journal
+        own = self._meters(job.id, agent._budget, send.budget)
+        super().__init__(agent, job, send.context, send.meters + own)
+        if send.depth_left is not None:
+            self.depth_left = min(self.depth_left, send.depth_left)
         self.send = send
         self.stopping: StopReason | None = None
         self.partial: Message | None = None
         self.toolset: Toolset | None = None  # what the latest request offered
         self.overflowed_at: int | None = None  # the step that has had its second chance
-        self._tool_meters: dict[tuple[str, Budget], Meter] | None = None
+        self._tool_meters: dict[tuple[str, Budget], Meters] | None = None
+
+    def commit(self, record: records.Record) -> None:
+        self.conversation.apply(record)
+        if self.journal is not None:
+            self.journal.append(self.job.id, record)
 
     def begin(self) -> None:
-        job = self.job
-        self.commit(records.Began(job.id, self.send.message))
-        self.progress = self.conversation.progress
-        timeout = self.agent._limits.timeout
-        self.deadline = math.inf if timeout is None else trio.current_time() + timeout
-        job.emit(TurnStarted(job.path, job.call_id, job.id))
+        """A new turn is a resume with no records."""
+        job, conversation, now = self.job, self.conversation, time.time()
+        if self.journal is not None:
+            job.usage = self.journal.spent(job.id)
+            for record in self.journal.replay(job.id):
+                conversation.apply(record)
+        self.is_resumed = conversation.turn_id is not None
+        if not self.is_resumed:
+            self.commit(records.Began(job.id, self.send.message, now))
+        self.progress, self.deadline = conversation.progress, math.inf
+        if (timeout := self.agent._limits.timeout) is not None:
+            self.deadline = trio.current_time() + timeout - (now - self.progress.began_at)
+        if not self.is_resumed:
+            job.emit(TurnStarted(job.path, job.call_id, job.id))
 
     def is_aborted(self) -> bool:
         if self.deadline < math.inf and trio.current_time() >= self.deadline:
@@ -59,12 +77,18 @@ class ActiveTurn(Work):
         if budget is None:
             return ()
         self._tool_meters = self._tool_meters or {}
-        return (self._tool_meters.setdefault((name, budget), Meter(budget)),)
+        if (name, budget) not in self._tool_meters:
+            self._tool_meters[name, budget] = self._meters(f"{self.job.id}/{name}", budget)
+        return self._tool_meters[name, budget]
+
+    def _meters(self, key: str, *budgets: Budget | None) -> Meters:
+        return meters_for(*budgets) if self.journal is None else self.journal.meters(key, *budgets)
 
     def start_call(self, asked: ToolCall, call: ToolCall) -> None:
         """`call` is what runs, which a hook may have made out of what the model `asked` for."""
-        self.commit(records.CallStarted(asked.id, asked.name))
-        self.job.emit(ToolStarted(self.job.path, self.job.call_id, call))
+        if asked.id not in self.progress.running:
+            self.commit(records.CallStarted(asked.id, asked.name, None if call is asked else call))
+            self.job.emit(ToolStarted(self.job.path, self.job.call_id, call))
 
     def answer(self, result: ToolResult) -> None:
         announced = result.call_id in self.progress.running

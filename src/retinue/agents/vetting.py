@@ -17,6 +17,8 @@ from retinue.tools.tool import CallFailed, Tool
 
 async def vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[Tool, ToolCall]:
     """The tool and the call to run. Raises if there is none."""
+    if started := turn.progress.running.get(call.id):
+        return await _vet_again(turn, toolset, started.rewritten or call)
     tool = _find(toolset, call)
     if tool._is_batch:
         return tool, call  # its items come here one by one
@@ -33,8 +35,23 @@ async def vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[Tool,
             raise _over_budget(turn)  # rather than ask a person in vain
         if (decision := await ask_approval(turn, call)) is not True:
             raise _denied(decision)
+    if turn.journal is not None:
+        await turn.journal.proceed()
     if turn.meters and not take_tool_call(turn.meters):
         raise _over_budget(turn)
+    return tool, call
+
+
+async def _vet_again(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[Tool, ToolCall]:
+    """A resume found the call started. It has passed all this before, but may have run (G7)."""
+    tool = toolset.tools.get(call.name)
+    if tool is None or not tool.idempotent:
+        raise CallFailed(
+            "The process ended while this call ran, so its outcome is unknown: it may have taken "
+            "effect. It was not run again."
+        )
+    assert turn.journal is not None
+    await turn.journal.proceed()
     return tool, call
 
 

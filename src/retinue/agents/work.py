@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from retinue.actors.job import Job
-from retinue.agents.budgets import Meters, meters_for
+from retinue.agents.budgets import Meters
 from retinue.agents.records import Record
 from retinue.tools.context import TurnContext
 
@@ -31,7 +31,6 @@ class Work:
         """The nearest job whose agent has an approver."""
         deps = agent._deps
         inherited: dict[str, Any] = {}
-        meters += meters_for(agent._budget)
 
         # Plain actors in between pass everything on, and add their groups' budgets.
         link: Job | None = job
@@ -54,3 +53,7 @@ class Work:
 
     def commit(self, record: Record) -> None:
         self.conversation.apply(record)
+
+
+def nearest_work(job: Job) -> Work | None:
+    return next((link.work for link in job.lineage() if isinstance(link.work, Work)), None)

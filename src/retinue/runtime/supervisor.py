@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
 
 from trio.lowlevel import (
     cancel_shielded_checkpoint,
@@ -14,17 +14,25 @@ from trio.lowlevel import (
 from retinue.actors.actor import Actor
 from retinue.actors.branch import Branch
 from retinue.actors.cell import DEFAULT_CAPACITY
+from retinue.actors.handle import Handle
 from retinue.actors.node import TreeNode
 from retinue.actors.restart import Restart, Strategy
 from retinue.actors.root import Root
 from retinue.agents.approvals import Approvals
 from retinue.agents.budgets import Budget, checked_budget, meters_for
+from retinue.agents.output import output_for
 from retinue.agents.overrides import Overrides
-from retinue.checks import check_type, invalid
+from retinue.agents.results import Result
+from retinue.checks import check_amount, check_type, invalid
+from retinue.errors import NotRunningError, leaves
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.events import Event
+from retinue.runtime.hosted.address import Address
+from retinue.runtime.hosted.hosting import Hosting
+from retinue.runtime.hosted.residents import Factory
 
 A = TypeVar("A", bound=Actor[Any, Any])
+T = TypeVar("T")
 
 _DEFAULT_RESTART = Restart()
 
@@ -82,6 +90,9 @@ class Supervisor(Group):
     Leaving normally waits until every mailbox is idle, or for `drain_timeout` seconds. Leaving by
     an exception or a cancel aborts every handle. `on_event` sees each event in the tree.
     `budget` bounds all the work beneath, for the supervisor's lifetime.
+
+    `store` is the URL of a SQLite file or a Valkey server, which makes hosted agents durable. It
+    keeps settled handles for `retention` seconds.
     """
 
     def __init__(
@@ -92,22 +103,62 @@ class Supervisor(Group):
         on_event: Callable[[Event], object] | None = None,
         drain_timeout: float | None = None,
         budget: Budget | None = None,
+        store: str | None = None,
+        retention: float = 7 * 24 * 3600,
     ) -> None:
+        check_amount("retention", retention, zero=False)
         self._root = Root(strategy, restart, on_event, drain_timeout)
         self._root.top.tallies = meters_for(checked_budget(budget))
         super().__init__(self._root.top)
+        self._retention = retention
+        self._hosting = None if store is None else self._new_hosting(store)
+
+    def host(self, kind: str, factory: Factory, *, max_running: int = 1000) -> None:
+        """Run the agents of `kind` in this process. `factory` makes one from its id.
+
+        At most `max_running` of their turns are at work here at once.
+        """
+        self._open_hosting().host(kind, factory, max_running)
+
+    def address(self, kind: str, id: str) -> Address:
+        """The hosted agent with this kind and id, in whichever process runs it."""
+        return Address(self._open_hosting(), kind, id)
+
+    @overload
+    async def handle(self, id: str, output: type[T]) -> Handle[Result[T]]: ...
+    @overload
+    async def handle(self, id: str, output: object = None) -> Handle[Result[Any]]: ...
+    async def handle(self, id: str, output: object = None) -> Handle[Result[Any]]:
+        """Find a send to an address again. `output` is the type to read its response as."""
+        return Handle(await self._open_hosting().find(id, output_for(output)))
 
     async def approvals(self) -> list[ApprovalRequest]:
         """The deferred requests that wait for a decision, oldest first."""
         await checkpoint()
-        return self._root.service(Approvals).requests()
+        stored = await self._hosting.approvals() if self._hosting else []
+        return self._root.service(Approvals).requests() + stored
 
     async def decide(self, id: str, decision: Decision) -> bool:
         """Answer a request with `True`, `False` or `Deny(reason)`. `False` if it is not waiting."""
         if not isinstance(decision, bool | Deny):
             raise invalid(f"A decision is True, False or Deny(reason), not {decision!r}.")
         await checkpoint()
-        return self._root.service(Approvals).decide(id, decision)
+        if self._root.service(Approvals).decide(id, decision):
+            return True
+        return self._hosting is not None and await self._hosting.decide(id, decision)
+
+    def _new_hosting(self, store: str | None) -> Hosting:
+        hosting = Hosting(self._root, store, self._retention)
+        self._root.finish = hosting.finish
+        return hosting
+
+    def _open_hosting(self) -> Hosting:
+        if not self._root.open:
+            raise NotRunningError("The supervisor is not open. Use it inside its `async with`.")
+        if self._hosting is None:
+            self._hosting = self._new_hosting(None)
+            self._root.nursery.start_soon(self._hosting.serve)
+        return self._hosting
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
@@ -115,6 +166,13 @@ class Supervisor(Group):
         await running.__aenter__()
         self._running = running
         self._root.service(Overrides)  # made now, to see the `override` that we were opened in
+        try:
+            if self._hosting is not None:
+                await self._root.nursery.start(self._hosting.serve)
+        except BaseException as error:
+            cause = leaves(error)[0]
+            await running.__aexit__(type(cause), cause, cause.__traceback__)
+            raise cause from cause.__cause__
         return self
 
     @enable_ki_protection
@@ -124,6 +182,13 @@ class Supervisor(Group):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        try:
+            if self._hosting is not None and self._hosting.link.store.durable:
+                await self._hosting.suspend(self._root.drain_timeout if error is None else 0)
+        except BaseException as interruption:
+            if error is None:
+                await self._running.__aexit__(type(interruption), interruption, None)
+                raise
         if error is None:
             self._root.nursery.start_soon(self._root.service(Approvals).abort_stalled, self._root)
         await self._running.__aexit__(kind, error, traceback)

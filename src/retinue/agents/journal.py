@@ -1,0 +1,45 @@
+"""What a durable turn needs of whoever keeps its records. Other turns have no journal."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from retinue.agents.budgets import Budget, Meters
+from retinue.agents.records import Record
+from retinue.errors import ToolFatalError
+from retinue.messages.approvals import ApprovalRequest, Decision
+from retinue.messages.usage import Usage
+
+
+class Journal(Protocol):
+    """One journal serves a hosted turn and all of its subagents' turns."""
+
+    def append(self, turn_id: str, record: Record) -> None:
+        """Store a record soon. Those appended with no `await` between are stored together."""
+
+    def replay(self, turn_id: str) -> Iterable[Record]:
+        """What a subagent had recorded before the turn was resumed."""
+
+    async def sync(self) -> None:
+        """Wait until all that was appended is stored."""
+
+    async def proceed(self) -> None:
+        """Wait for leave to start something. A host that is shutting down gives none."""
+
+    def parking(self) -> AbstractContextManager[None]:
+        """Marks the current task as waiting for something that a shutdown should not wait for."""
+
+    def meters(self, key: str, *budgets: Budget | None) -> Meters:
+        """Meters whose spending is recorded under `key`, less what was spent before a resume."""
+
+    def spent(self, key: str) -> Usage: ...
+
+    def doom(self, turn_id: str, error: ToolFatalError, tool_name: str) -> None:
+        """Record that the turn is ending, in case it is resumed before it has unwound."""
+
+    def doomed(self, turn_id: str) -> tuple[ToolFatalError, str] | None: ...
+
+    async def ask(self, request: ApprovalRequest) -> Decision | None:
+        """Store a deferred request, and return its decision if that is already known."""
+
+    def withdraw(self, request: ApprovalRequest) -> None: ...

@@ -1,0 +1,140 @@
+"""What goes into a store: JSON, with explicit tags. A change here is a change of `FORMAT`."""
+
+import functools
+import operator
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+
+from retinue.agents.budgets import Budget
+from retinue.agents.records import Record
+from retinue.agents.results import Err, Ok
+from retinue.errors import RetinueError, text_of
+from retinue.messages.approvals import ApprovalRequest
+from retinue.messages.events import Event, ToolProgress
+from retinue.messages.parts import Message
+from retinue.messages.text import from_json, to_json
+from retinue.messages.usage import NO_USAGE, Usage
+from retinue.models.options import ModelOptions
+from retinue.runtime.hosted.packing import PackedError
+
+T = TypeVar("T")
+
+
+class _Stored(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class TurnOrder(_Stored, frozen=True, tag="turn"):
+    """A send. The fields from `path` on are what it inherits from the turn that asked."""
+
+    nonce: str
+    message: Message
+    schema: dict[str, Any] | None = None
+    context: dict[str, Any] | None = None
+    budget: Budget | None = None
+    options: ModelOptions | None = None
+    path: tuple[str, ...] = ()
+    call_id: str | None = None
+    depth_left: int | None = None
+    allowance: Budget | None = None
+    trace: dict[str, str] = {}
+
+
+class ResetOrder(_Stored, frozen=True, tag="reset"):
+    history: tuple[Message, ...]
+
+
+Order: TypeAlias = TurnOrder | ResetOrder
+
+
+class Steer(_Stored, frozen=True, tag="steer"):
+    text: str
+    interrupt: bool
+
+
+class Stop(_Stored, frozen=True, tag="stop"):
+    pass
+
+
+class Decided(_Stored, frozen=True, tag="decided"):
+    allow: bool
+    reason: str = ""
+
+
+class Raised(_Stored, frozen=True, tag="raised"):
+    chain: list[PackedError]
+
+
+class Done(_Stored, frozen=True, tag="done"):
+    """The end of a reset, or of a steer that the turn `taken_by` took."""
+
+    taken_by: str | None = None
+
+
+class Outcome(_Stored, frozen=True):
+    result: Ok[Any] | Err | Raised | Done
+    usage: Usage = NO_USAGE
+    tool_calls: int = 0
+
+
+# A turn's notes last only until it settles.
+
+
+class ChildRecord(_Stored, frozen=True, tag="child"):
+    turn_id: str
+    record: Record
+
+
+class Spent(_Stored, frozen=True, tag="spent"):
+    key: str
+    usage: Usage = NO_USAGE
+    tool_calls: int = 0
+
+
+class Doomed(_Stored, frozen=True, tag="doomed"):
+    turn_id: str
+    tool_name: str
+    chain: list[PackedError]
+
+
+class Asked(_Stored, frozen=True, tag="asked"):
+    request: ApprovalRequest
+
+
+class Resumes(_Stored, frozen=True, tag="resumes"):
+    """How often the turn has been resumed after a crash, since it last made progress."""
+
+    count: int
+
+
+Note: TypeAlias = ChildRecord | Spent | Doomed | Asked | Resumes
+
+AnyEvent: Any = functools.reduce(operator.or_, Event.__subclasses__())
+
+
+def encode(value: object) -> bytes:
+    return to_json(value).encode()
+
+
+def encode_event(event: Event) -> bytes:
+    if isinstance(event, ToolProgress):  # the one event that can hold anything
+        try:
+            progress = from_json(to_json(event.progress))
+        except ValueError:
+            progress = text_of(event.progress)
+        event = msgspec.structs.replace(event, progress=progress)
+    return encode(event)
+
+
+def decode(data: bytes, kind: Any) -> Any:
+    try:
+        return _decoder(kind).decode(data)
+    except (ValueError, RecursionError) as error:
+        message = f"The store holds a record that cannot be read: {error}. Restore a backup."
+        raise RetinueError(message, code="STORE_CORRUPT") from None
+
+
+@functools.cache
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind)

@@ -1,0 +1,133 @@
+"""Joins a supervisor to its store, from opening to shutdown."""
+
+import math
+
+import trio
+
+from retinue.actors.restart import Restart
+from retinue.actors.root import GRACE, Root
+from retinue.agents.output import Output
+from retinue.checks import check_count, check_type, invalid
+from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError
+from retinue.messages.approvals import ApprovalRequest, Decision, Deny
+from retinue.runtime.hosted import names
+from retinue.runtime.hosted.formats import Decided, decode, encode
+from retinue.runtime.hosted.remote import RemoteJob
+from retinue.runtime.hosted.residents import Factory, Kind
+from retinue.runtime.hosted.tracker import Tracker
+from retinue.runtime.hosted.worker import Worker
+from retinue.stores import ops
+from retinue.stores.link import Link
+from retinue.stores.urls import store_for
+
+# A crash ends the agent in memory. Its next message makes a new one from the journal.
+_NEVER_ESCALATE = Restart(max_restarts=0, then="stop")
+
+
+class Hosting:
+    def __init__(self, root: Root, url: str | None, retention: float) -> None:
+        self.link = Link(store_for(url, retention, self._notice))
+        self.tracker = Tracker(root, self.link)
+        self.worker = Worker(root, self.link, self.tracker)
+        self.tracker.cell_of = self.worker.cell_of
+        self._root = root
+        self._serving = trio.CancelScope()
+        self._suspended = False
+
+    async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        with self._serving:
+            async with trio.open_nursery() as nursery:
+                await nursery.start(self.link.store.run)
+                nursery.start_soon(self.link.run)
+                task_status.started()
+
+    def _notice(self, notice: ops.Notice) -> None:
+        if self._serving.cancel_called:
+            return
+        if isinstance(notice, ops.Changed):
+            self.tracker.changed(notice)
+        elif isinstance(notice, ops.Told):
+            self.worker.read_controls(notice.agent)
+        else:
+            self.worker.nudge()
+            if isinstance(notice, ops.Missed):
+                self.tracker.read_all()
+                self.worker.read_controls(None)
+
+    def host(self, kind: str, factory: Factory, max_running: int) -> None:
+        name = names.escaped("kind", kind)
+        check_count("max_running", max_running)
+        if not callable(factory):
+            raise invalid("host() takes a function from an id to an agent: lambda id: Agent(...).")
+        if name in self.worker.kinds:
+            raise invalid(f"This supervisor already hosts {kind!r}.")
+        branch = self._root.top.group(f"{name}/*", "one_for_one", _NEVER_ESCALATE)
+        self.worker.host(Kind(name, factory, max_running, branch))
+
+    def check_reachable(self, kind: str) -> None:
+        if not self.link.store.durable and not (self._root.open and kind in self.worker.kinds):
+            raise NotRunningError(
+                f"This supervisor does not host {kind!r}, and has no store through which another "
+                "could. Call host() first, inside its `async with`."
+            )
+        if self._suspended and kind in self.worker.kinds:
+            raise NotRunningError(f"The supervisor is shutting down, and no longer hosts {kind!r}.")
+
+    async def find(self, id: str, output: Output | None) -> RemoteJob:
+        check_type("id", id, str)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        job = RemoteJob(self.tracker, names.escaped("id", id), "", output)
+        reading = self.tracker.read(job)
+        self.tracker.watch(job)
+        await reading.get()
+        if not job.is_accepted:
+            job.outcome()
+        return job
+
+    async def withdraw(self, job: RemoteJob) -> None:
+        """Abort a job and wait for it to unwind (G2), but not for ever: its worker may be dead."""
+        job.abort("the caller was cancelled")
+        store = self.link.store
+        with trio.move_on_after(store.timing.patience if store.durable else math.inf, shield=True):
+            while not job.settled:
+                await job.finished.wait()
+
+    async def approvals(self) -> list[ApprovalRequest]:
+        return [decode(data, ApprovalRequest) for data in await self.link.do(ops.Pending())]
+
+    async def decide(self, id: str, decision: Decision) -> bool:
+        decided = Decided(decision is True, decision.reason if isinstance(decision, Deny) else "")
+        return await self.link.do(ops.Decide(ops.Control(names.escaped("id", id), encode(decided))))
+
+    async def suspend(self, drain_timeout: float) -> None:
+        """The first part of a shutdown with a store: hand the hosted turns to the next owner."""
+        try:
+            await self.worker.suspend_all(drain_timeout)
+        finally:
+            with trio.move_on_after(self.link.store.timing.patience if drain_timeout else 0):
+                await self.link.flush()
+            self._suspended = True
+            for job in self.tracker.jobs():
+                if job.is_accepted and job.agent.partition("/")[0] in self.worker.kinds:
+                    self._give_up(job)
+
+    async def finish(self) -> None:
+        """The last part of any shutdown, once the actors have stopped."""
+        with trio.move_on_after(GRACE):
+            await self.worker.wait_until_idle()
+            await self.link.flush()
+        self._serving.cancel()
+        message = "The supervisor ended before the store answered, so the outcome is unknown."
+        self.link.close(RetinueError(message, code="STORE_UNAVAILABLE"))
+        for job in self.tracker.jobs():
+            self._give_up(job)
+
+    def _give_up(self, job: RemoteJob) -> None:
+        if not self.link.store.durable:
+            job.fail(AgentAbortError(reason="the supervisor shut down", usage=job.usage))
+            return
+        message = (
+            "The supervisor shut down, but the send is stored and its next owner will finish it. "
+            f"Find it again with `await s.handle({job.id!r})`."
+        )
+        job.fail(SuspendedError(message, id=job.id), job.state)

@@ -1,0 +1,37 @@
+"""Kinds, ids and keys are any text. A store sees only ASCII that cannot be confused."""
+
+from hashlib import sha256
+from urllib.parse import quote, unquote
+
+from retinue.checks import check_type, invalid
+
+MAX_LENGTH = 4096
+
+
+def escaped(what: str, text: str) -> str:
+    check_type(what, text, str)
+    if len(text) > MAX_LENGTH:
+        raise invalid(f"{what} has {len(text):,} characters, and may have {MAX_LENGTH:,}.")
+    return quote(text, safe="", errors="surrogatepass")
+
+
+def agent_name(kind: str, id: str) -> str:
+    """An address's name in the store."""
+    return f"{escaped('kind', kind)}/{escaped('id', id)}"
+
+
+def readable(agent: str) -> str:
+    """Its name in events and in the tree, where only what could mislead stays escaped."""
+    plain = [(part, unquote(part, errors="surrogatepass")) for part in agent.split("/")]
+    return "/".join(
+        text if text.isprintable() and not {"/", "%"} & set(text) else part for part, text in plain
+    )
+
+
+def id_in(agent: str) -> str:
+    return unquote(agent.partition("/")[2], errors="surrogatepass")
+
+
+def handle_for(agent: str, key: str) -> str:
+    """The same in every process, so a second send needs no lookup to find the first."""
+    return sha256(f"{agent}/{escaped('key', key)}".encode()).hexdigest()[:32]

@@ -1,0 +1,128 @@
+"""A sender's view of a stored send. It stands behind a `Handle` as a local job does."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from trio.lowlevel import checkpoint
+
+from retinue.actors.cell import Cell
+from retinue.actors.job import JobState
+from retinue.actors.signal import Signal
+from retinue.actors.waits import Wait
+from retinue.agents.output import Output
+from retinue.agents.results import Err, Ok
+from retinue.errors import AgentAbortError, RetinueError, text_of
+from retinue.messages.events import Event, StepCompleted
+from retinue.messages.failures import ParseFailure
+from retinue.messages.text import to_json
+from retinue.messages.usage import NO_USAGE
+from retinue.runtime.hosted.controls import abort_outcome
+from retinue.runtime.hosted.formats import Outcome, Raised
+from retinue.runtime.hosted.packing import unpack
+from retinue.runtime.hosted.writer import DELTAS
+from retinue.stores.ops import Abort
+
+if TYPE_CHECKING:
+    from retinue.runtime.hosted.asker import Asker
+    from retinue.runtime.hosted.tracker import Tracker
+
+
+class RemoteJob:
+    def __init__(self, tracker: Tracker, id: str, agent: str, output: Output | None) -> None:
+        self.id = id
+        self.agent = agent
+        self.state: JobState = "queued"
+        self.usage = NO_USAGE
+        self.events: list[Event] = []
+        self.position = 0  # how many of the events are stored ones
+        self.is_accepted = self.settled = False
+        self.asker: Asker | None = None
+        self.steered: str | None = None  # the turn that was given this send's control
+        self.changed = Signal()
+        self.finished = Signal()
+        self._tracker = tracker
+        self._output = output
+        self._abort: Abort | None = None
+        self._value: Any = None
+        self._error: RetinueError | None = None
+
+    def needs(self) -> tuple[Cell, ...]:
+        cell = None if self.settled else self._tracker.cell_of(self.agent)
+        return () if cell is None else (cell,)
+
+    async def accepted(self) -> None:
+        await checkpoint()
+        while not (self.is_accepted or self.settled):
+            await self.changed.wait()
+        if not self.is_accepted:
+            self.outcome()
+
+    def accept(self) -> None:
+        self.is_accepted = True
+        self.changed.notify()
+        if self._abort is not None:
+            self._tracker.link.submit(self._abort)
+
+    async def wait(self, signal: Signal) -> None:
+        with Wait(self, signal):
+            await self._tracker.wait(self, signal)
+
+    def abort(self, reason: object) -> bool:
+        if self.settled or self._abort is not None:
+            return False
+        self._abort = Abort(self.agent, self.id, abort_outcome(reason))
+        if self.is_accepted:  # until then, this id may turn out to be another send's
+            self._tracker.link.submit(self._abort)
+        return True
+
+    def take(self, position: int, events: list[Event]) -> None:
+        """Add events, of which the first stored one has this number. Some may be here already."""
+        for event in events:
+            is_new = position == self.position
+            position += type(event) not in DELTAS
+            if is_new:
+                self.position = position
+                self.events.append(event)
+                if isinstance(event, StepCompleted):
+                    self.usage += event.usage
+                if self.asker is not None:
+                    self.asker.relay(event)
+        self.changed.notify()
+
+    def finish(self, state: JobState, outcome: Outcome) -> None:
+        self.usage, result = outcome.usage, outcome.result
+        if self.asker is not None:
+            self.asker.charge(outcome)
+        if isinstance(result, Raised):
+            self.fail(unpack(result.chain), state)
+        else:
+            self._value = self._typed(result) if isinstance(result, Ok) else result
+            self._settle(state)
+
+    def _typed(self, result: Ok[Any]) -> Ok[Any] | Err:
+        """The worker checked the schema, but only the sender has the type and its validators."""
+        if self._output is None:
+            return result
+        try:
+            response = self._output.build(result.response)
+        except (ValueError, RetinueError) as error:
+            message = "The stored answer is not of the type asked for; `cause` says why."
+            failure = ParseFailure(message, text_of(error), to_json(result.response))
+            return Err(failure, result.usage, result.turn)
+        return Ok(response, result.stopped, result.usage, result.turn)
+
+    def fail(self, error: RetinueError, state: JobState | None = None) -> None:
+        self._error = error
+        self._settle(state or ("aborted" if isinstance(error, AgentAbortError) else "failed"))
+
+    def _settle(self, state: JobState) -> None:
+        self.state, self.settled, self.asker = state, True, None
+        self.finished.notify()
+        self.changed.notify()
+        self._tracker.forget(self)
+
+    def outcome(self) -> Any:
+        if self._error is not None:
+            raise self._error.with_traceback(None)
+        return self._value

@@ -1,0 +1,106 @@
+"""The hosted agents that are in memory."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+import attrs
+import trio
+
+from retinue.actors.branch import Branch
+from retinue.actors.cell import DEFAULT_CAPACITY, Cell
+from retinue.agents.base import BaseAgent
+from retinue.agents.hooks import call_back
+from retinue.agents.records import Record
+from retinue.agents.state import Conversation
+from retinue.checks import check_type
+from retinue.runtime.hosted.formats import decode
+from retinue.runtime.hosted.names import id_in, readable
+from retinue.stores.link import Link
+from retinue.stores.ops import Claimed, ReadJournal
+
+Factory: TypeAlias = Callable[[str], BaseAgent | Awaitable[BaseAgent]]
+
+IDLE_SECONDS = 2.0
+
+
+@attrs.frozen
+class Kind:
+    name: str
+    factory: Factory
+    max_running: int
+    branch: Branch
+
+
+@attrs.define
+class Resident:
+    """A conversation that holds the first `length` entries of its journal, and its agent."""
+
+    name: str
+    generation: int
+    conversation: Conversation = attrs.Factory(lambda: Conversation(()))
+    length: int = 0
+    agent: BaseAgent | None = None
+    idle_since: float = 0.0
+
+    @property
+    def cell(self) -> Cell | None:
+        return self.agent._cell if self.agent else None
+
+    def catch_up(self, entries: list[bytes]) -> None:
+        for entry in entries:
+            for record in decode(entry, list[Record]):
+                self.conversation.apply(record)
+        self.length += len(entries)
+
+    async def embody(self, kind: Kind) -> BaseAgent:
+        """Make the agent from today's code, unless it is still running."""
+        if self.agent is None or self.cell is None or self.cell.closed:
+            self.dismiss()
+            made = await call_back(kind.factory, id_in(self.name))
+            check_type("What a host's factory returns", made, BaseAgent)
+            agent: BaseAgent = made if made._cell is None else made._copy()
+            agent.name, agent._conversation = readable(self.name), self.conversation
+            kind.branch.spawn(agent, None, DEFAULT_CAPACITY)
+            self.agent = agent
+        return self.agent
+
+    def dismiss(self) -> None:
+        if (cell := self.cell) is not None and cell.branch is not None:
+            cell.close("it left memory")
+            cell.branch.drop(cell)
+        self.agent = None
+
+
+class Residents:
+    """An idle agent has no lease, so another worker may have run its next turns meanwhile."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._idle: dict[str, Resident] = {}  # the longest idle first
+
+    async def load(self, claimed: Claimed) -> Resident:
+        name = claimed.lease.agent
+        if name in self._idle and self._idle[name].generation != claimed.generation:
+            self.evict(name)
+        resident = self._idle.pop(name, None) or Resident(name, claimed.generation)
+        if resident.length < claimed.length:
+            try:
+                journal = await self._link.do(ReadJournal(name, resident.length))
+                resident.catch_up(journal.entries)
+            except BaseException:
+                resident.dismiss()
+                raise
+        return resident
+
+    def keep(self, resident: Resident) -> None:
+        resident.idle_since = trio.current_time()
+        self._idle[resident.name] = resident
+
+    def evict(self, name: str) -> None:
+        if resident := self._idle.pop(name, None):
+            resident.dismiss()
+
+    def evict_idle(self) -> None:
+        since = trio.current_time() - IDLE_SECONDS
+        for resident in [each for each in self._idle.values() if each.idle_since <= since]:
+            self.evict(resident.name)
