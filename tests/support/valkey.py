@@ -54,3 +54,9 @@ class Valkey:
         """As `kill -9` does."""
         self.process.kill()
         self.process.wait()
+
+    def command(self, *words):
+        """What the server's own client prints for one command."""
+        client = Path(self._program).with_name(Path(self._program).name.replace("server", "cli"))
+        arguments = [client, "-h", "127.0.0.1", "-p", str(self.port), *map(str, words)]
+        return subprocess.check_output(arguments, text=True, timeout=20).strip()

@@ -14,6 +14,7 @@ from retinue.messages.secrets import REDACTED, Secret
 from retinue.stores.store import too_new, unavailable, unreadable
 
 try:
+    from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
     from coredis import exceptions
     from coredis.connection import TCPConnection, TCPLocation
     from coredis.exceptions import NoScriptError as NoScriptError
@@ -63,7 +64,12 @@ class Server:
             connect_timeout=self.timeout,
             stream_timeout=self.timeout,
         )
-        await nursery.start(connection.run)
+        try:
+            await nursery.start(connection.run)
+        except BaseException:
+            _close_buffers(connection)
+            await trio.lowlevel.checkpoint_if_cancelled()  # coredis turns that into an error
+            raise
         return connection
 
     async def check_settings(self, connection: TCPConnection) -> None:
@@ -110,6 +116,13 @@ class Server:
 
     def _denied(self, cause: str) -> RetinueError:
         return RetinueError(f"The store {self.name} denied access: {cause}.", code="STORE_DENIED")
+
+
+def _close_buffers(connection: TCPConnection) -> None:
+    """coredis leaves these open when it cannot connect, and each would be a ResourceWarning."""
+    for part in vars(connection).values():
+        if isinstance(part, MemoryObjectReceiveStream | MemoryObjectSendStream):
+            part.close()
 
 
 def _root_cause(error: BaseException) -> str:

@@ -1,0 +1,250 @@
+"""Valkey servers, URLs and networks that are not as they should be."""
+
+import logging
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+import trio
+
+from retinue.stores.ops import (
+    Claim,
+    Missed,
+    Posted,
+    Read,
+    ReadJournal,
+    Ready,
+    Renew,
+    Write,
+)
+from tests.stores.processes import DONE, error_of, post, refusal, running
+from tests.support.needs import missing
+from tests.support.valkey import Valkey, free_port
+
+
+class Proxy:
+    """While `deaf`, it passes requests on and drops what comes back."""
+
+    def __init__(self, target):
+        self.target = target
+        self.deaf = False
+
+    async def relay(self, client):
+        async def copy(source, sink):
+            with suppress(trio.BrokenResourceError):
+                async for data in source:
+                    if not (self.deaf and sink is client):
+                        await sink.send_all(data)
+            nursery.cancel_scope.cancel()
+
+        server = await trio.open_tcp_stream("127.0.0.1", self.target)
+        async with server, trio.open_nursery() as nursery:
+            nursery.start_soon(copy, client, server)
+            nursery.start_soon(copy, server, client)
+
+
+@pytest.fixture
+async def proxy(server, valkey_url, nursery):
+    proxy = Proxy(server.port)
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    await nursery.start(trio.serve_listeners, proxy.relay, listeners)
+    port = listeners[0].socket.getsockname()[1]
+    proxy.url = valkey_url.replace(f":{server.port}/", f":{port}/") + "&patience=0.5"
+    return proxy
+
+
+async def test_a_retry_after_a_lost_reply_gets_the_same_answers_and_acts_once(proxy, valkey_url):
+    async with running(proxy.url) as process, running(valkey_url) as other:
+        lease = await process.start()
+        batch = [
+            ReadJournal("a"),
+            Write(lease, entry=b"e"),
+            post("i", "b"),
+            Claim("kind", 1),
+            ReadJournal("a"),
+        ]
+        proxy.deaf = True
+        await error_of(process.store.execute(3, batch), "STORE_UNAVAILABLE")
+        assert (await other.do(Read("i"))).state == "running"
+        proxy.deaf = False
+        before, written, posted, (claimed,), after = await process.store.execute(3, batch)
+        assert (before.entries, written, posted, after.entries) == ([], True, Posted("new"), [b"e"])
+        assert await other.batch(Renew(claimed.lease), ReadJournal("a")) == [[], after]
+
+
+async def test_a_batch_that_arrives_after_a_later_one_does_nothing(valkey_url):
+    async with running(valkey_url) as process:
+        await process.store.execute(2, [])
+        await error_of(process.store.execute(1, [post("h")]), "STORE_UNAVAILABLE")
+        assert await process.store.execute(3, [Read("h")]) == [None]
+
+
+async def test_a_half_open_subscription_is_noticed_and_replaced(proxy, valkey_url):
+    async with running(proxy.url) as process, running(valkey_url) as other:
+        proxy.deaf = True
+        await trio.sleep(2)
+        proxy.deaf = False
+        await process.hears(Missed())
+        await other.do(post("h"))
+        await process.hears(Ready())
+
+
+async def test_a_server_that_never_answers_is_reported_and_can_be_cancelled(proxy):
+    proxy.deaf = True
+    assert "timed out" in await refusal(proxy.url, "STORE_UNAVAILABLE")
+    with trio.move_on_after(0.1) as scope:
+        async with running(proxy.url):
+            pass
+    assert scope.cancelled_caught
+
+
+async def test_leases_and_journals_survive_a_restart_of_the_server(tmp_path):
+    with Valkey(tmp_path) as server:
+        async with running(server.url) as process, running(f"{server.url}?lease=0.05") as brief:
+            lease, lapsed = await process.start(), await brief.start("i", "b")
+            await process.batch(Write(lease, entry=b"e"), post("j", "c"))
+            server.kill()
+            await error_of(process.do(Read("h")), "STORE_UNAVAILABLE")
+            server.start()
+            await process.hears(Missed())
+            claims, journal, held = await process.batch(
+                Claim("kind", 9), ReadJournal("a"), Renew(lease)
+            )
+    assert [(it.lease.handle, it.crashed) for it in claims] == [("i", True), ("j", False)]
+    assert (journal.entries, held) == ([b"e"], [])
+    assert claims[0].lease.token > lapsed.token
+
+
+async def test_an_unreachable_server_is_named():
+    url = f"valkey://127.0.0.1:{free_port()}/0"
+    message = await refusal(url, "STORE_UNAVAILABLE")
+    assert url in message and "refused" in message
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "named"),
+    [("--appendonly", "no", "appendonly yes"), ("--maxmemory-policy", "allkeys-lru", "noeviction")],
+)
+async def test_a_server_that_could_lose_data_needs_unsafe(tmp_path, setting, value, named):
+    with Valkey(tmp_path, setting, value, "--rename-command", "CONFIG", "") as server:
+        assert named in await refusal(server.url, "STORE_UNSAFE")
+        assert server.command("DBSIZE") == "0"
+        async with running(f"{server.url}?unsafe=1") as process:
+            assert await process.do(post("h")) == Posted("new")
+
+
+async def test_a_full_server_takes_all_of_a_batch_or_none(tmp_path):
+    with Valkey(tmp_path, "--maxmemory", "12mb") as server:
+        async with running(server.url) as process:
+            lease, accepted = await process.start(), []
+
+            async def fill():
+                while True:
+                    accepted.extend(await process.batch(*[Write(lease, entry=bytes(9000))] * 50))
+
+            assert "full" in await error_of(fill(), "STORE_UNAVAILABLE")
+            server.command("CONFIG", "SET", "maxmemory", "0")
+            assert len((await process.do(ReadJournal("a"))).entries) == len(accepted) > 0
+
+
+async def test_a_replica_is_reported_as_read_only(server, tmp_path):
+    with Valkey(tmp_path, "--replicaof", "127.0.0.1", server.port) as replica:
+        message = await refusal(replica.url, "STORE_UNAVAILABLE")
+    assert "replica" in message
+
+
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        ("HSET {}:meta format 2", "STORE_FORMAT"),
+        ("HSET {}:meta format mine", "STORE_CORRUPT"),
+        ("HDEL {}:meta format", "STORE_CORRUPT"),
+        ("SET {}:meta mine", "STORE_CORRUPT"),
+    ],
+)
+async def test_data_of_another_format_is_left_untouched(server, valkey_url, command, code):
+    prefix = valkey_url.rpartition("=")[2]
+    async with running(valkey_url) as process:
+        server.command(*command.format(prefix).split())
+        before = server.command("KEYS", f"{prefix}:*")
+        await error_of(process.do(post("h")), code)
+    await refusal(valkey_url, code)
+    assert set(server.command("KEYS", f"{prefix}:*").split()) == set(before.split())
+
+
+@pytest.mark.parametrize("change", [("/0?", "/1?"), ("prefix=", "prefix=other")])
+async def test_databases_and_prefixes_share_nothing(valkey_url, change):
+    async with running(valkey_url) as one, running(valkey_url.replace(*change)) as stranger:
+        async with running(valkey_url) as two:
+            await one.do(post("h"))
+            await two.hears(Ready())
+        assert (await stranger.do(Read("h")), stranger.notices) == (None, [])
+
+
+async def test_an_idle_agent_keeps_only_its_record_and_journal(server, valkey_url):
+    prefix = valkey_url.rpartition("=")[2]
+    async with running(valkey_url, retention=0.01) as process:
+        lease = await process.start()
+        await process.do(Write(lease, entry=b"e", note=b"n", events=[b"e"], settlement=DONE))
+        await trio.sleep(0.05)
+        keys = server.command("KEYS", f"{prefix}:*").split()
+        assert sorted(key.split(":")[1] for key in keys) == ["agent", "batch", "journal", "meta"]
+
+
+async def test_a_password_is_checked_and_never_shown(tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    user = ["--user", "ann", "on", ">s3cret/@", "~retinue:*", "&retinue:*", "+@all"]
+    with Valkey(tmp_path, "--requirepass", "s3cret", *user) as server:
+        for login in (":s3cret@", "ann:s3cret%2F%40@"):
+            async with running(server.url.replace("//", f"//{login}")) as process:
+                await process.do(post("h"))
+        for login in ("", ":s3cret-not@", "ann:s3cret@"):
+            message = await refusal(server.url.replace("//", f"//{login}"), "STORE_DENIED")
+            assert "password" in message and "s3cret" not in message
+        url = server.url.replace("//", "//ann:s3cret%2F%40@")
+        assert "prefix" in await refusal(f"{url}?prefix=other", "STORE_DENIED")
+    assert "s3cret" not in caplog.text
+
+
+async def test_tls_checks_the_certificate_and_its_name(tmp_path):
+    if not shutil.which("openssl"):
+        missing("needs openssl")
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*make.split(), *names], cwd=tmp_path, check=True, capture_output=True)
+    port, ca = free_port(), f"?ca={tmp_path}/cert.pem"
+    tls = ["--tls-cert-file", "cert.pem", "--tls-key-file", "key.pem", "--tls-auth-clients", "no"]
+    with Valkey(tmp_path, "--tls-port", port, *tls):
+        for scheme in ("rediss", "valkeys"):
+            async with running(f"{scheme}://127.0.0.1:{port}{ca}") as process:
+                assert await process.do(post(scheme)) == Posted("new")
+        assert "certificate" in await refusal(f"rediss://127.0.0.1:{port}", "STORE_UNAVAILABLE")
+        assert "mismatch" in await refusal(f"rediss://localhost:{port}{ca}", "STORE_UNAVAILABLE")
+        await refusal(f"redis://127.0.0.1:{port}", "STORE_UNAVAILABLE")
+
+
+@pytest.mark.parametrize(
+    ("url", "named"),
+    [
+        ("redis://{}?prefx=a", "'prefx'"),
+        ("redis://{}?prefix=", "prefix"),
+        ("redis://{}?unsafe=yes", "0 or 1"),
+        ("redis://{}?ca=ca.pem", "rediss://"),
+        ("rediss://{}?ca=absent.pem", "absent.pem"),
+        ("redis://{}/first", "must look like"),
+        ("redis://:s3cret/x@{}", "%2F"),
+        ("redis://ann:1?s3cret@{}", "%3F"),
+        ("redis://", "must look like"),
+    ],
+)
+async def test_a_bad_url_is_explained(server, url, named):
+    message = await refusal(url.format(f"127.0.0.1:{server.port}"), "INVALID_OPTIONS")
+    assert named in message and "s3cret" not in message
+
+
+def test_without_coredis_the_error_names_the_extra():
+    code = "import sys; sys.modules['coredis'] = None; import retinue.stores.valkey.store"
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "RetinueError" in ran.stderr and "retinue[valkey]" in ran.stderr
