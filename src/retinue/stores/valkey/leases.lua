@@ -1,5 +1,5 @@
 -- An agent that has work has one entry in its kind's stream. While the group has that entry
--- pending, the agent is leased. All workers read as one consumer, so dead ones leave nothing behind.
+-- pending, the agent is leased. All workers read as one consumer, so the dead leave nothing.
 
 local GROUP, CONSUMER = 'workers', 'any'
 
@@ -46,7 +46,9 @@ local function claimable(kind, count)
   if count < 1 or call('EXISTS', work) == 0 then return {} end
   -- Not XAUTOCLAIM, which looks at only ten entries for each that it is asked for.
   local lapsed = call('XPENDING', work, GROUP, 'IDLE', LAPSE, '-', '+', count)
-  local agents = map(lapsed, function(it) return value_of(call('XRANGE', work, it[1], it[1])[1]) end)
+  local agents = map(lapsed, function(pending)
+    return value_of(call('XRANGE', work, pending[1], pending[1])[1])
+  end)
   local fresh = #agents < count
     and call('XREADGROUP', 'GROUP', GROUP, CONSUMER, 'COUNT', count - #agents, 'STREAMS', work, '>')
   for _, entry in ipairs(fresh and fresh[1][2] or {}) do agents[#agents + 1] = value_of(entry) end

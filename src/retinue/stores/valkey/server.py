@@ -22,6 +22,7 @@ except ImportError as error:
     raise invalid("A Valkey or Redis store needs coredis: pip install 'retinue[valkey]'") from error
 
 _OPTIONS = ("ca", "lease", "patience", "prefix", "unsafe")
+_SCRIPT_DENIED = re.compile("ACL failure|user executing the script")  # the second is Redis 7.0
 _BAD_URL = (
     "The store's URL must look like 'redis://user:password@host:6379/0'. In a password, write "
     "/ ? # and % as %2F %3F %23 and %25."
@@ -102,7 +103,7 @@ class Server:
         word, _, rest = cause.partition(" ")
         if isinstance(error, exceptions.AuthenticationError):
             return self._denied("the user name or password is wrong or missing. Correct the URL")
-        if isinstance(error, exceptions.AuthorizationError) or "ACL failure" in cause:
+        if isinstance(error, exceptions.AuthorizationError) or _SCRIPT_DENIED.search(cause):
             return self._denied(f"{cause}. Allow the user all that starts with the prefix")
         if word == "FORMAT":
             return too_new(self.name, rest)
