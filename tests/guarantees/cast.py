@@ -24,7 +24,7 @@ from retinue.testing import call
 from tests.guarantees import checks
 from tests.guarantees import program as p
 from tests.guarantees.ledger import Purse, unwind
-from tests.guarantees.models import Compactor, TeamModel
+from tests.guarantees.models import Compactor, PlannedCrash, TeamModel
 
 
 class Cast:
