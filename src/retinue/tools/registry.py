@@ -86,7 +86,8 @@ def _as_entry(tool: ToolLike) -> Tool | ToolSource:
 def _put(entries: dict[str, Any], entry: Tool | ToolSource) -> None:
     if entry.name in entries:
         raise RetinueError(
-            f"There is already a tool named {entry.name!r}. Rename one with tool(name=...).",
+            f"There is already a tool named {entry.name!r}. Rename one with tool(name=...), or "
+            "give an MCP server its own name= and prefix=.",
             code="TOOL_REGISTRY_DUPLICATE",
             details={"name": entry.name},
         )
