@@ -1,0 +1,52 @@
+"""Worker processes, each of which is replaced when it is killed."""
+
+import multiprocessing
+import signal
+from contextlib import asynccontextmanager
+
+import trio
+
+from tests.chaos import worker
+from tests.chaos.log import until
+
+# Forked from a process that has only made the imports, a worker starts in milliseconds.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["pytest", "retinue.testing", "coredis"])
+
+
+class Fleet:
+    def __init__(self, url, log, kinds):
+        self.workers = {}
+        self._url = url
+        self._log = log
+        self._kinds = kinds
+
+    async def ready(self):
+        def count():
+            pids = {line.pid for line in self._log.lines("ready")}
+            return sum(each.pid in pids and each.is_alive() for each in self.workers.values())
+
+        await until(lambda: count() == len(self._kinds))
+
+    async def keep(self, slot):
+        arguments = (self._url, self._log.path, self._kinds[slot])
+        while True:
+            self.workers[slot] = process = _PROCESSES.Process(target=worker.main, args=arguments)
+            process.start()
+            try:
+                await trio.lowlevel.wait_readable(process.sentinel)
+            finally:
+                process.kill()
+                process.join()
+            assert process.exitcode == -signal.SIGKILL, "a worker ended by itself"
+
+
+@asynccontextmanager
+async def fleet_of(url, log, *kinds):
+    fleet = Fleet(url, log, kinds)
+    async with trio.open_nursery() as nursery:
+        for slot in range(len(kinds)):
+            nursery.start_soon(fleet.keep, slot)
+        await fleet.ready()
+        yield fleet
+        nursery.cancel_scope.cancel()
