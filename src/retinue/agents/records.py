@@ -78,6 +78,18 @@ class Reset(_Record, frozen=True, tag="reset"):
     speaker: str | None = None
 
 
+class Linked(_Record, frozen=True, tag="linked"):
+    """An outside program, such as Claude Code, holds the conversation under `session_id`."""
+
+    session_id: str | None = None
+    saved: bool = False
+    """Whether the program must have it on disk. One that was killed early may not."""
+    usd: float = 0.0
+    """The running total that the program last reported."""
+    unanswered: str | None = None
+    """The turn whose prompt it was given and has not answered, so that it may have acted."""
+
+
 class Settled(_Record, frozen=True, tag="settled"):
     """The turn ended."""
 
@@ -86,5 +98,5 @@ class Settled(_Record, frozen=True, tag="settled"):
 
 Record: TypeAlias = (
     Began | Steered | Heard | Rejected | Stepped | CallStarted | CallAnswered | Transferred
-    | Summarised | Reset | Settled
+    | Summarised | Reset | Linked | Settled
 )  # fmt: skip

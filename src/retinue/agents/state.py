@@ -34,13 +34,14 @@ class Progress(msgspec.Struct, gc=False):
 class Conversation:
     """A step joins `messages` only together with all of its results, so they are always valid."""
 
-    __slots__ = ("_digests", "context_tokens", "messages", "progress", "speaker", "turn_id")
+    __slots__ = ("_digests", "context_tokens", "link", "messages", "progress", "speaker", "turn_id")
 
     progress: Progress
 
     def __init__(self, messages: tuple[Message, ...]) -> None:
         self.turn_id: str | None = None  # of the turn that has begun and not settled
         self.speaker: str | None = None  # the target of the latest handoff
+        self.link: records.Linked | None = None
         self._replace(messages)
 
     def snapshot(self) -> Snapshot:
@@ -48,7 +49,8 @@ class Conversation:
 
     def as_records(self) -> list[records.Record]:
         """The fewest records that rebuild a conversation between turns."""
-        return [records.Reset(tuple(self.messages), self.speaker)]
+        reset = records.Reset(tuple(self.messages), self.speaker)
+        return [reset] if self.link is None else [reset, self.link]
 
     def apply(self, record: records.Record) -> None:
         _EFFECTS[type(record)](self, record)
@@ -103,8 +105,11 @@ class Conversation:
         self._replace(record.messages)
 
     def _reset(self, record: records.Reset) -> None:
-        self.speaker = record.speaker
+        self.speaker, self.link = record.speaker, None
         self._replace(record.messages)
+
+    def _link(self, record: records.Linked) -> None:
+        self.link = record
 
     def _settle(self, _: records.Settled) -> None:
         if self.progress.steers:
@@ -134,5 +139,6 @@ _EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
     records.Transferred: Conversation._transfer,
     records.Summarised: Conversation._summarise,
     records.Reset: Conversation._reset,
+    records.Linked: Conversation._link,
     records.Settled: Conversation._settle,
 }
