@@ -1,5 +1,6 @@
 """The second half of a step: its tool calls, and the boundary that each one's outcome crosses."""
 
+import sys
 from collections.abc import Awaitable
 from functools import partial
 
@@ -67,7 +68,9 @@ async def _invoke(
     token = CALLER.set(context._caller)
     try:
         value = await tool._invoke(call.arguments, context)
-        return report(asked, value, turn.agent._limits.max_result_chars), None
+        # A batch's items were cut one by one. Cutting it again would lose the last of them.
+        limit = sys.maxsize if tool._is_batch else turn.agent._limits.max_result_chars
+        return report(asked, value, limit), None
     except Exception as error:
         text = error_text(error) + (turn.items_done(call.id) if tool._is_batch else "")
         if crashed := context._caller.crashed_by(error):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -13,7 +14,7 @@ from retinue.errors import AbortError, FailureError, leaves, text_of
 from retinue.messages.failures import Failure, ModelFailure
 from retinue.messages.parts import File, ToolCall, ToolResult
 from retinue.messages.secrets import redact
-from retinue.messages.text import clean, shorten, to_json
+from retinue.messages.text import clean, from_json, shorten, to_json
 from retinue.tools.tool import CallFailed
 
 
@@ -71,9 +72,19 @@ def _field_names(value: Any) -> Iterable[str]:
 def report_items(results: list[ToolResult]) -> ToolResult:
     """The results of a batch's items, as one."""
     outcomes = [
-        {"ok": not r.is_error, "error" if r.is_error else "result": r.content} for r in results
+        {"ok": False, "error": r.content} if r.is_error else {"ok": True, "result": _nested(r)}
+        for r in results
     ]
     return ToolResult("", "", to_json(outcomes), False, tuple(f for r in results for f in r.files))
+
+
+def _nested(result: ToolResult) -> str | msgspec.Raw:
+    """A JSON object or array goes in as it is, so that its quotes are not escaped."""
+    if result.content.startswith(("{", "[")):
+        with suppress(ValueError):
+            from_json(result.content)
+            return msgspec.Raw(result.content.encode())
+    return result.content
 
 
 def restate(call: ToolCall, **changes: str) -> ToolCall:

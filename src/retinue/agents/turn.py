@@ -15,7 +15,6 @@ from retinue.agents.sends import Send
 from retinue.agents.work import Work
 from retinue.messages.events import ToolFinished, ToolStarted, TurnEnded, TurnStarted
 from retinue.messages.parts import Message, ToolCall, ToolResult
-from retinue.messages.text import shorten
 from retinue.messages.turn import StopReason, Turn, TurnStatus
 from retinue.tools.registry import Toolset
 
@@ -108,8 +107,7 @@ class ActiveTurn(Work):
         """What the model must know of a batch that was cut short: which items took effect."""
         prefix, results = f"{batch_id}.", self.progress.results
         done = [r for r in results.values() if r.call_id.startswith(prefix)]
-        lines = [f"\nItem {r.call_id.removeprefix(prefix)}: {r.content}" for r in done]
-        return shorten("".join(lines), self.agent._limits.max_result_chars)
+        return "".join(f"\nItem {r.call_id.removeprefix(prefix)}: {r.content}" for r in done)
 
     def close(self, status: TurnStatus) -> Turn:
         """End the turn with a valid history, wherever it was."""
