@@ -1,7 +1,7 @@
 """A tool's rule for which of its calls need approval."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
 from retinue.checks import invalid
@@ -15,15 +15,22 @@ def checked_approval(rule: Approval) -> Approval:
     return rule
 
 
-async def asks_approval(rule: Approval, arguments: dict[str, Any]) -> bool:
-    """A function takes the arguments that it names, or else all of them as one dict."""
+async def asks_approval(
+    rule: Approval, arguments: dict[str, Any], declared: Collection[str]
+) -> bool:
+    """A function takes the arguments that it names, or else all of them as one dict.
+
+    Which it is depends on what the tool has `declared`, since a model can add or omit any name.
+    """
     if not callable(rule):
         return rule
     parameters = inspect.signature(rule).parameters
+    required = [name for name, each in parameters.items() if each.default is each.empty]
+    given = {name: None for name in required if name in declared} | arguments
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        verdict = rule(**arguments)
-    elif len(parameters) == 1 and not parameters.keys() & arguments.keys():
+        verdict = rule(**given)
+    elif len(parameters) == 1 and not parameters.keys() & set(declared):
         verdict = rule(arguments)
     else:
-        verdict = rule(**{name: arguments[name] for name in parameters if name in arguments})
+        verdict = rule(**{name: given[name] for name in parameters if name in given})
     return bool(await verdict if inspect.isawaitable(verdict) else verdict)

@@ -60,7 +60,8 @@ class Tool:
 
     async def _needs_approval(self, arguments: dict[str, Any]) -> bool:
         """Raises for arguments that could not run anyway, so that nobody is asked about them."""
-        return await asks_approval(self._approval, self._checked(arguments))
+        declared = self.parameters["properties"]
+        return await asks_approval(self._approval, self._checked(arguments), declared)
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """A copy of the arguments, as the tool would get them."""

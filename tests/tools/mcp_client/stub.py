@@ -12,6 +12,7 @@ import time
 
 FAULTS = sys.argv[1:]
 TOOLS = os.environ.get("TOOLS", "reply pid hang die grow env").split()
+SCHEMA = {"type": "object", "properties": {"n": {"default": 2}, "mode": {}}}
 
 
 def log(**entry):
@@ -31,7 +32,7 @@ def text(value):
 
 
 def page(start):
-    tools = [{"name": name, "inputSchema": {"type": "object"}} for name in TOOLS[start : start + 2]]
+    tools = [{"name": name, "inputSchema": SCHEMA} for name in TOOLS[start : start + 2]]
     more = start + 2 < len(TOOLS) or "endless" in FAULTS
     return {"tools": tools} | ({"nextCursor": str(start + 2)} if more else {})
 
@@ -42,6 +43,14 @@ def run(name, arguments):
             return arguments
         case "hang":
             return None
+        case "raw":
+            os.write(1, arguments["line"].replace("ID", json.dumps(message["id"])).encode() + b"\n")
+            return None
+        case "freeze":
+            time.sleep(100)
+        case "shrink":
+            TOOLS.remove(name)
+            send(method="notifications/tools/list_changed")
         case "die":
             sys.exit("out of luck")
         case "flood":
@@ -76,7 +85,7 @@ if "stubborn" in FAULTS or "parent" in FAULTS:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which the grandchild inherits
     log(pid=subprocess.Popen(["sleep", "100"]).pid)
 if "broken" in FAULTS or os.path.exists("broken"):
-    sys.exit(f"cannot log in with {os.environ.get('LOGIN')}")
+    sys.exit(f"cannot log in with {os.environ.get('LOGIN')} {FAULTS}")
 for line in sys.stdin:
     message = json.loads(line)
     log(**message)

@@ -27,7 +27,7 @@ async def test_cancelling_one_agent_leaves_the_other_working_and_shutdown_is_qui
             await hanging.result()
         await s.remove(one)
         assert (await use(other, "pid")).content == before.content
-        assert [(node.name, node.state) for node in servers(s)] == [("stub", "idle")]
+        assert [(node.name, node.state) for node in servers(s)] == [("stub#1", "idle")]
     [cancel] = stub.got("notifications/cancelled")
     assert cancel["params"]["requestId"] == stub.got("tools/call")[0]["id"]
     assert (caplog.text, capfd.readouterr().err) == ("", "")
@@ -76,15 +76,16 @@ async def test_a_server_that_stays_down_fails_the_turn_and_a_later_one_works(
 
 async def test_a_server_that_cannot_start_says_why_and_is_tried_again_when_needed(s, stub, caplog):
     (stub.folder / "broken").touch()
-    server = stub(env={"LOGIN": "made-up-login"})
+    words = "--token", "made-up-1", "KEY=made-up-2", "db://ann:made-up-3@host"
+    server = stub(*words, env={"LOGIN": "made-up-login"})
     agents = [s.spawn(caller(server)) for _ in range(2)]
     for handle in [agent.send("hello") for agent in agents]:
         with pytest.raises(
-            RetinueError, match=r"(?s)'stub'.*status 1.*with \[redacted\]"
+            RetinueError, match=r"(?s)'stub#1'.*status 1.*with \[redacted\]"
         ) as raised:
             await handle.result()
     assert (raised.value.code, raised.value.cause.exit_code) == ("MCP_UNAVAILABLE", 1)
-    assert "made-up-login" not in f"{raised.value.to_dict()}{server!r}{caplog.text}"
+    assert "made-up" not in f"{raised.value.to_dict()}{server!r}{caplog.text}"
     (stub.folder / "broken").unlink()
     made = [await outcome(handle) for handle in [agent.send(order("pid")) for agent in agents]]
     assert [int(result.content) for result in made] == stub.pids()[1:] * 2
@@ -127,6 +128,20 @@ async def test_a_call_that_times_out_is_cancelled_at_the_server(s, stub):
     result = await use(s.spawn(caller(stub(timeout=0.2))), "hang")
     assert result.is_error and "timed out" in result.content and "unknown" in result.content
     await until(lambda: stub.got("notifications/cancelled"))
+
+
+async def test_a_server_that_is_stuck_for_good_is_replaced_after_a_timeout(s, stub):
+    server = stub(env={"TOOLS": "freeze pid"}, timeout=0.2, connect_timeout=2)
+    agent = s.spawn(caller(server))
+    assert "timed out" in (await use(agent, "freeze")).content
+    await until(lambda: len(stub.got("tools/list")) == 2)
+    assert [running(pid) for pid in stub.pids()] == [False, True]
+
+
+async def test_an_agent_may_take_the_name_of_a_server_that_is_in_use(s, stub):
+    server = stub()
+    await s.spawn(caller(server)).ask("hello")
+    assert not (await use(s.spawn(caller(server, name="stub")), "pid")).is_error
 
 
 async def test_rubbish_on_either_stream_is_passed_over_in_silence(s, stub, caplog, capfd):

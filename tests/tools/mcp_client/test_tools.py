@@ -48,6 +48,12 @@ async def test_a_changed_list_is_seen_at_the_next_step(s, stub):
     assert (await use(agent, "grown")).content == "grown"
 
 
+async def test_a_named_tool_may_leave_the_list_or_be_listed_twice(s, stub):
+    server = stub(env={"TOOLS": "shrink pid pid"}, allow=["shrink", "pid"])
+    await use(s.spawn(caller(server)), "shrink")
+    assert await offered(s, server) == ["pid"]
+
+
 async def test_a_server_of_the_newest_protocol_announces_changes_too(s):
     server = MCP(command=[sys.executable, HERE / "modern.py"])
     assert (await use(s.spawn(caller(server)), "grow")).content == "grew"
@@ -72,6 +78,19 @@ async def test_a_denied_call_never_reaches_the_server(s, stub, approval, asked):
     assert {got["params"]["name"] for got in stub.got("tools/call")} == {"pid", "env"} - {*asked}
 
 
+@pytest.mark.parametrize(
+    ("rule", "arguments"),
+    [
+        (lambda n: n == 2, {}),
+        (lambda mode: mode is None, {}),
+        (lambda given: given["n"] == 1, {"n": 1, "given": {"n": 0}}),
+    ],
+    ids=["the server's default", "none at all", "named as the rule's parameter"],
+)
+async def test_no_missing_or_extra_argument_gets_past_an_approval_rule(s, stub, rule, arguments):
+    assert "denied" in (await use(s.spawn(caller(stub(approval=rule))), "pid", **arguments)).content
+
+
 def text(value):
     return {"type": "text", "text": value}
 
@@ -92,6 +111,7 @@ def image(data):
         ({"content": [text("a")], "structuredContent": {"result": "a"}}, "a", ()),
         ({"content": [image("aGk=")]}, "[Attached: image/png]", (File(b"hi", "image/png"),)),
         ({"content": [image("?")]}, "[A file was left out, because it is not valid base64.]", ()),
+        ({"content": [image("")]}, "[An empty file was left out.]", ()),
         (
             {"content": [blob("application/pdf"), blob("application/zip")]},
             "[Attached: z]\n[A file was left out, because its type is application/zip.]",
@@ -110,6 +130,8 @@ async def test_results_become_text_json_and_files(s, stub, result, content, file
         ({"result": {"content": [text("No such row")], "isError": True}}, "No such row"),
         ({"error": {"code": -32000, "message": "No such row"}}, "No such row"),
         ({"result": {"content": 7}}, "not a valid result"),
+        ({"result": None}, "not a valid result"),
+        ({"error": "No such row"}, "not a valid result"),
     ],
 )
 async def test_a_tool_error_ends_neither_the_turn_nor_the_session(s, stub, reply, content):
@@ -117,6 +139,13 @@ async def test_a_tool_error_ends_neither_the_turn_nor_the_session(s, stub, reply
     result = await use(agent, "reply", **reply)
     assert result.is_error and content in result.content
     assert [int((await use(agent, "pid")).content)] == stub.pids()
+
+
+async def test_a_byte_order_mark_and_half_an_emoji_spoil_no_answer(s, stub):
+    line = json.dumps({"jsonrpc": "2.0", "id": "?", "result": {"content": [text("a\ud83d")]}})
+    agent = s.spawn(caller(stub(env={"TOOLS": "raw"})))
+    result = await use(agent, "raw", line="\ufeff" + line.replace('"?"', "ID"))
+    assert (result.content, result.is_error) == ("a\ufffd", False)
 
 
 async def test_a_server_gets_a_minimal_environment_and_cannot_echo_a_key(s, stub, monkeypatch):

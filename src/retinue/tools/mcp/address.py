@@ -1,10 +1,11 @@
 """Where a server is: a program to start, or a URL. Either may come with secrets."""
 
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from retinue.checks import check_type, invalid
 from retinue.errors import text_of
@@ -20,13 +21,13 @@ class Address:
     label: str
     """Says which server this is, and is safe to show."""
 
-    def __init__(self, settings: Sequence[tuple[str, str]]) -> None:
-        self._values = [value for _, value in settings]
+    def __init__(self, settings: Sequence[tuple[str, str]], suspects: list[str]) -> None:
+        self._values = [*(value for _, value in settings), *suspects]
         # These are blanked everywhere. A setting such as a folder must stay legible in results.
         self._secrets = [Secret(each) for setting in settings for each in _secrets_in(*setting)]
 
     def blanked(self, text: object) -> str:
-        """`text` for an error: with no setting's value at all, since any might be a secret."""
+        """`text` for an error: with no setting's value and no suspect, as any might be secret."""
         _held = [Secret(value) for value in self._values]
         return text_of(text)
 
@@ -44,7 +45,7 @@ class Program(Address):
         self.env = _strings("env", env)
         self.cwd = cwd
         self.label = os.path.basename(self.command[0])
-        super().__init__(list(self.env.items()))
+        super().__init__(list(self.env.items()), _secrets_among(self.command[1:]))
 
 
 class Site(Address):
@@ -59,7 +60,9 @@ class Site(Address):
                 raise invalid(f"The header {name!r} must be one line of ASCII text.")
         parts = urlsplit(self.url)
         self.label = parts.netloc.rpartition("@")[2]
-        super().__init__([("url", self.url), *parse_qsl(parts.query), *self.headers.items()])
+        settings = [("url", self.url), *parse_qsl(parts.query), *self.headers.items()]
+        pieces = re.split("[/&=]", f"{parts.path}&{parts.query}")  # a key may be part of the path
+        super().__init__(settings, pieces)
 
 
 def _strings(option: str, settings: Mapping[str, str] | None) -> dict[str, str]:
@@ -75,4 +78,12 @@ def _strings(option: str, settings: Mapping[str, str] | None) -> dict[str, str]:
 def _secrets_in(name: str, value: str) -> list[str]:
     if _SECRET_NAME.search(name):
         return [value, *value.split()[-1:]]  # the token of "Bearer ..." also turns up alone
-    return _URL_PASSWORD.findall(value)
+    return [form for each in _URL_PASSWORD.findall(value) for form in (each, unquote(each))]
+
+
+def _secrets_among(words: list[str]) -> list[str]:
+    """As in `--token VALUE`, `TOKEN=VALUE`, `Authorization: VALUE` and a URL with a password."""
+    settings = [(flag, value) for flag, value in itertools.pairwise(words) if flag.startswith("-")]
+    for word in words:
+        settings += [("", word), *re.findall(r"([\w-]+)(?:=|: )([^&]+)", word)]
+    return [secret for setting in settings for secret in _secrets_in(*setting)]

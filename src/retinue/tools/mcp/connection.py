@@ -67,12 +67,20 @@ class Connection(Actor[None, None]):
                         return session
                 else:
                     await self._changed.wait()
+        if self._session is not None:
+            self._session.doubt()
         raise RetinueError(
             f"The MCP server {self.name!r} ({self._address.label}) is not available. "
             f"{self._failure or f'It did not answer within {self._timeout:g} seconds.'}",
             code="MCP_UNAVAILABLE",
             cause=self._failure,
         )
+
+    def retire(self) -> None:
+        """End the session in the background, since nothing can use it any more."""
+        if self._cell is not None and self._group.root.open:
+            self._cell.close("nothing uses it any more")
+            self._group.drop(self._cell)
 
     @property
     def _supervised(self) -> bool:

@@ -1,11 +1,16 @@
 """A server at a URL, over the SDK's streamable HTTP transport."""
 
+import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+import anyio
 import httpx2
+import trio
+from anyio.streams.memory import MemoryObjectReceiveStream
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.message import SessionMessage
 
 from retinue.errors import RetinueError
 from retinue.tools.mcp.address import Site
@@ -23,7 +28,10 @@ class Http(Transport):
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
+        # Unbounded, so that a server that has stopped answering cannot hold up a cancellation.
+        outgoing, unsent = anyio.create_memory_object_stream[SessionMessage](math.inf)
         async with (
+            unsent,
             httpx2.AsyncClient(
                 headers=self._site.headers,
                 timeout=None,  # each call has its own
@@ -35,9 +43,12 @@ class Http(Transport):
                 http_client=client,
                 max_sse_event_size=MAX_MESSAGE_BYTES,
                 keep_open_on_network_error=True,
-            ) as streams,
+            ) as (incoming, posts),
+            trio.open_nursery() as tasks,
+            outgoing,
         ):
-            yield streams
+            tasks.start_soon(_forward, unsent, posts)
+            yield incoming, outgoing
 
     def failure(self) -> RetinueError:
         return RetinueError(self._site.blanked(f"{self.reason}{self._refusal}."))
@@ -49,3 +60,9 @@ class Http(Transport):
             self._refusal = f" (HTTP {status} {response.reason_phrase})" if status >= 400 else ""
             if status in _SESSION_GONE and "mcp-session-id" in request.headers:
                 self.lose("It no longer knows our session")
+
+
+async def _forward(unsent: MemoryObjectReceiveStream[SessionMessage], posts: Any) -> None:
+    with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):  # the SDK has left
+        async for message in unsent:
+            await posts.send(message)

@@ -9,7 +9,7 @@ import trio
 from retinue.checks import json_object
 from retinue.tools.approval import Approval
 from retinue.tools.context import ToolContext
-from retinue.tools.mcp.connection import Connection
+from retinue.tools.mcp.servers import Lease
 from retinue.tools.tool import CallFailed, Tool
 
 if TYPE_CHECKING:
@@ -23,22 +23,31 @@ class RemoteTool(Tool):
         self,
         name: str,
         listed: types.Tool,
-        connection: Connection,
+        lease: Lease,
         approval: Approval,
         timeout: float,
     ) -> None:
         schema = json_object(f"The schema of {name!r}", listed.input_schema)
-        schema.setdefault("properties", {})  # some providers insist
+        schema["properties"] = schema.get("properties") or {}  # some providers insist
         super().__init__(name, listed.description or listed.title or "", schema)
         self.listed_name = listed.name
-        self._connection = connection
+        self._lease = lease
         self._approval = approval
         self._timeout = timeout
 
+    def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        defaults = {
+            name: schema["default"]
+            for name, schema in self.parameters["properties"].items()
+            if isinstance(schema, dict) and "default" in schema
+        }
+        return super()._checked(defaults | arguments)
+
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
-        session = await self._connection.session()
+        session = await self._lease.connection.session()
         with trio.move_on_after(self._timeout):
             return await session.call(self.listed_name, arguments, context.emit)
+        session.doubt()
         raise CallFailed(
             f"The call timed out after {self._timeout:g} seconds. The MCP server was asked to "
             "cancel it, but its outcome is unknown: it may or may not have taken effect."

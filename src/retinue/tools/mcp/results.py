@@ -45,7 +45,7 @@ def _file(encoded: str, media_type: str | None, name: str | None = None) -> str 
         data = b64decode("".join(encoded.split()), validate=True)
     except ValueError:
         return "[A file was left out, because it is not valid base64.]"
-    return File(data, media_type, name or None)
+    return File(data, media_type, name or None) if data else "[An empty file was left out.]"
 
 
 def _text(part: str | File) -> str:

@@ -9,6 +9,7 @@ import trio
 from mcp import Client, ConnectionClosedError, MCPError, types
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
+from retinue.actors.signal import Signal
 from retinue.errors import leaves
 from retinue.messages.parts import ToolResult
 from retinue.messages.secrets import redact
@@ -25,11 +26,14 @@ MAX_PAGES = 1000
 _LEAVE_SECONDS = 3.0
 _RELISTEN_SECONDS = 1.0
 
+_INVALID = "The MCP server's answer was not a valid result, so the outcome is unknown."
+
 
 class Session:
     """One task holds it `open`. Any task may use it meanwhile."""
 
     def __init__(self, address: Program | Site) -> None:
+        self._address = address
         self._transport: Transport = (
             Stdio(address) if isinstance(address, Program) else Http(address)
         )
@@ -43,6 +47,7 @@ class Session:
         self._changes = 0
         self._listed = -1  # how many of those changes `tools` reflects
         self._listing = trio.Lock()
+        self._doubted = Signal()
 
     @property
     def alive(self) -> bool:
@@ -55,20 +60,25 @@ class Session:
         try:
             with transport.scope as scope:
                 scope.relative_deadline = timeout
-                async with self._client, trio.open_nursery() as listener:
-                    await listener.start(self._listen)
+                async with self._client, trio.open_nursery() as watchers:
+                    watchers.start_soon(self._check_pulse, timeout)
+                    await watchers.start(self._listen)
                     await self.refresh()
                     await trio.lowlevel.checkpoint_if_cancelled()
                     scope.deadline = math.inf
                     yield
                     left, scope.relative_deadline = True, _LEAVE_SECONDS
-                    listener.cancel_scope.cancel()
+                    watchers.cancel_scope.cancel()
         except Exception as error:
             transport.lose(_reason(error))
         finally:  # the first reason stands, so this one counts only if there was no other
             transport.lose(f"It did not answer within {timeout:g} seconds")
         if not left:
             raise transport.failure()
+
+    def doubt(self) -> None:
+        """Something timed out. Find out, in the background, whether the whole server is stuck."""
+        self._doubted.notify()
 
     async def refresh(self) -> None:
         """Bring `tools` up to date. A server that cannot list them is lost."""
@@ -96,11 +106,12 @@ class Session:
                 "unknown: it may or may not have taken effect."
             ) from None
         except MCPError as error:
-            raise CallFailed(f"The MCP server answered with an error: {error.message}") from None
+            if error.code == types.PARSE_ERROR:  # which is how a transport reports one
+                raise CallFailed(_INVALID) from None
+            message = self._address.blanked(error.message)
+            raise CallFailed(f"The MCP server answered with an error: {message}") from None
         except ValueError:
-            raise CallFailed(
-                "The MCP server's answer was not a valid result, so the outcome is unknown."
-            ) from None
+            raise CallFailed(_INVALID) from None
         return result_of(result)
 
     async def _list(self) -> list[types.Tool]:
@@ -114,6 +125,14 @@ class Session:
             if not (cursor := page.next_cursor):
                 return tools
         raise ValueError(f"the list has over {MAX_TOOLS:,} tools or {MAX_PAGES:,} pages")
+
+    async def _check_pulse(self, timeout: float) -> None:
+        while self.alive:
+            await self._doubted.wait()
+            with trio.move_on_after(timeout) as waiting, suppress(MCPError, ValueError):
+                await self._client.list_tools()  # any answer will do
+            if waiting.cancelled_caught:
+                self._transport.lose(f"It did not answer within {timeout:g} seconds")
 
     async def _notice(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):

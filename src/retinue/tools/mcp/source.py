@@ -8,15 +8,14 @@ from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from retinue.actors.branch import Branch
 from retinue.actors.node import check_name
 from retinue.actors.root import Root
 from retinue.checks import check_amount, check_type, invalid
 from retinue.errors import RetinueError
 from retinue.tools.approval import Approval, checked_approval
 from retinue.tools.mcp.address import PathLike, Program, Site
-from retinue.tools.mcp.connection import RESTART, Connection
 from retinue.tools.mcp.remote import RemoteTool
+from retinue.tools.mcp.servers import Lease, Servers
 from retinue.tools.source import ToolSource
 from retinue.tools.tool import Tool, as_tool_name
 
@@ -30,8 +29,8 @@ class MCP(ToolSource):
     """All the tools of an MCP server: a `command` to run, or a streamable HTTP `url`.
 
     Agents that share this object share one connection, which opens at the first step to need it
-    and ends with their supervisor. `allow` and the keys of `approval` are the server's own names
-    for its tools, without `prefix`. `timeout` bounds each call, in seconds.
+    and ends with their supervisor or with this object. `allow` and the keys of `approval` are the
+    server's own names for its tools, without `prefix`. `timeout` bounds each call, in seconds.
     """
 
     def __init__(
@@ -75,28 +74,28 @@ class MCP(ToolSource):
         return f"<MCP {self.name!r} ({self._address.label})>"
 
     def _prepare(self, root: Root) -> None:
-        root.service(_Servers).group(root)
+        root.service(Servers).group(root)
 
     async def _tools(self, root: Root, native_search: bool) -> Sequence[Tool]:
-        servers = root.service(_Servers)
-        connection = servers.connection(self, root)
-        listing = (await connection.session()).tools
-        if self not in servers.offers or servers.offers[self][0] is not listing:
-            servers.offers[self] = listing, self._choose(listing, connection)
-        return servers.offers[self][1]
+        offer = root.service(Servers).offer(self, root)
+        listing = (await offer.lease.connection.session()).tools
+        if offer.listing is None:  # a name that fitted once is no slip, though its tool may go
+            names = [listed.name for listed in listing]
+            self._check_known("allow", self._allow or (), names)
+            self._check_known("approval", self._approvals, names)  # or a slip would unguard a tool
+        if offer.listing is not listing:
+            offer.tools, offer.listing = self._choose(listing, offer.lease), listing
+        return offer.tools
 
-    def _choose(self, listing: list[types.Tool], connection: Connection) -> list[Tool]:
-        names = [listed.name for listed in listing]
-        self._check_known("allow", self._allow or (), names)
-        self._check_known("approval", self._approvals, names)  # or a slip would unguard a tool
+    def _choose(self, listing: list[types.Tool], lease: Lease) -> list[Tool]:
         tools: dict[str, RemoteTool] = {}
         for listed in listing:
             if self._allow is None or listed.name in self._allow:
                 name = as_tool_name(self._prefix + listed.name)
-                if name in tools:
+                if name in tools and tools[name].listed_name != listed.name:  # pages can overlap
                     raise self._clash(name, tools[name].listed_name, listed.name)
                 approval = self._approvals.get(listed.name, self._approval)
-                tools[name] = RemoteTool(name, listed, connection, approval, self._timeout)
+                tools[name] = RemoteTool(name, listed, lease, approval, self._timeout)
         return list(tools.values())
 
     def _check_known(self, option: str, wanted: Collection[str], names: list[str]) -> None:
@@ -120,28 +119,3 @@ def _checked_names(allow: Collection[str]) -> frozenset[str]:
     if not (is_list and all(isinstance(name, str) for name in allow)):
         raise invalid(f'allow is a list of names, such as ["read_file"], not {allow!r}.')
     return frozenset(allow)
-
-
-class _Servers:
-    """A supervisor's service: its connections, and the tools made from each one's last listing."""
-
-    def __init__(self) -> None:
-        self.offers: dict[MCP, tuple[list[types.Tool], list[Tool]]] = {}
-        self._connections: dict[MCP, Connection] = {}
-        self._group: Branch | None = None
-
-    def group(self, root: Root) -> Branch:
-        """Keeps a server's crash from the agents. Made before them, so that it stops after them."""
-        if self._group is None:
-            self._group = root.top.group("MCP servers", "one_for_one", RESTART)
-        return self._group
-
-    def connection(self, server: MCP, root: Root) -> Connection:
-        if server not in self._connections:
-            name = server.name
-            if name in root.names:  # an agent is often named after its server
-                name = f"{name}#{len(self._connections) + 1}"
-            self._connections[server] = Connection(
-                name, server._address, server._connect_timeout, self.group(root)
-            )
-        return self._connections[server]

@@ -4,6 +4,7 @@ The SDK has such a transport too, but it spares the grandchildren of a server th
 say when or how one died, and logs a traceback for each line that is not a message.
 """
 
+import json
 import math
 import os
 import signal
@@ -18,9 +19,10 @@ import trio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
-from mcp.types import jsonrpc_message_adapter
+from mcp.types import PARSE_ERROR, JSONRPCMessage, jsonrpc_message_adapter
 
 from retinue.errors import ProcessError
+from retinue.messages.text import to_json
 from retinue.tools.mcp.address import Program
 from retinue.tools.mcp.transport import MAX_MESSAGE_BYTES, Transport
 
@@ -105,8 +107,8 @@ class Stdio(Transport):
         self, line: bytearray, received: MemoryObjectSendStream[SessionMessage]
     ) -> None:
         try:
-            message = jsonrpc_message_adapter.validate_json(line.decode(errors="replace"))
-        except ValueError:
+            message = _message(json.loads(line.decode("utf-8-sig", errors="replace")))
+        except (ValueError, RecursionError):
             self._keep(line + b"\n")  # many servers print a banner or a log there
         else:
             with suppress(anyio.BrokenResourceError):  # the client has left
@@ -125,6 +127,20 @@ class Stdio(Transport):
         await trio.sleep(_LAST_WORDS)
         self._exit_code = status
         self.lose(f"It exited with status {status}")
+
+
+def _message(data: Any) -> JSONRPCMessage:
+    """An invalid answer becomes an error, so that its request does not wait for another."""
+    try:
+        # `to_json` mends a string that was cut inside an emoji, which the SDK would refuse.
+        return jsonrpc_message_adapter.validate_json(to_json(data))
+    except ValueError:
+        if not (isinstance(data, dict) and "jsonrpc" in data and "method" not in data):
+            raise
+        error = {"code": PARSE_ERROR, "message": "Its answer was not valid"}
+        return jsonrpc_message_adapter.validate_python(
+            {"jsonrpc": "2.0", "id": data.get("id"), "error": error}
+        )
 
 
 async def _end(process: trio.Process) -> None:
