@@ -12,6 +12,13 @@ from retinue import RetinueError
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 
 OUTPUTS = {
+    "durable_refund.py": [
+        "The first process ended with status -9.",
+        "The model reads: The process ended while this call ran, so its outcome is unknown: "
+        "it may have taken effect. It was not run again.",
+        "Support: Your $40 is on its way.",
+        "The bank paid: ['$40 on order 7']",
+    ],
     "interrupt.py": [
         "Exported month 1.",
         "Exported month 2.",
