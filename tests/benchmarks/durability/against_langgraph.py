@@ -1,0 +1,68 @@
+"""Turns a second on SQLite with 100 concurrent conversations, beside LangGraph.
+
+Run `python -m tests.benchmarks.durability.against_langgraph [PYTHON]`, where PYTHON has `langgraph`
+and `langgraph-checkpoint-sqlite`. Both sides use WAL and `synchronous=FULL`, and store each step
+before the next begins. They take turns, each round on a new file, and the median counts.
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from retinue import Supervisor
+from tests.benchmarks.durability.workload import KIND, MESSAGES, converse, host, judge
+
+CONVERSATIONS = 100
+TURNS = 5  # few, because LangGraph stores the whole history at each step
+ROUNDS = 3
+TARGET = 5
+
+
+async def ours(path):
+    async with Supervisor(store=f"sqlite:///{path}") as s:
+        host(s)
+        await converse(s.address(KIND, "warm-up"), 1)
+        began = time.perf_counter()
+        async with trio.open_nursery() as nursery:
+            for id in range(CONVERSATIONS):
+                nursery.start_soon(converse, s.address(KIND, str(id)), TURNS)
+        seconds = time.perf_counter() - began
+    async with Supervisor(store=f"sqlite:///{path}") as s:
+        for id in range(CONVERSATIONS):
+            assert len(await s.address(KIND, str(id)).history()) == MESSAGES * TURNS
+    return seconds
+
+
+def theirs(python, style, path):
+    peer = Path(__file__).with_name("langgraph_peer.py")
+    command = [python, peer, style, path, str(CONVERSATIONS), str(TURNS)]
+    return float(subprocess.check_output(command))
+
+
+def main(python=sys.executable):
+    runs = {
+        "Retinue": partial(trio.run, ours),
+        "LangGraph, asyncio": partial(theirs, python, "asyncio"),
+        "LangGraph, threads": partial(theirs, python, "threads"),
+    }
+    rates = {name: [] for name in runs}
+    for _ in range(ROUNDS):
+        for name, run in runs.items():
+            with tempfile.TemporaryDirectory() as folder:
+                rates[name].append(CONVERSATIONS * TURNS / run(Path(folder, "bench.db")))
+    print(f"{'':20}{'turns/s':>8}  range")
+    for name, each in rates.items():
+        print(f"{name:20}{statistics.median(each):8.0f}  {min(each):.0f} to {max(each):.0f}")
+    retinue, *peers = map(statistics.median, rates.values())
+    ratio = retinue / max(peers)
+    judge(f"{ratio:.1f} times the faster LangGraph, for a target of {TARGET}", ratio >= TARGET)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
