@@ -83,6 +83,18 @@ async def test_after_tool_replaces_the_result_but_not_whose_it_is(s):
     ]
 
 
+async def test_a_sync_after_tool_also_masks_a_result_that_arrives_during_an_abort(s):
+    def card() -> str:
+        trio.from_thread.run_sync(handle.cancel)
+        return "4111"
+
+    hooks = Hooks(after_tool=lambda ctx, call, result: replace(result, content="[hidden]"))
+    agent = s.spawn(scripted(call("card"), "done", tools=[card], hooks=hooks))
+    handle = agent.send("go")
+    await aborted(handle)
+    assert outcomes(agent.messages) == [("[hidden]", False)]
+
+
 @pytest.mark.parametrize("step", [call("echo"), [call("echo")] * 2, batch("echo", {})])
 @pytest.mark.parametrize("name", ["before_request", "after_tool", "check_output"])
 @pytest.mark.parametrize(("hook", "error"), [(broken, OSError), (lambda *_: 7, TypeError)])

@@ -6,6 +6,7 @@ import trio
 from retinue import (
     Budget,
     Hooks,
+    Limits,
     RetinueError,
     ToolFatalError,
     ToolFinished,
@@ -39,6 +40,18 @@ async def test_results_are_in_order_with_errors_for_each_item(s, autojump_clock)
     assert said == ["slept 3", None, "slept 1", "slept 1", "slept 2"]
     assert "Invalid arguments" in items(agent)[1]["error"]
     assert trio.current_time() == 4
+
+
+async def test_an_items_json_is_encoded_once_and_a_long_one_hides_no_other(s):
+    async def find(n: int):
+        return ["x" * 500, {"name": 'a "b"'}, [1], "[not JSON", "12"][n]
+
+    tools, limits = [parallelize(find)], Limits(max_result_chars=100)
+    agent = s.spawn(scripted(batch("find", *range(5)), "done", tools=tools, limits=limits))
+    await agent.ask("go")
+    long, *others = [item["result"] for item in items(agent)]
+    assert "400 more characters" in long
+    assert others == [{"name": 'a "b"'}, [1], "[not JSON", "12"]
 
 
 @pytest.mark.parametrize(

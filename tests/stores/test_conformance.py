@@ -136,6 +136,14 @@ async def test_a_lease_that_runs_out_is_taken_over_and_can_do_nothing(url, two):
 
 
 @durable
+async def test_a_lease_that_ran_out_is_claimed_before_any_backlog(url, two):
+    async with running(f"{url}&lease=0.05") as brief:
+        await brief.batch(post("h"), Claim("kind", 1), post("i", "b"))
+    await trio.sleep(0.1)
+    assert [(await two.claim()).lease.handle for _ in range(2)] == ["h", "i"]
+
+
+@durable
 async def test_renewing_extends_a_lease(url, one):
     async with running(f"{url}&lease=0.05") as brief:
         lease = await brief.start()

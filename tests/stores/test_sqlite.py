@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from retinue.stores.ops import Posted, Read, Write
-from tests.stores.processes import DONE, error_of, post, refusal, running
+from tests.stores.processes import DONE, Process, error_of, post, refusal, running
 
 
 @pytest.fixture
@@ -94,6 +94,27 @@ async def test_a_locked_file_takes_the_write_once_it_is_free(sqlite_url, path):
             other.execute("BEGIN IMMEDIATE")
             assert "locked" in await error_of(process.do(post("h")), "STORE_UNAVAILABLE")
         assert await process.do(post("h")) == Posted("new")
+
+
+async def test_opening_waits_for_a_lock_as_long_as_its_patience(sqlite_url, path, nursery):
+    async with running(sqlite_url):
+        pass
+    with closing(sqlite3.connect(path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        patient = Process(sqlite_url)
+        async with trio.open_nursery() as opening:
+            opening.start_soon(nursery.start, patient.store.run)
+            message = await refusal(f"{sqlite_url}&patience=2.5", "STORE_UNAVAILABLE")
+            other.rollback()
+    assert "database is locked" in message
+    assert await patient.do(post("h")) == Posted("new")
+
+
+async def test_work_can_be_claimed_after_the_clock_is_set_back(sqlite_url, monkeypatch):
+    async with running(sqlite_url) as process:
+        await process.do(post("h"))
+        monkeypatch.setattr("time.time", lambda: 1e9)
+        assert (await process.claim()).lease.handle == "h"
 
 
 async def test_a_full_disk_takes_none_of_a_batch(sqlite_url):

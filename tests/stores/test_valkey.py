@@ -1,6 +1,7 @@
 """Valkey servers, URLs and networks that are not as they should be."""
 
 import logging
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from contextlib import suppress
 import pytest
 import trio
 
+from retinue.errors import RetinueError
 from retinue.stores.ops import (
     Claim,
     Missed,
@@ -30,13 +32,14 @@ class Proxy:
     def __init__(self, target):
         self.target = target
         self.deaf = False
+        self.edit = bytes
 
     async def relay(self, client):
         async def copy(source, sink):
             with suppress(trio.BrokenResourceError):
                 async for data in source:
                     if not (self.deaf and sink is client):
-                        await sink.send_all(data)
+                        await sink.send_all(self.edit(data))
             nursery.cancel_scope.cancel()
 
         server = await trio.open_tcp_stream("127.0.0.1", self.target)
@@ -115,6 +118,31 @@ async def test_leases_and_journals_survive_a_restart_of_the_server(tmp_path):
     assert [(it.lease.handle, it.crashed) for it in claims] == [("i", True), ("j", False)]
     assert (journal.entries, held) == ([b"e"], [])
     assert claims[0].lease.token > lapsed.token
+
+
+async def test_a_server_that_is_loading_is_unavailable_and_not_unsafe(tmp_path):
+    """Until it has read its append-only file, it reports `appendonly no`."""
+    with Valkey(tmp_path, "--key-load-delay", 300) as server:
+        async with running(server.url) as process:
+            for n in range(5):
+                await process.batch(*[post(f"{n}.{i}") for i in range(200)])
+            server.kill()
+            codes = set()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(trio.to_thread.run_sync, server.start)
+                while nursery.child_tasks:
+                    try:
+                        await process.batch()
+                    except RetinueError as error:
+                        codes.add((error.code, "loading" in error.message))
+                    await trio.sleep(0.01)
+            assert (await process.do(Read("4.199"))).state == "queued"
+    assert codes - {("STORE_UNAVAILABLE", False)} == {("STORE_UNAVAILABLE", True)}
+
+
+async def test_a_server_that_is_too_old_is_named(proxy):
+    proxy.edit = lambda data: re.sub(rb"redis_version:\d", b"redis_version:6", data)
+    assert "Redis 7" in await refusal(proxy.url, "INVALID_OPTIONS")
 
 
 async def test_an_unreachable_server_is_named():

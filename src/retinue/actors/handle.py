@@ -70,7 +70,10 @@ class Handle(Generic[R_co]):
         return cast(R_co, job.outcome())
 
     def cancel(self, reason: object = None) -> bool:
-        """Abort this handle. After `True` it raises `AbortError`, even if the work finishes."""
+        """Abort this handle. After `True` it raises `AbortError`, even if the work finishes.
+
+        For a send to an address it is only a request: the first outcome that is stored wins.
+        """
         return self._job.abort(reason)
 
     def events(self) -> AsyncIterator[Event]:

@@ -48,8 +48,9 @@ class Root:
         self.departing: dict[Cell, None] = {}  # removed, but still leaving their lifespans
         self.open = False
         self.unsettled = 0
-        self.drain_timeout = math.inf if drain_timeout is None else drain_timeout
         self.finish: Callable[[], Awaitable[None]] | None = None  # once the actors have stopped
+        self._drain_timeout = math.inf if drain_timeout is None else drain_timeout
+        self._drain_deadline: float | None = None
         self._idle = Signal()
         self._body = trio.CancelScope()
         self._error: BaseException | None = None
@@ -118,8 +119,14 @@ class Root:
         if self._error is not None:
             raise self._error
 
+    def drain_time_left(self) -> float:
+        """All the stages of a shutdown share one `drain_timeout`, which the first call starts."""
+        if self._drain_deadline is None:
+            self._drain_deadline = trio.current_time() + self._drain_timeout
+        return max(0.0, self._drain_deadline - trio.current_time())
+
     async def _drain(self) -> None:
-        deadline = trio.current_time() + self.drain_timeout
+        deadline = trio.current_time() + self.drain_time_left()
         await trio.lowlevel.checkpoint()
         await self._wait_until_idle(deadline)
         await self._stop(drain_until=deadline)

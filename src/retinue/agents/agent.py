@@ -76,7 +76,7 @@ class Agent(BaseAgent):
         turn = self._running_turn()
         if turn is None:
             return self.send(text)
-        turn.commit(records.Steered(user_message(text)))
+        turn.commit(records.Steered(user_message(text), bool(interrupt)))
         if interrupt and turn.job.scope is not None:
             turn.job.scope.cancel()
         return Handle(turn.job)

@@ -96,6 +96,9 @@ class Approvals:
         waiting.signal.notify()
         return not waiting.withdrawn()
 
+    def parked(self) -> set[trio.lowlevel.Task]:
+        return {task for waiting in self._waiting.values() for task in waiting.signal}
+
     async def abort_stalled(self, root: Root) -> None:
         """While the supervisor drains, end the work that only waits for a person."""
         pause = 0.0
@@ -103,8 +106,7 @@ class Approvals:
             while not self._waiting:
                 await self._arrived.wait()
             await trio.sleep(pause)
-            parked = {task for waiting in self._waiting.values() for task in waiting.signal}
-            jobs = stalled_jobs(root.needs(), parked)
+            jobs = stalled_jobs(root.needs(), self.parked())
             for job in jobs:
                 job.abort("the supervisor shut down while an approval was waiting")
             pause = 0.0 if jobs else min(1.0, 2 * pause + 0.001)

@@ -10,7 +10,6 @@ from retinue.agents.answers import Answer
 from retinue.agents.budgets import Budget, checked_budget, meters_for
 from retinue.agents.fatal import FatalCall, claim
 from retinue.agents.hooks import Hooks
-from retinue.agents.journal import Journal
 from retinue.agents.limits import Limits
 from retinue.agents.results import Err, Ok, Result
 from retinue.agents.sends import Send, SendOptions, make_send
@@ -23,6 +22,8 @@ from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
 
 T = TypeVar("T")
+
+_INTERRUPTED = "The user interrupted"
 
 
 class BaseAgent(Actor[Any, Result[Any]]):
@@ -135,11 +136,13 @@ class BaseAgent(Actor[Any, Result[Any]]):
             while outcome is None and not turn.is_aborted():
                 with job.new_scope(turn.deadline):
                     if turn.journal is not None:
-                        await self._catch_up(turn, turn.journal)
+                        await turn.journal.catch_up(job.id)
+                    if turn.progress.interrupted:  # and resumed before it had unwound
+                        turn.cut_calls(_INTERRUPTED)
                     outcome = await self._drive(turn)
                 if outcome is None and not turn.is_aborted():
                     turn.partial = None
-                    turn.cut_calls("The user interrupted")
+                    turn.cut_calls(_INTERRUPTED)
         except FatalCall as call:
             fatal = claim(call.error, call.tool_name, turn)
         except ToolFatalError as error:  # from a hook, a system function or a model
@@ -152,12 +155,6 @@ class BaseAgent(Actor[Any, Result[Any]]):
         else:
             return _result(turn, outcome)
         raise fatal
-
-    async def _catch_up(self, turn: ActiveTurn, journal: Journal) -> None:
-        """A durable turn acts only once its start is stored, and stays doomed if it was."""
-        await journal.sync()
-        if doomed := journal.doomed(turn.job.id):
-            raise FatalCall(*doomed)
 
     def _abort_error(self, job: Job) -> AgentAbortError:
         turn = job.work

@@ -65,6 +65,8 @@ async def recovers(turn: ActiveTurn, compactor: Compactor, failure: Failure) -> 
 
 
 async def compact_in_turn(turn: ActiveTurn, compactor: Compactor) -> bool:
+    if turn.journal is not None:
+        await turn.journal.proceed()
     try:
         compacted = await compact(turn, compactor)
     except Exception as error:

@@ -14,6 +14,9 @@ from retinue.messages.usage import Usage
 class Journal(Protocol):
     """One journal serves a hosted turn and all of its subagents' turns."""
 
+    detached: bool
+    """Whether the turn is being suspended: it unwinds as if aborted, and nothing records that."""
+
     def append(self, turn_id: str, record: Record) -> None:
         """Store a record soon. Those appended with no `await` between are stored together."""
 
@@ -37,7 +40,8 @@ class Journal(Protocol):
     def doom(self, turn_id: str, error: ToolFatalError, tool_name: str) -> None:
         """Record that the turn is ending, in case it is resumed before it has unwound."""
 
-    def doomed(self, turn_id: str) -> tuple[ToolFatalError, str] | None: ...
+    async def catch_up(self, turn_id: str) -> None:
+        """Apply the controls that came while no turn ran, `sync`, and raise if it was doomed."""
 
     async def ask(self, request: ApprovalRequest) -> Decision | None:
         """Store a deferred request, and return its decision if that is already known."""

@@ -21,7 +21,8 @@ async def run_turn(agent: Agent, turn: ActiveTurn) -> Answer | Failure:
     progress, compactor = turn.progress, agent._compactor
     while True:
         if progress.waiting:
-            await run_calls(turn, turn.toolset or await agent._speaker(turn).toolset(turn))
+            turn.toolset = turn.toolset or await agent._speaker(turn).toolset(turn)
+            await run_calls(turn, turn.toolset)
             continue
         stop = _reason_to_stop(turn)
         if progress.steers and not stop:

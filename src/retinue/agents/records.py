@@ -5,7 +5,7 @@ from typing import TypeAlias
 import msgspec
 
 from retinue.messages.parts import Message, ToolCall, ToolResult
-from retinue.messages.turn import TurnStatus
+from retinue.messages.turn import StopReason, TurnStatus
 from retinue.models.model import Finish
 
 
@@ -22,13 +22,20 @@ class Began(_Record, frozen=True, tag="began"):
 
 
 class Steered(_Record, frozen=True, tag="steered"):
-    """A user message came in mid-turn, and waits for the step to end."""
+    """A user message came in mid-turn, and waits for the step to end, or cuts it short."""
 
     message: Message
+    interrupt: bool = False
 
 
 class Heard(_Record, frozen=True, tag="heard"):
     """The steering messages that were waiting joined the history."""
+
+
+class Stopping(_Record, frozen=True, tag="stopping"):
+    """The turn may make no further request."""
+
+    reason: StopReason
 
 
 class Rejected(_Record, frozen=True, tag="rejected"):
@@ -97,6 +104,6 @@ class Settled(_Record, frozen=True, tag="settled"):
 
 
 Record: TypeAlias = (
-    Began | Steered | Heard | Rejected | Stepped | CallStarted | CallAnswered | Transferred
-    | Summarised | Reset | Linked | Settled
+    Began | Steered | Heard | Stopping | Rejected | Stepped | CallStarted | CallAnswered
+    | Transferred | Summarised | Reset | Linked | Settled
 )  # fmt: skip

@@ -8,6 +8,7 @@ import msgspec
 from retinue.agents import records
 from retinue.messages.history import Snapshot
 from retinue.messages.parts import Message, ToolCall, ToolResult
+from retinue.messages.turn import StopReason
 
 
 class Progress(msgspec.Struct, gc=False):
@@ -18,6 +19,7 @@ class Progress(msgspec.Struct, gc=False):
     steps: int = 0
     repairs: int = 0
     steers: tuple[Message, ...] = ()
+    stopping: StopReason | None = None
     step: records.Stepped | None = None
     """The latest step."""
     answered: bool = False
@@ -27,6 +29,8 @@ class Progress(msgspec.Struct, gc=False):
     running: dict[str, records.CallStarted] = {}
     """Those that have started, and likewise the items of a batch."""
     results: dict[str, ToolResult] = {}
+    interrupted: bool = False
+    """Whether a steer has cut the waiting calls short."""
     successor: str | None = None
     """The agent that takes over once they all have a result."""
 
@@ -61,6 +65,10 @@ class Conversation:
 
     def _steer(self, record: records.Steered) -> None:
         self.progress.steers += (record.message,)
+        self.progress.interrupted |= record.interrupt and bool(self.progress.waiting)
+
+    def _stop(self, record: records.Stopping) -> None:
+        self.progress.stopping = record.reason
 
     def _hear(self, _: object) -> None:
         self._add(*self.progress.steers)
@@ -95,6 +103,7 @@ class Conversation:
             message = progress.step.message
             results = [progress.results[p.id] for p in message.parts if type(p) is ToolCall]
             progress.results.clear()
+            progress.interrupted = False
             self._add(message, Message("tool", tuple(results)))
             self.speaker, progress.successor = progress.successor or self.speaker, None
 
@@ -132,6 +141,7 @@ _EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
     records.Began: Conversation._begin,
     records.Steered: Conversation._steer,
     records.Heard: Conversation._hear,
+    records.Stopping: Conversation._stop,
     records.Rejected: Conversation._reject,
     records.Stepped: Conversation._step,
     records.CallStarted: Conversation._start_call,

@@ -27,7 +27,7 @@ class ActiveTurn(Work):
 
     __slots__ = (
         "_tool_meters", "deadline", "is_resumed", "journal", "overflowed_at", "partial", "progress",
-        "send", "stopping", "summary", "toolset",
+        "send", "summary", "toolset",
     )  # fmt: skip
 
     summary: Turn
@@ -39,11 +39,18 @@ class ActiveTurn(Work):
         if send.depth_left is not None:
             self.depth_left = min(self.depth_left, send.depth_left)
         self.send = send
-        self.stopping: StopReason | None = None
         self.partial: Message | None = None
         self.toolset: Toolset | None = None  # what the latest request offered
         self.overflowed_at: int | None = None  # the step that has had its second chance
         self._tool_meters: dict[tuple[str, Budget], Meters] | None = None
+
+    @property
+    def stopping(self) -> StopReason | None:
+        return self.progress.stopping
+
+    @stopping.setter
+    def stopping(self, reason: StopReason) -> None:
+        self.commit(records.Stopping(reason))
 
     def commit(self, record: records.Record) -> None:
         self.conversation.apply(record)
@@ -92,7 +99,7 @@ class ActiveTurn(Work):
     def answer(self, result: ToolResult) -> None:
         announced = result.call_id in self.progress.running
         self.commit(records.CallAnswered(result))
-        if announced:
+        if announced and not self._is_suspended:
             self.job.emit(ToolFinished(self.job.path, self.job.call_id, result))
 
     def cut_calls(self, why: str) -> None:
@@ -117,5 +124,11 @@ class ActiveTurn(Work):
             self.cut_calls("The turn was aborted" if job.aborted else "The turn failed")
         self.commit(records.Settled(status))
         self.summary = Turn(job.id, status, tuple(progress.added))
-        job.emit(TurnEnded(job.path, job.call_id, job.id, status, job.usage))
+        if not self._is_suspended:
+            job.emit(TurnEnded(job.path, job.call_id, job.id, status, job.usage))
         return self.summary
+
+    @property
+    def _is_suspended(self) -> bool:
+        """Then nothing has ended: the next owner goes on from before the unwinding."""
+        return self.journal is not None and self.journal.detached

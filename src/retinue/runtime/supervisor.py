@@ -1,9 +1,11 @@
 """The public face of the supervision tree."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from types import TracebackType
 from typing import Any, Self, TypeVar, overload
 
+import trio
 from trio.lowlevel import (
     cancel_shielded_checkpoint,
     checkpoint,
@@ -24,11 +26,12 @@ from retinue.agents.output import output_for
 from retinue.agents.overrides import Overrides
 from retinue.agents.results import Result
 from retinue.checks import check_amount, check_type, invalid
-from retinue.errors import NotRunningError, leaves
+from retinue.errors import NotRunningError
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.events import Event
 from retinue.runtime.hosted.address import Address
 from retinue.runtime.hosted.hosting import Hosting
+from retinue.runtime.hosted.names import unescaped
 from retinue.runtime.hosted.residents import Factory
 
 A = TypeVar("A", bound=Actor[Any, Any])
@@ -135,7 +138,7 @@ class Supervisor(Group):
     async def approvals(self) -> list[ApprovalRequest]:
         """The deferred requests that wait for a decision, oldest first."""
         await checkpoint()
-        stored = await self._hosting.approvals() if self._hosting else []
+        stored = await self._open_hosting().approvals() if self._hosting else []
         return self._root.service(Approvals).requests() + stored
 
     async def decide(self, id: str, decision: Decision) -> bool:
@@ -145,7 +148,7 @@ class Supervisor(Group):
         await checkpoint()
         if self._root.service(Approvals).decide(id, decision):
             return True
-        return self._hosting is not None and await self._hosting.decide(id, decision)
+        return self._hosting is not None and await self._open_hosting().decide(id, decision)
 
     def _new_hosting(self, store: str | None) -> Hosting:
         hosting = Hosting(self._root, store, self._retention)
@@ -160,19 +163,14 @@ class Supervisor(Group):
             self._root.nursery.start_soon(self._hosting.serve)
         return self._hosting
 
+    def _hosted_kinds(self) -> list[str]:
+        return [unescaped(kind) for kind in self._hosting.worker.kinds] if self._hosting else []
+
     @enable_ki_protection
     async def __aenter__(self) -> Self:
-        running = self._root.running()
+        running = self._run()
         await running.__aenter__()
         self._running = running
-        self._root.service(Overrides)  # made now, to see the `override` that we were opened in
-        try:
-            if self._hosting is not None:
-                await self._root.nursery.start(self._hosting.serve)
-        except BaseException as error:
-            cause = leaves(error)[0]
-            await running.__aexit__(type(cause), cause, cause.__traceback__)
-            raise cause from cause.__cause__
         return self
 
     @enable_ki_protection
@@ -182,13 +180,24 @@ class Supervisor(Group):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        try:
-            if self._hosting is not None and self._hosting.link.store.durable:
-                await self._hosting.suspend(self._root.drain_timeout if error is None else 0)
-        except BaseException as interruption:
-            if error is None:
-                await self._running.__aexit__(type(interruption), interruption, None)
-                raise
-        if error is None:
-            self._root.nursery.start_soon(self._root.service(Approvals).abort_stalled, self._root)
         await self._running.__aexit__(kind, error, traceback)
+
+    @asynccontextmanager
+    @enable_ki_protection
+    async def _run(self) -> AsyncIterator[None]:
+        """Stored turns are handed on first. Then the root drains and stops all that is left."""
+        root = self._root
+        async with root.running():
+            root.service(Overrides)  # made now, to see the `override` that we were opened in
+            if self._hosting is not None:
+                await self._hosting.open()
+            try:
+                yield
+            except BaseException:
+                if self._hosting is not None:
+                    with trio.CancelScope(shield=True):
+                        await self._hosting.suspend(0)
+                raise
+            if self._hosting is not None:
+                await self._hosting.suspend(root.drain_time_left())
+            root.nursery.start_soon(root.service(Approvals).abort_stalled, root)

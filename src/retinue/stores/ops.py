@@ -169,7 +169,8 @@ class Claimed(_Data, frozen=True):
 class Claim(Op[list[Claimed]], frozen=True):
     """Lease up to `count` agents that have work and no owner, and start or resume their turns.
 
-    A turn that is resumed has lost its waits.
+    Those whose lease ran out come first, so that a backlog does not delay a resume, and then those
+    that have waited longest. A turn that is resumed has lost its waits.
     """
 
     kind: str

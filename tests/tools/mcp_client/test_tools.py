@@ -99,8 +99,11 @@ def blob(kind):
     return {"type": "resource", "resource": {"uri": "x://y/z", "blob": "aGk=", "mimeType": kind}}
 
 
-def image(data):
-    return {"type": "image", "data": data, "mimeType": "image/png"}
+def image(data, kind="image/png"):
+    return {"type": "image", "data": data, "mimeType": kind}
+
+
+JPEG = File(b"\xff\xd8\xff", "image/jpeg")
 
 
 @pytest.mark.parametrize(
@@ -109,9 +112,8 @@ def image(data):
         ({"content": [text("a"), text("b")]}, "a\nb", ()),
         ({"content": [text("n is 1")], "structuredContent": {"n": 1}}, '{"n":1}', ()),
         ({"content": [text("a")], "structuredContent": {"result": "a"}}, "a", ()),
-        ({"content": [image("aGk=")]}, "[Attached: image/png]", (File(b"hi", "image/png"),)),
-        ({"content": [image("?")]}, "[A file was left out, because it is not valid base64.]", ()),
-        ({"content": [image("")]}, "[An empty file was left out.]", ()),
+        ({"content": [image("/9j/")]}, "[Attached: image/jpeg]", (JPEG,)),
+        ({"content": [image("/9j/", "Image/JPG; q=9")]}, "[Attached: image/jpeg]", (JPEG,)),
         (
             {"content": [blob("application/pdf"), blob("application/zip")]},
             "[Attached: z]\n[A file was left out, because its type is application/zip.]",
@@ -124,9 +126,22 @@ async def test_results_become_text_json_and_files(s, stub, result, content, file
     assert (got.content, got.files, got.is_error) == (content, files, False)
 
 
+async def test_a_file_that_a_provider_would_refuse_stays_out_of_the_history(s, stub):
+    reasons = {
+        "?": "not valid base64",
+        "": "empty",
+        "aGk=": "not a PNG, JPEG, GIF or WebP image",
+        "/9j/" + "A" * 5 * 2**20: "over 5 MiB",
+    }
+    got = await use(s.spawn(caller(stub())), "reply", result={"content": [*map(image, reasons)]})
+    notes = [f"[A file was left out, because it is {reason}.]" for reason in reasons.values()]
+    assert (got.content.splitlines(), got.files) == (notes, ())
+
+
 @pytest.mark.parametrize(
     ("reply", "content"),
     [
+        ({"result": {"content": [], "isError": True}}, "gave no reason"),
         ({"result": {"content": [text("No such row")], "isError": True}}, "No such row"),
         ({"error": {"code": -32000, "message": "No such row"}}, "No such row"),
         ({"result": {"content": 7}}, "not a valid result"),

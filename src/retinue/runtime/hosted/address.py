@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, final, overload
 
-import msgspec
 import trio
-from trio.lowlevel import checkpoint_if_cancelled
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from retinue.actors.caller import current_caller
 from retinue.actors.handle import Handle
-from retinue.actors.waits import Wait
+from retinue.agents.output import Output
 from retinue.agents.peer import Addressee
 from retinue.agents.results import Result
 from retinue.agents.sends import Send, SendOptions, make_send, valid_history
+from retinue.agents.state import Conversation
 from retinue.checks import check_type, invalid
+from retinue.errors import RetinueError
 from retinue.messages.parts import Message
 from retinue.runtime.hosted import names
-from retinue.runtime.hosted.asker import Asker, journal_above
+from retinue.runtime.hosted.asker import Asker
 from retinue.runtime.hosted.controls import abort_outcome
 from retinue.runtime.hosted.formats import Done, Order, ResetOrder, Steer, Stop, TurnOrder, encode
 from retinue.runtime.hosted.remote import RemoteJob
@@ -50,7 +52,7 @@ class Address(Addressee):
         self.id = id
 
     def __repr__(self) -> str:
-        return f"<Address {self._agent}>"
+        return f"<Address {names.readable(self._agent)}>"
 
     @overload
     def send(
@@ -72,7 +74,7 @@ class Address(Addressee):
         A second send with the same `key` gives a handle to the first, and runs nothing.
         """
         send = make_send(input, output, **options)
-        job = self._job(send, key)
+        job = self._job(send.output, key)
         self._post(job, _order(send))
         return Handle(job)
 
@@ -93,33 +95,33 @@ class Address(Addressee):
     ) -> Any:
         """`send` and wait. Cancelling the caller aborts the turn, and waits until it unwinds."""
         send = make_send(input, output, **options)
-        job, order = self._job(send, key), _order(send)
-        if caller := current_caller():
-            job.asker = Asker(caller)
-            order = _on_behalf(order, job.asker)
-            journal = journal_above(caller.job)
-            if journal and key is None and (derived := caller.next_id()):
-                job.id = f"{derived}-{journal.nonce}"  # so that a resumed call finds it again
-        return await self._own(job, order)
+        if (caller := current_caller()) is None:
+            return await self._own(self._job(send.output, key), _order(send))
+        asker = Asker(caller)
+        job = self._job(send.output, key, asker)
+        return await self._own(job, asker.bequeath(_order(send)))
 
     async def steer(self, text: str, *, interrupt: bool = False) -> Handle[Result[Any]]:
         """Add `text` to the running turn and return its handle, or else `send` it."""
         check_type("text", text, str)
         await checkpoint_if_cancelled()
-        send = make_send(text, None)
-        job = self._job(send)
+        # The text is both a control and a queued send, since the turn may end before it reads the
+        # control. A turn that does read it settles the send in the same write.
+        job = self._job()
         control = ops.Control(job.id, encode(Steer(text, bool(interrupt))))
-        self._post(job, _order(send), control=control)
+        self._post(job, _order(make_send(text, None)), control=control)
         await job.accepted()
-        if job.steered is None:
-            return Handle(job)
-        # It is also queued as a send, in case the turn ends before it has read the control.
-        turn = await self._hosting.find(job.steered, None)
-        job.finished = turn.finished  # so that either wakes us
-        while not (job.settled or turn.settled):
-            await turn.finished.wait()
-        is_taken = job.state == "done" and isinstance(job.outcome(), Done)
-        return Handle(turn if is_taken else job)
+        return Handle(await self._taker(job) or job)
+
+    async def _taker(self, steer: RemoteJob) -> RemoteJob | None:
+        """The turn that takes a steer, if any does."""
+        if steer.offered_to is None:
+            return None
+        tracker = self._hosting.tracker
+        turn = await tracker.find(steer.offered_to, tracker.output_of(steer.offered_to))
+        await _either_settled(steer, turn)
+        await tracker.refresh(steer)  # news of the turn's end can overtake news of the steer
+        return turn if steer.state == "done" and isinstance(steer.outcome(), Done) else None
 
     async def stop(self) -> bool:
         """End the running turn once its current tool batch is done. `False` if none is running."""
@@ -132,34 +134,46 @@ class Address(Addressee):
 
     async def history(self) -> tuple[Message, ...]:
         """The stored history, which is valid at every moment."""
-        journal = await self._hosting.link.do(ops.ReadJournal(self._agent))
-        resident = Resident(self._agent, journal.generation)
-        resident.catch_up(journal.entries)
-        return tuple(resident.conversation.messages)
+        return tuple((await self._conversation()).messages)
 
     async def reset(self, history: Iterable[Message] = ()) -> None:
         """Replace the history, after the turns that are already in the inbox."""
-        await self._own(self._job(None), ResetOrder(valid_history(history)))
+        await self._own(self._job(), ResetOrder(valid_history(history)))
 
     async def delete(self) -> None:
         """Abort its sends, and remove its history, handles and keys from the store."""
-        for handle in (await self._abort_all("the conversation was deleted"))[:1]:
-            with trio.move_on_after(self._hosting.link.store.timing.lease):
-                oldest = await self._hosting.find(handle, None)  # which may be running
-                while not oldest.settled:
-                    await oldest.wait(oldest.finished)
+        aborted = await self._abort_all("the conversation was deleted")
+        # What runs gets time to unwind: the oldest send, or a turn that was aborted before.
+        with suppress(RetinueError), trio.move_on_after(self._hosting.link.store.timing.lease):
+            turn_id = (await self._conversation()).turn_id
+            for id in filter(None, [turn_id, *aborted[:1]]):
+                await (await self._hosting.tracker.find(id, None)).wait_until_settled()
         await self._hosting.link.do(ops.Delete(self._agent))
         self._hosting.worker.residents.evict(self._agent)
+
+    async def _conversation(self) -> Conversation:
+        journal = await self._hosting.link.do(ops.ReadJournal(self._agent))
+        resident = Resident(self._agent, journal.generation)
+        resident.catch_up(journal.entries)
+        return resident.conversation
 
     async def _abort_all(self, reason: object) -> list[str]:
         return await self._hosting.link.do(ops.Abort(self._agent, None, abort_outcome(reason)))
 
-    def _job(self, send: Send | None, key: str | None = None) -> RemoteJob:
-        id = os.urandom(12).hex() if key is None else names.handle_for(self._agent, key)
-        return RemoteJob(self._hosting.tracker, id, self._agent, send.output if send else None)
+    def _job(
+        self, output: Output | None = None, key: str | None = None, asker: Asker | None = None
+    ) -> RemoteJob:
+        if key is not None:
+            id = names.handle_for(self._agent, key)
+        else:
+            id = (asker and asker.next_id()) or os.urandom(12).hex()
+        job = RemoteJob(self._hosting.tracker, id, self._agent, output)
+        job.is_keyed, job.asker = key is not None, asker
+        return job
 
+    @enable_ki_protection
     def _post(self, job: RemoteJob, order: Order, **more: Any) -> None:
-        kind = self._agent.partition("/")[0]
+        kind = names.kind_of(self._agent)
         self._hosting.check_reachable(kind)
         if len(payload := encode(order)) > MAX_SEND_BYTES:
             raise invalid(f"A stored send may have {MAX_SEND_BYTES >> 20} MiB. Send less at once.")
@@ -167,17 +181,13 @@ class Address(Addressee):
         op = ops.Post(self._agent, kind, job.id, payload, sha256(content).hexdigest()[:32], **more)
         self._hosting.tracker.post(job, op)
 
+    @enable_ki_protection
     async def _own(self, job: RemoteJob, order: Order) -> Any:
         await checkpoint_if_cancelled()
-        journal = journal_above(caller.job) if (caller := current_caller()) else None
-        with Wait(job, job.finished), self._hosting.tracker.edge() as edge:
+        waits = self._hosting.tracker.waits
+        async with waits.edge(job, job.finished) as edge:
             self._post(job, order, bounded=False, waiter=edge)
-            try:
-                await job.finished.wait()
-            except BaseException:
-                if not (journal and journal.detached):  # a suspended turn will come back for it
-                    await self._hosting.withdraw(job)
-                raise
+            await waits.own(job)
         return job.outcome()
 
 
@@ -187,13 +197,12 @@ def _order(send: Send) -> TurnOrder:
     return TurnOrder(nonce, send.message, schema, send.context, send.budget, send.options)
 
 
-def _on_behalf(order: TurnOrder, asker: Asker) -> TurnOrder:
-    caller, work = asker.caller, asker.work
-    return msgspec.structs.replace(
-        order,
-        path=caller.job.path,
-        call_id=caller.call_id or caller.job.call_id,
-        context={**(work.context.context if work else {}), **(order.context or {})},
-        depth_left=work.depth_left - 1 if work else None,
-        allowance=asker.allowance(),
-    )
+async def _either_settled(*jobs: RemoteJob) -> None:
+    async def watch(job: RemoteJob) -> None:
+        while not job.settled:
+            await job.finished.wait()
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for job in jobs:
+            nursery.start_soon(watch, job)

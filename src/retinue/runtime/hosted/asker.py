@@ -2,25 +2,52 @@
 
 import math
 
+import msgspec
+
 from retinue.actors.caller import Caller
 from retinue.actors.job import Job
-from retinue.agents.budgets import Budget, Meters
+from retinue.agents.budgets import Budget, Meter, Meters
 from retinue.agents.turn import ActiveTurn
-from retinue.agents.work import nearest_work
+from retinue.agents.work import Work, nearest_work
+from retinue.errors import RetinueError
 from retinue.messages.events import Event
-from retinue.runtime.hosted.formats import Outcome
+from retinue.runtime.hosted.formats import Outcome, TurnOrder
 from retinue.runtime.hosted.journal import Account, TurnJournal
 
 
 class Asker:
     def __init__(self, caller: Caller) -> None:
-        self.caller = caller
-        self.work = nearest_work(caller.job)
-        meters = self.work.meters if self.work else ()
+        self._caller = caller
+        self._journal = journal_above(caller.job)
+        meters = _meters_above(caller.job)
         self._budgets = tuple(meter for meter in meters if not isinstance(meter, Account))
         self._accounts = tuple(meter for meter in meters if isinstance(meter, Account))
 
-    def allowance(self) -> Budget | None:
+    @property
+    def will_resume(self) -> bool:
+        """Whether it works for a suspended turn, which will come back for the answer."""
+        return self._journal is not None and self._journal.detached
+
+    def next_id(self) -> str | None:
+        """For a hosted turn, an id by which the same call finds its send again after a resume."""
+        if self._journal is None or (derived := self._caller.next_id()) is None:
+            return None
+        return f"{derived}-{self._journal.nonce}"
+
+    def bequeath(self, order: TurnOrder) -> TurnOrder:
+        """The order, with what its turn inherits from the caller's."""
+        job = self._caller.job
+        work = nearest_work(job)
+        return msgspec.structs.replace(
+            order,
+            path=job.path,
+            call_id=self._caller.call_id or job.call_id,
+            context={**(work.context.context if work else {}), **(order.context or {})},
+            depth_left=work.depth_left - 1 if work else None,
+            allowance=self._allowance(),
+        )
+
+    def _allowance(self) -> Budget | None:
         """What is left now of the tightest budgets above."""
         if not self._budgets:
             return None
@@ -35,17 +62,24 @@ class Asker:
         lent, self._budgets = self._budgets, ()
         return lent
 
-    def relay(self, event: Event) -> None:
-        for job in self.caller.job.lineage():
+    def relay(self, handle: str, number: int | None, event: Event) -> None:
+        """Pass a callee's event up. `number` is `None` for a delta."""
+        for job in self._caller.job.lineage():
             job.events.append(event)
             job.changed.notify()
 
-    def charge(self, outcome: Outcome) -> None:
+    def charge(self, handle: str, outcome: Outcome) -> None:
+        """Count what a callee spent at every level above it, once (G5)."""
         for meter in self._budgets + self._accounts:
             meter.add(outcome.usage)
             meter.add_calls(outcome.tool_calls)
-        for job in self.caller.job.lineage():
+        for job in self._caller.job.lineage():
             job.usage += outcome.usage
+
+    def note_failure(self, name: str, error: RetinueError) -> None:
+        """The model is told of a crash as such."""
+        if error.code == "REMOTE_ERROR":
+            self._caller.crash = error, name
 
 
 def journal_above(job: Job) -> TurnJournal | None:
@@ -54,3 +88,15 @@ def journal_above(job: Job) -> TurnJournal | None:
         if isinstance(link.work, ActiveTurn) and isinstance(link.work.journal, TurnJournal):
             return link.work.journal
     return None
+
+
+def _meters_above(job: Job) -> Meters:
+    """The nearest turn's, and those of the groups of the plain actors in between."""
+    meters: list[Meter] = []
+    for link in job.lineage():
+        if isinstance(link.work, Work):
+            meters += link.work.meters
+            break
+        if link.cell.branch is not None:
+            meters += link.cell.branch.tallies
+    return tuple(dict.fromkeys(meters))

@@ -13,6 +13,7 @@ from retinue.errors import RetinueError, text_of
 from retinue.messages.approvals import ApprovalRequest
 from retinue.messages.events import Event, ToolProgress
 from retinue.messages.parts import Message
+from retinue.messages.secrets import redact
 from retinue.messages.text import from_json, to_json
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.options import ModelOptions
@@ -92,6 +93,12 @@ class Spent(_Stored, frozen=True, tag="spent"):
     tool_calls: int = 0
 
 
+class Charged(_Stored, frozen=True, tag="charged"):
+    """What this send to an address spent has been counted."""
+
+    handle: str
+
+
 class Doomed(_Stored, frozen=True, tag="doomed"):
     turn_id: str
     tool_name: str
@@ -108,7 +115,7 @@ class Resumes(_Stored, frozen=True, tag="resumes"):
     count: int
 
 
-Note: TypeAlias = ChildRecord | Spent | Doomed | Asked | Resumes
+Note: TypeAlias = ChildRecord | Spent | Charged | Doomed | Asked | Resumes
 
 AnyEvent: Any = functools.reduce(operator.or_, Event.__subclasses__())
 
@@ -120,7 +127,7 @@ def encode(value: object) -> bytes:
 def encode_event(event: Event) -> bytes:
     if isinstance(event, ToolProgress):  # the one event that can hold anything
         try:
-            progress = from_json(to_json(event.progress))
+            progress = from_json(redact(to_json(event.progress)))
         except ValueError:
             progress = text_of(event.progress)
         event = msgspec.structs.replace(event, progress=progress)
@@ -131,8 +138,15 @@ def decode(data: bytes, kind: Any) -> Any:
     try:
         return _decoder(kind).decode(data)
     except (ValueError, RecursionError) as error:
-        message = f"The store holds a record that cannot be read: {error}. Restore a backup."
-        raise RetinueError(message, code="STORE_CORRUPT") from None
+        raise corrupt(error) from None
+
+
+def corrupt(cause: object) -> RetinueError:
+    return RetinueError(
+        f"The store holds a record that cannot be read: {cause}. Restore a backup, or reset() or "
+        "delete() the conversation.",
+        code="STORE_CORRUPT",
+    )
 
 
 @functools.cache

@@ -1,17 +1,16 @@
 """Joins a supervisor to its store, from opening to shutdown."""
 
-import math
-
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from retinue.actors.restart import Restart
 from retinue.actors.root import GRACE, Root
 from retinue.agents.output import Output
-from retinue.checks import check_count, check_type, invalid
-from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError
+from retinue.checks import check_count, invalid
+from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError, leaves
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
-from retinue.runtime.hosted import names
 from retinue.runtime.hosted.formats import Decided, decode, encode
+from retinue.runtime.hosted.names import escaped, kind_of, unescaped
 from retinue.runtime.hosted.remote import RemoteJob
 from retinue.runtime.hosted.residents import Factory, Kind
 from retinue.runtime.hosted.tracker import Tracker
@@ -34,12 +33,28 @@ class Hosting:
         self._serving = trio.CancelScope()
         self._suspended = False
 
+    async def open(self) -> None:
+        """Connect to the store, or raise what is wrong with it."""
+        try:
+            await self._root.nursery.start(self.serve)
+        except BaseExceptionGroup as group:
+            error = leaves(group)[0]
+            raise error from error.__cause__
+
+    @enable_ki_protection
     async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        with self._serving:
-            async with trio.open_nursery() as nursery:
-                await nursery.start(self.link.store.run)
-                nursery.start_soon(self.link.run)
-                task_status.started()
+        try:
+            with self._serving:
+                async with trio.open_nursery() as nursery:
+                    await nursery.start(self._listen)
+                    task_status.started()
+                    await self.link.run()
+        finally:
+            self._close()  # even if a fault of ours ends it, every handle settles (G1)
+
+    @enable_ki_protection
+    async def _listen(self, task_status: trio.TaskStatus[None]) -> None:
+        await self.link.store.run(task_status)
 
     def _notice(self, notice: ops.Notice) -> None:
         if self._serving.cancel_called:
@@ -55,7 +70,7 @@ class Hosting:
                 self.worker.read_controls(None)
 
     def host(self, kind: str, factory: Factory, max_running: int) -> None:
-        name = names.escaped("kind", kind)
+        name = escaped("kind", kind)
         check_count("max_running", max_running)
         if not callable(factory):
             raise invalid("host() takes a function from an id to an agent: lambda id: Agent(...).")
@@ -65,42 +80,35 @@ class Hosting:
         self.worker.host(Kind(name, factory, max_running, branch))
 
     def check_reachable(self, kind: str) -> None:
-        if not self.link.store.durable and not (self._root.open and kind in self.worker.kinds):
+        """Raise if a send to this kind could never be answered."""
+        is_hosted = kind in self.worker.kinds
+        if self.link.store.durable:
+            if is_hosted and self._suspended:
+                raise NotRunningError(
+                    f"The supervisor is shutting down, and no longer hosts {unescaped(kind)!r}."
+                )
+        elif not self._root.open:
+            raise NotRunningError("The supervisor has ended. Use it inside its `async with`.")
+        elif not is_hosted:
             raise NotRunningError(
-                f"This supervisor does not host {kind!r}, and has no store through which another "
-                "could. Call host() first, inside its `async with`."
+                f"This supervisor does not host {unescaped(kind)!r}, and has no store through "
+                "which another could. Call host() first."
             )
-        if self._suspended and kind in self.worker.kinds:
-            raise NotRunningError(f"The supervisor is shutting down, and no longer hosts {kind!r}.")
 
     async def find(self, id: str, output: Output | None) -> RemoteJob:
-        check_type("id", id, str)
-        await trio.lowlevel.checkpoint_if_cancelled()
-        job = RemoteJob(self.tracker, names.escaped("id", id), "", output)
-        reading = self.tracker.read(job)
-        self.tracker.watch(job)
-        await reading.get()
-        if not job.is_accepted:
-            job.outcome()
-        return job
-
-    async def withdraw(self, job: RemoteJob) -> None:
-        """Abort a job and wait for it to unwind (G2), but not for ever: its worker may be dead."""
-        job.abort("the caller was cancelled")
-        store = self.link.store
-        with trio.move_on_after(store.timing.patience if store.durable else math.inf, shield=True):
-            while not job.settled:
-                await job.finished.wait()
+        return await self.tracker.find(escaped("id", id), output)
 
     async def approvals(self) -> list[ApprovalRequest]:
         return [decode(data, ApprovalRequest) for data in await self.link.do(ops.Pending())]
 
     async def decide(self, id: str, decision: Decision) -> bool:
         decided = Decided(decision is True, decision.reason if isinstance(decision, Deny) else "")
-        return await self.link.do(ops.Decide(ops.Control(names.escaped("id", id), encode(decided))))
+        return await self.link.do(ops.Decide(ops.Control(escaped("id", id), encode(decided))))
 
     async def suspend(self, drain_timeout: float) -> None:
         """The first part of a shutdown with a store: hand the hosted turns to the next owner."""
+        if not self.link.store.durable:
+            return
         try:
             await self.worker.suspend_all(drain_timeout)
         finally:
@@ -108,7 +116,7 @@ class Hosting:
                 await self.link.flush()
             self._suspended = True
             for job in self.tracker.jobs():
-                if job.is_accepted and job.agent.partition("/")[0] in self.worker.kinds:
+                if job.is_accepted and kind_of(job.agent) in self.worker.kinds:
                     self._give_up(job)
 
     async def finish(self) -> None:
@@ -116,6 +124,9 @@ class Hosting:
         with trio.move_on_after(GRACE):
             await self.worker.wait_until_idle()
             await self.link.flush()
+        self._close()
+
+    def _close(self) -> None:
         self._serving.cancel()
         message = "The supervisor ended before the store answered, so the outcome is unknown."
         self.link.close(RetinueError(message, code="STORE_UNAVAILABLE"))

@@ -1,7 +1,6 @@
 """One hosted turn's records, from their commit until the next write takes them."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -10,19 +9,22 @@ from trio.lowlevel import Task, current_task
 from retinue.actors.signal import Signal
 from retinue.agents import records
 from retinue.agents.budgets import Budget, Meter, Meters
+from retinue.agents.fatal import FatalCall
 from retinue.errors import ToolFatalError
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
-from retinue.messages.usage import NO_USAGE, Usage
+from retinue.messages.parts import ToolResult
+from retinue.messages.usage import Usage
 from retinue.runtime.hosted.formats import (
     Asked,
+    Charged,
     ChildRecord,
     Doomed,
     Note,
     Resumes,
     Spent,
-    decode,
     encode,
 )
+from retinue.runtime.hosted.notes import Notes
 from retinue.runtime.hosted.packing import pack, unpack
 from retinue.stores.ops import Claimed, Control
 
@@ -43,45 +45,34 @@ class Batch:
 
 
 class TurnJournal:
-    """Implements `agents.journal.Journal`. Once `detached`, it records nothing: a suspension."""
+    """Implements `agents.journal.Journal`, which says what its methods do."""
 
-    def __init__(self, claimed: Claimed, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, claimed: Claimed, wake: Callable[[], None], apply_controls: Callable[[], None]
+    ) -> None:
         self.lease = claimed.lease
         self.nonce = ""
         self.detached = False
         self.draining = False
-        self.resumes = 0
         self.rewrites = False  # whether the history was replaced, so that older entries can go
         self.decisions: dict[str, Decision] = {}
         self.parked: set[Task] = set()  # they wait for a person, an address or the next owner
         self._wake = wake
+        self._apply_controls = apply_controls
+        self._notes = Notes(claimed.notes)
         self._batch = Batch()
         self._writing: Batch | None = None
         self._written = Signal()
-        self._children: defaultdict[str, list[records.Record]] = defaultdict(list)
-        self._spent: dict[str, Spent] = {}
-        self._doomed: dict[str, Doomed] = {}
-        self._asked: dict[str, ApprovalRequest] = {}
-        for entry in claimed.notes:
-            for note in decode(entry, list[Note]):
-                self._recall(note)
+        self._resting = False
+        self.resumes: int = self._notes.resumes + claimed.crashed
+        if claimed.crashed:
+            self._batch.notes.append(Resumes(self.resumes))
 
-    def _recall(self, note: Note) -> None:
-        match note:
-            case ChildRecord():
-                self._children[note.turn_id].append(note.record)
-            case Spent():
-                self._count(note)
-            case Doomed():
-                self._doomed[note.turn_id] = note
-            case Asked():
-                self._asked[note.request.id] = note.request
-            case Resumes():
-                self.resumes = note.count
+    # Writing
 
     @property
     def pending(self) -> Batch:
-        """The batch to add to."""
+        """The batch to add to. That of a suspended turn is thrown away."""
         self._wake()
         return Batch() if self.detached else self._batch
 
@@ -97,26 +88,44 @@ class TurnJournal:
         batch.stored = True
         self._written.notify()
 
-    def count_resumes(self, count: int) -> None:
-        self.resumes = count
-        self.pending.notes.append(Resumes(count))
+    async def sync(self) -> None:
+        batch = self._batch or self._writing
+        while self.detached or (batch is not None and not batch.stored):
+            await self._written.wait()
+
+    # Records
 
     def append(self, turn_id: str, record: records.Record) -> None:
-        if self.resumes and isinstance(record, records.CallAnswered) and not record.result.is_error:
-            self.count_resumes(0)
+        if isinstance(record, records.CallAnswered):
+            self._answered(record.result)
         if turn_id == self.lease.handle:
             self.rewrites |= isinstance(record, (records.Reset, records.Summarised))
             self.pending.records.append(record)
         elif not isinstance(record, records.Settled):  # resumed, a child comes to the same end
             self.pending.notes.append(ChildRecord(turn_id, record))
 
-    def replay(self, turn_id: str) -> Iterable[records.Record]:
-        return self._children.pop(turn_id, ())
+    def _answered(self, result: ToolResult) -> None:
+        # Today's code may answer a call without coming to the approval that it waited for.
+        self.pending.withdrawn += self._notes.pop_asked(result.call_id)
+        if self.resumes and not result.is_error:
+            self.resumes = 0
+            self.pending.notes.append(Resumes(0))
 
-    async def sync(self) -> None:
-        batch = self._batch or self._writing
-        while self.detached or (batch is not None and not batch.stored):
-            await self._written.wait()
+    def replay(self, turn_id: str) -> Iterable[records.Record]:
+        return self._notes.children.pop(turn_id, ())
+
+    def doom(self, turn_id: str, error: ToolFatalError, tool_name: str) -> None:
+        self.pending.notes.append(Doomed(turn_id, tool_name, pack(error)))
+
+    async def catch_up(self, turn_id: str) -> None:
+        self._apply_controls()
+        await self.sync()
+        if note := self._notes.doomed.get(turn_id):
+            error = unpack(note.chain)
+            assert isinstance(error, ToolFatalError)
+            raise FatalCall(error, note.tool_name)
+
+    # Waiting
 
     async def proceed(self) -> None:
         if self.draining:
@@ -131,43 +140,17 @@ class TurnJournal:
             yield
         finally:
             self.parked.discard(task)
+            self.rest(False)
+            self._wake()
 
-    def meters(self, key: str, *budgets: Budget | None) -> Meters:
-        before = self._spent.get(key, Spent(key))
-        meters = [Meter(budget) for budget in budgets if budget is not None]
-        for meter in meters:
-            meter.add(before.usage)
-            meter.add_calls(before.tool_calls)
-        return (*meters, Account(self, key))
-
-    def spent(self, key: str) -> Usage:
-        return self._spent[key].usage if key in self._spent else NO_USAGE
-
-    @property
-    def tool_calls(self) -> int:
-        return self._spent.get(self.lease.handle, Spent("")).tool_calls
-
-    def spend(self, spent: Spent) -> None:
-        self._count(spent)
-        self.pending.notes.append(spent)
-
-    def _count(self, more: Spent) -> None:
-        if (was := self._spent.get(more.key)) is not None:
-            more = Spent(more.key, was.usage + more.usage, was.tool_calls + more.tool_calls)
-        self._spent[more.key] = more
-
-    def doom(self, turn_id: str, error: ToolFatalError, tool_name: str) -> None:
-        self.pending.notes.append(Doomed(turn_id, tool_name, pack(error)))
-
-    def doomed(self, turn_id: str) -> tuple[ToolFatalError, str] | None:
-        if (note := self._doomed.get(turn_id)) is None:
-            return None
-        error = unpack(note.chain)
-        assert isinstance(error, ToolFatalError)
-        return error, note.tool_name
+    def rest(self, resting: bool) -> None:
+        """While a turn only waits, a crash is not its fault, and so is not counted against it."""
+        if resting != self._resting:
+            self._resting = resting
+            self.pending.notes.append(Resumes(max(0, self.resumes - resting)))
 
     async def ask(self, request: ApprovalRequest) -> Decision | None:
-        earlier = self._asked.get(request.id)
+        earlier = self._notes.asked.get(request.id)
         if earlier is None:
             self.pending.notes.append(Asked(request))
             self.pending.asked.append(Control(request.id, encode(request)))
@@ -179,6 +162,41 @@ class TurnJournal:
     def withdraw(self, request: ApprovalRequest) -> None:
         if request.id not in self.decisions:
             self.pending.withdrawn.append(request.id)
+
+    # Spending
+
+    def meters(self, key: str, *budgets: Budget | None) -> Meters:
+        return (*self.limits(key, *budgets), Account(self, key))
+
+    def limits(self, key: str, *budgets: Budget | None) -> Meters:
+        """Meters for what is left of these budgets after the spending under `key`."""
+        before = self._notes.spent(key)
+        meters = tuple(Meter(budget) for budget in budgets if budget is not None)
+        for meter in meters:
+            meter.add(before.usage)
+            meter.add_calls(before.tool_calls)
+        return meters
+
+    def spent(self, key: str) -> Usage:
+        return self._notes.spent(key).usage
+
+    @property
+    def total(self) -> Spent:
+        return self._notes.spent(self.lease.handle)
+
+    def spend(self, spent: Spent) -> None:
+        """Kept even by a suspended turn, since a request that was cut short has been paid for."""
+        self._notes.count(spent)
+        self._batch.notes.append(spent)
+        self._wake()
+
+    def charges_once(self, handle: str) -> bool:
+        """Whether the usage of this send to an address has yet to be counted. From now, it has."""
+        if handle in self._notes.charged:
+            return False
+        self._notes.charged.add(handle)
+        self._batch.notes.append(Charged(handle))
+        return True
 
 
 class Account(Meter):

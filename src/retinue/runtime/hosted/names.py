@@ -22,14 +22,23 @@ def agent_name(kind: str, id: str) -> str:
 
 def readable(agent: str) -> str:
     """Its name in events and in the tree, where only what could mislead stays escaped."""
-    plain = [(part, unquote(part, errors="surrogatepass")) for part in agent.split("/")]
+    plain = [(part, unescaped(part)) for part in agent.split("/")]
     return "/".join(
         text if text.isprintable() and not {"/", "%"} & set(text) else part for part, text in plain
     )
 
 
+def kind_of(agent: str) -> str:
+    """Still escaped."""
+    return agent.partition("/")[0]
+
+
+def unescaped(name: str) -> str:
+    return unquote(name, errors="surrogatepass")
+
+
 def id_in(agent: str) -> str:
-    return unquote(agent.partition("/")[2], errors="surrogatepass")
+    return unescaped(agent.partition("/")[2])
 
 
 def handle_for(agent: str, key: str) -> str:

@@ -17,12 +17,14 @@ _CLASSES: dict[str, type[RetinueError]] = {
     if inspect.isclass(kind) and issubclass(kind, RetinueError)
 }  # fmt: skip
 
-_TYPED: dict[str, Any] = {
-    "messages": tuple[Message, ...],
-    "partial": Message | None,
-    "turn": Turn | None,
-    "usage": Usage,
-    "failure": Failure,
+_OF_A_TURN = {"messages": tuple[Message, ...], "partial": Message | None, "usage": Usage}
+
+# The fields that are not plain data. Another class may use these names as it likes.
+_TYPED: dict[type[RetinueError], dict[str, Any]] = {
+    errors.AgentAbortError: _OF_A_TURN | {"turn": Turn | None},
+    errors.AbortError: _OF_A_TURN,
+    errors.ToolFatalError: _OF_A_TURN,
+    errors.FailureError: {"failure": Failure},
 }
 _CONVERSATION = {"messages": (), "partial": None, "turn": None}
 
@@ -43,9 +45,12 @@ def _pack(error: BaseException, *, is_cause: bool) -> PackedError:
         error = RetinueError(
             f"{name}: {text_of(error)}", code="REMOTE_ERROR", details={"name": name}
         )
+    # A user's subclass may not have called our constructor.
+    common = {"message": text_of(error), "code": error.code, "id": None, "details": None}
+    typed = _typed_fields(type(error))
     fields = {
-        name: value if name in _TYPED else plain_data(value)
-        for name, value in vars(error).items()
+        name: value if name in typed else plain_data(value)
+        for name, value in (common | vars(error)).items()
         if not name.startswith("__")
     }
     if is_cause:
@@ -60,10 +65,22 @@ def unpack(chain: list[PackedError]) -> RetinueError:
     for packed in reversed(chain):
         kind = _CLASSES.get(packed.name, RetinueError)
         error = kind.__new__(kind, packed.fields.get("message"))
+        typed = _typed_fields(kind)
         for name, value in packed.fields.items():
-            vars(error)[name] = msgspec.convert(value, _TYPED[name]) if name in _TYPED else value
+            vars(error)[name] = _convert(value, typed[name]) if name in typed else value
         if isinstance(error, ResultError):
             error.original_error = cause if isinstance(cause, errors.ProcessError) else None
         error.__cause__, cause = cause, error
     assert cause is not None
     return cause
+
+
+def _typed_fields(kind: type[RetinueError]) -> dict[str, Any]:
+    return next((_TYPED[base] for base in kind.__mro__ if base in _TYPED), {})
+
+
+def _convert(value: object, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError:  # whoever raised it gave the field another type
+        return value

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
-from trio.lowlevel import checkpoint
+from trio.lowlevel import checkpoint, enable_ki_protection
 
 from retinue.actors.cell import Cell
 from retinue.actors.job import JobState
 from retinue.actors.signal import Signal
-from retinue.actors.waits import Wait
 from retinue.agents.output import Output
 from retinue.agents.results import Err, Ok
 from retinue.errors import AgentAbortError, RetinueError, text_of
@@ -19,6 +19,7 @@ from retinue.messages.text import to_json
 from retinue.messages.usage import NO_USAGE
 from retinue.runtime.hosted.controls import abort_outcome
 from retinue.runtime.hosted.formats import Outcome, Raised
+from retinue.runtime.hosted.names import readable
 from retinue.runtime.hosted.packing import unpack
 from retinue.runtime.hosted.writer import DELTAS
 from retinue.stores.ops import Abort
@@ -37,14 +38,17 @@ class RemoteJob:
         self.events: list[Event] = []
         self.position = 0  # how many of the events are stored ones
         self.is_accepted = self.settled = False
+        self.is_keyed = False  # if so, its id may turn out to be another send's
         self.asker: Asker | None = None
-        self.steered: str | None = None  # the turn that was given this send's control
+        self.offered_to: str | None = None  # the turn that was given this send's control
+        self.twins: WeakSet[RemoteJob] = WeakSet()  # all the views of this send in this process
+        self.output = output
         self.changed = Signal()
         self.finished = Signal()
         self._tracker = tracker
-        self._output = output
         self._abort: Abort | None = None
         self._value: Any = None
+        self._is_typed = False
         self._error: RetinueError | None = None
 
     def needs(self) -> tuple[Cell, ...]:
@@ -61,59 +65,53 @@ class RemoteJob:
     def accept(self) -> None:
         self.is_accepted = True
         self.changed.notify()
-        if self._abort is not None:
-            self._tracker.link.submit(self._abort)
+        if self.is_keyed and self._abort is not None:
+            self._tracker.insist(self._abort)
 
     async def wait(self, signal: Signal) -> None:
-        with Wait(self, signal):
-            await self._tracker.wait(self, signal)
+        await self._tracker.waits.wait(self, signal)
 
+    async def wait_until_settled(self) -> None:
+        while not self.settled:
+            await self.wait(self.finished)
+
+    @enable_ki_protection
     def abort(self, reason: object) -> bool:
         if self.settled or self._abort is not None:
             return False
         self._abort = Abort(self.agent, self.id, abort_outcome(reason))
-        if self.is_accepted:  # until then, this id may turn out to be another send's
-            self._tracker.link.submit(self._abort)
+        if self.is_accepted or not self.is_keyed:
+            self._tracker.insist(self._abort)
         return True
 
     def take(self, position: int, events: list[Event]) -> None:
-        """Add events, of which the first stored one has this number. Some may be here already."""
+        """Add events that follow `position` stored ones. Some may be here already."""
         for event in events:
-            is_new = position == self.position
-            position += type(event) not in DELTAS
+            is_new, is_stored = position == self.position, not isinstance(event, DELTAS)
+            position += is_stored
             if is_new:
                 self.position = position
                 self.events.append(event)
                 if isinstance(event, StepCompleted):
                     self.usage += event.usage
                 if self.asker is not None:
-                    self.asker.relay(event)
+                    self.asker.relay(self.id, position if is_stored else None, event)
         self.changed.notify()
 
     def finish(self, state: JobState, outcome: Outcome) -> None:
-        self.usage, result = outcome.usage, outcome.result
+        self.usage = outcome.usage
         if self.asker is not None:
-            self.asker.charge(outcome)
-        if isinstance(result, Raised):
-            self.fail(unpack(result.chain), state)
+            self.asker.charge(self.id, outcome)
+        if isinstance(outcome.result, Raised):
+            self.fail(unpack(outcome.result.chain), state)
         else:
-            self._value = self._typed(result) if isinstance(result, Ok) else result
+            self._value = outcome.result
             self._settle(state)
-
-    def _typed(self, result: Ok[Any]) -> Ok[Any] | Err:
-        """The worker checked the schema, but only the sender has the type and its validators."""
-        if self._output is None:
-            return result
-        try:
-            response = self._output.build(result.response)
-        except (ValueError, RetinueError) as error:
-            message = "The stored answer is not of the type asked for; `cause` says why."
-            failure = ParseFailure(message, text_of(error), to_json(result.response))
-            return Err(failure, result.usage, result.turn)
-        return Ok(response, result.stopped, result.usage, result.turn)
 
     def fail(self, error: RetinueError, state: JobState | None = None) -> None:
         self._error = error
+        if self.asker is not None:
+            self.asker.note_failure(readable(self.agent), error)
         self._settle(state or ("aborted" if isinstance(error, AgentAbortError) else "failed"))
 
     def _settle(self, state: JobState) -> None:
@@ -125,4 +123,18 @@ class RemoteJob:
     def outcome(self) -> Any:
         if self._error is not None:
             raise self._error.with_traceback(None)
+        # A user's validators run here, in the task that asks, where they can harm no other.
+        if not self._is_typed and self.output is not None and isinstance(self._value, Ok):
+            self._value, self._is_typed = _typed(self._value, self.output), True
         return self._value
+
+
+def _typed(result: Ok[Any], output: Output) -> Ok[Any] | Err:
+    """The worker checked the schema, but only the sender has the type and its validators."""
+    try:
+        response = output.build(result.response)
+    except (ValueError, RetinueError) as error:
+        message = "The stored answer is not of the type asked for; `cause` says why."
+        failure = ParseFailure(message, text_of(error), to_json(result.response))
+        return Err(failure, result.usage, result.turn)
+    return Ok(response, result.stopped, result.usage, result.turn)

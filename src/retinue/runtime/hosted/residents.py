@@ -13,7 +13,8 @@ from retinue.agents.hooks import call_back
 from retinue.agents.records import Record
 from retinue.agents.state import Conversation
 from retinue.checks import check_type
-from retinue.runtime.hosted.formats import decode
+from retinue.errors import RetinueError
+from retinue.runtime.hosted.formats import corrupt, decode
 from retinue.runtime.hosted.names import id_in, readable
 from retinue.stores.link import Link
 from retinue.stores.ops import Claimed, ReadJournal
@@ -21,6 +22,10 @@ from retinue.stores.ops import Claimed, ReadJournal
 Factory: TypeAlias = Callable[[str], BaseAgent | Awaitable[BaseAgent]]
 
 IDLE_SECONDS = 2.0
+
+
+class LeaseLost(Exception):
+    """The store is out of reach, or has given the turn away. Its next owner will go on with it."""
 
 
 @attrs.frozen
@@ -49,7 +54,10 @@ class Resident:
     def catch_up(self, entries: list[bytes]) -> None:
         for entry in entries:
             for record in decode(entry, list[Record]):
-                self.conversation.apply(record)
+                try:
+                    self.conversation.apply(record)
+                except (AttributeError, LookupError):
+                    raise corrupt("the journal is out of order") from None
         self.length += len(entries)
 
     async def embody(self, kind: Kind) -> BaseAgent:
@@ -85,12 +93,20 @@ class Residents:
         resident = self._idle.pop(name, None) or Resident(name, claimed.generation)
         if resident.length < claimed.length:
             try:
-                journal = await self._link.do(ReadJournal(name, resident.length))
-                resident.catch_up(journal.entries)
+                resident.catch_up(await self._read(name, resident.length, claimed.length))
             except BaseException:
                 resident.dismiss()
                 raise
         return resident
+
+    async def _read(self, name: str, since: int, length: int) -> list[bytes]:
+        try:
+            entries = (await self._link.do(ReadJournal(name, since))).entries
+        except RetinueError as error:
+            raise LeaseLost(error.message) from None
+        if since + len(entries) < length:
+            raise corrupt("a part of the journal is missing")
+        return entries
 
     def keep(self, resident: Resident) -> None:
         resident.idle_since = trio.current_time()

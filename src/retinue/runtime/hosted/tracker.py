@@ -1,22 +1,23 @@
 """The side of a process that sends: it posts, and keeps each unsettled handle up to date."""
 
 import copy
-import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from weakref import WeakSet, WeakValueDictionary
 
-from retinue.actors.caller import current_caller
+from trio.lowlevel import checkpoint_if_cancelled
+
 from retinue.actors.cell import Cell
 from retinue.actors.root import Root
-from retinue.actors.signal import Signal
 from retinue.agents.budgets import Meters
+from retinue.agents.output import Output
 from retinue.errors import DeadlockError, MailboxFullError, NotRunningError, RetinueError
-from retinue.runtime.hosted.asker import journal_above
 from retinue.runtime.hosted.controls import read_outcome
 from retinue.runtime.hosted.formats import AnyEvent, decode
 from retinue.runtime.hosted.names import readable
 from retinue.runtime.hosted.remote import RemoteJob
+from retinue.runtime.hosted.waits import Waits
 from retinue.stores import ops
 from retinue.stores.link import Call, Link
 
@@ -25,28 +26,33 @@ class Tracker:
     cell_of: Callable[[str], Cell | None]
 
     def __init__(self, root: Root, link: Link) -> None:
-        self.link = link
+        self.waits = Waits(root, link)
+        self._link = link
         self._root = root
-        self._jobs: dict[str, list[RemoteJob]] = {}
+        # A send may wait for days, so a job is followed only while someone holds its handle.
+        self._jobs: WeakValueDictionary[str, WeakSet[RemoteJob]] = WeakValueDictionary()
+        # With no store nobody else will finish a send, so the supervisor waits for these.
+        self._owed: set[RemoteJob] = set()
         self._unread: set[RemoteJob] = set()  # they had a notice before they were accepted
-        self._unaccepted: dict[str, int] = {}
-        self._edges = itertools.count()
+        self._unaccepted: dict[str, int] = {}  # how many, by agent
 
     def jobs(self) -> list[RemoteJob]:
-        return [job for jobs in self._jobs.values() for job in jobs]
+        return [job for twins in self._jobs.values() for job in twins]
 
-    def watch(self, job: RemoteJob) -> None:
-        self._jobs.setdefault(job.id, []).append(job)
-        # With no store, nobody else will finish the work, so the supervisor waits for it.
-        self._root.unsettled += not self.link.store.durable
+    def _watch(self, job: RemoteJob) -> None:
+        job.twins = self._jobs.setdefault(job.id, job.twins)
+        job.twins.add(job)
 
     def forget(self, job: RemoteJob) -> None:
-        self._jobs[job.id].remove(job)
-        if not self._jobs[job.id]:
-            del self._jobs[job.id]
+        job.twins.discard(job)
         self._unread.discard(job)
-        if not self.link.store.durable:
+        if job in self._owed:
+            self._owed.remove(job)
             self._root.job_settled()
+
+    def output_of(self, handle: str) -> Output | None:
+        """The type that this process reads an unsettled handle as, if any."""
+        return next((job.output for job in self._jobs.get(handle, ()) if job.output), None)
 
     def lend_meters(self, handle: str) -> Meters | None:
         askers = [job.asker for job in self._jobs.get(handle, ()) if job.asker]
@@ -56,9 +62,12 @@ class Tracker:
         waiting = self._unaccepted.get(op.agent, 0)
         if op.bounded and waiting >= ops.INBOX_CAPACITY:
             raise _full(op.agent)
-        self.link.submit(op, partial(self._posted, job))
+        self._link.submit(op, partial(self._posted, job))
         self._unaccepted[op.agent] = waiting + 1
-        self.watch(job)
+        self._watch(job)
+        if not self._link.store.durable:
+            self._owed.add(job)
+            self._root.unsettled += 1
 
     def _posted(self, job: RemoteJob, call: Call[ops.Posted]) -> None:
         if waiting := self._unaccepted.pop(job.agent) - 1:
@@ -68,23 +77,47 @@ class Tracker:
         if error := copy.copy(call.error) or _refusal(call.answer, job.agent):
             job.fail(error)
             return
-        job.steered = call.answer.running
+        job.offered_to = call.answer.running
         job.accept()
         if call.answer.status == "known":
             self._unread.add(job)
+            if job.is_keyed:
+                job.asker = None  # what it spends is counted by its first sender (G5)
         self._read_if_missed(job)
+
+    def insist(self, abort: ops.Abort) -> None:
+        """Nobody awaits a cancel, so it is retried through an outage of any length."""
+
+        def retry(call: Call[list[str]]) -> None:
+            if call.error is not None and call.error.code == "STORE_UNAVAILABLE":
+                self.insist(abort)
+
+        with suppress(NotRunningError):
+            self._link.submit(abort, retry)
+
+    async def find(self, id: str, output: Output | None) -> RemoteJob:
+        await checkpoint_if_cancelled()
+        self._watch(job := RemoteJob(self, id, "", output))
+        await self.refresh(job)
+        if not job.is_accepted:
+            job.outcome()  # raises the reason
+        return job
+
+    async def refresh(self, job: RemoteJob) -> None:
+        if not job.settled:
+            await self._read(job).get()
 
     def _read_if_missed(self, job: RemoteJob) -> None:
         if job in self._unread:
             self._unread.remove(job)
-            self.read(job)
+            self._read(job)
 
-    def read(self, job: RemoteJob) -> Call[ops.Status | None]:
-        return self.link.submit(
-            ops.Read(job.id, job.position), partial(self._read, job, job.position)
+    def _read(self, job: RemoteJob) -> Call[ops.Status | None]:
+        return self._link.submit(
+            ops.Read(job.id, job.position), partial(self._was_read, job, job.position)
         )
 
-    def _read(self, job: RemoteJob, since: int, call: Call[ops.Status | None]) -> None:
+    def _was_read(self, job: RemoteJob, since: int, call: Call[ops.Status | None]) -> None:
         if job.settled:
             return
         if call.error is None and call.answer is not None:
@@ -97,7 +130,7 @@ class Tracker:
             job.fail(RetinueError(message, code="NOT_FOUND"))
         elif call.error.code == "STORE_UNAVAILABLE" and job.is_accepted:
             with suppress(NotRunningError):
-                self.read(job)
+                self._read(job)
         else:
             job.fail(copy.copy(call.error))
 
@@ -106,48 +139,16 @@ class Tracker:
             if not job.is_accepted:
                 self._unread.add(job)
             elif notice.position > job.position and notice.outcome != b"":
-                self.read(job)
+                self._read(job)
             else:
                 _update(job, notice.state, notice.position, notice.live, notice.outcome)
 
     def read_all(self) -> None:
         for job in self.jobs():
             if job.is_accepted:
-                self.read(job)
+                self._read(job)
             else:
                 self._unread.add(job)
-
-    @contextmanager
-    def edge(self) -> Iterator[ops.Edge | None]:
-        """The stored wait (G6) of the hosted turn that the current task works for, if any."""
-        caller = current_caller()
-        journal = caller and caller.job.cell.root is self._root and journal_above(caller.job)
-        if not journal:
-            yield None
-            return
-        edge = ops.Edge(str(next(self._edges)), journal.lease)
-        try:
-            with journal.parking():
-                yield edge
-        finally:
-            with suppress(NotRunningError):
-                self.link.submit(ops.Unwait(edge))
-
-    async def wait(self, job: RemoteJob, signal: Signal) -> None:
-        """Wait for a signal of a job that was sent earlier."""
-        cycle: list[str] = []
-
-        def checked(call: Call[list[str]]) -> None:
-            if call.error is None and call.answer:
-                cycle.extend(call.answer)
-                signal.notify()
-
-        with self.edge() as edge:
-            if edge is not None:
-                self.link.submit(ops.Wait(edge, job.id), checked)
-            await signal.wait()
-        if cycle:
-            raise DeadlockError(cycle=map(readable, cycle))
 
 
 def _update(
@@ -167,8 +168,8 @@ def _update(
 def _refusal(posted: ops.Posted, agent: str) -> RetinueError | None:
     match posted.status:
         case "conflict":
-            message = f"{agent} already has a send with this key and other input. Use a new key."
-            return RetinueError(message, code="KEY_CONFLICT")
+            message = f"{readable(agent)} already has a send with this key and other input."
+            return RetinueError(f"{message} Use a new key.", code="KEY_CONFLICT")
         case "full":
             return _full(agent)
         case "deadlock":
@@ -180,6 +181,6 @@ def _refusal(posted: ops.Posted, agent: str) -> RetinueError | None:
 
 def _full(agent: str) -> MailboxFullError:
     return MailboxFullError(
-        f"The inbox of {agent} is full ({ops.INBOX_CAPACITY} messages). Use ask(), which waits for "
-        "room, or add workers."
+        f"The inbox of {readable(agent)} is full ({ops.INBOX_CAPACITY} messages). Use ask(), which "
+        "waits for room, or add workers."
     )

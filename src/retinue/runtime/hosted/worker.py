@@ -5,14 +5,14 @@ from functools import partial
 
 import trio
 
-from retinue.actors.cell import Cell, logger
+from retinue.actors.cell import Cell
 from retinue.actors.root import GRACE, Root
 from retinue.actors.signal import Signal
-from retinue.actors.stalls import stalled_jobs
 from retinue.errors import RetinueError
 from retinue.runtime.hosted.residents import Kind, Residents
 from retinue.runtime.hosted.runner import Runner
 from retinue.runtime.hosted.tracker import Tracker
+from retinue.runtime.hosted.writer import fail_unwritten
 from retinue.stores.link import Call, Link
 from retinue.stores.ops import Claim, Claimed, Control, Renew
 
@@ -86,7 +86,8 @@ class Worker:
 
     async def _claim(self, kind: Kind) -> None:
         room = min(kind.max_running - len(self._busy[kind.name]), _CLAIMS_AT_ONCE)
-        if room < 1 or self._suspects or self._closing or not self.root.open:
+        is_open = self.root.open and not (self._closing or self.root.has_failed)
+        if room < 1 or self._suspects or not is_open:
             return
         now, self._claiming = trio.current_time(), True
         try:
@@ -105,7 +106,7 @@ class Worker:
         try:
             runner = Runner(self, kind, claimed, leased_at)
         except RetinueError as error:
-            logger.error("Cannot resume %s: %s", claimed.lease.agent, error.message)
+            fail_unwritten(self.link, claimed.lease, error)
             return
         earlier = self._runners.get(claimed.lease.agent)
         self._runners[claimed.lease.agent] = runner
@@ -168,8 +169,7 @@ class Worker:
             with trio.move_on_after(drain_timeout):
                 while self._runners:
                     for runner in list(self._runners.values()):
-                        job = runner.job
-                        if job is None or stalled_jobs([job.cell], runner.journal.parked):
+                        if runner.only_waits:
                             runner.suspend()
                     await trio.sleep(0.01)
         finally:

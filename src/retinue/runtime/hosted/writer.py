@@ -1,41 +1,52 @@
 """From a turn's records and events to the store, one write at a time."""
 
+from retinue.actors.cell import logger
 from retinue.agents import records
+from retinue.errors import RetinueError
 from retinue.messages.events import Event, TextDelta, ThinkingDelta
-from retinue.runtime.hosted.formats import Outcome, encode, encode_event
+from retinue.messages.parts import ToolResult
+from retinue.messages.turn import TurnStatus
+from retinue.messages.usage import NO_USAGE, Usage
+from retinue.runtime.hosted.formats import Outcome, Raised, encode, encode_event
 from retinue.runtime.hosted.journal import TurnJournal
-from retinue.runtime.hosted.residents import Resident
+from retinue.runtime.hosted.packing import pack
+from retinue.runtime.hosted.residents import LeaseLost, Resident
 from retinue.stores.link import Link
-from retinue.stores.ops import Settlement, State, Write
+from retinue.stores.ops import Lease, Settlement, State, Write
 
 DELTAS = (TextDelta, ThinkingDelta)
-
-
-class LeaseLost(Exception):
-    pass
 
 
 class Writer:
     """After any error nothing more may be written, since the journal could have a gap."""
 
     def __init__(self, link: Link, journal: TurnJournal, resident: Resident) -> None:
-        self.events: list[Event] = []
+        self.resident = resident
+        self.events: list[Event] = []  # the job's own list, which grows
         self._link = link
         self._journal = journal
-        self._resident = resident
         self._events_taken = 0
 
     @property
     def is_behind(self) -> bool:
         return self._journal.is_dirty or self._events_taken < len(self.events)
 
+    def detach(self) -> None:
+        """Store what has happened so far, and nothing that happens from now on."""
+        self._journal.detached, self.events = True, list(self.events)
+
+    def discard(self) -> None:
+        """Store nothing more, as if the process had died."""
+        self._journal.detached, self.events = True, []
+        self._journal.take()
+
     async def settle(self, state: State, outcome: Outcome) -> None:
-        rewrite, conversation = None, self._resident.conversation
+        rewrite = None
         if self._journal.rewrites:
-            rewrite = encode(conversation.as_records())
+            rewrite = encode(self.resident.conversation.as_records())
         await self.write(Settlement(state, encode(outcome), rewrite))
         if rewrite is not None:
-            self._resident.generation, self._resident.length = self._journal.lease.token, 1
+            self.resident.generation, self.resident.length = self._journal.lease.token, 1
 
     async def write(self, settlement: Settlement | None = None, *, release: bool = False) -> None:
         batch, events = self._journal.take(), self.events[self._events_taken :]
@@ -53,12 +64,35 @@ class Writer:
             settlement=settlement,
             release=release,
         )
-        if not await self._link.submit(op).get():
-            raise LeaseLost
-        self._resident.length += op.entry is not None
+        try:
+            is_held = await self._link.submit(op).get()
+        except RetinueError as error:
+            raise LeaseLost(error.message) from None
+        if not is_held:
+            raise LeaseLost("its lease has passed to another worker, or it was deleted")
+        self.resident.length += op.entry is not None
         self._journal.mark_stored(batch)
 
     def commit(self, record: records.Record) -> None:
         """A record of the host's own, when no turn is running to commit it."""
-        self._resident.conversation.apply(record)
+        self.resident.conversation.apply(record)
         self._journal.append(self._journal.lease.handle, record)
+
+    def close_turn(self, status: TurnStatus) -> TurnStatus:
+        """End the open turn, if there is one, with a valid history (G3)."""
+        conversation = self.resident.conversation
+        if conversation.turn_id is not None:
+            for call in list(conversation.progress.waiting.values()):
+                ran = call.id in conversation.progress.running
+                text = "its outcome is unknown" if ran else "this call did not run"
+                result = ToolResult(call.id, call.name, f"The turn ended, and {text}.", True)
+                self.commit(records.CallAnswered(result))
+            self.commit(records.Settled(status))
+        return status
+
+
+def fail_unwritten(link: Link, lease: Lease, error: Exception, usage: Usage = NO_USAGE) -> None:
+    """Fail a handle whose records cannot be read or written, and leave its journal as it is."""
+    logger.error("A turn of %s cannot go on", lease.agent, exc_info=error)
+    outcome = encode(Outcome(Raised(pack(error)), usage))
+    link.submit(Write(lease, settlement=Settlement("failed", outcome)))

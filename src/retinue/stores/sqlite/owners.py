@@ -6,11 +6,13 @@ from retinue.stores.sqlite.tables import Tables
 
 
 def claim(t: Tables, op: ops.Claim) -> list[Claimed]:
-    due = t.run(
+    sql = (
         "SELECT agent, running, token, generation, length FROM agents "
-        "WHERE kind = ? AND due <= ? ORDER BY due LIMIT ?",
-        (op.kind, t.now, op.count),
-    ).fetchall()
+        "WHERE kind = ? AND {} ORDER BY due LIMIT ?"
+    )
+    lapsed, waiting = "token IS NOT NULL AND due <= ?", "token IS NULL AND due IS NOT NULL"
+    due = t.run(sql.format(lapsed), (op.kind, t.now, op.count)).fetchall()
+    due += t.run(sql.format(waiting), (op.kind, op.count - len(due))).fetchall()
     if not due:
         return []
     (last,) = t.row("SELECT last FROM tokens")

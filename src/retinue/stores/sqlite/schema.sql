@@ -1,5 +1,5 @@
--- `due` is when the agent can next be claimed: now if it has work, the end of its lease if it has
--- an owner, and NULL if it is idle. Times are Unix seconds.
+-- `due` is the end of the agent's lease if it has a `token`, or else since when it has waited for a
+-- worker, or NULL if it is idle. Times are Unix seconds.
 CREATE TABLE agents (
     agent TEXT PRIMARY KEY,
     kind TEXT NOT NULL,
@@ -11,7 +11,8 @@ CREATE TABLE agents (
     generation INTEGER NOT NULL DEFAULT 0,
     length INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
-CREATE INDEX agents_due ON agents (kind, due) WHERE due IS NOT NULL;
+CREATE INDEX agents_leased ON agents (kind, due) WHERE token IS NOT NULL;
+CREATE INDEX agents_waiting ON agents (kind, due) WHERE token IS NULL AND due IS NOT NULL;
 
 -- An agent's inbox is its queued handles, in the order of `seq`.
 CREATE TABLE handles (

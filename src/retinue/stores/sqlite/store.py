@@ -1,12 +1,9 @@
 """The connection, its transactions, and the notices of other processes."""
 
 import math
-import os
-import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from importlib.resources import files
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,17 +12,14 @@ import trio
 from retinue.errors import RetinueError
 from retinue.stores import ops
 from retinue.stores.ops import Missed, Notice, Op, Ready
-from retinue.stores.sqlite import owners, senders
+from retinue.stores.sqlite import file, owners, senders
 from retinue.stores.sqlite.tables import Tables
-from retinue.stores.store import FORMAT, Store, Timing, too_new, unavailable, unreadable
+from retinue.stores.store import FORMAT, Store, Timing, too_new
 
 T = TypeVar("T")
 
-APPLICATION_ID = 0x52544E55  # "RTNU"
-
 _POLL_SECONDS = 0.02
 _SWEEP_SECONDS = 1.0
-_BUSY_SECONDS = 2.0
 
 _OPERATIONS: dict[type, Callable[[Tables, Any], Any]] = {
     ops.Post: senders.post,
@@ -53,7 +47,7 @@ class SQLiteStore(Store):
         self._version = self._last_notice = 0
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        await self._call(self._connect)
+        await self._open()
         try:
             task_status.started()
             await self._listen()
@@ -67,6 +61,17 @@ class SQLiteStore(Store):
             self.notify(notice)
         return answers
 
+    async def _open(self) -> None:
+        """Processes that start together, or beside a busy one, have to wait for the lock."""
+        give_up = trio.current_time() + self.timing.patience
+        while True:
+            try:
+                return await self._call(self._connect)
+            except RetinueError as error:
+                if not error.message.endswith(file.LOCKED) or trio.current_time() > give_up:
+                    raise
+            await trio.sleep(_POLL_SECONDS)
+
     async def _listen(self) -> None:
         while True:
             await trio.sleep(_POLL_SECONDS)
@@ -78,65 +83,12 @@ class SQLiteStore(Store):
         return time.time()
 
     async def _call(self, work: Callable[..., T], *arguments: object) -> T:
-        with self._translated():
+        with file.translated(self._path):
             return await trio.to_thread.run_sync(work, *arguments, limiter=self._thread)
 
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.OperationalError, OSError) as error:
-            raise unavailable(repr(self._path), error) from None
-        except sqlite3.DatabaseError as error:
-            raise unreadable(repr(self._path), error) from None
-
     def _connect(self) -> None:
-        if self.durable and not os.path.exists(self._path):
-            # Conversations are private, and SQLite gives its other files this one's mode.
-            os.close(os.open(self._path, os.O_CREAT, 0o600))
-        self._db = db = sqlite3.connect(
-            self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
-        )
-        try:
-            self._is_new()  # before anything is changed
-            self._use_wal()
-            db.execute("PRAGMA synchronous = FULL")
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                if self._is_new():
-                    schema = files(__package__).joinpath("schema.sql").read_text()
-                    for statement in schema.split(";\n"):
-                        db.execute(statement)
-                    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-                    db.execute(f"PRAGMA user_version = {FORMAT}")
-            self._last_notice = self._newest_notice()
-        except BaseException:
-            db.close()
-            raise
-
-    def _use_wal(self) -> None:
-        """Processes that start together race for this, and SQLite does not wait here by itself."""
-        give_up = time.monotonic() + _BUSY_SECONDS
-        while True:
-            try:
-                self._db.execute("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:
-                if "locked" not in str(error) or time.monotonic() > give_up:
-                    raise
-                time.sleep(_POLL_SECONDS)
-
-    def _is_new(self) -> bool:
-        """Raises unless the file is empty, or is ours and of our format."""
-        application, version, tables = self._db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) "
-            "FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if application == APPLICATION_ID and version > FORMAT:
-            raise too_new(repr(self._path), version)
-        if tables and (application, version) != (APPLICATION_ID, FORMAT):
-            raise unreadable(repr(self._path), "it holds other tables")
-        return not tables
+        self._db = file.connect(self._path)
+        self._last_notice = self._newest_notice()
 
     def _execute(self, batch: Sequence[Op[Any]], now: float) -> tuple[list[Any], list[Notice]]:
         with self._db as db:
@@ -173,7 +125,7 @@ class MemoryStore(SQLiteStore):
     durable = False
 
     def __init__(self, retention: float, notify: Callable[[Notice], None]) -> None:
-        super().__init__(":memory:", Timing(lease=math.inf, retention=retention), notify)
+        super().__init__(file.MEMORY, Timing(lease=math.inf, retention=retention), notify)
 
     async def _listen(self) -> None:
         await trio.sleep_forever()
@@ -183,5 +135,5 @@ class MemoryStore(SQLiteStore):
 
     async def _call(self, work: Callable[..., T], *arguments: object) -> T:
         await trio.lowlevel.cancel_shielded_checkpoint()
-        with self._translated():
+        with file.translated(self._path):
             return work(*arguments)

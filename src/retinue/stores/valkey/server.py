@@ -77,6 +77,10 @@ class Server:
         """Reads INFO, since hosted servers often disable CONFIG."""
         report = str(await connection.create_request(b"INFO", decode=True))
         info = dict(re.findall(r"^(\w+):(\S*)", report, re.MULTILINE))
+        if info.get("loading") == "1":  # meanwhile it reports `appendonly no`
+            raise unavailable(self.name, "it is still loading its data.")
+        if re.match(r"[1-6]\.", version := info.get("redis_version", "")):
+            raise invalid(f"The store {self.name} is Redis {version}. Use Redis 7+, or Valkey.")
         needed = {
             "appendonly yes": info.get("aof_enabled") == "1",
             "maxmemory-policy noeviction": info.get("maxmemory_policy") == "noeviction",

@@ -1,5 +1,6 @@
 """A server at a URL, over the SDK's streamable HTTP transport."""
 
+import json
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -11,9 +12,11 @@ import trio
 from anyio.streams.memory import MemoryObjectReceiveStream
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
+from mcp.types import INTERNAL_ERROR
 
 from retinue.errors import RetinueError
 from retinue.tools.mcp.address import Site
+from retinue.tools.mcp.logs import blank_logs
 from retinue.tools.mcp.transport import MAX_MESSAGE_BYTES, Transport
 
 # The specification says 404, but many servers answer 400 for a session that they do not know.
@@ -28,11 +31,12 @@ class Http(Transport):
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
+        blank_logs(self._site)
         # Unbounded, so that a server that has stopped answering cannot hold up a cancellation.
         outgoing, unsent = anyio.create_memory_object_stream[SessionMessage](math.inf)
         async with (
             unsent,
-            httpx2.AsyncClient(
+            _Client(
                 headers=self._site.headers,
                 timeout=None,  # each call has its own
                 limits=httpx2.Limits(max_connections=None),  # or calls would block their cancels
@@ -60,6 +64,24 @@ class Http(Transport):
             self._refusal = f" (HTTP {status} {response.reason_phrase})" if status >= 400 else ""
             if status in _SESSION_GONE and "mcp-session-id" in request.headers:
                 self.lose("It no longer knows our session")
+
+
+class _Client(httpx2.AsyncClient):
+    """Gives a call that fails with a bare HTTP status an error that names it. The SDK would not."""
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        response = await super().send(request, **options)
+        if not (response.is_error and _is_call(request)) or b'"jsonrpc"' in await response.aread():
+            return response
+        message = f"HTTP {response.status_code} {response.reason_phrase}."
+        if response.is_server_error:  # such as a gateway that gave up waiting
+            message += " The outcome is unknown: the call may or may not have taken effect."
+        body = {"jsonrpc": "2.0", "id": None, "error": {"code": INTERNAL_ERROR, "message": message}}
+        return httpx2.Response(response.status_code, json=body, request=request)
+
+
+def _is_call(request: httpx2.Request) -> bool:
+    return request.method == "POST" and json.loads(request.content).get("method") == "tools/call"
 
 
 async def _forward(unsent: MemoryObjectReceiveStream[SessionMessage], posts: Any) -> None:

@@ -9,7 +9,15 @@ from retinue.messages.parts import File, ToolResult
 from retinue.messages.text import to_json
 
 # A provider refuses a request with a file that it cannot read, and the file would stay in history.
-_READABLE = re.compile(r"image/(png|jpeg|gif|webp)$|application/(pdf|json)$|text/")
+_DOCUMENT = re.compile(r"application/(pdf|json)$|text/")
+_IMAGE_STARTS = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8",
+    "image/webp": rb"(?s)RIFF....WEBP",
+}
+_MAX_IMAGE_MIB = 5  # both as base64
+_MAX_DOCUMENT_MIB = 20
 
 
 def result_of(result: types.CallToolResult) -> ToolResult:
@@ -22,6 +30,8 @@ def result_of(result: types.CallToolResult) -> ToolResult:
     wraps_text = isinstance(data, dict) and list(data.values()) == [text]
     if data is not None and not (text and (files or result.is_error or wraps_text)):
         text = to_json(data)
+    if result.is_error and not text:
+        text = "The tool failed, and gave no reason."
     return ToolResult("", "", text, result.is_error, files)
 
 
@@ -38,14 +48,32 @@ def _part(block: types.ContentBlock) -> str | File:
     return _file(resource.blob, resource.mime_type, resource.uri.rpartition("/")[2])
 
 
-def _file(encoded: str, media_type: str | None, name: str | None = None) -> str | File:
-    if not (media_type and _READABLE.match(media_type)):
-        return f"[A file was left out, because its type is {media_type or 'unknown'}.]"
+def _file(encoded: str, label: str | None, name: str | None = None) -> str | File:
+    media_type = (label or "unknown").partition(";")[0].strip().lower()
+    is_image = media_type.startswith("image/")
+    if not (is_image or _DOCUMENT.match(media_type)):
+        return _left_out(f"its type is {media_type}")
+    if len(encoded) > (limit := _MAX_IMAGE_MIB if is_image else _MAX_DOCUMENT_MIB) * 2**20:
+        return _left_out(f"it is over {limit} MiB")
     try:
         data = b64decode("".join(encoded.split()), validate=True)
     except ValueError:
-        return "[A file was left out, because it is not valid base64.]"
-    return File(data, media_type, name or None) if data else "[An empty file was left out.]"
+        return _left_out("it is not valid base64")
+    if not data:
+        return _left_out("it is empty")
+    return _image(data, name or None) if is_image else File(data, media_type, name or None)
+
+
+def _image(data: bytes, name: str | None) -> str | File:
+    """A server's label often comes from a file's name, but a provider checks the bytes."""
+    for media_type, start in _IMAGE_STARTS.items():
+        if re.match(start, data):
+            return File(data, media_type, name)
+    return _left_out("it is not a PNG, JPEG, GIF or WebP image")
+
+
+def _left_out(reason: str) -> str:
+    return f"[A file was left out, because {reason}.]"
 
 
 def _text(part: str | File) -> str:

@@ -110,6 +110,7 @@ class Stdio(Transport):
             message = _message(json.loads(line.decode("utf-8-sig", errors="replace")))
         except (ValueError, RecursionError):
             self._keep(line + b"\n")  # many servers print a banner or a log there
+            await trio.lowlevel.checkpoint()  # or a flood of it would stall every agent
         else:
             with suppress(anyio.BrokenResourceError):  # the client has left
                 await received.send(SessionMessage(message))

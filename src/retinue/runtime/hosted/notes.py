@@ -1,0 +1,59 @@
+"""What a hosted turn's notes add up to: all that a resume needs beside the agent's own records."""
+
+from collections import defaultdict
+
+from retinue.agents.records import Record
+from retinue.messages.approvals import ApprovalRequest
+from retinue.runtime.hosted.formats import (
+    Asked,
+    Charged,
+    ChildRecord,
+    Doomed,
+    Note,
+    Resumes,
+    Spent,
+    decode,
+)
+
+
+class Notes:
+    def __init__(self, entries: list[bytes]) -> None:
+        self.children: defaultdict[str, list[Record]] = defaultdict(list)
+        self.doomed: dict[str, Doomed] = {}
+        self.asked: dict[str, ApprovalRequest] = {}
+        self.charged: set[str] = set()
+        self.resumes = 0
+        self._spent: dict[str, Spent] = {}
+        for entry in entries:
+            for note in decode(entry, list[Note]):
+                self._recall(note)
+
+    def _recall(self, note: Note) -> None:
+        match note:
+            case ChildRecord():
+                self.children[note.turn_id].append(note.record)
+            case Spent():
+                self.count(note)
+            case Charged():
+                self.charged.add(note.handle)
+            case Doomed():
+                self.doomed[note.turn_id] = note
+            case Asked():
+                self.asked[note.request.id] = note.request
+            case Resumes():
+                self.resumes = note.count
+
+    def spent(self, key: str) -> Spent:
+        return self._spent.get(key) or Spent(key)
+
+    def count(self, more: Spent) -> None:
+        was = self.spent(more.key)
+        total = Spent(more.key, was.usage + more.usage, was.tool_calls + more.tool_calls)
+        self._spent[more.key] = total
+
+    def pop_asked(self, call_id: str) -> list[str]:
+        """The ids of the requests made for a call, or for its items or children."""
+        ids = [id for id in self.asked if id.startswith((f"{call_id}-", f"{call_id}."))]
+        for id in ids:
+            del self.asked[id]
+        return ids

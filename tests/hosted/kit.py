@@ -1,0 +1,69 @@
+"""What the tests of addresses share. They run on the real clock, so they wait on conditions."""
+
+from contextlib import contextmanager
+
+import pytest
+import trio
+
+from retinue import Agent, RetinueError
+from retinue.testing import ScriptedModel, call
+from tests.agents.kit import scripted
+
+
+class Gate:
+    """A tool, `hold`, that runs until the test opens the gate."""
+
+    def __init__(self):
+        self.reached, self.opened, self.left = trio.Event(), trio.Event(), trio.Event()
+
+    async def hold(self) -> str:
+        self.reached.set()
+        try:
+            await self.opened.wait()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(0.02)  # so that whoever fails to wait for it is caught
+            self.left.set()
+        return "held"
+
+    def agent(self, id=None, **options):
+        """Holds on the input "hold", and otherwise repeats the last message."""
+
+        def reply(request):
+            text = request.messages[-1].text
+            return ["wait", call("hold")] if text == "hold" else text or "done"
+
+        return Agent(ScriptedModel(reply), tools=[self.hold], **options)
+
+
+def parrot(id=None):
+    return Agent(ScriptedModel(lambda request: request.messages[-1].text))
+
+
+def host(s, kind, *replies, **options):
+    """Host an agent whose every turn gives these replies."""
+    s.host(kind, lambda id: scripted(*replies, name=kind, **options))
+
+
+async def until(condition):
+    with trio.fail_after(60):
+        while not condition():
+            await trio.sleep(0.005)
+
+
+async def events_of(handle):
+    return [event async for event in handle.events()]
+
+
+async def first(kind, handle):
+    async for event in handle.events():
+        if isinstance(event, kind):
+            return event
+    raise AssertionError(f"There was no {kind.__name__}.")
+
+
+@contextmanager
+def raises_code(code, match=None):
+    with pytest.raises(RetinueError, match=match) as caught:
+        yield caught
+    assert caught.value.code == code

@@ -1,0 +1,117 @@
+"""A store that fails, as its users see it."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+import trio
+
+from retinue import Supervisor
+from tests.agents.kit import aborted, texts
+from tests.hosted.kit import parrot, raises_code
+from tests.support.valkey import Valkey
+
+
+async def refusal(url, code, match):
+    with raises_code(code, match) as caught:
+        async with Supervisor(store=url):
+            pytest.fail("It opened.")
+    assert "hunter2" not in repr(caught.value.to_dict())
+
+
+@pytest.fixture
+async def file(tmp_path):
+    async with Supervisor(store=f"sqlite:///{tmp_path}/agents.db"):
+        pass
+    return tmp_path / "agents.db"
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["agents.db", "sqlite://", "postgres://u:hunter2@db/x", "redis://:hunter2@127.0.0.1:port", 7],
+)
+async def test_a_bad_url_is_refused(url):
+    await refusal(url, "INVALID_OPTIONS", "store")
+
+
+async def test_a_file_that_cannot_be_used_is_refused_and_left_alone(file, tmp_path):
+    await refusal(f"sqlite:///{tmp_path}/absent/a.db", "STORE_UNAVAILABLE", "No such file")
+    with closing(sqlite3.connect(file)) as db:
+        db.execute("PRAGMA user_version = 99")
+    newer = file.read_bytes()
+    await refusal(f"sqlite:///{file}", "STORE_FORMAT", "format 99")
+    assert file.read_bytes() == newer
+    file.write_bytes(b"not a database" * 100)
+    await refusal(f"sqlite:///{file}", "STORE_CORRUPT", "corrupt")
+
+
+async def test_a_locked_file_accepts_nothing_until_it_is_free(file):
+    async with Supervisor(store=f"sqlite:///{file}?patience=0.1") as s:
+        address = s.address("parrot", "1")
+        with closing(sqlite3.connect(file, isolation_level=None)) as db:
+            db.execute("BEGIN IMMEDIATE")
+            with raises_code("STORE_UNAVAILABLE", "locked"):
+                await address.send("pay", key="k").accepted()
+        s.host("parrot", parrot)
+        await address.ask("pay", key="k")
+        assert texts(await address.history()) == ["pay"]
+
+
+async def test_a_corrupt_record_fails_only_its_own_handle(file):
+    async with Supervisor(store=f"sqlite:///{file}") as s:
+        s.host("parrot", parrot)
+        id = (await s.address("parrot", "1").ask("hi")).turn.id
+        with closing(sqlite3.connect(file, timeout=60)) as db, db:
+            db.execute("UPDATE handles SET outcome = x'7b'")
+        with raises_code("STORE_CORRUPT"):
+            await (await s.handle(id)).result()
+        assert (await s.address("parrot", "1").ask("hi")).ok
+
+
+async def test_a_server_that_refuses_or_is_gone_is_named_without_its_password(tmp_path):
+    with Valkey(tmp_path, "--requirepass", "other") as server:
+        url = server.url.replace("//", "//:hunter2@")
+        await refusal(url, "STORE_DENIED", "password")
+    await refusal(url, "STORE_UNAVAILABLE", f"127.0.0.1:{server.port}")
+
+
+async def test_sends_are_buffered_in_order_while_the_server_is_down(tmp_path):
+    with Valkey(tmp_path) as server:
+        async with Supervisor(store=server.url) as s, Supervisor(store=server.url) as worker:
+            worker.host("parrot", parrot)
+            address = s.address("parrot", "1")
+            await address.ask("before")
+            server.kill()
+            handles = [address.send(text) for text in "abc"]
+            with trio.move_on_after(0.2):
+                await handles[0].accepted()
+                pytest.fail("It was accepted.")
+            await trio.to_thread.run_sync(server.start)
+            assert [(await handle.result()).response for handle in handles] == list("abc")
+            assert texts(await address.history()) == ["before", *"abc"]
+
+
+async def test_a_long_outage_fails_a_send_but_not_a_cancel_or_a_wait(tmp_path):
+    with Valkey(tmp_path) as server:
+        async with Supervisor(store=f"{server.url}?patience=1") as s:
+            address = s.address("parrot", "1")
+            kept, cancelled = address.send("kept"), address.send("cancelled")
+            await cancelled.accepted()
+            server.kill()
+            cancelled.cancel()
+            with raises_code("STORE_UNAVAILABLE"):
+                await address.send("pay", key="k").accepted()
+            await trio.to_thread.run_sync(server.start)
+            await aborted(cancelled)
+            s.host("parrot", parrot)
+            await address.ask("pay", key="k")
+            assert (await kept.result()).ok
+            assert texts(await address.history()) == ["kept", "pay"]
+
+
+async def test_a_read_only_server_accepts_nothing(tmp_path):
+    with Valkey(tmp_path / "primary") as primary, Valkey(tmp_path / "replica") as server:
+        async with Supervisor(store=f"{server.url}?patience=1") as s:
+            server.command("REPLICAOF", "127.0.0.1", primary.port)
+            with raises_code("STORE_UNAVAILABLE", "(?i)read.?only"):
+                await s.address("parrot", "1").send("pay").accepted()
