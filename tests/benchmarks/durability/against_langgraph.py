@@ -28,11 +28,11 @@ async def ours(path):
     async with Supervisor(store=f"sqlite:///{path}") as s:
         host(s)
         await converse(s.address(KIND, "warm-up"), 1)
-        began = time.perf_counter()
+        wall, cpu = time.perf_counter(), time.process_time()
         async with trio.open_nursery() as nursery:
             for id in range(CONVERSATIONS):
                 nursery.start_soon(converse, s.address(KIND, str(id)), TURNS)
-        seconds = time.perf_counter() - began
+        seconds = time.perf_counter() - wall, time.process_time() - cpu
     async with Supervisor(store=f"sqlite:///{path}") as s:
         for id in range(CONVERSATIONS):
             assert len(await s.address(KIND, str(id)).history()) == MESSAGES * TURNS
@@ -42,7 +42,7 @@ async def ours(path):
 def theirs(python, style, path):
     peer = Path(__file__).with_name("langgraph_peer.py")
     command = [python, peer, style, path, str(CONVERSATIONS), str(TURNS)]
-    return float(subprocess.check_output(command))
+    return map(float, subprocess.check_output(command).split())
 
 
 def main(python=sys.executable):
@@ -51,14 +51,17 @@ def main(python=sys.executable):
         "LangGraph, asyncio": partial(theirs, python, "asyncio"),
         "LangGraph, threads": partial(theirs, python, "threads"),
     }
-    rates = {name: [] for name in runs}
+    rates, costs = {name: [] for name in runs}, {name: [] for name in runs}
     for _ in range(ROUNDS):
         for name, run in runs.items():
             with tempfile.TemporaryDirectory() as folder:
-                rates[name].append(CONVERSATIONS * TURNS / run(Path(folder, "bench.db")))
-    print(f"{'':20}{'turns/s':>8}  range")
+                wall, cpu = run(Path(folder, "bench.db"))
+            rates[name].append(CONVERSATIONS * TURNS / wall)
+            costs[name].append(1000 * cpu / (CONVERSATIONS * TURNS))
+    print(f"{'':20}{'turns/s':>8}{'CPU ms':>8}  range of turns/s")
     for name, each in rates.items():
-        print(f"{name:20}{statistics.median(each):8.0f}  {min(each):.0f} to {max(each):.0f}")
+        rate, cost = statistics.median(each), statistics.median(costs[name])
+        print(f"{name:20}{rate:8.0f}{cost:8.2f}  {min(each):.0f} to {max(each):.0f}")
     retinue, *peers = map(statistics.median, rates.values())
     ratio = retinue / max(peers)
     judge(f"{ratio:.1f} times the faster LangGraph, for a target of {TARGET}", ratio >= TARGET)

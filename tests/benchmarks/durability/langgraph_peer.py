@@ -1,7 +1,7 @@
 """The turn of `workload.py` in LangGraph. `against_langgraph.py` runs it, in any environment.
 
 The graph is the leanest that does the work: two plain nodes, with no chat model and no `ToolNode`.
-It prints the seconds that the turns took.
+It prints the seconds that the turns took, on the clock and of CPU.
 """
 
 import asyncio
@@ -59,6 +59,10 @@ def turn(id, order):
     return {"messages": [HumanMessage(str(order))]}, {"configurable": {"thread_id": str(id)}}
 
 
+def since(wall=0.0, cpu=0.0):
+    return time.perf_counter() - wall, time.process_time() - cpu
+
+
 def check(state, order):
     assert state["messages"][-1].content == f"Order {order} has shipped."
     assert len(state["messages"]) == 4 * (order + 1)
@@ -73,9 +77,9 @@ async def with_asyncio(path, conversations, turns):
         await saver.conn.executescript(PRAGMAS)
         graph = build(saver, on_the_loop)
         await converse("warm-up", 1)
-        began = time.perf_counter()
+        began = since()
         await asyncio.gather(*(converse(id, turns) for id in range(conversations)))
-        seconds = time.perf_counter() - began
+        seconds = since(*began)
         assert await saver.conn.execute_fetchall(SETTINGS) == [("wal", 2)]
     return seconds
 
@@ -89,9 +93,9 @@ def with_threads(path, conversations, turns):
         saver.conn.executescript(PRAGMAS)
         graph = build(saver)
         converse("warm-up", 1)
-        began = time.perf_counter()
+        began = since()
         list(pool.map(converse, range(conversations)))
-        seconds = time.perf_counter() - began
+        seconds = since(*began)
         assert saver.conn.execute(SETTINGS).fetchall() == [("wal", 2)]
     return seconds
 
@@ -99,4 +103,4 @@ def with_threads(path, conversations, turns):
 if __name__ == "__main__":
     style, path, *counts = sys.argv[1:]
     job = (path, *map(int, counts))
-    print(asyncio.run(with_asyncio(*job)) if style == "asyncio" else with_threads(*job))
+    print(*(asyncio.run(with_asyncio(*job)) if style == "asyncio" else with_threads(*job)))

@@ -1,9 +1,12 @@
 """Turns a second on Valkey with two worker processes, beside one.
 
 Run `python -m tests.benchmarks.durability.two_workers` with RETINUE_VALKEY_SERVER set. Each worker
-has the same `max_running` and a model that takes its time. A third process sends.
+has the same `max_running` and a model that takes its time. A third process sends. The two
+set-ups take turns, each round on a new server, and the median counts.
 """
 
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +23,7 @@ CONVERSATIONS = 200
 TURNS = 5
 MAX_RUNNING = 20
 LATENCY = 0.2
+ROUNDS = 3
 TARGET = 1.7
 
 
@@ -36,7 +40,9 @@ async def send(url):
             nursery.start_soon(converse, s.address(KIND, str(id)), TURNS)
 
 
-def rate(workers):
+def run(workers):
+    """Turns a second, and each turn's milliseconds of CPU in all processes, start-up included."""
+    cpu = cpu_seconds()
     with tempfile.TemporaryDirectory() as folder, Valkey(folder) as server, ExitStack() as stack:
         for _ in range(workers):
             command = [sys.executable, "-m", __spec__.name, server.url]
@@ -45,13 +51,30 @@ def rate(workers):
             assert worker.stdout.readline() == b"ready\n"
         began = time.perf_counter()
         trio.run(send, server.url)
-        return CONVERSATIONS * TURNS / (time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+    turns = CONVERSATIONS * TURNS
+    return turns / seconds, 1000 * (cpu_seconds() - cpu) / turns
+
+
+def cpu_seconds():
+    used = os.times()
+    return used.user + used.system + used.children_user + used.children_system
 
 
 def main():
-    one, two = rate(1), rate(2)
-    print(f"workers  turns/s\n{1:7}{one:9.1f}\n{2:7}{two:9.1f}")
-    judge(f"{two / one:.2f} times one worker, for a target of {TARGET}", two / one >= TARGET)
+    runs = {1: [], 2: []}
+    for _ in range(ROUNDS):
+        for workers, each in runs.items():
+            each.append(run(workers))
+    print("workers  turns/s  CPU ms  range of turns/s")
+    medians = {}
+    for workers, each in runs.items():
+        rates, costs = zip(*each, strict=True)
+        medians[workers] = rate = statistics.median(rates)
+        cost = statistics.median(costs)
+        print(f"{workers:7}{rate:9.1f}{cost:8.2f}  {min(rates):.1f} to {max(rates):.1f}")
+    ratio = medians[2] / medians[1]
+    judge(f"{ratio:.2f} times one worker, for a target of {TARGET}", ratio >= TARGET)
 
 
 if __name__ == "__main__":
