@@ -7,13 +7,17 @@ import pytest
 import trio
 
 from retinue import (
+    Agent,
     AgentAbortError,
+    Budget,
     Hooks,
     Limits,
     ProcessError,
+    ProviderTool,
     RetinueError,
     Supervisor,
     TextDelta,
+    handoff,
 )
 from retinue.claude_code import ClaudeCode, frames, query, run
 from retinue.messages.history import checked
@@ -60,6 +64,9 @@ async def test_a_missing_folder_is_named(fake, tmp_path):
         ({"max_turns": 0}, "max_turns"),
         ({"env": {"PORT": 80}}, "env"),
         ({"model": "a\0b"}, "model"),
+        ({"resume": " "}, "session_id"),
+        ({"tools": [ProviderTool("code_execution", {})]}, "code_execution"),
+        ({"tools": [handoff(Agent("chat:any", name="b"), description="B.")]}, "transfer_to_b"),
     ],
 )
 def test_an_option_that_cannot_work_is_refused(options, named):
@@ -140,6 +147,23 @@ async def test_a_conversation_that_was_never_saved_starts_anew(fake):
         agent = s.spawn(ClaudeCode(**fake(*scripts)))
         agent.send("One")
         assert (await agent.ask("Two")).response == "Hi."
+
+
+async def test_a_branch_that_was_never_saved_starts_from_its_origin_again(fake, tmp_path):
+    lost = result(is_error=True, startup_failure_reason="resume_target_not_found")
+    settings = fake([*OPENING, exits(9)], [lost, exits(1)], [*OPENING, *TURN, END])
+    async with Supervisor() as s:
+        s.host("coder", lambda id: ClaudeCode(**settings, resume="origin"))
+        s.address("coder", "1").send("One")
+        assert (await s.address("coder", "1").ask("Two")).response == "Hi."
+    assert (tmp_path / "script.started").read_text().endswith("--resume=origin --fork-session\n")
+
+
+async def test_a_budget_stops_a_run_that_goes_on_after_an_answer(fake):
+    answer = writes("assistant", message={"id": "m0", "content": [{"type": "text", "text": "So."}]})
+    stop = [hears("control_request"), result(is_error=True), END]
+    outcome = await ask(fake([*OPENING, answer, *TURN[:4], *stop]), budget=Budget(requests=2))
+    assert outcome.stopped == "budget"
 
 
 async def test_a_program_that_never_answers_is_given_up(fake, monkeypatch):

@@ -10,6 +10,7 @@ from retinue.actors.root import Root
 from retinue.agents.answers import Answer, conclude, stopped
 from retinue.agents.base import BaseAgent
 from retinue.agents.budgets import Budget
+from retinue.agents.handoff import Handoff
 from retinue.agents.hooks import NO_HOOKS, Hooks
 from retinue.agents.limits import DEFAULT_LIMITS, Limits
 from retinue.agents.turn import ActiveTurn
@@ -22,11 +23,12 @@ from retinue.claude_code.process import Process
 from retinue.claude_code.run import Run, is_spent, usd_left
 from retinue.claude_code.session import Session
 from retinue.claude_code.tool_server import listing
-from retinue.errors import ResultError
+from retinue.errors import ProcessError, ResultError
 from retinue.messages.events import ResultMessage
 from retinue.messages.failures import Failure
 from retinue.messages.secrets import redact
-from retinue.tools.registry import ToolLike, ToolRegistry, Toolset
+from retinue.tools.provided import Provided
+from retinue.tools.registry import ToolLike, ToolRegistry
 
 
 class ClaudeCode(BaseAgent):
@@ -37,6 +39,7 @@ class ClaudeCode(BaseAgent):
     `resume` is the `session_id` of an earlier conversation. A failed run raises `ResultError`.
     """
 
+    _is_copy = False
     _process: Process | None = None
     _setup: object = None  # what the process was started with, and cannot change
 
@@ -81,13 +84,21 @@ class ClaudeCode(BaseAgent):
             extra_args=strings("extra_args", extra_args),
         )
         self._registry = ToolRegistry(tools)
-        self._resume = None if resume is None else checked_text("resume", resume)
-        self._session = Session(resume, saved=resume is not None)
+        for entry in self._registry:
+            if isinstance(entry, (Handoff, Provided)):
+                raise invalid(
+                    f"Claude Code makes its own requests, so the tool {entry.name!r} cannot work. "
+                    "Use subagent() for another agent, and builtin_tools= for the program's own."
+                )
+        if resume is not None and not checked_text("resume", resume).strip():
+            raise invalid("resume must be a session_id, or None to begin a conversation.")
+        self._resume = resume
 
     @property
     def session_id(self) -> str | None:
         """The program's id for this conversation, known once the first turn has begun."""
-        return self._session.id
+        link = self._conversation.link
+        return (link and link.session_id) or self._resume
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
@@ -102,30 +113,48 @@ class ClaudeCode(BaseAgent):
 
     def _copy(self) -> Self:
         twin = super()._copy()
-        twin._process = None
-        twin._session = Session(self._resume, saved=self._resume is not None, shared=True)
+        twin._process, twin._is_copy = None, True
         return twin
 
     async def _drive(self, turn: ActiveTurn) -> Answer | Failure:
         if turn.send.options is not None:
             raise invalid("Claude Code makes its own requests, so a send takes no options=.")
-        toolset = await self._registry._toolset(turn.job.cell.root, False)
-        while not is_spent(turn):
-            run, result = await self._run(turn, toolset)
+        is_hosted = turn.journal is not None
+        session = Session(turn, self._resume, shared=self._is_copy or is_hosted)
+        if session.link.unanswered == turn.job.id:
+            turn.cut_calls("The outcome is unknown: the worker ended")
+            raise ProcessError(
+                "The worker ended while Claude Code was at work, so the turn may have had some of "
+                "its effects. It was not run again. The next send goes on with the conversation."
+            )
+        try:
+            return await self._converse(turn, session)
+        finally:
+            if is_hosted:  # the next turn may be another worker's, which reads the saved session
+                await self._end_process()
+
+    async def _converse(self, turn: ActiveTurn, session: Session) -> Answer | Failure:
+        while True:
+            if turn.progress.answered:
+                cut = turn.stopping if turn.stopping == "max-output" else None
+                if outcome := await conclude(turn, cut):
+                    return outcome
+            if is_spent(turn):
+                break
+            run, result = await self._run(turn, session)
             if result is None or _ran_out(turn, result):
                 break
             if not result.is_error:
                 run.transcript.conclude(result.data)
-                cut = result.data.get("stop_reason") == "max_tokens"
-                if outcome := await conclude(turn, "max-output" if cut else None):
-                    return outcome
-            elif not self._session.forget_if_never_saved(result.data):
+                session.record(unanswered=None)
+            elif not session.forget_if_never_saved(result.data):
                 raise await self._failure(result)
         turn.cut_calls("The budget ran out")
         return await stopped(turn, "budget")
 
-    async def _run(self, turn: ActiveTurn, toolset: Toolset) -> tuple[Run, ResultMessage | None]:
+    async def _run(self, turn: ActiveTurn, session: Session) -> tuple[Run, ResultMessage | None]:
         """Send the history's last message, to a new process if the one at hand does not suit."""
+        toolset = await self._registry._toolset(turn.job.cell.root, False)
         settings: Frame = {}
         if self._options.system is not None:
             settings["systemPrompt"] = [self._options.system]
@@ -136,11 +165,12 @@ class ClaudeCode(BaseAgent):
         # The program counts dollars from its start, so a run with such a budget needs its own.
         if self._process is None or self._process.exited or setup != self._setup or usd:
             await self._end_process()
-            flags = self._session.flags()
-            command = self._options.command(flags, serves_tools=bool(toolset.tools), usd=usd)
+            command = self._options.command(
+                session.flags(), serves_tools=bool(toolset.tools), usd=usd
+            )
             self._process = await Process.start(command, self._options, self._nursery)
             self._setup, greeting = setup, request_frame("initialize", **settings)
-        run = Run(self._process, turn, toolset, self._session)
+        run = Run(self._process, turn, toolset, session)
         return run, await run.complete(greeting, prompt_frame(turn.conversation.messages[-1]))
 
     async def _failure(self, result: ResultMessage) -> ResultError:

@@ -65,7 +65,9 @@ class Run:
     async def _converse(self, greeting: Frame | None, prompt: Frame) -> None:
         if greeting is not None:
             await self._greet(greeting)
-        self._process.send(prompt)
+        if self._result is None:
+            await self._session.announce_prompt()
+            self._process.send(prompt)
         while self._result is None:
             await self._take_frame()
             self._stop_if_spent()
@@ -135,7 +137,7 @@ class Run:
         self._end_step()
         self._spending.settle(frame)
         if self._underway:
-            self._session.saved = True
+            self._session.record(saved=True)
         job.emit(self._result)
 
     async def _answer(self, frame: Frame, scope: trio.CancelScope) -> None:
@@ -153,8 +155,8 @@ class Run:
 
     def _stop_if_spent(self) -> None:
         """Stop between steps, once another request is sure to follow. Python calls finish first."""
-        turn = self._turn
-        between = turn.progress.steps and not (turn.progress.answered or self.transcript.streaming)
+        turn, step = self._turn, self._turn.progress.step
+        between = step is not None and step.message.calls and not self.transcript.streaming
         if between and self._result is None and not self._answerer.running and is_spent(turn):
             self._scope.cancel()
 

@@ -1,34 +1,54 @@
-"""What a conversation keeps from one process to the next."""
+"""What a conversation keeps from one process to the next. It is all in the agent's records."""
 
-import msgspec
+from msgspec.structs import replace
 
+from retinue.agents.records import Linked
+from retinue.agents.turn import ActiveTurn
 from retinue.claude_code.frames import Frame
 
 
-class Session(msgspec.Struct):
-    """Plain data: an agent that is given it carries the conversation on."""
+class Session:
+    """One turn's view of the program's session, which began as `origin` if that is given.
 
-    id: str | None = None
-    saved: bool = False
-    """Whether the program must have it on disk. One that was killed early may not."""
-    usd: float = 0.0
-    """The running total that the program last reported."""
-    shared: bool = False
-    """Whether other agents start from the same id, so that this one must branch off."""
+    An origin that other agents may start from too is `shared`, and this one then branches off.
+    """
+
+    def __init__(self, turn: ActiveTurn, origin: str | None, *, shared: bool) -> None:
+        self._turn = turn
+        self._origin = origin
+        self._shared = shared
+
+    @property
+    def link(self) -> Linked:
+        return self._turn.conversation.link or Linked()
+
+    def record(self, **changes: object) -> None:
+        if (link := replace(self.link, **changes)) != self.link:
+            self._turn.commit(link)
 
     def flags(self) -> list[str]:
-        if self.id is None:
+        if self.link.session_id is not None:
+            return [f"--resume={self.link.session_id}"]
+        if self._origin is None:
             return []
-        return [f"--resume={self.id}", *(["--fork-session"] if self.shared else [])]
+        return [f"--resume={self._origin}", *(["--fork-session"] if self._shared else [])]
 
     def adopt(self, id: str) -> None:
-        if id and id != self.id:
-            self.id, self.shared = id, False
+        if id:
+            self.record(session_id=id, saved=self.link.saved or id == self._origin)
+
+    async def announce_prompt(self) -> None:
+        """The program may act on a prompt at once, so the store must hear of it first (G7)."""
+        journal = self._turn.journal
+        if journal is not None:
+            await journal.proceed()
+            self.record(unanswered=self._turn.job.id)
+            await journal.sync()
 
     def forget_if_never_saved(self, result: Frame) -> bool:
         """Start anew if a run failed only for want of a conversation that had hardly begun."""
         missing = result.get("startup_failure_reason") == "resume_target_not_found"
-        if missing and self.id is not None and not self.saved:
-            self.id = None
+        if missing and self.link.session_id is not None and not self.link.saved:
+            self.record(session_id=None)
             return True
         return False

@@ -41,13 +41,14 @@ class Spending:
             more = _tokens(min, left, _tokens(_minus, usage, counted.by_model.get(model, NO_USAGE)))
             left = _tokens(_minus, left, more)
             self._spend(_for(model, replace(more, usd=usage.usd)))
-        self._session.usd = amount(result, "total_cost_usd") or self._session.usd
+        if total := amount(result, "total_cost_usd"):
+            self._session.record(usd=total)
 
     def _reported(self, result: Frame, main_model: str) -> dict[str, Usage]:
         """This run's own figures. `total_cost_usd` runs on, even from an earlier process."""
         if isinstance(models := result.get("model_usage_since_last_result"), dict):
             return {model: _of_model(child(models, model)) for model in models}
-        total, before = amount(result, "total_cost_usd"), self._session.usd
+        total, before = amount(result, "total_cost_usd"), self._session.link.usd
         usd = total - before if total >= before else total
         usage = replace(_of_message(child(result, "usage")), usd=usd)
         return {main_model: usage} if usd or usage.total_tokens else {}

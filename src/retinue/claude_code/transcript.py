@@ -75,8 +75,11 @@ class Transcript:
         turn, step, output = self._turn, self._turn.progress.step, result.get("structured_output")
         turn.cut_calls("Claude Code ended its run")
         answer = text(result, "result") if output is None else to_json(output)
-        if not (turn.progress.answered and step and (output is None and step.message.text)):
+        said = step and turn.progress.answered and step.message.text and not step.message.calls
+        if output is not None or not said:
             turn.commit(records.Stepped(Message("assistant", (Text(answer),)), "done", 0))
+        if result.get("stop_reason") == "max_tokens":
+            turn.stopping = "max-output"
 
     def _read_event(self, event: Frame) -> None:
         kind, delta, draft = event.get("type"), child(event, "delta"), self._draft
