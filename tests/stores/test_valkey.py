@@ -10,7 +10,6 @@ from contextlib import suppress
 import pytest
 import trio
 
-from retinue.errors import RetinueError
 from retinue.stores.ops import (
     Claim,
     Missed,
@@ -121,23 +120,18 @@ async def test_leases_and_journals_survive_a_restart_of_the_server(tmp_path):
 
 
 async def test_a_server_that_is_loading_is_unavailable_and_not_unsafe(tmp_path):
-    """Until it has read its append-only file, it reports `appendonly no`."""
+    """While it reads its file, it reports `appendonly no`, and answers every 1,024 commands."""
     with Valkey(tmp_path, "--key-load-delay", 300) as server:
         async with running(server.url) as process:
-            for n in range(5):
+            for n in range(40):
                 await process.batch(*[post(f"{n}.{i}") for i in range(200)])
             server.kill()
-            codes = set()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(trio.to_thread.run_sync, server.start)
-                while nursery.child_tasks:
-                    try:
-                        await process.batch()
-                    except RetinueError as error:
-                        codes.add((error.code, "loading" in error.message))
+                while "loading" not in await error_of(process.batch(), "STORE_UNAVAILABLE"):
                     await trio.sleep(0.01)
-            assert (await process.do(Read("4.199"))).state == "queued"
-    assert codes - {("STORE_UNAVAILABLE", False)} == {("STORE_UNAVAILABLE", True)}
+                server.command("CONFIG", "SET", "key-load-delay", 0)
+            assert (await process.do(Read("39.199"))).state == "queued"
 
 
 async def test_a_server_that_is_too_old_is_named(proxy):
