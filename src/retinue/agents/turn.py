@@ -11,6 +11,7 @@ import trio
 from retinue.actors.job import Job
 from retinue.agents import records
 from retinue.agents.budgets import Budget, Meters, meters_for
+from retinue.agents.journal import Journal
 from retinue.agents.sends import Send
 from retinue.agents.work import Work
 from retinue.messages.events import ToolFinished, ToolStarted, TurnEnded, TurnStarted
@@ -26,8 +27,8 @@ class ActiveTurn(Work):
     """Nothing here is needed to resume the turn. That is all in `progress`."""
 
     __slots__ = (
-        "_tool_meters", "deadline", "is_resumed", "journal", "overflowed_at", "partial", "progress",
-        "send", "summary", "toolset",
+        "_ended_as", "_tool_meters", "deadline", "is_resumed", "journal", "overflowed_at",
+        "partial", "progress", "send", "summary", "toolset",
     )  # fmt: skip
 
     summary: Turn
@@ -43,6 +44,7 @@ class ActiveTurn(Work):
         self.toolset: Toolset | None = None  # what the latest request offered
         self.overflowed_at: int | None = None  # the step that has had its second chance
         self._tool_meters: dict[tuple[str, Budget], Meters] | None = None
+        self._ended_as: TurnStatus | None = None  # before a resume
 
     @property
     def stopping(self) -> StopReason | None:
@@ -61,9 +63,7 @@ class ActiveTurn(Work):
         """A new turn is a resume with no records."""
         job, conversation, now = self.job, self.conversation, time.time()
         if self.journal is not None:
-            job.usage = self.journal.spent(job.id)
-            for record in self.journal.replay(job.id):
-                conversation.apply(record)
+            self._replay(self.journal)
         self.is_resumed = conversation.turn_id is not None
         if not self.is_resumed:
             self.commit(records.Began(job.id, self.send.message, now))
@@ -72,6 +72,14 @@ class ActiveTurn(Work):
             self.deadline = trio.current_time() + timeout - (now - self.progress.began_at)
         if not self.is_resumed:
             job.emit(TurnStarted(job.path, job.call_id, job.id))
+
+    def _replay(self, journal: Journal) -> None:
+        self.job.usage = journal.spent(self.job.id)
+        for record in journal.replay(self.job.id):
+            if isinstance(record, records.Settled):
+                self._ended_as = record.status  # its parent never heard, so it must end once more
+            else:
+                self.conversation.apply(record)
 
     def is_aborted(self) -> bool:
         if self.deadline < math.inf and trio.current_time() >= self.deadline:
@@ -124,7 +132,7 @@ class ActiveTurn(Work):
             self.cut_calls("The turn was aborted" if job.aborted else "The turn failed")
         self.commit(records.Settled(status))
         self.summary = Turn(job.id, status, tuple(progress.added))
-        if not self._is_suspended:
+        if not self._is_suspended and status != self._ended_as:
             job.emit(TurnEnded(job.path, job.call_id, job.id, status, job.usage))
         return self.summary
 

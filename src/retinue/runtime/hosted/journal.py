@@ -101,7 +101,7 @@ class TurnJournal:
         if turn_id == self.lease.handle:
             self.rewrites |= isinstance(record, (records.Reset, records.Summarised))
             self.pending.records.append(record)
-        elif not isinstance(record, records.Settled):  # resumed, a child comes to the same end
+        else:
             self.pending.notes.append(ChildRecord(turn_id, record))
 
     def _answered(self, result: ToolResult) -> None:

@@ -1,0 +1,121 @@
+"""One turn with all that can be resumed, and a process that dies in it.
+
+The lead charges in parallel, delegates two levels down, runs a batch, and hands over to billing,
+whose refund needs approval and whose long message causes a compaction.
+"""
+
+import itertools
+import os
+import signal
+
+import trio
+
+from retinue import (
+    Agent,
+    Hooks,
+    PromptCompactor,
+    Supervisor,
+    ToolContext,
+    handoff,
+    parallelize,
+    tool,
+)
+from retinue.stores.link import Link
+from retinue.stores.ops import Write
+from retinue.testing import ScriptedModel, call
+from tests.agents.kit import batch, delegate, scripted
+
+EFFECTS = {"book", "lamp", "box", "tape", "stamp", "cup", "pen", "ink", "refund"}
+
+
+def team(log):
+    """Each tool adds a line to the file `log`: what it did, and its call's id."""
+
+    async def act(what, ctx):
+        with log.open("a") as file:
+            print(what, ctx.call_id, file=file)
+        await trio.sleep(0.002)
+        return what
+
+    async def charge(ctx: ToolContext, item: str) -> str:
+        return await act(item, ctx)
+
+    @tool(idempotent=True)
+    async def look_up(ctx: ToolContext) -> str:
+        return await act("look_up", ctx)
+
+    @tool(approval=True)
+    async def refund(ctx: ToolContext) -> str:
+        return await act("refund", ctx)
+
+    def bill(request):
+        if request.messages[-1].results:
+            return ["I am very sorry. " * 1000, call(refund)]
+        return "Billing is done."
+
+    courier = scripted(call(charge, item="stamp"), "Sent.", name="courier", tools=[charge])
+    packer = scripted(
+        [call(charge, item="box"), call(charge, item="tape")],
+        call("courier", task="Send it."),
+        "Packed.",
+        name="packer",
+        tools=[charge, delegate(courier)],
+    )
+    billing = Agent(ScriptedModel(bill), name="billing", tools=[refund])
+    charges = [call(charge, item="book"), call(charge, item="lamp")]
+    return scripted(
+        [*charges, call(look_up), call("packer", task="Pack it.")],
+        batch("charge", "cup", "pen", "ink"),
+        call("transfer_to_billing"),
+        tools=[
+            charge,
+            look_up,
+            delegate(packer),
+            parallelize(charge, max_concurrency=2),
+            handoff(billing, description="Refunds."),
+        ],
+        hooks=Hooks(approve="defer"),
+        compactor=PromptCompactor(ScriptedModel(lambda _: "All is paid."), threshold_tokens=2000),
+    )
+
+
+async def approve_all(s):
+    while True:
+        for request in await s.approvals():
+            await s.decide(request.id, True)
+        await trio.sleep(0.01)
+
+
+async def serve(s, log):
+    """Run or resume the turn, and return its handle once it has settled."""
+    handle = s.address("shop", "ana").send("Order it all.", key="order")
+    await handle.accepted()
+    s.host("shop", lambda id: team(log))
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(approve_all, s)
+        await handle.result()
+        nursery.cancel_scope.cancel()
+    return handle
+
+
+def serve_until_killed(url, log, moment):
+    """Moment 0 is just before the first write, 1 just after it, 2 before the second, and so on."""
+    moments, execute = itertools.count(), Link._execute
+
+    def perhaps_die(calls):
+        if any(isinstance(each.op, Write) for each in calls) and next(moments) == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    async def execute_or_die(link, number, calls):
+        perhaps_die(calls)
+        answers = await execute(link, number, calls)
+        perhaps_die(calls)
+        return answers
+
+    async def main():
+        with trio.fail_after(60):
+            async with Supervisor(store=url) as s:
+                await serve(s, log)
+
+    Link._execute = execute_or_die
+    trio.run(main)

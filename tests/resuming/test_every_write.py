@@ -1,0 +1,106 @@
+"""`kill -9` before and after every write of one turn (G7)."""
+
+import itertools
+import multiprocessing
+import signal
+from collections import Counter
+
+import pytest
+import trio
+
+from retinue import (
+    Compacted,
+    HandedOff,
+    StepCompleted,
+    Supervisor,
+    ToolFinished,
+    ToolStarted,
+    TurnEnded,
+    TurnStarted,
+)
+from tests.agents.kit import assert_sound, counts, requests
+from tests.hosted.kit import events_of
+from tests.resuming import shop
+from tests.resuming.kit import is_unknown
+
+
+@pytest.fixture(params=["sqlite", "valkey"])
+def new_store(request, tmp_path):
+    if request.param == "sqlite":
+        return lambda name: f"sqlite:///{tmp_path}/{name}.db?lease=3"
+    server = request.getfixturevalue("valkey")
+    return lambda name: f"{server.url}?lease=3&prefix=killed-{name}"
+
+
+def is_killed(url, log, moment):
+    """Whether a worker came to that moment. Forks of one process spare each the imports."""
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["pytest", "retinue.stores.valkey.store", shop.__name__])
+    process = forks.Process(target=shop.serve_until_killed, args=(url, log, moment))
+    process.start()
+    process.join()
+    assert process.exitcode in (0, -signal.SIGKILL)
+    return process.exitcode != 0
+
+
+async def resume(url, log):
+    """Finish the turn, check it, and return the effects whose outcome the models never learnt."""
+    with trio.fail_after(60):
+        async with Supervisor(store=url) as s:
+            handle = await shop.serve(s, log)
+            result, events = await handle.result(), await events_of(handle)
+            assert result.unwrap() == "Billing is done."
+            assert await s.approvals() == []
+            customer = s.address("shop", "ana")
+            assert_sound(result.turn.messages)
+            assert_sound(history := await customer.history())
+            assert [message.role for message in history] == ["user", "assistant"]
+            assert (await customer.ask("Who is there?")).unwrap() == "Billing is done."
+    check_events(events, result)
+    return check_effects(events, [line.split() for line in log.read_text().splitlines()])
+
+
+def only(kind, events):
+    return [event for event in events if isinstance(event, kind)]
+
+
+def check_events(events, result):
+    """The stored events tell of one turn, as if nothing had happened to it."""
+    steps = only(StepCompleted, events)
+    assert counts(result.usage) == requests(len(steps))
+    assert len([step for step in steps if step.path[-1] != "compactor"]) == 10
+    assert len(only(HandedOff, events)) == len(only(Compacted, events)) == 1
+    for kind in (TurnStarted, TurnEnded):
+        assert len([each for each in only(kind, events) if each.path[-1] != "compactor"]) == 3
+    started = Counter(event.call.id for event in only(ToolStarted, events))
+    assert started == Counter(event.result.call_id for event in only(ToolFinished, events))
+    assert list(started.values()) == [1] * 14
+
+
+def check_effects(events, effects):
+    runs = Counter(what for what, _ in effects)
+    results = {event.result.call_id: event.result for event in only(ToolFinished, events)}
+    assert len({call_id for what, call_id in effects if what == "look_up"}) == 1
+    unknown = set()
+    for call in [event.call for event in only(ToolStarted, events)]:
+        what, result = call.arguments.get("item", call.name), results[call.id]
+        if what not in shop.EFFECTS:
+            assert not result.is_error
+        elif is_unknown(result):
+            assert runs[what] <= 1, f"{what} ran twice"
+            unknown.add(what)
+        else:
+            assert (result.content, runs[what]) == (what, 1), f"{what} did not run just once"
+    return unknown
+
+
+def test_a_turn_survives_a_kill_at_every_write(new_store, tmp_path):
+    killed = []
+    for moment in itertools.count():
+        url, log = new_store(moment), tmp_path / f"{moment}.log"
+        if not is_killed(url, log, moment):
+            break
+        killed.append((url, log))
+    print(f"Killed at {len(killed)} moments.")
+    # Only now, when the leases have run out. Each effect has been caught between its two records.
+    assert set().union(*(trio.run(resume, *each) for each in killed)) == shop.EFFECTS
