@@ -71,6 +71,8 @@ async def test_a_request_is_decided_once_and_later_sends_wait(s, autojump_clock)
     assert (request.tool, request.context, second.state) == ("pay", {"user": 7}, "queued")
     with pytest.raises(RetinueError, match="A decision is"):
         await s.decide(request.id, "yes")
+    with pytest.raises(RetinueError, match="id must be of type str, not ApprovalRequest"):
+        await s.decide(request, True)
     assert [await s.decide(id, True) for id in ("?", request.id, request.id)] == [0, 1, 0]
     assert ((await first.result()).response, paid) == ("done", [1])
 

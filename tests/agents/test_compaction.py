@@ -111,6 +111,26 @@ async def test_a_failure_changes_nothing_and_raises_only_when_asked_for(s, compa
     assert ((await handle.result()).response, agent.messages[:4]) == ("done", OLD)
 
 
+@pytest.mark.parametrize("keep", [0, 2])
+async def test_in_mid_turn_the_model_must_be_left_something_to_answer(s, keep):
+    model, limits = ScriptedModel(["done"]), Limits(max_context_tokens=100)
+    agent = s.spawn(Agent(model, compactor=lambda old: old[:keep], history=OLD, limits=limits))
+    handle = agent.send("new")
+    assert sum([isinstance(event, CompactionFailed) async for event in handle.events()]) == 1
+    assert model.requests[0].messages[-1].text == "new"
+    assert (await agent.compact(), agent.messages) == (True, OLD[:keep])
+
+
+def test_what_cannot_be_a_compactor_is_refused_at_once():
+    async def window(messages):
+        return messages
+
+    window.threshold_tokens = "100"
+    for compactor, said in [("x", "function"), (PromptCompactor, "function"), (window, "whole")]:
+        with pytest.raises(RetinueError, match=said):
+            Agent(ScriptedModel([]), compactor=compactor)
+
+
 async def test_a_cancel_while_compacting_keeps_the_history_and_the_usage(s, autojump_clock):
     agent = s.spawn(Agent(ScriptedModel([]), compactor=summarising(Stalling()), history=OLD))
     handle = agent.send("new")

@@ -49,6 +49,21 @@ async def test_before_request_changes_the_request_and_not_the_history(s):
     assert texts(agent.messages) == ["1", "2"]
 
 
+@pytest.mark.parametrize(("returns", "sent"), [(True, "***"), (False, "secret")])
+async def test_before_request_cannot_change_the_history_in_place(s, returns, sent):
+    def mask(ctx, request):
+        for message in request.messages:
+            for asked in message.calls:
+                asked.arguments["text"] = "***"
+        return request if returns else None
+
+    model = ScriptedModel([call("echo", text="secret"), "done"])
+    agent = s.spawn(Agent(model, tools=[echo], hooks=Hooks(before_request=mask)))
+    await agent.ask("go")
+    assert model.requests[1].messages[1].calls[0].arguments == {"text": sent}
+    assert agent.messages[1].calls[0].arguments == {"text": "secret"}
+
+
 async def test_the_approver_sees_the_call_that_before_tool_made(s):
     def cap(ctx, call):
         call.arguments["amount"] = 5

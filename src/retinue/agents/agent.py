@@ -10,7 +10,7 @@ from retinue.agents import records
 from retinue.agents.answers import Answer
 from retinue.agents.base import BaseAgent
 from retinue.agents.budgets import Budget
-from retinue.agents.compaction import Compactor, compact
+from retinue.agents.compaction import Compactor, checked_compactor, compact
 from retinue.agents.hooks import NO_HOOKS, Hooks
 from retinue.agents.limits import DEFAULT_LIMITS, Limits
 from retinue.agents.loop import run_turn
@@ -19,7 +19,7 @@ from retinue.agents.results import Result
 from retinue.agents.sends import user_message, valid_history
 from retinue.agents.turn import ActiveTurn
 from retinue.agents.work import Work
-from retinue.checks import check_type, invalid
+from retinue.checks import check_type
 from retinue.errors import RetinueError
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
@@ -55,11 +55,7 @@ class Agent(BaseAgent):
         history: Iterable[Message] = (),
     ) -> None:
         super().__init__(name, deps, limits, budget, hooks, valid_history(history))
-        if compactor is not None and not callable(compactor):
-            raise invalid(
-                f"A compactor is a function from messages to messages, not {compactor!r}."
-            )
-        self._compactor = compactor
+        self._compactor = checked_compactor(compactor)
         self._persona = Persona(self.name, model, system, _registry_of(tools, registry), options)
 
     def stop(self) -> bool:

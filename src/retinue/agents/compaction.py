@@ -8,6 +8,7 @@ from retinue.agents import records
 from retinue.agents.hooks import call_back
 from retinue.agents.turn import ActiveTurn
 from retinue.agents.work import Work
+from retinue.checks import check_count, invalid
 from retinue.errors import RetinueError, describe
 from retinue.messages.events import Compacted, CompactionFailed
 from retinue.messages.failures import Failure, ModelFailure
@@ -22,6 +23,14 @@ _OVERFLOW = re.compile(
     r"|maximum prompt length|too large for model|request_too_large|input is too long",
     re.IGNORECASE,
 )
+
+
+def checked_compactor(compactor: Compactor | None) -> Compactor | None:
+    if isinstance(compactor, type) or not (compactor is None or callable(compactor)):
+        raise invalid(f"A compactor is a function from messages to messages, not {compactor!r}.")
+    if (threshold := getattr(compactor, "threshold_tokens", None)) is not None:
+        check_count("threshold_tokens", threshold)
+    return compactor
 
 
 def is_overflow(failure: Failure) -> bool:
@@ -91,8 +100,11 @@ async def compact(work: Work, compactor: Compactor) -> bool:
 def _valid(messages: Sequence[Message], work: Work) -> tuple[Message, ...]:
     try:
         history = checked(messages)
-        if not history and isinstance(work, ActiveTurn):
-            raise ValueError("it is empty, so the turn could not go on")
+        if isinstance(work, ActiveTurn):
+            if not history:
+                raise ValueError("it is empty, so the turn could not go on")
+            if history[-1].role == "assistant" != work.agent.messages[-1].role:
+                raise ValueError("it ends with an assistant message, so there is nothing to answer")
     except ValueError as error:
         raise RetinueError(
             f"The compactor's history is not valid, so nothing was changed: {error}.",

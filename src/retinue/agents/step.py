@@ -1,9 +1,11 @@
 """The first half of a step: one request, and the message that it adds."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import attrs
-import msgspec
+from msgspec.structs import replace
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from retinue.agents import records
@@ -11,9 +13,12 @@ from retinue.agents.budgets import release_requests, reserve_request
 from retinue.agents.hooks import call_back, expect
 from retinue.agents.persona import Persona
 from retinue.agents.replies import admit
+from retinue.agents.reports import restate
 from retinue.agents.turn import ActiveTurn
 from retinue.messages.events import StepCompleted
 from retinue.messages.failures import Failure, ModelFailure, RefusalFailure
+from retinue.messages.history import Snapshot
+from retinue.messages.parts import Message, ToolCall
 from retinue.messages.usage import Usage
 from retinue.models.model import ModelRequest, ModelResponse, Reply
 from retinue.models.options import ModelOptions, overlay
@@ -62,9 +67,28 @@ async def _request(turn: ActiveTurn, persona: Persona) -> ModelRequest:
         output.schema if output else None,
     )
     if hook := turn.agent._hooks.before_request:
-        changed = await call_back(hook, turn.context, request)
-        return expect("before_request", changed, ModelRequest) or request
+        return await _rewritten(turn, hook, request)
     return request
+
+
+async def _rewritten(
+    turn: ActiveTurn, hook: Callable[..., object], request: ModelRequest
+) -> ModelRequest:
+    """The hook gets copies, since it could edit a call's arguments in place."""
+    copies = Snapshot([*map(_restated, request.messages)], {})
+    changed = await call_back(hook, turn.context, replace(request, messages=copies))
+    if expect("before_request", changed, ModelRequest) is None:
+        return request
+    if changed.messages is copies and copies == request.messages:
+        changed = replace(changed, messages=request.messages)  # whose encoding a model has kept
+    return cast(ModelRequest, changed)
+
+
+def _restated(message: Message) -> Message:
+    if not message.calls:
+        return message
+    parts = [restate(part) if isinstance(part, ToolCall) else part for part in message.parts]
+    return replace(message, parts=tuple(parts))
 
 
 def _options(turn: ActiveTurn, options: ModelOptions) -> ModelOptions:
@@ -87,7 +111,7 @@ def _take_reply(
         job.emit(StepCompleted(job.path, job.call_id, message, usage))
         return None
     if isinstance(reply, ModelFailure):
-        return msgspec.structs.replace(reply, usage=usage)
+        return replace(reply, usage=usage)
     if isinstance(reply, RefusalFailure):
         return reply
     raise TypeError(f"A model must return a ModelResponse, not {type(reply).__name__}.")

@@ -143,6 +143,7 @@ class Supervisor(Group):
 
     async def decide(self, id: str, decision: Decision) -> bool:
         """Answer a request with `True`, `False` or `Deny(reason)`. `False` if it is not waiting."""
+        check_type("A request's id", id, str)
         if not isinstance(decision, bool | Deny):
             raise invalid(f"A decision is True, False or Deny(reason), not {decision!r}.")
         await checkpoint()

@@ -184,6 +184,9 @@ async def test_a_server_gets_a_minimal_environment_and_cannot_echo_a_key(s, stub
         ({"command": ["x"], "approval": {"read": "yes"}}, "approval is"),
         ({"command": ["x"], "timeout": 0}, "timeout must be"),
         ({"url": "localhost:8000"}, "HTTP address"),
+        ({"url": "http://x:99999/mcp"}, "port"),
+        ({"url": "http://me:made-up-password/mcp"}, "port"),
+        ({"url": "http://[1]/mcp"}, "host"),
         ({"url": "http://x", "headers": {"Key": "a\nb"}}, "one line"),
     ],
 )

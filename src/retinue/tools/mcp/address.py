@@ -58,7 +58,11 @@ class Site(Address):
         for name, value in self.headers.items():
             if not ((name + value).isascii() and (name + value).isprintable()):
                 raise invalid(f"The header {name!r} must be one line of ASCII text.")
-        parts = urlsplit(self.url)
+        try:
+            parts = urlsplit(self.url)
+            _ = parts.port
+        except ValueError:  # whose message may quote a password
+            raise invalid("url has a host or a port that is not valid.") from None
         self.label = parts.netloc.rpartition("@")[2]
         settings = [("url", self.url), *parse_qsl(parts.query), *self.headers.items()]
         pieces = re.split("[/&=]", f"{parts.path}&{parts.query}")  # a key may be part of the path
