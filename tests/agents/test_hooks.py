@@ -170,11 +170,11 @@ async def test_any_other_hook_that_misbehaves_ends_the_turn(s, step, name, hook,
 
 
 @pytest.mark.parametrize("name", [field for field in Hooks.__slots__ if field[0] != "_"])
-@pytest.mark.parametrize("end", ["cancel", "fatal"])
+@pytest.mark.parametrize("end", ["cancel", "fatal", "grouped fatal"])
 async def test_a_turn_can_end_inside_any_hook(s, autojump_clock, name, end):
     async def hook(*_):
         await trio.sleep(2)
-        raise ToolFatalError
+        raise ToolFatalError() if end == "fatal" else ExceptionGroup("", [ToolFatalError()])
 
     paid = []
     hooks = Hooks(**{"approve": lambda _: True, name: hook})

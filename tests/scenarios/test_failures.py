@@ -1,6 +1,20 @@
-import pytest
+from contextlib import suppress
 
-from retinue import Agent, Limits, ModelFailure, RefusalFailure, ToolContext, ToolFatalError
+import pytest
+import trio
+
+from retinue import (
+    Agent,
+    AgentAbortError,
+    Limits,
+    ModelFailure,
+    NotRunningError,
+    RefusalFailure,
+    Restart,
+    Supervisor,
+    ToolContext,
+    ToolFatalError,
+)
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import (
     City,
@@ -70,3 +84,35 @@ async def test_structured_output_refusal_costs_one_request_and_bad_json_two(s):
     assert (refused.error.kind, counts(refused.usage)) == ("refusal", requests(1))
     assert (bad.error.text, counts(bad.usage)) == ("{oops", requests(2))
     assert "malformed" in bad.error.cause
+
+
+@pytest.mark.parametrize("end", ["shutdown", "exception", "crash"])
+async def test_stranded_callers_all_settle_and_a_dead_agent_refuses(autojump_clock, end):
+    async def reply(request):
+        await trio.sleep(2)
+        raise OSError("crash")
+
+    async def wait(handle):
+        try:
+            await handle.result()
+        except (AgentAbortError, OSError) as error:
+            raised.append(type(error))
+
+    raised = []
+    async with trio.open_nursery() as callers:
+        with suppress(KeyError):
+            async with Supervisor(drain_timeout=0) as s:
+                agent = s.spawn(Agent(ScriptedModel(reply)), restart=Restart(0, then="stop"))
+                handles = [agent.send(text) for text in "abcd"]
+                for handle in handles:
+                    callers.start_soon(wait, handle)
+                await trio.sleep(3 if end == "crash" else 1)
+                if end == "exception":
+                    raise KeyError
+                if end == "crash":
+                    assert len(raised) == 4
+    assert (raised.count(OSError), len(raised)) == (end == "crash", 4)
+    assert [handle.state for handle in handles[1:]] == ["aborted"] * 3
+    assert not any(handle.cancel() for handle in handles)
+    with pytest.raises(NotRunningError):
+        agent.send("e")

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import attrs
 
 from retinue.checks import invalid
+from retinue.errors import ToolFatalError, leaves
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.parts import ToolCall, ToolResult
 from retinue.models.model import ModelRequest
@@ -46,8 +47,14 @@ NO_HOOKS = Hooks()
 
 
 async def call_back(function: Callable[..., Any], *arguments: object) -> Any:
-    value = function(*arguments)
-    return await value if inspect.isawaitable(value) else value
+    try:
+        value = function(*arguments)
+        return await value if inspect.isawaitable(value) else value
+    except ExceptionGroup as group:  # from its own nursery, which must not hide a fatal error
+        fatal = next((leaf for leaf in leaves(group) if isinstance(leaf, ToolFatalError)), None)
+        if fatal is None:
+            raise
+    raise fatal
 
 
 def expect(hook: str, value: Any, *kinds: type) -> Any:
