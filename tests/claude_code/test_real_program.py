@@ -276,6 +276,12 @@ async def test_output_can_differ_from_turn_to_turn(team):
         assert "Plum." in sent(t.api)
 
 
+async def test_the_model_sees_a_schema_that_the_program_drops(team):
+    async with team(says('{"value": [7, "seven"]}')) as t:
+        assert (await t.agent.ask("One", output=tuple[int, str])).response == (7, "seven")
+    assert "prefixItems" in sent(t.api) and t.agent.messages[0].text == "One"
+
+
 @pytest.mark.parametrize(
     "budget", [Budget(requests=2), Budget(tokens=1500), Budget(tool_calls=1), Budget(usd=0.003)]
 )

@@ -171,7 +171,8 @@ class ClaudeCode(BaseAgent):
             self._process = await Process.start(command, self._options, self._nursery)
             self._setup, greeting = setup, request_frame("initialize", **settings)
         run = Run(self._process, turn, toolset, session)
-        return run, await run.complete(greeting, prompt_frame(turn.conversation.messages[-1]))
+        prompt = prompt_frame(turn.conversation.messages[-1], settings.get("jsonSchema"))
+        return run, await run.complete(greeting, prompt)
 
     async def _failure(self, result: ResultMessage) -> ResultError:
         data, process = result.data, self._process

@@ -5,12 +5,19 @@ import contextlib
 
 from retinue.claude_code.frames import Frame, child, children, text
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
-from retinue.messages.text import shorten
+from retinue.messages.text import shorten, to_json
+
+_FORMAT = (
+    "Your final answer must be JSON that fits the schema below. Give it through the "
+    "StructuredOutput tool if you have that, and otherwise reply with only the JSON.\n{}"
+)
 
 
-def prompt_frame(message: Message) -> Frame:
+def prompt_frame(message: Message, schema: Frame | None) -> Frame:
     content = [_file_block(part) for part in message.parts if isinstance(part, File)]
     content.append({"type": "text", "text": message.text})
+    if schema is not None:  # the program silently drops one with a keyword that it does not know
+        content.append({"type": "text", "text": _FORMAT.format(to_json(schema))})
     return {
         "type": "user",
         "message": {"role": "user", "content": content},
