@@ -6,6 +6,7 @@ from itertools import count
 import trio
 
 from retinue.errors import RetinueError
+from retinue.stores.link import Link
 from retinue.stores.ops import Claim, Post, Settlement, Write
 from retinue.stores.urls import store_for
 
@@ -53,6 +54,18 @@ async def running(url, **options):
     async with trio.open_nursery() as nursery:
         await nursery.start(process.store.run)
         yield process
+        nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def linked(process):
+    """From here on the process's batches go through a queue, which retries them."""
+    link, execute = Link(process.store), process.store.execute
+    last = next(process._numbers)
+    process.store.execute = lambda number, ops: execute(last + number, ops)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(link.run)
+        yield link
         nursery.cancel_scope.cancel()
 
 

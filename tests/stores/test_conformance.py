@@ -97,6 +97,14 @@ async def test_a_full_inbox_refuses_only_bounded_sends(one):
     assert await one.do(Read("x")) is None
 
 
+async def test_a_claim_stops_once_its_payloads_are_large(one):
+    large = bytes(ops.BATCH_BYTES // 2)
+    await one.batch(*(ops.Post(name, "kind", name, large, "f") for name in "abc"), post("d", "d"))
+    claims = await one.batch(Claim("kind", 9), Claim("kind", 9))
+    assert [[it.lease.handle for it in each] for each in claims] == [["a", "b"], ["c", "d"]]
+    assert len({it.lease.token for each in claims for it in each}) == 4
+
+
 async def test_a_released_turn_resumes_with_all_that_it_stored(one, two):
     lease = await one.start()
     await one.batch(

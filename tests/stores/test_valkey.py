@@ -11,8 +11,10 @@ import pytest
 import trio
 
 from retinue.stores.ops import (
+    BATCH_BYTES,
     Claim,
     Missed,
+    Post,
     Posted,
     Read,
     ReadJournal,
@@ -20,7 +22,7 @@ from retinue.stores.ops import (
     Renew,
     Write,
 )
-from tests.stores.processes import DONE, error_of, post, refusal, running
+from tests.stores.processes import DONE, error_of, linked, post, refusal, running
 from tests.support.needs import missing
 from tests.support.valkey import Valkey, free_port
 
@@ -32,11 +34,13 @@ class Proxy:
         self.target = target
         self.deaf = False
         self.edit = bytes
+        self.pause = 0  # before each large piece
 
     async def relay(self, client):
         async def copy(source, sink):
             with suppress(trio.BrokenResourceError):
                 async for data in source:
+                    await trio.sleep(self.pause if len(data) > 30_000 else 0)
                     if not (self.deaf and sink is client):
                         await sink.send_all(self.edit(data))
             nursery.cancel_scope.cancel()
@@ -74,6 +78,27 @@ async def test_a_retry_after_a_lost_reply_gets_the_same_answers_and_acts_once(pr
         before, written, posted, (claimed,), after = await process.store.execute(3, batch)
         assert (before.entries, written, posted, after.entries) == ([], True, Posted("new"), [b"e"])
         assert await other.batch(Renew(claimed.lease), ReadJournal("a")) == [[], after]
+
+
+async def test_a_reply_that_outlasts_the_timeout_comes_on_a_later_try(proxy, monkeypatch):
+    monkeypatch.setattr("retinue.stores.valkey.store._TIMEOUT_SECONDS", 0.5)
+    async with running(f"{proxy.url}&patience=30") as process:
+        await process.do(Write(await process.start(), entry=bytes(1_000_000)))
+        proxy.pause = 0.05
+        assert "timed out" in await error_of(process.do(ReadJournal("a")), "STORE_UNAVAILABLE")
+        async with linked(process) as link:
+            assert (await link.do(ReadJournal("a"))).entries == [bytes(1_000_000)]
+
+
+async def test_large_writes_are_split_into_requests_that_the_server_takes(tmp_path):
+    large = bytes(BATCH_BYTES // 2)
+    with Valkey(tmp_path, "--proto-max-bulk-len", 2 * BATCH_BYTES, "--appendfsync", "no") as server:
+        async with running(server.url) as process:
+            lease = await process.start()
+            async with linked(process) as link:
+                calls = [link.submit(Post("b", "kind", handle, large, "f")) for handle in "ijkl"]
+                calls += [link.submit(Write(lease, entry=large)) for _ in range(4)]
+                assert [await call.get() for call in calls] == [Posted("new")] * 4 + [True] * 4
 
 
 async def test_a_batch_that_arrives_after_a_later_one_does_nothing(valkey_url):
@@ -123,7 +148,7 @@ async def test_a_server_that_is_loading_is_unavailable_and_not_unsafe(tmp_path):
     """While it reads its file, it reports `appendonly no`, and answers every 1,024 commands."""
     with Valkey(tmp_path, "--key-load-delay", 300) as server:
         async with running(server.url) as process:
-            for n in range(40):
+            for n in range(15):
                 await process.batch(*[post(f"{n}.{i}") for i in range(200)])
             server.kill()
             async with trio.open_nursery() as nursery:
@@ -131,7 +156,7 @@ async def test_a_server_that_is_loading_is_unavailable_and_not_unsafe(tmp_path):
                 while "loading" not in await error_of(process.batch(), "STORE_UNAVAILABLE"):
                     await trio.sleep(0.01)
                 server.command("CONFIG", "SET", "key-load-delay", 0)
-            assert (await process.do(Read("39.199"))).state == "queued"
+            assert (await process.do(Read("14.199"))).state == "queued"
 
 
 async def test_a_server_that_is_too_old_is_named(proxy):

@@ -10,7 +10,7 @@ import trio
 from retinue.actors.cell import logger
 from retinue.actors.signal import Signal
 from retinue.errors import NotRunningError, RetinueError
-from retinue.stores.ops import Op
+from retinue.stores.ops import BATCH_BYTES, Op
 from retinue.stores.store import Store
 
 R = TypeVar("R")
@@ -72,8 +72,7 @@ class Link:
         for number in count(1):
             while not self._queue:
                 await self._work.wait()
-            batch = [self._queue.popleft() for _ in range(min(len(self._queue), MAX_BATCH))]
-            self._batch = batch
+            self._batch = batch = self._take()
             try:
                 answers = await self._execute(number, batch)
             except RetinueError as error:
@@ -82,6 +81,14 @@ class Link:
                 self._batch = []
                 for call, answer in zip(batch, answers, strict=True):
                     call.finish(answer, None)
+
+    def _take(self) -> list[Call[Any]]:
+        batch: list[Call[Any]] = []
+        size = 0
+        while self._queue and len(batch) < MAX_BATCH and size < BATCH_BYTES:
+            batch.append(call := self._queue.popleft())
+            size += call.op.size
+        return batch
 
     async def _execute(self, number: int, batch: list[Call[Any]]) -> list[Any]:
         ops = [call.op for call in batch]

@@ -15,6 +15,10 @@ State: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
 
 INBOX_CAPACITY = 65_536
 
+# A batch or a claim takes no more once it has this much. A server refuses a request of 512 MiB,
+# and no lease is renewed while a batch is under way.
+BATCH_BYTES = 8 * 2**20
+
 
 class _Data(msgspec.Struct, frozen=True):
     pass
@@ -22,6 +26,11 @@ class _Data(msgspec.Struct, frozen=True):
 
 class Op(_Data, Generic[R], frozen=True, tag_field="op", tag=str.lower):
     """An operation whose answer is an `R`."""
+
+    @property
+    def size(self) -> int:
+        """Roughly how many bytes it carries."""
+        return 0
 
 
 class Lease(_Data, frozen=True):
@@ -73,6 +82,10 @@ class Post(Op[Posted], frozen=True):
     bounded: bool = True
     waiter: Edge | None = None
     control: Control | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.payload)
 
 
 class Wait(Op[list[str]], frozen=True):
@@ -170,7 +183,8 @@ class Claim(Op[list[Claimed]], frozen=True):
     """Lease up to `count` agents that have work and no owner, and start or resume their turns.
 
     Those whose lease ran out come first, so that a backlog does not delay a resume, and then those
-    that have waited longest. A turn that is resumed has lost its waits.
+    that have waited longest. A turn that is resumed has lost its waits. Fewer are leased if their
+    payloads reach `BATCH_BYTES`.
     """
 
     kind: str
@@ -214,6 +228,12 @@ class Write(Op[bool], frozen=True):
     absorbed: list[Control] = []
     settlement: Settlement | None = None
     release: bool = False
+
+    @property
+    def size(self) -> int:
+        end = self.settlement
+        parts = (self.entry, self.note, self.live, end and end.outcome, end and end.rewrite)
+        return sum(len(part) for part in (*parts, *self.events) if part)
 
 
 class _Notice(_Data, frozen=True, tag_field="notice", tag=str.lower):

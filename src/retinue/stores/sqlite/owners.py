@@ -16,8 +16,13 @@ def claim(t: Tables, op: ops.Claim) -> list[Claimed]:
     if not due:
         return []
     (last,) = t.row("SELECT last FROM tokens")
-    t.run("UPDATE tokens SET last = ?", (last + len(due),))
-    return [_lease(t, token, *row) for token, row in enumerate(due, last + 1)]
+    claims, size = [], 0
+    for token, row in enumerate(due, last + 1):
+        claims.append(claimed := _lease(t, token, *row))
+        if (size := size + len(claimed.payload)) >= ops.BATCH_BYTES:
+            break
+    t.run("UPDATE tokens SET last = ?", (last + len(claims),))
+    return claims
 
 
 def _lease(

@@ -40,19 +40,21 @@ local function extend(agent)
   call('XCLAIM', key('work', kind), GROUP, CONSUMER, 0, entry, 'IDLE', idle, 'JUSTID')
 end
 
--- Up to `count` agents: those whose lease ran out, and then those that have waited longest.
+-- Iterates over up to `count` agents: those whose lease ran out, and then those that have waited
+-- longest. Each must be leased before the next is asked for.
 local function claimable(kind, count)
-  local work = key('work', kind)
-  if count < 1 or call('EXISTS', work) == 0 then return {} end
+  local work, taken = key('work', kind), 0
+  if count < 1 or call('EXISTS', work) == 0 then return function() end end
   -- Not XAUTOCLAIM, which looks at only ten entries for each that it is asked for.
   local lapsed = call('XPENDING', work, GROUP, 'IDLE', LAPSE, '-', '+', count)
-  local agents = map(lapsed, function(pending)
-    return value_of(call('XRANGE', work, pending[1], pending[1])[1])
-  end)
-  local fresh = #agents < count
-    and call('XREADGROUP', 'GROUP', GROUP, CONSUMER, 'COUNT', count - #agents, 'STREAMS', work, '>')
-  for _, entry in ipairs(fresh and fresh[1][2] or {}) do agents[#agents + 1] = value_of(entry) end
-  return agents
+  return function()
+    taken = taken + 1
+    local id = lapsed[taken] and lapsed[taken][1]
+    if id then return value_of(call('XRANGE', work, id, id)[1]) end
+    local fresh = taken <= count
+      and call('XREADGROUP', 'GROUP', GROUP, CONSUMER, 'COUNT', 1, 'STREAMS', work, '>')
+    return fresh and value_of(fresh[1][2][1]) or nil
+  end
 end
 
 local function holds(lease)

@@ -28,7 +28,13 @@ local function lease(agent)
 end
 
 function operations.claim(op)
-  return map(claimable(op.kind, op.count), lease)
+  local claims, size = {}, 0
+  for agent in claimable(op.kind, op.count) do
+    claims[#claims + 1] = lease(agent)
+    size = size + #claims[#claims].payload[1]
+    if size >= request.batch_bytes then break end
+  end
+  return claims
 end
 
 function operations.renew(op)

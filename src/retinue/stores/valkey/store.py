@@ -40,12 +40,14 @@ class ValkeyStore(Store):
         self._channel = f"{prefix}:{self._server.database}"  # databases share their channels
         self._connection: TCPConnection | None = None
         self._answered = -1  # the number of the last batch whose reply came
+        self._timeout = self._server.timeout
         self._header: dict[str, object] = {
             "format": FORMAT,
             "prefix": prefix,
             "channel": self._channel,
             "process": self.process,
             "capacity": ops.INBOX_CAPACITY,
+            "batch_bytes": ops.BATCH_BYTES,
             "lease": _milliseconds(timing.lease),
             "retention": _milliseconds(timing.retention),
             "memory": _milliseconds(timing.patience + _ZOMBIE_SECONDS),
@@ -87,11 +89,14 @@ class ValkeyStore(Store):
             self._connection = await self._server.connect(self._nursery)
             await self._server.check_settings(self._connection)
         send = self._connection.create_request
-        timeout = self._server.timeout + len(request) / _SLOWEST_BYTES_A_SECOND
+        timeout = self._timeout + len(request) / _SLOWEST_BYTES_A_SECOND
+        # The size of the reply is unknown, so a try that does not end gives the next more time.
+        self._timeout = min(2 * self._timeout, self._server.timeout + self.timing.patience)
         try:
             reply = await send(b"EVALSHA", script.DIGEST, 0, request, timeout=timeout)
         except NoScriptError:
             reply = await send(b"EVAL", script.SOURCE, 0, request, timeout=timeout)
+        self._timeout = self._server.timeout
         return cast(bytes, reply)
 
     async def _subscribe(self) -> "TCPConnection":
