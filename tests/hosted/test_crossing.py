@@ -254,7 +254,8 @@ async def test_a_cycle_through_a_spawned_agent_raises(s, client):
     with trio.fail_after(60):
         assert (await spawned.ask("go")).ok
         assert (await s.address("a", "1").ask("go")).ok
-    assert sorted(cycles[0]) == ["a/1", "b/1", "spawned"]
+    # In memory the wait that closes it raises, and with a store the spawned agent's does.
+    assert cycles in ([["a/1", "spawned", "b/1"]], [["spawned", "b/1", "a/1"]])
 
 
 async def test_a_callee_that_is_cleared_is_an_ordinary_error_for_its_caller(s, client):

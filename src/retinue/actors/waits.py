@@ -61,7 +61,7 @@ def _find_cycle(waiter: Cell, awaited: Awaited) -> list[str] | None:
         if not pending:
             return None
         cell = pending.pop()
-        for needed in _needed_by(cell):
+        for needed in needed_by(cell):
             if needed not in reached_from:
                 reached_from[needed] = cell
                 pending.append(needed)
@@ -71,7 +71,7 @@ def _find_cycle(waiter: Cell, awaited: Awaited) -> list[str] | None:
     return [cell.name for cell in reversed(backwards)]
 
 
-def _needed_by(cell: Cell) -> Iterator[Cell]:
+def needed_by(cell: Cell) -> Iterator[Cell]:
     for wait in cell.waits:
         yield from wait.needs()
     # Cells that restart together take no message until the last of them has left its lifespan.

@@ -64,17 +64,25 @@ class Asker:
 
     def relay(self, handle: str, number: int | None, event: Event) -> None:
         """Pass a callee's event up. `number` is `None` for a delta."""
+        if self.will_resume or (number is not None and not self._is_news(f"{handle}#{number}")):
+            return
         for job in self._caller.job.lineage():
             job.events.append(event)
             job.changed.notify()
 
     def charge(self, handle: str, outcome: Outcome) -> None:
         """Count what a callee spent at every level above it, once (G5)."""
+        if not self._is_news(handle):
+            return
         for meter in self._budgets + self._accounts:
             meter.add(outcome.usage)
             meter.add_calls(outcome.tool_calls)
         for job in self._caller.job.lineage():
             job.usage += outcome.usage
+
+    def _is_news(self, mark: str) -> bool:
+        """A resumed turn hears its callee from the start, so what it has taken is on record."""
+        return self._journal is None or self._journal.charges_once(mark)
 
     def note_failure(self, name: str, error: RetinueError) -> None:
         """The model is told of a crash as such."""
@@ -88,6 +96,11 @@ def journal_above(job: Job) -> TurnJournal | None:
         if isinstance(link.work, ActiveTurn) and isinstance(link.work.journal, TurnJournal):
             return link.work.journal
     return None
+
+
+def journal_of(job: Job | None) -> TurnJournal | None:
+    """That of `job`, if it is a hosted turn itself."""
+    return journal_above(job) if job is not None and job.parent is None else None
 
 
 def _meters_above(job: Job) -> Meters:

@@ -48,6 +48,8 @@ class Hosting:
                 async with trio.open_nursery() as nursery:
                     await nursery.start(self._listen)
                     task_status.started()
+                    if self.link.store.durable:  # or else every wait is in this process's graph
+                        nursery.start_soon(self.tracker.waits.detours.run)
                     await self.link.run()
         finally:
             self._close()  # even if a fault of ours ends it, every handle settles (G1)

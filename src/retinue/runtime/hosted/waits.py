@@ -5,18 +5,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from retinue.actors.caller import current_caller
+from retinue.actors.caller import current_caller, current_cell
 from retinue.actors.root import Root
 from retinue.actors.signal import Signal
 from retinue.actors.waits import Wait
 from retinue.errors import DeadlockError, NotRunningError
-from retinue.runtime.hosted.asker import journal_above
+from retinue.runtime.hosted.asker import journal_above, journal_of
+from retinue.runtime.hosted.detours import Detours
 from retinue.runtime.hosted.names import readable
 from retinue.stores import ops
 from retinue.stores.link import Call, Link
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 class Waits:
     def __init__(self, root: Root, link: Link) -> None:
+        self.detours = Detours(root, link)
         self._root = root
         self._link = link
         self._serials = itertools.count()
@@ -70,7 +72,7 @@ class Waits:
         """A wait in this process's graph. Gives what to store of it, if a hosted turn waits."""
         caller = current_caller()
         journal = caller and caller.job.cell.root is self._root and journal_above(caller.job)
-        with Wait(job, signal):
+        with Wait(job, signal), self._as_detour(job):
             if not journal:
                 yield None
                 return
@@ -83,3 +85,9 @@ class Waits:
                     self._link.submit(ops.Unwait(edge))
         if journal.resumes:  # from here on, a crash counts against the turn again
             await journal.sync()
+
+    def _as_detour(self, job: RemoteJob) -> AbstractContextManager[None]:
+        cell = current_cell()
+        if cell is None or journal_of(cell.running):
+            return nullcontext()
+        return self.detours.watching(cell, job.id)
