@@ -1,6 +1,6 @@
 import pytest
 
-from tests.hosted.conftest import durable, valkey  # noqa: F401
+from tests.hosted.conftest import durable, store, valkey  # noqa: F401
 from tests.resuming.kit import CrashingSite, Site
 
 

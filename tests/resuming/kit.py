@@ -1,5 +1,6 @@
 """Workers that follow one another on a store. They run on the real clock."""
 
+import copy
 import os
 import sqlite3
 from contextlib import asynccontextmanager, closing
@@ -21,7 +22,7 @@ class Site:
         with trio.fail_after(60):
             async with Supervisor(store=self.url, drain_timeout=drain_timeout, **options) as s:
                 if agent is not None:
-                    s.host("agent", lambda id: agent._copy())
+                    s.host("agent", lambda id: copy.copy(agent))
                 yield s
                 await self._end(s)
 
@@ -50,6 +51,8 @@ class CrashingSite(Site):
 
     def __init__(self, folder):
         self.path = folder / "agents.db"
+        self.after_crash = lambda: None
+        self.leases_lapse = True
 
     @property
     def url(self):
@@ -60,9 +63,11 @@ class CrashingSite(Site):
         left = self.path.with_stem(os.urandom(4).hex())
         with closing(sqlite3.connect(self.path)) as old, closing(sqlite3.connect(left)) as new:
             old.backup(new)
-            with new:
+            if self.leases_lapse:
                 new.execute("UPDATE agents SET due = 0 WHERE token IS NOT NULL")
+                new.commit()
         self.path = left
+        self.after_crash()
 
 
 class Stall:

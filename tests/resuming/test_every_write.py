@@ -35,7 +35,8 @@ def new_store(request, tmp_path):
 def is_killed(url, log, moment):
     """Whether a worker came to that moment. Forks of one process spare each the imports."""
     forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(["pytest", "retinue.stores.valkey.store", shop.__name__])
+    stores = ["retinue.stores.sqlite.store", "retinue.stores.valkey.store"]
+    forks.set_forkserver_preload(["pytest", shop.__name__, *stores])
     process = forks.Process(target=shop.serve_until_killed, args=(url, log, moment))
     process.start()
     process.join()
@@ -94,13 +95,20 @@ def check_effects(events, effects):
     return unknown
 
 
-def test_a_turn_survives_a_kill_at_every_write(new_store, tmp_path):
+async def test_a_turn_survives_a_kill_at_every_write(new_store, tmp_path):
     killed = []
     for moment in itertools.count():
         url, log = new_store(moment), tmp_path / f"{moment}.log"
         if not is_killed(url, log, moment):
             break
         killed.append((url, log))
-    print(f"Killed at {len(killed)} moments.")
-    # Only now, when the leases have run out. Each effect has been caught between its two records.
-    assert set().union(*(trio.run(resume, *each) for each in killed)) == shop.EFFECTS
+    unknown = set()
+
+    async def resume_some():
+        while killed:
+            unknown.update(await resume(*killed.pop(0)))
+
+    async with trio.open_nursery() as nursery:  # only now, when most leases have run out
+        for _ in range(4):
+            nursery.start_soon(resume_some)
+    assert unknown == shop.EFFECTS  # each was caught between its two records

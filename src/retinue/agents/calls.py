@@ -54,13 +54,15 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
                 changed = expect("after_tool", changed, ToolResult)
                 limit = turn.agent._limits.max_result_chars
                 result = raw if changed is None else report(asked, changed, limit)
+        except Exception as error:
+            ending = error
         finally:
             turn.answer(result)  # it ran, so it stays in the history whatever the hook does
-    if isinstance(ending, FatalCall) and turn.journal is not None:
-        turn.journal.doom(turn.job.id, ending.error, ending.tool_name)
-    if ending is not None:
-        raise ending
-    return result
+    if ending is None:
+        return result
+    if turn.journal is not None:
+        turn.journal.doom(turn.job.id, ending)
+    raise ending
 
 
 async def _invoke(

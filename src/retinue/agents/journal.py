@@ -6,7 +6,6 @@ from typing import Protocol
 
 from retinue.agents.budgets import Budget, Meters
 from retinue.agents.records import Record
-from retinue.errors import ToolFatalError
 from retinue.messages.approvals import ApprovalRequest, Decision
 from retinue.messages.usage import Usage
 
@@ -37,8 +36,8 @@ class Journal(Protocol):
 
     def spent(self, key: str) -> Usage: ...
 
-    def doom(self, turn_id: str, error: ToolFatalError, tool_name: str) -> None:
-        """Record that the turn is ending, in case it is resumed before it has unwound."""
+    def doom(self, turn_id: str, error: Exception) -> None:
+        """Record what is ending the turn, in case it is resumed before it has unwound."""
 
     async def catch_up(self, turn_id: str) -> None:
         """Apply the controls that came while no turn ran, `sync`, and raise if it was doomed."""

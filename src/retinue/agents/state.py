@@ -38,7 +38,10 @@ class Progress(msgspec.Struct, gc=False):
 class Conversation:
     """A step joins `messages` only together with all of its results, so they are always valid."""
 
-    __slots__ = ("_digests", "context_tokens", "link", "messages", "progress", "speaker", "turn_id")
+    __slots__ = (
+        "_digests", "context_tokens", "link", "messages", "progress", "speaker", "turn_id",
+        "was_replaced",
+    )  # fmt: skip
 
     progress: Progress
 
@@ -47,6 +50,7 @@ class Conversation:
         self.speaker: str | None = None  # the target of the latest handoff
         self.link: records.Linked | None = None
         self._replace(messages)
+        self.was_replaced = False  # so that fewer records would now rebuild it
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.messages, self._digests)
@@ -132,7 +136,7 @@ class Conversation:
 
     def _replace(self, messages: tuple[Message, ...]) -> None:
         # A new list, because snapshots share the old one.
-        self.messages = list(messages)
+        self.messages, self.was_replaced = list(messages), True
         self.context_tokens = 0
         self._digests: dict[Hashable, Any] = {}
 

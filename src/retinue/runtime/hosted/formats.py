@@ -100,9 +100,11 @@ class Charged(_Stored, frozen=True, tag="charged"):
 
 
 class Doomed(_Stored, frozen=True, tag="doomed"):
+    """This error is ending the turn. `tool_name` is set if it is a tool's fatal one."""
+
     turn_id: str
-    tool_name: str
     chain: list[PackedError]
+    tool_name: str | None = None
 
 
 class Asked(_Stored, frozen=True, tag="asked"):

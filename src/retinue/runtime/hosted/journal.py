@@ -54,7 +54,6 @@ class TurnJournal:
         self.nonce = ""
         self.detached = False
         self.draining = False
-        self.rewrites = False  # whether the history was replaced, so that older entries can go
         self.decisions: dict[str, Decision] = {}
         self.parked: set[Task] = set()  # they wait for a person, an address or the next owner
         self._wake = wake
@@ -88,6 +87,11 @@ class TurnJournal:
         batch.stored = True
         self._written.notify()
 
+    def die(self) -> None:
+        """Drop what is not stored yet, and count this as a crash."""
+        self.detached, self._batch = True, Batch()
+        self._batch.notes.append(Resumes(self.resumes + (not self._resting)))
+
     async def sync(self) -> None:
         batch = self._batch or self._writing
         while self.detached or (batch is not None and not batch.stored):
@@ -99,7 +103,6 @@ class TurnJournal:
         if isinstance(record, records.CallAnswered):
             self._answered(record.result)
         if turn_id == self.lease.handle:
-            self.rewrites |= isinstance(record, (records.Reset, records.Summarised))
             self.pending.records.append(record)
         else:
             self.pending.notes.append(ChildRecord(turn_id, record))
@@ -114,21 +117,25 @@ class TurnJournal:
     def replay(self, turn_id: str) -> Iterable[records.Record]:
         return self._notes.children.pop(turn_id, ())
 
-    def doom(self, turn_id: str, error: ToolFatalError, tool_name: str) -> None:
-        self.pending.notes.append(Doomed(turn_id, tool_name, pack(error)))
+    def doom(self, turn_id: str, error: Exception) -> None:
+        if isinstance(error, FatalCall):
+            self.pending.notes.append(Doomed(turn_id, pack(error.error), error.tool_name))
+        else:
+            self.pending.notes.append(Doomed(turn_id, pack(error)))
 
     async def catch_up(self, turn_id: str) -> None:
         self._apply_controls()
         await self.sync()
         if note := self._notes.doomed.get(turn_id):
             error = unpack(note.chain)
-            assert isinstance(error, ToolFatalError)
-            raise FatalCall(error, note.tool_name)
+            if note.tool_name is not None and isinstance(error, ToolFatalError):
+                raise FatalCall(error, note.tool_name)
+            raise error
 
     # Waiting
 
     async def proceed(self) -> None:
-        if self.draining:
+        if self.draining or self.detached:
             with self.parking():
                 await Signal().wait()
 

@@ -58,7 +58,8 @@ class Resident:
                     self.conversation.apply(record)
                 except (AttributeError, LookupError):
                     raise corrupt("the journal is out of order") from None
-        self.length += len(entries)
+            self.length += 1
+            self.conversation.was_replaced &= self.length > 1  # the first entry replaces nothing
 
     async def embody(self, kind: Kind) -> BaseAgent:
         """Make the agent from today's code, unless it is still running."""

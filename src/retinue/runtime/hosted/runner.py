@@ -165,7 +165,7 @@ class Runner:
         journal, writer, durable = self.journal, self._writer, self._worker.link.store.durable
         while True:
             if durable and self._worker.root.has_failed:
-                # Ctrl-C aborts the job that it lands in, but a shutdown must not store an abort.
+                # Ctrl-C or sys.exit() aborts the job that it lands in, and that must not be stored.
                 self.suspend()
                 writer.discard()
             if journal.detached or job.settled:

@@ -36,17 +36,18 @@ class Writer:
         self._journal.detached, self.events = True, list(self.events)
 
     def discard(self) -> None:
-        """Store nothing more, as if the process had died."""
-        self._journal.detached, self.events = True, []
-        self._journal.take()
+        """Leave the store as the death of the process would."""
+        self.events = []
+        self._journal.die()
 
     async def settle(self, state: State, outcome: Outcome) -> None:
-        rewrite = None
-        if self._journal.rewrites:
-            rewrite = encode(self.resident.conversation.as_records())
+        """If the history was replaced, the older entries go."""
+        resident, conversation = self.resident, self.resident.conversation
+        rewrite = encode(conversation.as_records()) if conversation.was_replaced else None
         await self.write(Settlement(state, encode(outcome), rewrite))
         if rewrite is not None:
-            self.resident.generation, self.resident.length = self._journal.lease.token, 1
+            resident.generation, resident.length = self._journal.lease.token, 1
+            conversation.was_replaced = False
 
     async def write(self, settlement: Settlement | None = None, *, release: bool = False) -> None:
         batch, events = self._journal.take(), self.events[self._events_taken :]
