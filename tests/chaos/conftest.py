@@ -21,5 +21,4 @@ def url(server, tmp_path):
 
 @pytest.fixture
 def log(tmp_path):
-    (path := tmp_path / "effects.jsonl").touch()
-    return Log(path)
+    return Log(tmp_path / "effects.jsonl")

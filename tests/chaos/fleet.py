@@ -1,4 +1,4 @@
-"""Worker processes, each of which is replaced when it is killed."""
+"""Worker processes, each of which is replaced when it ends."""
 
 import multiprocessing
 import signal
@@ -38,7 +38,7 @@ class Fleet:
             finally:
                 process.kill()
                 process.join()
-            assert process.exitcode == -signal.SIGKILL, "a worker ended by itself"
+            assert process.exitcode in (0, -signal.SIGKILL), "a worker failed"
 
 
 @asynccontextmanager

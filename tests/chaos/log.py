@@ -12,6 +12,7 @@ Line = namedtuple("Line", "pid what turn detail")
 
 class Log:
     def __init__(self, path):
+        path.touch()
         self.path = path
         self._lines = []
         self._open_calls = defaultdict(Counter)
@@ -50,5 +51,6 @@ class Log:
 
 
 async def until(condition):
-    while not condition():
+    while not (found := condition()):
         await trio.sleep(0.02)
+    return found

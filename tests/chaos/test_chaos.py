@@ -1,4 +1,4 @@
-"""G7 while workers are killed and paused, and the server is restarted.
+"""G7 while workers are killed, paused and shut down, and the server is restarted.
 
 `RETINUE_CHAOS=full pytest -s tests/chaos/test_chaos.py` runs the full size and prints its counts.
 `RETINUE_CHAOS_SEED` picks the order of messages, faults and victims; timing is still the machine's.
@@ -16,8 +16,8 @@ from tests.chaos.audit import audit
 from tests.chaos.fleet import fleet_of
 from tests.chaos.log import until
 
-Size = namedtuple("Size", "conversations messages kills pauses restarts seconds")
-SIZES = {"short": Size(20, 160, 6, 1, 1, 300), "full": Size(200, 2000, 50, 6, 2, 1800)}
+Size = namedtuple("Size", "conversations messages kills shutdowns pauses restarts seconds")
+SIZES = {"short": Size(40, 160, 5, 1, 1, 1, 300), "full": Size(200, 2000, 50, 10, 6, 2, 1800)}
 SIZE = SIZES[os.environ.get("RETINUE_CHAOS", "short")]
 SEED = int(os.environ.get("RETINUE_CHAOS_SEED", "1"))
 
@@ -68,6 +68,12 @@ class Chaos:
         await until(lambda: not worker.is_alive())
         self.counts["turns killed inside a tool"] += len(self.log.in_flight(worker.pid))
 
+    async def shutdown(self, worker):
+        worker.terminate()
+        os.kill(worker.pid, signal.SIGCONT)
+        await until(lambda: not worker.is_alive())
+        assert (worker.exitcode, self.log.in_flight(worker.pid)) == (0, set())
+
     async def pause(self, worker):
         """Until another worker has taken over one of its turns."""
         self.paused.add(worker.pid)
@@ -83,7 +89,7 @@ class Chaos:
         await trio.to_thread.run_sync(self.server.start)
 
     async def run(self):
-        faults = [self.kill] * SIZE.kills
+        faults = [self.kill] * SIZE.kills + [self.shutdown] * SIZE.shutdowns
         if self.server:
             faults += [self.pause] * SIZE.pauses + [self.restart] * SIZE.restarts
         self.random.shuffle(faults)

@@ -1,16 +1,26 @@
-"""A turn that kills its workers, and a cycle of waits between two processes."""
+"""A turn that kills its workers, a cycle of waits between two processes, and a long outage."""
+
+import sqlite3
+from contextlib import asynccontextmanager, closing
 
 import pytest
 import trio
 
 from retinue import RetinueError, Supervisor
+from tests.chaos.audit import audit
 from tests.chaos.fleet import fleet_of
+from tests.chaos.log import Log, until
 
 
-@pytest.mark.parametrize("bomb", ["explode", "explode_again"])
-async def test_a_tool_that_kills_its_worker_fails_only_its_own_turn(url, log, bomb):
+async def test_a_tool_that_kills_its_worker_fails_only_its_own_turn(url, server, tmp_path):
     """The model repeats the first tool, and the worker the second, which is idempotent."""
-    url += "?lease=1"
+    async with trio.open_nursery() as nursery:  # side by side, as both mostly wait for leases
+        for bomb in ("explode", "explode_again"):
+            own = f"{url}?prefix={bomb}&lease=1" if server else f"{url}.{bomb}?lease=1"
+            nursery.start_soon(check_minefield, own, Log(tmp_path / bomb), bomb)
+
+
+async def check_minefield(url, log, bomb):
     with trio.fail_after(180):
         async with Supervisor(store=url) as s:
             guilty = s.address("minefield", "guilty")
@@ -36,3 +46,36 @@ async def test_two_addresses_that_ask_each_other_raise_and_name_the_cycle(url, l
     assert cycle == [f"{closer}/1", f"{other}/1"] and all(name in message for name in cycle)
     assert answers == {closer: "deadlock", other: f"hello from {closer}"}
     assert len({line.pid for line in log.lines("calling")}) == 2
+
+
+@asynccontextmanager
+async def outage(url, server):
+    if server:
+        server.kill()
+        yield
+        await trio.to_thread.run_sync(server.start)
+    else:
+        with closing(sqlite3.connect(url.removeprefix("sqlite:///"), timeout=60)) as db:
+            db.execute("BEGIN IMMEDIATE")
+            yield
+
+
+async def test_a_worker_goes_on_after_an_outage_longer_than_its_lease_and_patience(
+    url, server, log
+):
+    brief = f"{url}?lease=1&patience=2"
+    with trio.fail_after(180):
+        async with (
+            fleet_of(brief, log, "shop") as fleet,
+            Supervisor(store=url) as s,
+            Supervisor(store=brief) as impatient,
+        ):
+            pid, address = fleet.workers[0].pid, s.address("shop", "1")
+            sent = {turn: address.send(turn) for turn in ("1.0", "1.1", "1.2")}
+            await until(lambda: log.lines("begin"))
+            async with outage(url, server):
+                with pytest.raises(RetinueError, match=r"locked|refused"):
+                    await impatient.address("nobody", "1").send("hello").accepted()
+                sent["1.3"] = address.send("1.3")
+            await audit(s, {"1": sent}, log, paused=())
+    assert {line.pid for line in log.lines("ready", "request")} == {pid}

@@ -113,10 +113,17 @@ def caller(s, kind, id):
 
 async def serve(url, kind):
     factory = {"shop": shop, "minefield": minefield, "left": caller, "right": caller}[kind]
-    async with Supervisor(store=url) as s:
-        s.host(kind, partial(factory, s, kind))
-        log.note("ready")
-        await trio.lowlevel.wait_readable(multiprocessing.parent_process().sentinel)
+    trio.lowlevel.spawn_system_task(end_with_parent)
+    with trio.open_signal_receiver(signal.SIGTERM) as signals:
+        async with Supervisor(store=url) as s:
+            s.host(kind, partial(factory, s, kind), max_running=10)  # so that workers share
+            log.note("ready")
+            await anext(signals)
+
+
+async def end_with_parent():
+    await trio.lowlevel.wait_readable(multiprocessing.parent_process().sentinel)
+    os._exit(1)
 
 
 def main(url, log_path, kind):
