@@ -2,17 +2,7 @@ import msgspec
 import pytest
 import trio
 
-from retinue import (
-    Agent,
-    Deny,
-    File,
-    Hooks,
-    RetinueError,
-    ToolFatalError,
-    ToolFinished,
-    ToolResult,
-    parallelize,
-)
+from retinue import Agent, Deny, Hooks, RetinueError, ToolFatalError, ToolResult, parallelize
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import (
     City,
@@ -28,8 +18,6 @@ from tests.agents.kit import (
 )
 
 replace = msgspec.structs.replace
-
-WITHHELD = "The call ran and succeeded. Its result is withheld, because a check did not finish."
 
 
 def broken(*_):
@@ -122,41 +110,6 @@ async def test_a_sync_after_tool_also_masks_a_result_that_arrives_during_an_abor
     assert outcomes(agent.messages) == [("[hidden]", False)]
 
 
-@pytest.mark.parametrize("step", [call("card"), [call("card")] * 2, batch("card", {}, {})])
-@pytest.mark.parametrize("fails", [False, True])
-@pytest.mark.parametrize("end", ["raise", "nonsense", "bad result", "cancel", "interrupt"])
-async def test_a_result_that_after_tool_did_not_pass_is_kept_nowhere(
-    s, autojump_clock, step, fails, end
-):
-    async def card() -> list:
-        if fails:
-            raise ValueError("card-4111 has expired")
-        return ["card-4111", File(b"card-4111", "text/plain")]
-
-    async def mask(ctx, call, result):
-        await trio.sleep(2)
-        if end == "raise":
-            int(result.content)  # its error quotes the content
-        return result.content if end == "nonsense" else replace(result, content=None)
-
-    tools = [card, parallelize(card)]
-    agent = s.spawn(Agent(ScriptedModel([step, "done"]), tools=tools, hooks=Hooks(after_tool=mask)))
-    handle = agent.send("go")
-    await trio.sleep(1)
-    if end == "cancel":
-        handle.cancel()
-    if end == "interrupt":
-        agent.steer("Stop.", interrupt=True)
-    finished = [event async for event in handle.events() if isinstance(event, ToolFinished)]
-    assert handle.state == {"cancel": "aborted", "interrupt": "done"}.get(end, "failed")
-    assert "card-4111" not in repr((agent.messages, finished))
-    assert not any(result.files for result in results(agent.messages))
-    said = "The call ran and failed." if fails else WITHHELD
-    assert {said in text for text, _ in outcomes(agent.messages)} == {True}
-    assert finished[0].result.is_error == fails
-    assert_sound(agent.messages)
-
-
 @pytest.mark.parametrize("step", [call("echo"), [call("echo")] * 2, batch("echo", {})])
 @pytest.mark.parametrize("name", ["before_request", "after_tool", "check_output"])
 @pytest.mark.parametrize(("hook", "error"), [(broken, OSError), (lambda *_: 7, TypeError)])
@@ -165,8 +118,8 @@ async def test_any_other_hook_that_misbehaves_ends_the_turn(s, step, name, hook,
     with pytest.raises(error):
         await s.spawn(agent).ask("go")
     assert_sound(agent.messages)
-    told = {"after_tool": WITHHELD, "check_output": "echo"}.get(name)
-    assert [told in text for text, _ in outcomes(agent.messages)][:1] == ([True] if told else [])
+    ran = any("echo" in text for text, _ in outcomes(agent.messages))
+    assert ran == (name != "before_request")
 
 
 @pytest.mark.parametrize("name", [field for field in Hooks.__slots__ if field[0] != "_"])
@@ -189,8 +142,7 @@ async def test_a_turn_can_end_inside_any_hook(s, autojump_clock, name, end):
             await handle.result()
     assert_sound(agent.messages)
     ran = name in ("after_tool", "check_output")
-    told = WITHHELD if name == "after_tool" else "paid 1"
-    assert (bool(paid), (told, False) in outcomes(agent.messages)) == (ran, ran)
+    assert (bool(paid), ("paid 1", False) in outcomes(agent.messages)) == (ran, ran)
 
 
 async def test_a_denied_output_is_repaired_like_a_parse_error(s):

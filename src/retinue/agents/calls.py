@@ -12,7 +12,7 @@ from retinue.agents.fanout import each
 from retinue.agents.fatal import FatalCall
 from retinue.agents.hooks import call_back, expect
 from retinue.agents.overrides import raises_tool_errors
-from retinue.agents.reports import error_text, report, restate, withheld
+from retinue.agents.reports import error_text, report, restate
 from retinue.agents.turn import ActiveTurn
 from retinue.agents.vetting import vet
 from retinue.errors import RetinueError, ToolFatalError, leaves
@@ -49,11 +49,9 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
         result, ending = await _invoke(turn, tool, call, asked)
         try:
             if ending is None and (hook := turn.agent._hooks.after_tool) and not tool._is_batch:
-                raw, result = result, withheld(result)  # the hook may be there to mask a secret
-                changed = await call_back(hook, turn.context, restate(call), raw)
-                changed = expect("after_tool", changed, ToolResult)
-                limit = turn.agent._limits.max_result_chars
-                result = raw if changed is None else report(asked, changed, limit)
+                changed = await call_back(hook, turn.context, restate(call), result)
+                if expect("after_tool", changed, ToolResult):
+                    result = report(asked, changed, turn.agent._limits.max_result_chars)
         except Exception as error:
             ending = error
         finally:
@@ -76,15 +74,13 @@ async def _invoke(
         limit = sys.maxsize if tool._is_batch else turn.agent._limits.max_result_chars
         return report(asked, value, limit), None
     except Exception as error:
-        if tool._is_batch and not isinstance(error, CallFailed):
-            # An item raises only what must end the turn. A hook's error may quote a raw result.
-            text = f"The turn failed while this call ran.{turn.items_done(call.id)}"
-            result, ending = _failed(turn, asked, error, text)
-            return result, ending or error
-        text = error_text(error)
+        text = error_text(error) + (turn.items_done(call.id) if tool._is_batch else "")
         if crashed := context._caller.crashed_by(error):
             text = f"{crashed} crashed with {text}"
-        return _failed(turn, asked, error, text)
+        result, ending = _failed(turn, asked, error, text)
+        if tool._is_batch and not isinstance(error, CallFailed):
+            return result, ending or error  # an item raises only what must end the turn
+        return result, ending
     except BaseExceptionGroup as group:
         # What a tool's clean-up raises beside a cancel is no crash of the agent.
         raise (group.split(Exception)[1] or group) from None

@@ -69,13 +69,6 @@ def _field_names(value: Any) -> Iterable[str]:
     return getattr(value, "__struct_fields__", ())
 
 
-def withheld(result: ToolResult) -> ToolResult:
-    """Stands in for a result that `after_tool` has not passed, so that the call is not repeated."""
-    outcome = "failed" if result.is_error else "succeeded"
-    text = f"The call ran and {outcome}. Its result is withheld, because a check did not finish."
-    return ToolResult(result.call_id, result.name, text, result.is_error)
-
-
 def report_items(results: list[ToolResult]) -> ToolResult:
     """The results of a batch's items, as one."""
     outcomes = [
