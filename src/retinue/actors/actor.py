@@ -2,14 +2,14 @@
 
 import inspect
 import itertools
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, Generic, TypeVar, cast
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection, enable_ki_protection
 
 from retinue.actors.caller import Caller, current_caller
-from retinue.actors.cell import NO_LIFESPAN, Cell
+from retinue.actors.cell import Cell
 from retinue.actors.handle import Handle
 from retinue.actors.job import Job
 from retinue.actors.node import check_name
@@ -44,7 +44,7 @@ class Actor(Generic[M, R]):
 
     def lifespan(self) -> AbstractAsyncContextManager[object]:
         """Set up and tear down the actor's state. Entered at every start and restart."""
-        return NO_LIFESPAN
+        return nullcontext()
 
     async def receive(self, message: M) -> R:
         """Return the reply. Raising anything but a `RetinueError` is a crash."""
@@ -105,7 +105,11 @@ class Actor(Generic[M, R]):
             raise NotRunningError(f"{self!r} is no longer running: {cell.closed}.")
         return cell
 
-    # The actor loop calls these three. Agents override them.
+    # The actor loop calls these four. Agents override them.
+
+    def _rests(self) -> bool:
+        """Whether it can do without a task while its mailbox is empty."""
+        return False
 
     def _prepare(self, root: Root) -> None:
         """Raise now, from `spawn`, if this actor could never work under `root`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import OrderedDict
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, cast
 
@@ -37,22 +37,22 @@ DEFAULT_CAPACITY = 65_536
 # Seconds. A lifespan that never ends would hang each restart, removal and shutdown in silence.
 LEAVE_LIMIT = 60
 
-NO_LIFESPAN = nullcontext()
-
 logger = logging.getLogger("retinue")
 
 
 class Cell:
     """The mailbox lasts until `close`. Each life in between is one task and one `lifespan`.
 
+    An actor that `_rests` has a task only while it has mail, which halves what it weighs idle.
+
     A cell belongs either to a `branch`, which restarts it, or to the tool call that is its
     `owner`, in which case it has a single life.
     """
 
     __slots__ = (
-        "_context", "_life", "_ready", "_signal", "_staying", "actor", "branch", "capacity",
-        "children", "closed", "holds", "lifespan_nurseries", "mailbox", "name", "owner", "path",
-        "restarts", "root", "running", "task", "waits",
+        "_context", "_life", "_ready", "_rests", "_signal", "_staying", "actor", "branch",
+        "capacity", "children", "closed", "holds", "lifespan_nurseries", "mailbox", "name",
+        "owner", "path", "restarts", "root", "running", "task", "waits",
     )  # fmt: skip
 
     def __init__(
@@ -84,6 +84,7 @@ class Cell:
         self.task: Task | None = None
         self._life: trio.CancelScope | None = None
         self._ready = False
+        self._rests = actor._rests()
         self._staying = False
         self._signal = Signal()  # there is work for the loop, or the life has ended
         # Each life starts from the spawner's variables, not from those of whoever crashed.
@@ -99,7 +100,10 @@ class Cell:
         job = Job(self, message, caller or self.owner)
         self.mailbox[job] = None
         self.root.unsettled += 1
-        self._signal.notify()
+        if self._life is None and self._staying:
+            self._start_task()
+        else:
+            self._signal.notify()
         return job
 
     def clear(self, reason: object, *, keep_running: bool = False) -> int:
@@ -118,8 +122,14 @@ class Cell:
                 self._end()
 
     def start(self) -> None:
-        self._life, self._staying = trio.CancelScope(), True
-        self._context.run(lambda: self.root.nursery.start_soon(self._live, name=self.name))
+        self._staying = True
+        self._ready = self._rests and self.root.on_event is None  # nothing to enter or announce
+        if self.mailbox or not self._ready:
+            self._start_task()
+
+    def _start_task(self) -> None:
+        self._life = trio.CancelScope()
+        self._context.run(self.root.nursery.start_soon, self._live, name=self.name)
 
     def begin_restart(self) -> list[Cell]:
         if not self.holds and self.closed is None:
@@ -139,8 +149,8 @@ class Cell:
 
     def dismiss(self) -> None:
         """Have the current life end once no message is running."""
-        if self._life is not None and self._staying:
-            self._staying = False
+        was_staying, self._staying = self._staying, False
+        if was_staying and self._life is not None:
             self._signal.notify()
             if not self._ready:
                 self._life.cancel()
@@ -166,8 +176,7 @@ class Cell:
         self.task = current_task()
         CALLER.set(self)
         try:
-            lifespan = self.actor.lifespan()
-            await (self._serve() if lifespan is NO_LIFESPAN else self._serve_in(lifespan))
+            await (self._serve() if self._rests else self._serve_in(self.actor.lifespan()))
         except Exception as error:
             errors = leaves(error)  # a background task's failure comes wrapped by its nursery
             self._crash(cast(Exception, errors[0]) if len(errors) == 1 else error)
@@ -178,7 +187,8 @@ class Cell:
                     self.root.fail(leaf)
             self.close("the supervisor was interrupted")
         finally:
-            self._life, self.task, self._ready = None, None, False
+            self._life, self.task, self._ready = None, None, self._rests
+            self._staying &= self._rests
             self.root.departing.pop(self, None)
             self._signal.notify()
             if self.closed is not None:
@@ -206,12 +216,15 @@ class Cell:
             )
 
     async def _serve(self) -> None:
-        self._ready = True
-        self._announce(ActorStarted, self.restarts)
+        if not self._ready:
+            self._ready = True
+            self._announce(ActorStarted, self.restarts)
         while self._staying:
             if self.mailbox and not self.holds:
                 await checkpoint_if_cancelled()  # a failed lifespan must not cost a queued message
                 await self._handle(self.mailbox.popitem(last=False)[0])
+            elif self._rests:
+                return
             else:
                 await self._signal.wait()
 

@@ -118,6 +118,9 @@ class BaseAgent(Actor[Any, Result[Any]]):
         with job.new_scope():
             return await chore(job.work)
 
+    def _rests(self) -> bool:
+        return getattr(self.lifespan, "__func__", None) is Actor.lifespan  # all else is data
+
     def _work(self, job: Job) -> Any:
         if not isinstance(job.message, Send):
             return self._do_chore(job, job.message)

@@ -101,10 +101,10 @@ class ToolContext(TurnContext):
     async def _close(self) -> None:
         """End the call, and wait until its children have gone (G2)."""
         self._open = False
-        if self._children:
-            for child in self._children:
-                child.close("the tool call that spawned it ended")
-            with trio.CancelScope(shield=True):
-                for child in reversed(self._children):
+        for child in self._children:
+            child.close("the tool call that spawned it ended")
+        for child in reversed(self._children):
+            if not child.gone:
+                with trio.CancelScope(shield=True):
                     await child.leave()
-                    del self._job.cell.children[child]
+            del self._job.cell.children[child]
