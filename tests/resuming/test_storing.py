@@ -221,7 +221,7 @@ async def test_keys_deps_and_system_prompts_stay_out_of_the_store(crashes, way):
         if way == "hook":
             raise ValueError(leak)
 
-    last = ModelFailure(leak, raw={"text": leak}) if way == "model" else "done"
+    last = ModelFailure(leak, raw=ValueError(leak)) if way == "model" else "done"
     options = {"deps": "hidden deps", "system": "hidden system", "hooks": Hooks(check_output=check)}
     agent = scripted(call(careless), last, tools=[careless], **options)
     async with crashes.worker(agent) as s:

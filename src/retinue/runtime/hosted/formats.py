@@ -5,6 +5,7 @@ import operator
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from retinue.agents.budgets import Budget
 from retinue.agents.records import Record
@@ -12,6 +13,7 @@ from retinue.agents.results import Err, Ok
 from retinue.errors import RetinueError, text_of
 from retinue.messages.approvals import ApprovalRequest
 from retinue.messages.events import Event, ToolProgress
+from retinue.messages.failures import ModelFailure
 from retinue.messages.parts import Message
 from retinue.messages.secrets import redact
 from retinue.messages.text import from_json, to_json
@@ -127,13 +129,25 @@ def encode(value: object) -> bytes:
 
 
 def encode_event(event: Event) -> bytes:
-    if isinstance(event, ToolProgress):  # the one event that can hold anything
-        try:
-            progress = from_json(redact(to_json(event.progress)))
-        except ValueError:
-            progress = text_of(event.progress)
-        event = msgspec.structs.replace(event, progress=progress)
+    if isinstance(event, ToolProgress):
+        event = replace(event, progress=_storable(event.progress))
     return encode(event)
+
+
+def encode_outcome(outcome: Outcome) -> bytes:
+    result = outcome.result
+    if isinstance(result, Err) and isinstance(failure := result.error, ModelFailure):
+        failure = replace(failure, message=text_of(failure.message), raw=_storable(failure.raw))
+        outcome = replace(outcome, result=replace(result, error=failure))
+    return encode(outcome)
+
+
+def _storable(value: object) -> object:
+    """For the fields in which a user's tool or model can put anything, a key included."""
+    try:
+        return from_json(redact(to_json(value)))
+    except ValueError:
+        return text_of(value)
 
 
 def decode(data: bytes, kind: Any) -> Any:

@@ -7,7 +7,7 @@ from retinue.messages.events import Event, TextDelta, ThinkingDelta
 from retinue.messages.parts import ToolResult
 from retinue.messages.turn import TurnStatus
 from retinue.messages.usage import NO_USAGE, Usage
-from retinue.runtime.hosted.formats import Outcome, Raised, encode, encode_event
+from retinue.runtime.hosted.formats import Outcome, Raised, encode, encode_event, encode_outcome
 from retinue.runtime.hosted.journal import TurnJournal
 from retinue.runtime.hosted.packing import pack
 from retinue.runtime.hosted.residents import LeaseLost, Resident
@@ -44,7 +44,7 @@ class Writer:
         """If the history was replaced, the older entries go."""
         resident, conversation = self.resident, self.resident.conversation
         rewrite = encode(conversation.as_records()) if conversation.was_replaced else None
-        await self.write(Settlement(state, encode(outcome), rewrite))
+        await self.write(Settlement(state, encode_outcome(outcome), rewrite))
         if rewrite is not None:
             resident.generation, resident.length = self._journal.lease.token, 1
             conversation.was_replaced = False
