@@ -1,18 +1,45 @@
-"""The `retinue` command."""
+"""The `retinue` command. Each subcommand is imported only when it is used."""
+
+import importlib
 
 import click
 
-from retinue.cli.demo import demo
 from retinue.cli.exits import debug_option
 
 __all__ = ["main"]
 
+# Each is the attribute of that name in the module of that name.
+_COMMANDS = {
+    "demo": "Watch a team fan out, fail and be cleared. Needs no key.",
+    "run": "Give a team one prompt, and print its answer.",
+    "chat": "Talk with a team.",
+    "batch": "Give a team each row of a table.",
+    "worker": "Run a team for the other processes that share a store.",
+}
 
-@click.group(commands=[demo], context_settings={"help_option_names": ["-h", "--help"]})
+
+class _LazyGroup(click.Group):
+    """`commands` holds stand-ins, which are all that help and spelling hints need."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if name is not None:
+            command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        return name, command, rest
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_LazyGroup,
+    commands=[click.Command(name, short_help=summary) for name, summary in _COMMANDS.items()],
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit status: 0 done, 1 failed, 2 bad usage or input, 3 stopped early, 130 interrupted.",
+)
 @click.version_option(package_name="retinue", message="retinue %(version)s")
 @debug_option
 def main() -> None:
-    """Run LLM agents as supervised tasks.
-
-    Exit status: 0 done, 1 failed, 2 bad usage or input, 3 stopped early, 130 interrupted.
-    """
+    """Run teams of LLM agents."""

@@ -14,6 +14,7 @@ from retinue.errors import RetinueError, leaves, text_of
 
 _DEBUG = "retinue.debug"
 _SILENCE = logging.NullHandler()
+_BAD_INPUT = {"INVALID_OPTIONS", "INVALID_DEFINITION", "INSTRUCT_VARIABLE_ERROR"}
 
 
 class Exit(enum.IntEnum):
@@ -50,7 +51,8 @@ def run_and_exit(work: Callable[[], Awaitable[Exit]]) -> NoReturn:
             for line in "".join(traceback.format_exception(error)).splitlines():
                 say(as_text(line), err=True)
         status, message = _explain(leaves(error)[0])
-        say(as_text(message), err=True)
+        for line in message.splitlines():
+            say(as_text(line), err=True)
     context.exit(status)
 
 
@@ -58,6 +60,6 @@ def _explain(error: BaseException) -> tuple[Exit, str]:
     if isinstance(error, KeyboardInterrupt):
         return Exit.INTERRUPTED, "Interrupted."
     if isinstance(error, RetinueError):
-        status = Exit.BAD_INPUT if error.code == "INVALID_OPTIONS" else Exit.FAILED
+        status = Exit.BAD_INPUT if error.code in _BAD_INPUT else Exit.FAILED
         return status, f"Error: {text_of(error)}"
     return Exit.FAILED, f"Error: {type(error).__name__}: {text_of(error)} (--debug shows where)"

@@ -19,8 +19,9 @@ def excerpt(text: str) -> str:
     return as_text(line[:_EXCERPT]) + ("..." if len(line) > _EXCERPT else "")
 
 
-def say(line: str = "", *, err: bool = False) -> None:
+def say(line: str = "", *, err: bool = False, end: str = "\n") -> None:
     """Print a line whatever the stream's encoding. Styles need a terminal, and no `NO_COLOR`."""
     encoding = (sys.stderr if err else sys.stdout).encoding
     printable = line.encode(encoding, "backslashreplace").decode(encoding)
-    click.echo(printable, err=err, color=False if os.environ.get("NO_COLOR") else None)
+    color = False if os.environ.get("NO_COLOR") else None
+    click.echo(printable + end, nl=False, err=err, color=color)

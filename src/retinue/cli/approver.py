@@ -1,0 +1,96 @@
+"""Asking the person at the terminal whether a tool call may run."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import trio
+from click import style
+
+from retinue.cli.terminal import as_text, say
+from retinue.messages.approvals import ApprovalRequest, Decision, Deny
+from retinue.messages.text import to_json
+
+_CHOICES = "[y]es, [n]o, [a]lways for this tool, or say what to do instead"
+
+
+class TerminalApprover:
+    """An `approve` hook. It asks one question at a time, and denies if there is no terminal.
+
+    A live display sets `pause` to a context manager that takes it off the screen.
+    """
+
+    def __init__(self, yes: bool) -> None:
+        self.pause: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._yes = yes
+        self._always: set[str] = set()
+        self._reported: set[str] = set()
+        self._one_at_a_time = trio.Lock()
+
+    async def __call__(self, request: ApprovalRequest) -> Decision:
+        if self._yes:
+            return True
+        if not sys.stderr.isatty():
+            return self._deny_unasked(request.tool)
+        async with self._one_at_a_time:
+            if request.tool in self._always:
+                return True
+            with self.pause():
+                return await self._ask(request)
+
+    def _deny_unasked(self, tool: str) -> Deny:
+        if tool not in self._reported:
+            self._reported.add(tool)
+            advice = "it needs approval, and there is no terminal to ask at. --yes allows it."
+            say(f"Denied {as_text(tool)}: {advice}", err=True)
+        return Deny("it needs approval, and nobody is there to give it.")
+
+    async def _ask(self, request: ApprovalRequest) -> Decision:
+        for line in _describe(request):
+            say(line, err=True)
+        answer = await _read_answer(f"{style('Allow?', bold=True)} {_CHOICES}: ")
+        match answer.lower():
+            case "y" | "yes":
+                return True
+            case "a" | "always":
+                self._always.add(request.tool)
+                return True
+            case "" | "n" | "no":
+                return Deny("the user said no.")
+        return Deny(f"the user said: {answer}")
+
+
+def _describe(request: ApprovalRequest) -> list[str]:
+    """Who asks, and every character of the arguments. No value can pass for a line of ours."""
+    who, tool = as_text(" > ".join(request.path)), as_text(request.tool)
+    lines = ["", f"{style(who, bold=True)} wants to call {style(tool, fg='yellow', bold=True)}"]
+    for name, value in request.arguments.items():
+        label = "  " + style(f"{as_text(name)}:", fg="cyan")
+        if isinstance(value, str) and "\n" in value:
+            lines += [label, *(f"    | {as_text(line)}" for line in value.split("\n"))]
+        else:
+            is_plain = isinstance(value, str) and value and value == value.strip()
+            lines.append(f"{label} {as_text(value if is_plain else to_json(value))}")
+    return lines
+
+
+async def _read_answer(question: str) -> str:
+    """A line that is typed after the question appears. Cancelling leaves no reader behind."""
+    if sys.platform == "win32":
+        say(question, err=True, end="")
+        return (await trio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True)).strip()
+
+    import termios
+
+    # When stdin is a pipe that brought the prompt, the terminal can be read through stderr.
+    terminal = (sys.stdin if sys.stdin.isatty() else sys.stderr).fileno()
+    termios.tcflush(terminal, termios.TCIFLUSH)
+    say(question, err=True, end="")
+    typed = b""
+    try:
+        await trio.lowlevel.wait_readable(terminal)
+        typed = os.read(terminal, 4096)
+    finally:
+        say("" if typed.endswith(b"\n") else "\n", err=True)
+    return os.fsdecode(typed).strip()
