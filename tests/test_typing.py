@@ -9,7 +9,7 @@ from typing import assert_type
 
 import msgspec
 
-from retinue import Agent, generate, stream
+from retinue import Address, Agent, Message, Supervisor, generate, peer, stream
 
 
 class City(msgspec.Struct):
@@ -38,6 +38,23 @@ async def main(agent: Agent) -> None:
     assert_type((await agent.ask("?", output=list[City])).unwrap(), list[City])
     assert_type((await agent.ask("?")).unwrap(), str)
     agent.send("?", contxt={})  # type: ignore[call-overload]
+
+
+async def hosted(s: Supervisor) -> None:
+    async def make(id: str) -> Agent:
+        return Agent("chat:m")
+
+    s.host("a", make)
+    s.host("b", lambda id: Agent("chat:m", tools=[peer(s.address("a", id), description="?")]))
+    s.host("c", Agent("chat:m"))  # type: ignore[arg-type]
+    address: Address = s.address("a", "1")
+    handle = address.send("?", output=City, key="k", context={"who": 7})
+    assert_type((await handle.result()).unwrap(), City)
+    assert_type((await (await s.handle(handle.id, output=City)).result()).unwrap(), City)
+    assert_type((await address.ask("?", output=list[City])).unwrap(), list[City])
+    assert_type((await address.ask("?", key="k")).unwrap(), str)
+    assert_type(await address.history(), tuple[Message, ...])
+    address.send("?", key=7)  # type: ignore[call-overload]
 """
 
 

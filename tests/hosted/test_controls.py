@@ -105,7 +105,8 @@ async def test_clear_aborts_what_came_before_it(gate, address):
     assert counts(error.usage) == requests(1)
     assert (await aborted(queued)).turn is None
     assert (await later.result()).ok
-    assert (history := await address.history())[:3] == error.messages
+    history = await address.history()
+    assert history[:3] == error.messages
     assert_sound(history)
     assert await address.clear() == 0
 
@@ -126,7 +127,8 @@ async def test_a_send_that_is_cancelled_at_once_never_runs(s):
     s.host("parrot", parrot)
     address = s.address("parrot", "1")
     await address.ask("warm")
-    assert (handle := address.send("never")).cancel()
+    handle = address.send("never")
+    assert handle.cancel()
     await aborted(handle)
     assert texts(await address.history()) == ["warm"]
 
@@ -194,3 +196,48 @@ async def test_delete_aborts_and_removes_everything(s, gate, address, cancelled)
     assert await address.history() == ()
     await address.ask("new", key="k")
     assert texts(await address.history()) == ["new"]
+
+
+async def test_a_tool_can_delete_its_own_conversation(s):
+    async def forget() -> str:
+        await address.delete()
+        return "unreachable"
+
+    host(s, "a", call("forget"), "done", tools=[forget])
+    address = s.address("a", "1")
+    assert "deleted" in (await aborted(address.send("forget me"))).reason
+    with trio.fail_after(60):
+        while await address.history():
+            await trio.sleep(0.005)
+
+
+async def test_history_is_valid_while_a_call_runs(gate, address):
+    await holding(address)
+    assert_sound(await address.history())
+    assert texts(await address.history()) == ["hold"]
+
+
+async def test_any_object_can_be_the_reason_for_an_abort(gate, address):
+    circle = []
+    circle.append(circle)
+    for reason in ({"by": 7}, "\ud800", circle, KeyError("why"), 2**70):
+        running, queued = await holding(address), address.send("queued")
+        assert await address.clear(reason) == 2
+        got = [(await aborted(handle)).reason for handle in (running, queued)]
+        assert got[0] == got[1] is not None
+        assert got[0] == reason or not isinstance(reason, dict)
+
+
+async def test_a_keyed_send_can_be_cancelled_before_it_is_accepted(gate, address):
+    await holding(address)
+    handle = address.send("never", key="k")
+    assert handle.cancel("no")
+    assert (await aborted(handle)).reason == "no"
+    assert (await aborted(address.send("never", key="k"))).reason == "no"
+
+
+async def test_a_steer_to_a_turn_that_is_being_aborted_runs_by_itself(gate, address):
+    (running := await holding(address)).cancel()
+    steered = await address.steer("then this")
+    assert steered.id != running.id
+    assert (await steered.result()).response == "then this"

@@ -23,6 +23,7 @@ from retinue import (
     ToolStarted,
     TurnStarted,
     peer,
+    tool,
 )
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import (
@@ -30,6 +31,7 @@ from tests.agents.kit import (
     counts,
     delegate,
     echo,
+    guarded,
     lead_of,
     outcomes,
     raising,
@@ -40,8 +42,8 @@ from tests.hosted.kit import Gate, events_of, first, host, parrot, raises_code
 
 
 def asking(target, name="lead", **options):
-    tool = peer(target, name="ask", description="Ask.")
-    return scripted(call("ask", task="hold"), "done", name=name, tools=[tool], **options)
+    ask = peer(target, name="ask", description="Ask.")
+    return scripted(call("ask", task="hold"), "done", name=name, tools=[ask], **options)
 
 
 def endless(id=None, **options):
@@ -265,3 +267,67 @@ async def test_a_callee_that_is_cleared_is_an_ordinary_error_for_its_caller(s, c
     await first(TextDelta, handle)
     await callee.clear("not now")
     assert outcomes((await handle.result()).turn.messages) == [("Aborted: not now", True)]
+
+
+async def test_the_callee_does_not_inherit_deps_or_an_approver(s, client):
+    async def look(ctx: ToolContext) -> str:
+        return repr(ctx.deps)
+
+    paid = []
+    host(s, "a", [call("pay"), call("look")], "done", tools=[guarded(paid), look])
+    callee = client.address("a", "1")
+    await client.spawn(asking(callee, deps="pool", hooks=Hooks(approve=lambda _: True))).ask("go")
+    (_, was_denied), (deps, _) = outcomes(await callee.history())
+    assert (paid, was_denied, deps) == ([], True, "None")
+
+
+async def test_a_callees_conversation_stays_out_of_its_callers_history_and_logs(s, client, caplog):
+    def crash(ctx, call, result):
+        raise ValueError("boom")
+
+    secret = ["secret", call("echo")]
+    host(s, "ok", secret, "fine", tools=[echo])
+    host(s, "err", secret, ModelFailure("busy", "overloaded"), tools=[echo])
+    host(s, "crash", secret, tools=[echo], hooks=Hooks(after_tool=crash))
+    for kind in ("ok", "err", "crash"):
+        callee = client.address(kind, "1")
+        result = await client.spawn(asking(callee, kind)).ask("go")
+        assert [is_error for _, is_error in outcomes(result.turn.messages)] == [kind != "ok"]
+        assert "secret" in repr(await callee.history())
+        assert "secret" not in repr(result) + caplog.text
+
+
+async def test_a_resumed_turn_counts_a_callee_that_had_answered_once(durable):
+    gate = Gate()
+
+    async def slowly() -> str:
+        answer = await s.address("a", "1").ask("hi")
+        return answer.response + await gate.hold()
+
+    def lead(id):
+        return scripted(call("slowly"), "done", tools=[tool(idempotent=True)(slowly)])
+
+    async with Supervisor(store=durable, drain_timeout=0) as s:
+        s.host("a", parrot)
+        s.host("lead", lead)
+        id = s.address("lead", "1").send("go").id
+        await gate.reached.wait()
+    gate.opened.set()
+    async with Supervisor(store=durable) as s:
+        s.host("lead", lead)
+        result = await (await s.handle(id)).result()
+    assert outcomes(result.turn.messages) == [("hiheld", False)]
+    assert counts(result.usage) == requests(3)
+
+
+async def test_a_hosted_turn_that_queues_at_a_waiting_spawned_agent_is_no_cycle(durable):
+    cycles = []
+    async with Supervisor(store=durable) as s:
+        s.host("gate", (gate := Gate()).agent)
+        spawned = s.spawn(waiter(cycles, lambda: s.address("gate", "1").ask("hold")))
+        s.host("a", lambda id: waiter(cycles, lambda: spawned.ask("hi")))
+        spawned.send("go")
+        await first(ToolStarted, handle := s.address("a", "1").send("go"))
+        await trio.sleep(0.6)  # time for a false alarm
+        gate.opened.set()
+        assert ((await handle.result()).ok, cycles) == (True, [])

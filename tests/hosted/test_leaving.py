@@ -1,5 +1,6 @@
 """What becomes of a sender's handles when its supervisor ends."""
 
+import gc
 import signal
 
 import attrs
@@ -13,10 +14,11 @@ from retinue import (
     Supervisor,
     SuspendedError,
     ToolStarted,
+    peer,
 )
 from retinue.testing import call
-from tests.agents.kit import aborted, guarded, nap, texts
-from tests.hosted.kit import Gate, first, host, parrot
+from tests.agents.kit import aborted, guarded, nap, scripted, texts
+from tests.hosted.kit import Gate, first, host, parrot, until
 
 
 async def test_with_no_store_leaving_waits_for_the_work(autojump_clock):
@@ -101,3 +103,32 @@ def test_ctrl_c_while_a_notice_is_read_comes_out_as_itself(store):
 
     with pytest.raises(KeyboardInterrupt):
         trio.run(main)
+
+
+async def test_no_task_or_memory_is_left_behind(store):
+    def tasks():
+        return trio.lowlevel.current_statistics().tasks_living
+
+    async def use(s, rounds):
+        for n in rounds:
+            address = s.address("lead", str(n))
+            await address.ask("go", key="k")
+            await (await address.steer("go")).result()
+            address.send("go").cancel()
+            await address.delete()
+            await s.address("parrot", str(n)).delete()
+        gc.collect()
+        return sum(str(type(each).__module__).startswith("retinue.") for each in gc.get_objects())
+
+    def lead(id):
+        ask = peer(s.address("parrot", id), name="ask", description="Ask.")
+        return scripted(call("ask", task="hi"), "done", tools=[ask])
+
+    before = tasks()
+    async with Supervisor(store=store) as s:
+        s.host("parrot", parrot)
+        s.host("lead", lead)
+        warm, working = await use(s, range(2)), tasks()
+        assert await use(s, range(2, 32)) < warm + 30
+        await until(lambda: tasks() <= working)
+    assert tasks() == before

@@ -1,4 +1,5 @@
 import gc
+import math
 
 import msgspec
 import pytest
@@ -20,6 +21,7 @@ from retinue import (
     ToolProgress,
     ToolStarted,
 )
+from retinue.runtime.hosted.numbered import NumberedEvents
 from retinue.runtime.hosted.remote import RemoteJob
 from retinue.stores import ops
 from retinue.testing import ScriptedModel, call, override
@@ -258,3 +260,37 @@ async def test_nothing_is_kept_of_a_handle_that_was_dropped(durable):
             await s.address("nobody", "1").send("hi").accepted()
         await s.approvals()
         await until(lambda: jobs() <= before + 1)
+
+
+@pytest.mark.parametrize("retention", [math.inf, 1e30, 1e-9])
+async def test_any_retention_works(store, retention):
+    async with Supervisor(store=store, retention=retention) as s:
+        s.host("parrot", parrot)
+        result = await s.address("parrot", "1").ask("hi")
+        if retention > 1:
+            assert await (await s.handle(result.turn.id)).result() == result
+        assert result.response == "hi"
+
+
+async def test_any_text_crosses_whole(s, client):
+    s.host("parrot", parrot)
+    address = client.address("parrot", "1")
+    odd = ["é😀\n\0", '{"a": 1}', "x" * 2**20]
+    assert [(await address.ask(text)).response for text in odd] == odd
+    local = await s.spawn(parrot()).ask("half \ud800")
+    assert (await address.ask("half \ud800")).ok == local.ok
+
+
+async def test_a_reader_can_go_on_from_an_events_number(s, client):
+    s.host("gate", (gate := Gate()).agent)
+    s.host("a/é", parrot)
+    assert s._hosted_kinds() == ["gate", "a/é"]
+    handle = s.address("gate", "1").send("hold")
+    gate.opened.set()
+    live = [pair async for pair in NumberedEvents(handle)]
+    assert [number for number, _ in live] == [1, None, 2, 3, 4, None, 5, 6]
+    assert [pair async for pair in NumberedEvents(handle, after=4)] == live[5:]
+    found = await client.handle(handle.id)
+    assert found.state == "done"
+    assert [pair async for pair in NumberedEvents(found, after=4)] == live[6:]
+    assert [pair async for pair in NumberedEvents(found, after=99)] == []

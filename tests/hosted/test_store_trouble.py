@@ -115,3 +115,43 @@ async def test_a_read_only_server_accepts_nothing(tmp_path):
             server.command("REPLICAOF", "127.0.0.1", primary.port)
             with raises_code("STORE_UNAVAILABLE", "(?i)read.?only"):
                 await s.address("parrot", "1").send("pay").accepted()
+
+
+async def test_a_full_server_accepts_nothing_until_it_has_room(tmp_path):
+    with Valkey(tmp_path) as server:
+        async with Supervisor(store=f"{server.url}?patience=0.5") as s:
+            address = s.address("parrot", "1")
+            server.command("CONFIG", "SET", "maxmemory", 1)
+            with raises_code("STORE_UNAVAILABLE", "(?i)memory|full"):
+                await address.send("lost").accepted()
+            server.command("CONFIG", "SET", "maxmemory", 0)
+        async with Supervisor(store=server.url) as s:
+            s.host("parrot", parrot)
+            assert texts((await s.address("parrot", "1").ask("kept")).turn.messages) == ["kept"]
+            assert texts(await s.address("parrot", "1").history()) == ["kept"]
+
+
+async def test_no_call_reports_success_while_the_store_is_down(tmp_path):
+    async def fails(call, *arguments):
+        with raises_code("STORE_UNAVAILABLE"):
+            await call(*arguments)
+
+    with Valkey(tmp_path) as server:
+        async with Supervisor(store=f"{server.url}?patience=0.3") as s:
+            a = s.address("parrot", "1")
+            server.kill()
+            async with trio.open_nursery() as nursery:
+                for call in (a.stop, a.clear, a.history, a.reset, a.delete, s.approvals):
+                    nursery.start_soon(fails, call)
+                for call in (a.ask, a.steer, s.handle):
+                    nursery.start_soon(fails, call, "hi")
+                nursery.start_soon(fails, s.decide, "id", True)
+
+
+async def test_a_sender_that_leaves_during_an_outage_claims_nothing(tmp_path):
+    with Valkey(tmp_path) as server:
+        async with Supervisor(store=f"{server.url}?patience=0.3") as s:
+            server.kill()
+            handle = s.address("parrot", "1").send("hi")
+    with raises_code("STORE_UNAVAILABLE"):
+        await handle.accepted()

@@ -1,11 +1,10 @@
 """The public face of the supervision tree."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from types import TracebackType
 from typing import Any, Self, TypeVar, overload
 
-import trio
 from trio.lowlevel import (
     cancel_shielded_checkpoint,
     checkpoint,
@@ -113,6 +112,7 @@ class Supervisor(Group):
         self._root = Root(strategy, restart, on_event, drain_timeout)
         self._root.top.tallies = meters_for(checked_budget(budget))
         super().__init__(self._root.top)
+        self._stack = AsyncExitStack()
         self._retention = retention
         self._hosting = None if store is None else self._new_hosting(store)
 
@@ -169,9 +169,7 @@ class Supervisor(Group):
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
-        running = self._run()
-        await running.__aenter__()
-        self._running = running
+        await self._stack.enter_async_context(self._life())
         return self
 
     @enable_ki_protection
@@ -181,24 +179,15 @@ class Supervisor(Group):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._running.__aexit__(kind, error, traceback)
+        await self._stack.__aexit__(kind, error, traceback)
 
     @asynccontextmanager
     @enable_ki_protection
-    async def _run(self) -> AsyncIterator[None]:
+    async def _life(self) -> AsyncIterator[None]:
         """Stored turns are handed on first. Then the root drains and stops all that is left."""
         root = self._root
         async with root.running():
             root.service(Overrides)  # made now, to see the `override` that we were opened in
-            if self._hosting is not None:
-                await self._hosting.open()
-            try:
+            async with self._hosting.connected() if self._hosting else nullcontext():
                 yield
-            except BaseException:
-                if self._hosting is not None:
-                    with trio.CancelScope(shield=True):
-                        await self._hosting.suspend(0)
-                raise
-            if self._hosting is not None:
-                await self._hosting.suspend(root.drain_time_left())
             root.nursery.start_soon(root.service(Approvals).abort_stalled, root)

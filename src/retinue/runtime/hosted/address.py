@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, final, overload
 
-import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from retinue.actors.caller import current_caller
@@ -17,16 +15,14 @@ from retinue.agents.output import Output
 from retinue.agents.peer import Addressee
 from retinue.agents.results import Result
 from retinue.agents.sends import Send, SendOptions, make_send, valid_history
-from retinue.agents.state import Conversation
 from retinue.checks import check_type, invalid
-from retinue.errors import RetinueError
 from retinue.messages.parts import Message
 from retinue.runtime.hosted import names
 from retinue.runtime.hosted.asker import Asker
 from retinue.runtime.hosted.controls import abort_outcome
-from retinue.runtime.hosted.formats import Done, Order, ResetOrder, Steer, Stop, TurnOrder, encode
+from retinue.runtime.hosted.formats import Order, ResetOrder, Steer, Stop, TurnOrder, encode
 from retinue.runtime.hosted.remote import RemoteJob
-from retinue.runtime.hosted.residents import Resident
+from retinue.runtime.hosted.steering import turn_for
 from retinue.stores import ops
 
 if TYPE_CHECKING:
@@ -105,23 +101,10 @@ class Address(Addressee):
         """Add `text` to the running turn and return its handle, or else `send` it."""
         check_type("text", text, str)
         await checkpoint_if_cancelled()
-        # The text is both a control and a queued send, since the turn may end before it reads the
-        # control. A turn that does read it settles the send in the same write.
         job = self._job()
         control = ops.Control(job.id, encode(Steer(text, bool(interrupt))))
         self._post(job, _order(make_send(text, None)), control=control)
-        await job.accepted()
-        return Handle(await self._taker(job) or job)
-
-    async def _taker(self, steer: RemoteJob) -> RemoteJob | None:
-        """The turn that takes a steer, if any does."""
-        if steer.offered_to is None:
-            return None
-        tracker = self._hosting.tracker
-        turn = await tracker.find(steer.offered_to, tracker.output_of(steer.offered_to))
-        await _either_settled(steer, turn)
-        await tracker.refresh(steer)  # news of the turn's end can overtake news of the steer
-        return turn if steer.state == "done" and isinstance(steer.outcome(), Done) else None
+        return Handle(await turn_for(job, self._hosting.tracker))
 
     async def stop(self) -> bool:
         """End the running turn once its current tool batch is done. `False` if none is running."""
@@ -130,11 +113,12 @@ class Address(Addressee):
 
     async def clear(self, reason: object = None) -> int:
         """Abort every unsettled send that was accepted before now, and return how many."""
-        return len(await self._abort_all(reason))
+        abort = ops.Abort(self._agent, None, abort_outcome(reason))
+        return len(await self._hosting.link.do(abort))
 
     async def history(self) -> tuple[Message, ...]:
         """The stored history, which is valid at every moment."""
-        return tuple((await self._conversation()).messages)
+        return tuple((await self._hosting.conversation(self._agent)).messages)
 
     async def reset(self, history: Iterable[Message] = ()) -> None:
         """Replace the history, after the turns that are already in the inbox."""
@@ -142,23 +126,7 @@ class Address(Addressee):
 
     async def delete(self) -> None:
         """Abort its sends, and remove its history, handles and keys from the store."""
-        aborted = await self._abort_all("the conversation was deleted")
-        # What runs gets time to unwind: the oldest send, or a turn that was aborted before.
-        with suppress(RetinueError), trio.move_on_after(self._hosting.link.store.timing.lease):
-            turn_id = (await self._conversation()).turn_id
-            for id in filter(None, [turn_id, *aborted[:1]]):
-                await (await self._hosting.tracker.find(id, None)).wait_until_settled()
-        await self._hosting.link.do(ops.Delete(self._agent))
-        self._hosting.worker.residents.evict(self._agent)
-
-    async def _conversation(self) -> Conversation:
-        journal = await self._hosting.link.do(ops.ReadJournal(self._agent))
-        resident = Resident(self._agent, journal.generation)
-        resident.catch_up(journal.entries)
-        return resident.conversation
-
-    async def _abort_all(self, reason: object) -> list[str]:
-        return await self._hosting.link.do(ops.Abort(self._agent, None, abort_outcome(reason)))
+        await self._hosting.delete(self._agent)
 
     def _job(
         self, output: Output | None = None, key: str | None = None, asker: Asker | None = None
@@ -172,13 +140,22 @@ class Address(Addressee):
         return job
 
     @enable_ki_protection
-    def _post(self, job: RemoteJob, order: Order, **more: Any) -> None:
+    def _post(
+        self,
+        job: RemoteJob,
+        order: Order,
+        *,
+        bounded: bool = True,
+        waiter: ops.Edge | None = None,
+        control: ops.Control | None = None,
+    ) -> None:
         kind = names.kind_of(self._agent)
         self._hosting.check_reachable(kind)
         if len(payload := encode(order)) > MAX_SEND_BYTES:
             raise invalid(f"A stored send may have {MAX_SEND_BYTES >> 20} MiB. Send less at once.")
         content = encode(order.message) if isinstance(order, TurnOrder) else b""
-        op = ops.Post(self._agent, kind, job.id, payload, sha256(content).hexdigest()[:32], **more)
+        fingerprint = sha256(content).hexdigest()[:32]
+        op = ops.Post(self._agent, kind, job.id, payload, fingerprint, bounded, waiter, control)
         self._hosting.tracker.post(job, op)
 
     @enable_ki_protection
@@ -195,14 +172,3 @@ def _order(send: Send) -> TurnOrder:
     schema = send.output.source if send.output else None
     nonce = os.urandom(4).hex()
     return TurnOrder(nonce, send.message, schema, send.context, send.budget, send.options)
-
-
-async def _either_settled(*jobs: RemoteJob) -> None:
-    async def watch(job: RemoteJob) -> None:
-        while not job.settled:
-            await job.finished.wait()
-        nursery.cancel_scope.cancel()
-
-    async with trio.open_nursery() as nursery:
-        for job in jobs:
-            nursery.start_soon(watch, job)

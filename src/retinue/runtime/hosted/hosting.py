@@ -1,22 +1,27 @@
 """Joins a supervisor to its store, from opening to shutdown."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
 import trio
-from trio.lowlevel import enable_ki_protection
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from retinue.actors.restart import Restart
 from retinue.actors.root import GRACE, Root
 from retinue.agents.output import Output
+from retinue.agents.state import Conversation
 from retinue.checks import check_count, invalid
 from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError, leaves
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
+from retinue.runtime.hosted.controls import abort_outcome
 from retinue.runtime.hosted.formats import Decided, decode, encode
 from retinue.runtime.hosted.names import escaped, kind_of, unescaped
 from retinue.runtime.hosted.remote import RemoteJob
-from retinue.runtime.hosted.residents import Factory, Kind
+from retinue.runtime.hosted.residents import Factory, Kind, Resident
 from retinue.runtime.hosted.tracker import Tracker
 from retinue.runtime.hosted.worker import Worker
 from retinue.stores import ops
-from retinue.stores.link import Link
+from retinue.stores.link import Call, Link
 from retinue.stores.urls import store_for
 
 # A crash ends the agent in memory. Its next message makes a new one from the journal.
@@ -33,13 +38,22 @@ class Hosting:
         self._serving = trio.CancelScope()
         self._suspended = False
 
-    async def open(self) -> None:
-        """Connect to the store, or raise what is wrong with it."""
+    @asynccontextmanager
+    @enable_ki_protection
+    async def connected(self) -> AsyncIterator[None]:
+        """Connect to the store, or raise what is wrong with it. On leaving, hand the turns on."""
         try:
             await self._root.nursery.start(self.serve)
         except BaseExceptionGroup as group:
             error = leaves(group)[0]
             raise error from error.__cause__
+        try:
+            yield
+        except BaseException:
+            with trio.CancelScope(shield=True):
+                await self._suspend(0)
+            raise
+        await self._suspend(self._root.drain_time_left())
 
     @enable_ki_protection
     async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -100,6 +114,41 @@ class Hosting:
     async def find(self, id: str, output: Output | None) -> RemoteJob:
         return await self.tracker.find(escaped("id", id), output)
 
+    async def conversation(self, agent: str) -> Conversation:
+        journal = await self.link.do(ops.ReadJournal(agent))
+        resident = Resident(agent, journal.generation)
+        resident.catch_up(journal.entries)
+        return resident.conversation
+
+    async def delete(self, agent: str) -> None:
+        """It has a task of its own, since the caller may be one of the turns that it aborts."""
+        await checkpoint_if_cancelled()
+        abort = ops.Abort(agent, None, abort_outcome("the conversation was deleted"))
+        aborting, errors, ended = self.link.submit(abort), [], trio.Event()
+
+        async def run() -> None:
+            try:
+                await self._delete(agent, aborting)
+            except RetinueError as error:
+                errors.append(error)
+            finally:
+                ended.set()
+
+        self._root.nursery.start_soon(run)
+        await ended.wait()
+        if errors:
+            raise errors[0]
+
+    async def _delete(self, agent: str, aborting: Call[list[str]]) -> None:
+        aborted = await aborting.get()
+        # What runs gets time to unwind: the oldest send, or a turn that was aborted before.
+        with suppress(RetinueError), trio.move_on_after(self.link.store.timing.lease):
+            turn_id = (await self.conversation(agent)).turn_id
+            for id in filter(None, [turn_id, *aborted[:1]]):
+                await (await self.tracker.find(id, None)).wait_until_settled()
+        await self.link.do(ops.Delete(agent))
+        self.worker.residents.evict(agent)
+
     async def approvals(self) -> list[ApprovalRequest]:
         return [decode(data, ApprovalRequest) for data in await self.link.do(ops.Pending())]
 
@@ -107,10 +156,8 @@ class Hosting:
         decided = Decided(decision is True, decision.reason if isinstance(decision, Deny) else "")
         return await self.link.do(ops.Decide(ops.Control(escaped("id", id), encode(decided))))
 
-    async def suspend(self, drain_timeout: float) -> None:
+    async def _suspend(self, drain_timeout: float) -> None:
         """The first part of a shutdown with a store: hand the hosted turns to the next owner."""
-        if not self.link.store.durable:
-            return
         try:
             await self.worker.suspend_all(drain_timeout)
         finally:
