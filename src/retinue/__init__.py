@@ -1,5 +1,7 @@
 """LLM agents as supervised trio tasks, with guarantees that hold under failure."""
 
+from typing import TYPE_CHECKING
+
 from retinue.actors.actor import Actor
 from retinue.actors.handle import Handle
 from retinue.actors.node import TreeNode
@@ -69,6 +71,19 @@ from retinue.tools.provided import web_search
 from retinue.tools.registry import ToolRegistry
 from retinue.tools.tool import Tool
 
+if TYPE_CHECKING:
+    from retinue.teams import Team
+else:
+
+    def __getattr__(name: str) -> object:
+        """`Team` is imported on first use, since most programs read no team file."""
+        if name != "Team":
+            raise AttributeError(f"module 'retinue' has no attribute {name!r}")
+        from retinue.teams import Team
+
+        return Team
+
+
 __all__ = [
     "MCP",
     "AbortError",
@@ -120,6 +135,7 @@ __all__ = [
     "Supervisor",
     "SuspendedError",
     "TaskError",
+    "Team",
     "Text",
     "TextDelta",
     "Thinking",

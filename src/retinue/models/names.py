@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 from retinue.checks import invalid
 from retinue.models.anthropic.model import Anthropic
@@ -12,7 +13,7 @@ from retinue.models.openai.model import OLLAMA_PORT, OPENROUTER
 from retinue.models.responses.model import OpenAI
 
 
-def _ollama(model: str) -> Model:
+def _ollama(model: str, **options: Any) -> Model:
     """As for Ollama itself, `OLLAMA_HOST` may lack the scheme, and then the host or the port."""
     address = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/").removesuffix("/v1")
     if "://" not in address:
@@ -21,14 +22,16 @@ def _ollama(model: str) -> Model:
             host += f":{OLLAMA_PORT}"
         address = f"http://{'127.0.0.1' if host.startswith(':') else ''}{host}{slash}{path}"
     key = os.environ.get("OLLAMA_API_KEY", "")
-    return ChatCompletions(model, base_url=f"{address}/v1", api_key=key)
+    options = {"base_url": f"{address}/v1", "api_key": key} | options
+    return ChatCompletions(model, **options)
 
 
-def _openrouter(model: str) -> Model:
-    return ChatCompletions(model, base_url=OPENROUTER.base_url)
+def _openrouter(model: str, **options: Any) -> Model:
+    options.setdefault("base_url", OPENROUTER.base_url)
+    return ChatCompletions(model, **options)
 
 
-_BUILDERS: dict[str, Callable[[str], Model]] = {
+_BUILDERS: dict[str, Callable[..., Model]] = {
     "anthropic": Anthropic,
     "chat": ChatCompletions,
     "gemini": Gemini,
@@ -52,11 +55,15 @@ def check_name(name: str) -> None:
         raise invalid(f"{name!r} names no model. Write it as '{prefix}:<model>'.")
 
 
+def model_named(name: str, **options: Any) -> Model:
+    check_name(name)
+    prefix, _, model = name.partition(":")
+    return _BUILDERS[prefix](model, **options)
+
+
 class NamedModels(dict[str, Model]):
     """Builds each model on first use and keeps it, so that agents with one name share pauses."""
 
     def __missing__(self, name: str) -> Model:
-        check_name(name)
-        prefix, _, model = name.partition(":")
-        self[name] = _BUILDERS[prefix](model)
+        self[name] = model_named(name)
         return self[name]

@@ -1,0 +1,89 @@
+"""A team file to plain data."""
+
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from retinue.teams.decoding import decode
+from retinue.teams.places import Place
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 100_000  # with each alias counted as all that it stands for
+
+TOO_DEEP = f"The nesting is deeper than {MAX_DEPTH} levels. Flatten it, as with $defs in a schema."
+TOO_MANY = f"There are over {MAX_VALUES:,} values, counting what aliases repeat. Split the team."
+DUPLICATE = "The key {!r} appears twice. Remove or rename one."
+
+
+def read(path: Path, place: Place) -> Any:
+    if (parse := _PARSERS.get(path.suffix.lower())) is None:
+        raise place.error(f"The name of a team file ends in one of {', '.join(_PARSERS)}.")
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise place.error(f"A team file may have {MAX_BYTES >> 20} MiB. Split the team.")
+        text = re.sub("\r\n?", "\n", decode(data))
+    except OSError as error:
+        raise place.error(f"The file cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise place.error(f"The file cannot be read: {error}. Save it as UTF-8.") from None
+    try:
+        return parse(text, place) if text.strip() else None
+    except RecursionError:
+        raise place.error(TOO_DEEP) from None
+    except ValueError as error:
+        raise place.error(f"This is not valid {path.suffix[1:].upper()}: {error}.") from None
+
+
+def check_size(data: object, place: Place) -> None:
+    """Bounds the work of all that follows. It also finds a mapping that holds itself."""
+    level, count = [data], 0
+    for _ in range(MAX_DEPTH + 1):
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, Mapping | list | tuple):
+                below += value.values() if isinstance(value, Mapping) else value
+            if count + len(below) > MAX_VALUES:
+                raise place.error(TOO_MANY)
+        level, count = below, count + len(below)
+    if level:
+        raise place.error(TOO_DEEP)
+
+
+def _yaml(text: str, place: Place) -> Any:
+    from retinue.teams.yaml_reader import parse  # PyYAML is slow to import
+
+    return parse(text, place)
+
+
+def _toml(text: str, place: Place) -> Any:
+    return tomllib.loads(text)
+
+
+class _Pairs(list[tuple[str, Any]]):
+    """A JSON object as it was written, repeated keys and all."""
+
+
+def _json(text: str, place: Place) -> Any:
+    return _without_repeats(json.loads(text, object_pairs_hook=_Pairs), place)
+
+
+def _without_repeats(value: Any, place: Place) -> Any:
+    if not isinstance(value, list):
+        return value
+    if not isinstance(value, _Pairs):
+        return [_without_repeats(item, place / index) for index, item in enumerate(value)]
+    mapping = {}
+    for key, item in value:
+        if key in mapping:
+            raise (place / key).error(DUPLICATE.format(key))
+        mapping[key] = _without_repeats(item, place / key)
+    return mapping
+
+
+_PARSERS = {".yaml": _yaml, ".yml": _yaml, ".toml": _toml, ".json": _json}

@@ -1,0 +1,114 @@
+"""One agent of a team: checked once, and made anew for each conversation."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+from msgspec import structs
+
+from retinue.actors.job import Job
+from retinue.agents.agent import Agent
+from retinue.agents.base import BaseAgent
+from retinue.agents.hooks import Hooks
+from retinue.agents.output import Output, output_for
+from retinue.agents.sends import Send
+from retinue.claude_code.agent import ClaudeCode
+from retinue.teams.definition import MEMBER_TYPES, ClaudeCodeMember, ModelMember
+from retinue.teams.places import Place
+from retinue.teams.shapes import shaped
+from retinue.teams.supplies import Supplies
+from retinue.tools.registry import ToolRegistry
+
+# It becomes the name of a tool, with room for "transfer_to_".
+NAME = re.compile(r"[a-zA-Z0-9_-]{1,52}")
+
+
+class _Answering(BaseAgent):
+    """Answers by its own schema, unless the sender gives another."""
+
+    output: Output | None
+
+    def _work(self, job: Job) -> Any:
+        if self.output and isinstance(job.message, Send) and job.message.output is None:
+            job.message = structs.replace(job.message, output=self.output)
+        return super()._work(job)
+
+
+class _Agent(_Answering, Agent):
+    pass
+
+
+class _ClaudeCode(_Answering, ClaudeCode):
+    pass
+
+
+@attrs.frozen
+class Role:
+    name: str
+    member: ModelMember | ClaudeCodeMember
+    place: Place
+    _output: Output | None
+    _construct: Callable[..., _Agent | _ClaudeCode]
+
+    @property
+    def description(self) -> str:
+        return self.member.description or f"The agent {self.name}."
+
+    def links(self, key: str) -> list[str]:
+        """The names under `subagents`, `peers` or `handoffs`."""
+        return getattr(self.member, key, [])
+
+    def make(self, hooks: Hooks) -> tuple[BaseAgent, ToolRegistry]:
+        """A new agent, and its tools, to which the links to other agents are still to be added."""
+        agent = self._construct(hooks=hooks)
+        agent.output = self._output
+        return agent, agent._persona.registry if isinstance(agent, Agent) else agent._registry
+
+
+def role_of(name: str, data: Mapping[str, Any], supplies: Supplies, place: Place) -> Role:
+    if not NAME.fullmatch(name):
+        raise place.error("An agent's name is 1 to 52 ASCII letters, digits, '_' or '-'.")
+    if (kind := str(data.get("type") or "agent")) not in MEMBER_TYPES:
+        raise (place / "type").unknown("type", kind, MEMBER_TYPES)
+    member = shaped(data, MEMBER_TYPES[kind], place)
+    tools = [supplies.tool(tool, place / "tools" / at) for at, tool in enumerate(member.tools)]
+    tools += [supplies.server(key, each, place / "mcp" / key) for key, each in member.mcp.items()]
+    with (place / "output").blamed():
+        output = output_for(member.output)
+    construct = functools.partial(
+        _agent(member, supplies, place)
+        if isinstance(member, ModelMember)
+        else _claude_code(member, supplies, place),
+        name=name,
+        system=member.system,
+        tools=tools,
+        limits=member.limits,
+        budget=member.budget,
+    )
+    with place.blamed():
+        construct()
+    return Role(name, member, place, output, construct)
+
+
+def _agent(member: ModelMember, supplies: Supplies, place: Place) -> Callable[..., Any]:
+    model = supplies.model(member.model, place / "model" if member.model else place)
+    compactor = None
+    if member.compaction is not None:
+        compactor = supplies.compactor(member.compaction, model, place / "compaction")
+    return functools.partial(_Agent, model, options=member.options, compactor=compactor)
+
+
+def _claude_code(member: ClaudeCodeMember, supplies: Supplies, place: Place) -> Callable[..., Any]:
+    return functools.partial(
+        _ClaudeCode,
+        cwd=supplies.workspace.folder,
+        model=supplies.variables.fill(member.model, place / "model"),
+        cli_path=supplies.variables.fill(member.cli_path, place / "cli_path"),
+        env=supplies.variables.fill(member.env, place / "env"),
+        builtin_tools=member.builtin_tools,
+        allowed_tools=member.allowed_tools,
+        permission_mode=member.permission_mode,
+        max_turns=member.max_turns,
+    )

@@ -1,0 +1,97 @@
+"""The models, tools and servers that a definition names. All its conversations share them."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, structs
+
+from retinue.agents.summaries import PromptCompactor
+from retinue.errors import text_of
+from retinue.models.model import Model
+from retinue.models.names import check_name, model_named
+from retinue.teams.definition import Compaction, ModelSettings, ServerSettings
+from retinue.teams.places import Place
+from retinue.teams.variables import Variables
+from retinue.teams.workspace.tools import BUILT_IN, Workspace
+from retinue.tools.mcp.source import MCP
+from retinue.tools.registry import ToolLike, ToolRegistry
+from retinue.tools.source import ToolSource
+from retinue.tools.tool import Tool
+
+
+class Supplies:
+    """Equal settings give one object, and so one rate limit or one server process."""
+
+    def __init__(
+        self, tools: Iterable[ToolLike], model: Model | str | None, workspace: Workspace, home: Path
+    ) -> None:
+        self.variables = Variables()
+        self.workspace = workspace
+        self._tools: dict[str, ToolLike] = {name: getattr(workspace, name) for name in BUILT_IN}
+        self._tools |= {tool.name: tool for tool in ToolRegistry(tools)}
+        self._every_model = model
+        self._home = home
+        self._models: dict[str, Model] = {}
+        self._servers: dict[str, MCP] = {}
+
+    def model(self, settings: str | ModelSettings | None, place: Place) -> Model | str:
+        if self._every_model is not None:
+            return self._every_model
+        if settings is None:
+            raise place.error("The agent has no model. Add one, as in `model: ollama:qwen3`.")
+        with place.blamed():
+            if isinstance(settings, str):
+                check_name(name := str(self.variables.fill(settings, place)))
+                return name
+            if (key := repr(settings)) not in self._models:
+                self._models[key] = model_named(**self.variables.fill(_given(settings), place))
+            return self._models[key]
+
+    def compactor(self, settings: Compaction, own: Model | str, place: Place) -> PromptCompactor:
+        model = own if settings.model is None else self.model(settings.model, place / "model")
+        with place.blamed():
+            return PromptCompactor(model, **_given(structs.replace(settings, model=None)))
+
+    def server(self, name: str, settings: ServerSettings, place: Place) -> MCP:
+        if (key := repr((name, settings))) not in self._servers:
+            given = self.variables.fill(_given(settings), place)
+            if isinstance(given["approval"], list):
+                given["approval"] = dict.fromkeys(given["approval"], True)
+            with place.blamed():
+                self._servers[key] = MCP(name=name, **given)
+        return self._servers[key]
+
+    def tool(self, name: str, place: Place) -> Tool | ToolSource:
+        if name not in self._tools:
+            if ":" not in name:
+                raise place.unknown("tool", name, [*self._tools, "module:function"])
+            self._tools[name] = self._imported(name, place)
+        with place.blamed():
+            (tool,) = ToolRegistry([self._tools[name]])
+        return tool
+
+    def _imported(self, name: str, place: Place) -> Any:
+        module, _, attributes = name.partition(":")
+        # At the end of the path, a file that lies beside the team's cannot hide a library.
+        sys.path += [str(each) for each in (self._home, Path.cwd()) if str(each) not in sys.path]
+        importlib.invalidate_caches()
+        try:
+            found = importlib.import_module(module)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {text_of(error)}"
+            raise place.error(f"The module {module!r} cannot be imported. {cause}") from error
+        for attribute in attributes.split("."):
+            if not hasattr(found, attribute):
+                known = [each for each, _ in inspect.getmembers(found, callable) if each[0] != "_"]
+                raise place.unknown("function", attribute, known)
+            found = getattr(found, attribute)
+        return found
+
+
+def _given(settings: Struct) -> dict[str, Any]:
+    """Without what the file leaves out, so that each default lives in one place."""
+    return {key: value for key, value in structs.asdict(settings).items() if value is not None}

@@ -1,0 +1,78 @@
+"""The work of `run_command`."""
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from retinue.messages.secrets import redact
+from retinue.teams.variables import is_secret
+from retinue.teams.workspace.pages import PAGE_CHARS
+
+_GRACE = 2.0  # seconds from SIGTERM to SIGKILL
+_HALF = PAGE_CHARS // 2
+
+
+async def run(command: str, folder: Path, timeout: float) -> str:
+    process = await trio.lowlevel.open_process(
+        command, shell=True, cwd=folder, env=_environment(), start_new_session=True,
+        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+    )  # fmt: skip
+    assert process.stdout is not None
+    output, status = _Output(), f"[Ended after the timeout of {timeout:g} seconds.]"
+    async with process.stdout, trio.open_nursery() as nursery:
+        nursery.start_soon(output.collect, process.stdout)
+        try:
+            with trio.move_on_after(timeout):
+                status = f"[Exit status {await process.wait()}.]"
+        finally:
+            await _end_group(process)
+        # A program that has left the group can hold the pipe open.
+        nursery.cancel_scope.relative_deadline = _GRACE
+    return f"{output.text()}\n{status}".lstrip("\n")
+
+
+def _environment() -> dict[str, str]:
+    settings = os.environ.items()
+    return {name: text for name, text in settings if not is_secret(name) and redact(text) == text}
+
+
+async def _end_group(process: trio.Process) -> None:
+    """Also when the shell has exited, for what it left in the background (G2)."""
+    with trio.CancelScope(shield=True):
+        try:
+            _signal(process, signal.SIGTERM)
+            with trio.move_on_after(_GRACE):
+                await process.wait()
+        finally:
+            _signal(process, signal.SIGKILL)
+        await process.wait()
+
+
+def _signal(process: trio.Process, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)
+
+
+class _Output:
+    """The start and the end of what a command writes, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._kept = bytearray()
+        self._size = 0
+
+    async def collect(self, pipe: trio.abc.ReceiveStream) -> None:
+        async for chunk in pipe:
+            self._size += len(chunk)
+            self._kept += chunk
+            del self._kept[8 * _HALF : -8 * _HALF]  # keeps a margin, to blank keys before the cut
+
+    def text(self) -> str:
+        text = redact(self._kept.decode(errors="replace")).rstrip("\n")
+        if len(text) <= PAGE_CHARS and self._size == len(self._kept):
+            return text
+        note = f"[Cut from {self._size:,} bytes. For all of it, send it to a file and read that.]"
+        return f"{text[:_HALF]}\n{note}\n{text[-_HALF:]}"
