@@ -239,3 +239,14 @@ async def test_every_call_that_is_announced_is_finished_once(site):
         events = await events_of(await s.handle(handle_id))
     kinds = [type(event) for event in events if isinstance(event, ToolStarted | ToolFinished)]
     assert kinds == [ToolStarted, ToolStarted, ToolFinished, ToolFinished]
+
+
+async def test_a_subagent_keeps_its_name_and_no_other_takes_it(site):
+    stall = Stall()
+    child = scripted(call("stall"), "ok", name="child", tools=[stall.tool])
+    agent = scripted(*[call("child", task="go")] * 2, "done", tools=[delegate(child)])
+    handle_id = await site.begin(agent, stall.reached)
+    async with site.worker(agent) as s:
+        events = await events_of(await s.handle(handle_id))
+    children = {(e.parent_call_id, e.path[-1]) for e in events if e.parent_call_id}
+    assert [name for _, name in sorted(children)] == ["child#1", "child#2"]

@@ -71,8 +71,11 @@ def check_events(events, result):
     assert counts(result.usage) == requests(len(steps))
     assert len([step for step in steps if step.path[-1] != "compactor"]) == 10
     assert len(only(HandedOff, events)) == len(only(Compacted, events)) == 1
-    for kind in (TurnStarted, TurnEnded):
-        assert len([each for each in only(kind, events) if each.path[-1] != "compactor"]) == 3
+    begun, ended = [
+        sorted(each.path for each in only(kind, events) if each.path[-1] != "compactor")
+        for kind in (TurnStarted, TurnEnded)
+    ]
+    assert (len(begun), begun) == (3, ended)
     started = Counter(event.call.id for event in only(ToolStarted, events))
     assert started == Counter(event.result.call_id for event in only(ToolFinished, events))
     assert list(started.values()) == [1] * 14

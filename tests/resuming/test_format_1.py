@@ -131,7 +131,7 @@ def shapes():
             case msgspec.inspect.UnionType():
                 return " | ".join(sorted(map(name_of, kind.types)))
             case msgspec.inspect.LiteralType():
-                return " | ".join(map(repr, kind.values))
+                return " | ".join(sorted(map(repr, kind.values)))
             case msgspec.inspect.DictType():
                 return f"{{{name_of(kind.value_type)}}}"
             case msgspec.inspect.CollectionType():

@@ -1,6 +1,6 @@
 """What a durable turn needs of whoever keeps its records. Other turns have no journal."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -21,6 +21,9 @@ class Journal(Protocol):
 
     def replay(self, turn_id: str) -> Iterable[Record]:
         """What a subagent had recorded before the turn was resumed."""
+
+    def name_child(self, call_id: str, fresh: Iterator[str]) -> str:
+        """The name that the call's subagent had before a resume, or else one that none had."""
 
     async def sync(self) -> None:
         """Wait until all that was appended is stored."""

@@ -80,10 +80,11 @@ class _Subagent(Delegation):
         return made if made._cell is None else made._copy()
 
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
-        job = context._job
+        job, journal = context._job, context._job.work.journal
         meters = job.work.meters_of_tool(self.name, self._budget)
         message = user_message(self._message(arguments))
-        send = Send(message, self._output, meters=meters, journal=job.work.journal)
+        send = Send(message, self._output, meters=meters, journal=journal)
         child = self._fresh()
-        child.name = f"{child._role}#{next(job.cell.root.service(_Numbers)) + 1}"
+        names = (f"{child._role}#{number + 1}" for number in job.cell.root.service(_Numbers))
+        child.name = next(names) if journal is None else journal.name_child(context.call_id, names)
         return await context.spawn(child)._ask(send)

@@ -89,6 +89,13 @@ class ChildRecord(_Stored, frozen=True, tag="child"):
     record: Record
 
 
+class Named(_Stored, frozen=True, tag="named"):
+    """The name of the subagent that works for this call."""
+
+    call_id: str
+    name: str
+
+
 class Spent(_Stored, frozen=True, tag="spent"):
     key: str
     usage: Usage = NO_USAGE
@@ -119,7 +126,7 @@ class Resumes(_Stored, frozen=True, tag="resumes"):
     count: int
 
 
-Note: TypeAlias = ChildRecord | Spent | Charged | Doomed | Asked | Resumes
+Note: TypeAlias = ChildRecord | Named | Spent | Charged | Doomed | Asked | Resumes
 
 AnyEvent: Any = functools.reduce(operator.or_, Event.__subclasses__())
 

@@ -19,6 +19,7 @@ from retinue.runtime.hosted.formats import (
     Charged,
     ChildRecord,
     Doomed,
+    Named,
     Note,
     Resumes,
     Spent,
@@ -59,6 +60,7 @@ class TurnJournal:
         self._wake = wake
         self._apply_controls = apply_controls
         self._notes = Notes(claimed.notes)
+        self._taken_names = set(self._notes.names.values())
         self._batch = Batch()
         self._writing: Batch | None = None
         self._written = Signal()
@@ -116,6 +118,12 @@ class TurnJournal:
 
     def replay(self, turn_id: str) -> Iterable[records.Record]:
         return self._notes.children.pop(turn_id, ())
+
+    def name_child(self, call_id: str, fresh: Iterator[str]) -> str:
+        if (name := self._notes.names.get(call_id)) is None:
+            name = next(each for each in fresh if each not in self._taken_names)
+            self.pending.notes.append(Named(call_id, name))
+        return name
 
     def doom(self, turn_id: str, error: Exception) -> None:
         if isinstance(error, FatalCall):

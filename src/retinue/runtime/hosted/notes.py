@@ -9,6 +9,7 @@ from retinue.runtime.hosted.formats import (
     Charged,
     ChildRecord,
     Doomed,
+    Named,
     Note,
     Resumes,
     Spent,
@@ -19,6 +20,7 @@ from retinue.runtime.hosted.formats import (
 class Notes:
     def __init__(self, entries: list[bytes]) -> None:
         self.children: defaultdict[str, list[Record]] = defaultdict(list)
+        self.names: dict[str, str] = {}  # by call
         self.doomed: dict[str, Doomed] = {}
         self.asked: dict[str, ApprovalRequest] = {}
         self.charged: set[str] = set()
@@ -32,6 +34,8 @@ class Notes:
         match note:
             case ChildRecord():
                 self.children[note.turn_id].append(note.record)
+            case Named():
+                self.names[note.call_id] = note.name
             case Spent():
                 self.count(note)
             case Charged():

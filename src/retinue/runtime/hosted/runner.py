@@ -16,11 +16,13 @@ from retinue.agents.budgets import Meters
 from retinue.agents.output import output_for_stored
 from retinue.agents.sends import Send
 from retinue.errors import AgentAbortError, RetinueError
+from retinue.messages.turn import TurnStatus
 from retinue.runtime.hosted.controls import Controls
 from retinue.runtime.hosted.formats import Done, Order, Outcome, Raised, TurnOrder, decode
 from retinue.runtime.hosted.journal import TurnJournal
 from retinue.runtime.hosted.packing import pack
 from retinue.runtime.hosted.residents import Kind, LeaseLost, Resident
+from retinue.runtime.hosted.tenure import Tenure
 from retinue.runtime.hosted.writer import Writer, fail_unwritten
 from retinue.stores.ops import Claimed, State
 
@@ -42,11 +44,11 @@ class Runner:
     def __init__(self, worker: Worker, kind: Kind, claimed: Claimed, leased_at: float) -> None:
         self.kind = kind
         self.lease = claimed.lease
-        self.renewed_at = leased_at
         self.job: Job | None = None
         self.has_ended = False
         self.journal = TurnJournal(claimed, self._wake, self._apply_controls)
         self.controls = Controls(self.journal, claimed.controls, self._wake)
+        self.tenure = Tenure(worker.link, self.lease, leased_at, self.controls.add, self.suspend)
         self._worker = worker
         self._claimed = claimed
         self._urgent = Signal()
@@ -175,20 +177,23 @@ class Runner:
                 journal.rest(True)
             if not writer.is_behind:
                 await job.changed.wait()
-                continue
-            only_events = not journal.is_dirty
-            await writer.write()
-            if only_events and durable and not (journal.is_dirty or job.settled):
-                with trio.move_on_after(_DELTA_SECONDS):
-                    await self._urgent.wait()
+            elif journal.is_dirty or not durable:
+                await writer.write()
+            else:
+                await self._pass_on_events(job)
+
+    async def _pass_on_events(self, job: Job) -> None:
+        await self._writer.write()
+        if not (self.journal.is_dirty or job.settled):
+            with trio.move_on_after(_DELTA_SECONDS):
+                await self._urgent.wait()
 
     def _abandon(self, error: BaseException) -> Ending | None:
         """End the turn without its agent."""
         if self.journal.detached:
             return None
-        state = self._writer.close_turn(
-            "aborted" if isinstance(error, AgentAbortError) else "failed"
-        )
+        state: TurnStatus = "aborted" if isinstance(error, AgentAbortError) else "failed"
+        self._writer.close_turn(state)
         total = self.journal.total
         return state, Outcome(Raised(pack(error)), total.usage, total.tool_calls)
 

@@ -1,7 +1,6 @@
-"""The side of a process that runs hosted turns: it claims them and keeps their leases."""
+"""The side of a process that runs hosted turns: it claims them, and gives them back."""
 
 import math
-from functools import partial
 
 import trio
 
@@ -10,11 +9,12 @@ from retinue.actors.root import GRACE, Root
 from retinue.actors.signal import Signal
 from retinue.errors import RetinueError
 from retinue.runtime.hosted.residents import Kind, Residents
+from retinue.runtime.hosted.room import Room
 from retinue.runtime.hosted.runner import Runner
 from retinue.runtime.hosted.tracker import Tracker
 from retinue.runtime.hosted.writer import fail_unwritten
-from retinue.stores.link import Call, Link
-from retinue.stores.ops import Claim, Claimed, Control, Renew
+from retinue.stores.link import Link
+from retinue.stores.ops import Claim, Claimed
 
 _CLAIMS_AT_ONCE = 128
 _POLL_SECONDS = 0.5  # a lease that runs out sends no notice
@@ -28,20 +28,18 @@ class Worker:
         self.residents = Residents(link)
         self.kinds: dict[str, Kind] = {}
         self._runners: dict[str, Runner] = {}
-        # A turn that waits for a person or an address takes no room, or waits could deadlock.
-        self._busy: dict[str, set[Runner]] = {}
-        self._suspects: set[Runner] = set()
-        self._admitted: Runner | None = None
-        self._renewing: set[Runner] = set()
-        self._closing = self._claiming = self._nudged = False
+        self._room = Room()
+        self._closing = False
+        self._claiming = False  # a claim is on its way, and may bring turns
+        self._nudged = False
         self._changed = Signal()
 
     def host(self, kind: Kind) -> None:
         if not self.kinds:
             self.root.nursery.start_soon(self._claim_turns)
             if self.link.store.durable:
-                self.root.nursery.start_soon(self._keep_leases)
-        self.kinds[kind.name], self._busy[kind.name] = kind, set()
+                self.root.nursery.start_soon(self._keep_house)
+        self.kinds[kind.name] = kind
         self.nudge()
 
     def cell_of(self, agent: str) -> Cell | None:
@@ -55,21 +53,15 @@ class Worker:
 
     def reconsider(self, runner: Runner) -> None:
         """Count a turn as busy or not, as it now is."""
-        if self._runners.get(runner.lease.agent) is not runner:
-            return
-        busy, works = self._busy[runner.kind.name], not runner.journal.parked
-        state = (works, works and runner.is_suspect)
-        if state != (runner in busy, runner in self._suspects) or runner.journal.detached:
-            (busy.add if works else busy.discard)(runner)
-            (self._suspects.add if state[1] else self._suspects.discard)(runner)
-            self.nudge()
+        if self._runners.get(runner.lease.agent) is runner:
+            has_changed = self._room.count(runner, at_work=not runner.journal.parked)
+            if has_changed or runner.journal.detached:
+                self.nudge()
 
     async def admit(self, runner: Runner) -> None:
-        """Hold a suspect back until nothing else is at work. Nothing is claimed meanwhile."""
-        while runner in self._suspects and not runner.journal.detached:
-            at_work = sum(map(len, self._busy.values())) - len(self._suspects)
-            if not (at_work or self._claiming or self._admitted in self._suspects):
-                self._admitted = runner
+        """Hold a suspect back until it would run alone. Nothing is claimed meanwhile."""
+        while self._room.suspects(runner) and not runner.journal.detached:
+            if not self._claiming and self._room.admit(runner):
                 return
             await self._changed.wait()
 
@@ -85,9 +77,9 @@ class Worker:
                         await self._changed.wait()
 
     async def _claim(self, kind: Kind) -> None:
-        room = min(kind.max_running - len(self._busy[kind.name]), _CLAIMS_AT_ONCE)
+        room = min(self._room.free_for(kind), _CLAIMS_AT_ONCE)
         is_open = self.root.open and not (self._closing or self.root.has_failed)
-        if room < 1 or self._suspects or not is_open:
+        if room < 1 or not is_open:
             return
         now, self._claiming = trio.current_time(), True
         try:
@@ -126,39 +118,21 @@ class Worker:
             runner.has_ended = True
             if self._runners.get(runner.lease.agent) is runner:
                 del self._runners[runner.lease.agent]
-            self._busy[runner.kind.name].discard(runner)
-            self._suspects.discard(runner)
+            self._room.count(runner, at_work=False)
             self.nudge()
 
-    async def _keep_leases(self) -> None:
-        lease = self.link.store.timing.lease
+    async def _keep_house(self) -> None:
         while True:
-            await trio.sleep(min(lease / 10, 1.0))
+            await trio.sleep(min(self.link.store.timing.lease / 10, 1.0))
             self.residents.evict_idle()
             for runner in list(self._runners.values()):
-                age = trio.current_time() - runner.renewed_at
-                if age > 0.8 * lease:
-                    runner.suspend()
-                if age > 0.2 * lease and runner not in self._renewing:
-                    self._renew(runner)
+                runner.tenure.tend()
 
     def read_controls(self, agent: str | None) -> None:
         """Those of one agent's turn, or of all."""
         for name in list(self._runners) if agent is None else [agent]:
             if runner := self._runners.get(name):
-                self._renew(runner)
-
-    def _renew(self, runner: Runner) -> None:
-        self._renewing.add(runner)
-        self.link.submit(Renew(runner.lease), partial(self._renewed, runner, trio.current_time()))
-
-    def _renewed(self, runner: Runner, asked_at: float, call: Call[list[Control] | None]) -> None:
-        self._renewing.discard(runner)
-        if call.error is None and call.answer is None:
-            runner.suspend()
-        elif call.answer is not None:
-            runner.renewed_at = asked_at
-            runner.controls.add(call.answer)
+                runner.tenure.renew()
 
     async def suspend_all(self, drain_timeout: float) -> None:
         """Start nothing new, let what is running finish in time, and give every turn back."""

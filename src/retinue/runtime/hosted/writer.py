@@ -79,7 +79,7 @@ class Writer:
         self.resident.conversation.apply(record)
         self._journal.append(self._journal.lease.handle, record)
 
-    def close_turn(self, status: TurnStatus) -> TurnStatus:
+    def close_turn(self, status: TurnStatus) -> None:
         """End the open turn, if there is one, with a valid history (G3)."""
         conversation = self.resident.conversation
         if conversation.turn_id is not None:
@@ -89,7 +89,6 @@ class Writer:
                 result = ToolResult(call.id, call.name, f"The turn ended, and {text}.", True)
                 self.commit(records.CallAnswered(result))
             self.commit(records.Settled(status))
-        return status
 
 
 def fail_unwritten(link: Link, lease: Lease, error: Exception, usage: Usage = NO_USAGE) -> None:

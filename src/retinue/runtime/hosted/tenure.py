@@ -1,0 +1,45 @@
+"""Keeping one lease. Each renewal also brings the turn's controls."""
+
+from collections.abc import Callable
+from functools import partial
+
+import attrs
+import trio
+
+from retinue.stores.link import Call, Link
+from retinue.stores.ops import Control, Lease, Renew
+
+# Parts of a lease's length. A turn is given up while it still has time to unwind.
+_RENEW_AT = 0.2
+_GIVE_UP_AT = 0.8
+
+
+@attrs.define
+class Tenure:
+    _link: Link
+    _lease: Lease
+    _since: float
+    """When the lease was last asked for, which is before the store began to count."""
+    _on_controls: Callable[[list[Control]], None]
+    _on_loss: Callable[[], None]
+    _is_renewing: bool = attrs.field(default=False, init=False)
+
+    def tend(self) -> None:
+        """Call this at least ten times in the length of a lease."""
+        used = (trio.current_time() - self._since) / self._link.store.timing.lease
+        if used > _GIVE_UP_AT:
+            self._on_loss()
+        if used > _RENEW_AT and not self._is_renewing:
+            self.renew()
+
+    def renew(self) -> None:
+        self._is_renewing = True
+        self._link.submit(Renew(self._lease), partial(self._renewed, trio.current_time()))
+
+    def _renewed(self, asked_at: float, call: Call[list[Control] | None]) -> None:
+        self._is_renewing = False
+        if call.answer is not None:
+            self._since = asked_at
+            self._on_controls(call.answer)
+        elif call.error is None:
+            self._on_loss()
