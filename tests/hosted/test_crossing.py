@@ -320,14 +320,64 @@ async def test_a_resumed_turn_counts_a_callee_that_had_answered_once(durable):
     assert counts(result.usage) == requests(3)
 
 
-async def test_a_hosted_turn_that_queues_at_a_waiting_spawned_agent_is_no_cycle(durable):
-    cycles = []
-    async with Supervisor(store=durable) as s:
-        s.host("gate", (gate := Gate()).agent)
-        spawned = s.spawn(waiter(cycles, lambda: s.address("gate", "1").ask("hold")))
-        s.host("a", lambda id: waiter(cycles, lambda: spawned.ask("hi")))
+async def test_a_cycle_through_a_spawned_agent_in_each_of_two_processes_raises(durable):
+    cycles, ready = [], trio.Event()
+
+    def set_up(s, here, there):
+        async def ask_there():
+            await ready.wait()
+            await s.address(there, "1").ask("hi")
+
+        spawned = s.spawn(waiter(cycles, ask_there, f"{here}'s"))
+        s.host(here, lambda id: waiter(cycles, lambda: spawned.ask("hi")))
+        return [spawned.send("go"), s.address(here, "1").send("go")]
+
+    async with Supervisor(store=durable) as one, Supervisor(store=durable) as two:
+        handles = set_up(one, "a", "b") + set_up(two, "b", "a")
+        for handle in handles:
+            await first(ToolStarted, handle)
+        ready.set()
+        with trio.fail_after(60):
+            assert all([(await handle.result()).ok for handle in handles])
+    assert cycles in ([["a's", "b/1", "a/1"]], [["b's", "a/1", "b/1"]])
+
+
+async def test_a_wait_for_a_spawned_agent_counts_only_while_it_lasts(durable):
+    cycles, impatient, over = [], trio.CancelScope(), trio.Event()
+
+    async def give_up_and_hold():
+        with impatient:
+            await spawned.ask("hi")
+        over.set()
+        await gate.hold()
+
+    async def ask_a():
+        await over.wait()
+        handle = other.address("a", "1").send("hi")
+        with trio.move_on_after(0.1):  # time for a false alarm
+            await handle.result()
+        gate.opened.set()
+
+    async with Supervisor(store=durable) as s, Supervisor(store=durable) as other:
+        gate = Gate()
+        spawned = s.spawn(waiter(cycles, lambda: s.address("b", "1").ask("go")))
+        other.host("b", lambda id: waiter(cycles, ask_a))
+        s.host("a", lambda id: waiter(cycles, give_up_and_hold))
         spawned.send("go")
         await first(ToolStarted, handle := s.address("a", "1").send("go"))
-        await trio.sleep(0.6)  # time for a false alarm
-        gate.opened.set()
-        assert ((await handle.result()).ok, cycles) == (True, [])
+        await trio.sleep(0.6)  # time for the wait to be stored
+        impatient.cancel()
+        with trio.fail_after(60):
+            assert ((await handle.result()).ok, cycles) == (True, [])
+
+
+async def test_a_turn_that_waits_for_its_own_address_in_any_way_raises(s):
+    async def own_handle():
+        await (await s.handle(handle.id)).result()
+
+    cycles, me = [], s.address("a", "1")
+    waits = iter([me.reset, own_handle])
+    s.host("a", lambda id: waiter(cycles, lambda: next(waits)()))
+    for _ in range(2):
+        await (handle := me.send("go")).result()
+    assert (cycles, len(await me.history())) == ([["a/1"]] * 2, 8)

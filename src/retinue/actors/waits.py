@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from trio.lowlevel import current_task
@@ -28,7 +28,7 @@ class Wait:
     gone. The exception is a task that `owns` a running job, and so will stay until that unwinds.
     """
 
-    __slots__ = ("_awaited", "_owns", "_signal", "_waiter", "task")
+    __slots__ = ("_awaited", "_owns", "_signal", "_waiter", "on_end", "task")
 
     def __init__(self, awaited: Awaited, signal: Signal, owns: Job | None = None) -> None:
         self._waiter = current_cell()
@@ -36,6 +36,7 @@ class Wait:
         self._awaited = awaited
         self._signal = signal
         self._owns = owns
+        self.on_end: Callable[[Wait], None] | None = None
 
     def __enter__(self) -> None:
         if self._waiter is not None:
@@ -48,6 +49,8 @@ class Wait:
     def __exit__(self, *_: object) -> None:
         if self._waiter is not None:
             del self._waiter.waits[self]
+        if self.on_end is not None:
+            self.on_end(self)
 
     def needs(self) -> Iterable[Cell]:
         stays = self._owns is not None and self._owns.state == "running"
@@ -61,7 +64,7 @@ def _find_cycle(waiter: Cell, awaited: Awaited) -> list[str] | None:
         if not pending:
             return None
         cell = pending.pop()
-        for needed in needed_by(cell):
+        for needed in _needed_by(cell):
             if needed not in reached_from:
                 reached_from[needed] = cell
                 pending.append(needed)
@@ -71,7 +74,7 @@ def _find_cycle(waiter: Cell, awaited: Awaited) -> list[str] | None:
     return [cell.name for cell in reversed(backwards)]
 
 
-def needed_by(cell: Cell) -> Iterator[Cell]:
+def _needed_by(cell: Cell) -> Iterator[Cell]:
     for wait in cell.waits:
         yield from wait.needs()
     # Cells that restart together take no message until the last of them has left its lifespan.

@@ -72,7 +72,8 @@ class Waits:
         """A wait in this process's graph. Gives what to store of it, if a hosted turn waits."""
         caller = current_caller()
         journal = caller and caller.job.cell.root is self._root and journal_above(caller.job)
-        with Wait(job, signal), self._as_detour(job):
+        wait = Wait(job, signal)
+        with wait, self._as_detour(wait, job):
             if not journal:
                 yield None
                 return
@@ -86,8 +87,8 @@ class Waits:
         if journal.resumes:  # from here on, a crash counts against the turn again
             await journal.sync()
 
-    def _as_detour(self, job: RemoteJob) -> AbstractContextManager[None]:
+    def _as_detour(self, wait: Wait, job: RemoteJob) -> AbstractContextManager[None]:
         cell = current_cell()
         if cell is None or journal_of(cell.running):
             return nullcontext()
-        return self.detours.watching(cell, job.id)
+        return self.detours.watching(wait, job.id)
