@@ -12,7 +12,7 @@ from retinue.cli.terminal import as_text, say
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.text import to_json
 
-_CHOICES = "[y]es, [n]o, [a]lways for this tool, or say what to do instead"
+_CHOICES = "[y]es, [n]o, [a]lways, or say what to do instead"
 
 
 class TerminalApprover:
@@ -49,7 +49,8 @@ class TerminalApprover:
     async def _ask(self, request: ApprovalRequest) -> Decision:
         for line in _describe(request):
             say(line, err=True)
-        answer = await _read_answer(f"{style('Allow?', bold=True)} {_CHOICES}: ")
+        question = style(f"Allow {as_text(request.tool)}?", bold=True)
+        answer = await _read_answer(f"{question} {_CHOICES}: ")
         match answer.lower():
             case "y" | "yes":
                 return True
@@ -70,9 +71,13 @@ def _describe(request: ApprovalRequest) -> list[str]:
         if isinstance(value, str) and "\n" in value:
             lines += [label, *(f"    | {as_text(line)}" for line in value.split("\n"))]
         else:
-            is_plain = isinstance(value, str) and value and value == value.strip()
-            lines.append(f"{label} {as_text(value if is_plain else to_json(value))}")
+            lines.append(f"{label} {as_text(value if _is_plain(value) else to_json(value))}")
     return lines
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it reads the same without quotes."""
+    return isinstance(value, str) and value.isprintable() and value == value.strip() != ""
 
 
 async def _read_answer(question: str) -> str:

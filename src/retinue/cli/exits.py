@@ -4,6 +4,7 @@ import enum
 import logging
 import traceback
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import NoReturn
 
 import click
@@ -12,7 +13,7 @@ import trio
 from retinue.cli.terminal import as_text, say
 from retinue.errors import RetinueError, leaves, text_of
 
-_DEBUG = "retinue.debug"
+_DEBUGGING = ContextVar("retinue.debugging", default=False)  # click's context stays in its thread
 _SILENCE = logging.NullHandler()
 _BAD_INPUT = {"INVALID_OPTIONS", "INVALID_DEFINITION", "INSTRUCT_VARIABLE_ERROR"}
 
@@ -27,7 +28,8 @@ class Exit(enum.IntEnum):
 
 def _note_debug(context: click.Context, _: click.Parameter, given: bool) -> None:
     if given:
-        context.meta[_DEBUG] = True  # shared by a command and its group, so either may take it
+        token = _DEBUGGING.set(True)
+        context.call_on_close(lambda: _DEBUGGING.reset(token))
 
 
 debug_option = click.option(
@@ -37,23 +39,33 @@ debug_option = click.option(
 
 def run_and_exit(work: Callable[[], Awaitable[Exit]]) -> NoReturn:
     """Run a command's work under trio, and exit with its status or with that of its error."""
-    context = click.get_current_context()
-    debug = context.meta.get(_DEBUG, False)
-    if not debug:
+    call_and_exit(lambda: trio.run(work))
+
+
+def call_and_exit(work: Callable[[], Exit]) -> NoReturn:
+    if not is_debugging():
         # With no handler at all, logging would print each crash's traceback.
         logging.getLogger("retinue").addHandler(_SILENCE)
     try:
-        status = trio.run(work)
+        status = work()
     except BrokenPipeError:
         raise  # click ends quietly
     except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
-        if debug:
-            for line in "".join(traceback.format_exception(error)).splitlines():
-                say(as_text(line), err=True)
-        status, message = _explain(leaves(error)[0])
-        for line in message.splitlines():
-            say(as_text(line), err=True)
-    context.exit(status)
+        status = report(error)
+    click.get_current_context().exit(status)
+
+
+def is_debugging() -> bool:
+    return _DEBUGGING.get()
+
+
+def report(error: BaseException) -> Exit:
+    """Say what went wrong, and return the status that goes with it."""
+    status, message = _explain(leaves(error)[0])
+    details = "".join(traceback.format_exception(error)) if is_debugging() else ""
+    for line in (details + message).splitlines():
+        say(as_text(line), err=True)
+    return status
 
 
 def _explain(error: BaseException) -> tuple[Exit, str]:

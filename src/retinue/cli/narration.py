@@ -5,7 +5,9 @@ from click import style
 from retinue.cli.terminal import excerpt, say
 from retinue.messages.events import (
     ActorCrashed,
+    Compacted,
     Event,
+    HandedOff,
     RequestRetried,
     StepCompleted,
     ToolFinished,
@@ -17,12 +19,13 @@ from retinue.messages.text import to_json
 _NAME_COLUMN = 12
 
 
-def narrate(event: Event) -> None:
+def narrate(event: Event, *, err: bool = False) -> None:
     """Print an event under its agent's name, indented by that agent's depth."""
     if told := _tell(event):
         verb, colour, detail = told
         name = "  " * (len(event.path) - 1) + excerpt(event.path[-1])
-        say(f"  {name:{_NAME_COLUMN}} {style(f'{verb:7}', fg=colour)} {excerpt(detail)}".rstrip())
+        line = f"  {name:{_NAME_COLUMN}} {style(f'{verb:7}', fg=colour)} {excerpt(detail)}"
+        say(line.rstrip(), err=err)
 
 
 def _tell(event: Event) -> tuple[str, str, str] | None:
@@ -39,6 +42,10 @@ def _tell(event: Event) -> tuple[str, str, str] | None:
             return "gets", "blue", result.content
         case RequestRetried(failure=failure, delay=delay):
             return "retries", "yellow", f"in {delay:.1f} s: {failure.message}"
+        case HandedOff(to=to):
+            return "yields", "magenta", f"to {to}"
+        case Compacted(before=before, after=after):
+            return "shrinks", "magenta", f"its history from {before} messages to {after}"
         case ActorCrashed(error=error):
             return "crashed", "red", f"{error['name']}: {error['message']}"
         case TurnEnded(status=status) if status != "done":

@@ -1,27 +1,57 @@
 """Writing to a terminal, where text from a model or a tool must stay text."""
 
 import os
+import re
 import sys
+from typing import TextIO
 
 import click
 
+from retinue.messages.text import to_json
+
 _EXCERPT = 200
+
+# Control characters but tab and newline, and those that reorder the text around them.
+_OBEYED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def as_text(text: str) -> str:
-    """Spell out each character that a terminal would obey, such as ESC, instead of showing."""
+    """Spell out each character that a terminal would obey, such as ESC, or would not show."""
     return "".join([char if char.isprintable() else ascii(char)[1:-1] for char in text])
+
+
+def as_prose(text: str) -> str:
+    """Like `as_text`, but keep lines, tabs, and the joiners and spaces that languages need."""
+    return _OBEYED.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def excerpt(text: str) -> str:
     """The start of some text from outside, safe to show, on one line."""
-    line = " ".join(text.split())
+    line = " ".join(text.split(maxsplit=_EXCERPT))
     return as_text(line[:_EXCERPT]) + ("..." if len(line) > _EXCERPT else "")
+
+
+def is_live(stream: TextIO) -> bool:
+    """Whether a stream may be styled and redrawn."""
+    return stream.isatty() and not _wants_plain()
+
+
+def _wants_plain() -> bool:
+    return bool(os.environ.get("NO_COLOR")) or os.environ.get("TERM") == "dumb"
 
 
 def say(line: str = "", *, err: bool = False, end: str = "\n") -> None:
     """Print a line whatever the stream's encoding. Styles need a terminal, and no `NO_COLOR`."""
     encoding = (sys.stderr if err else sys.stdout).encoding
     printable = line.encode(encoding, "backslashreplace").decode(encoding)
-    color = False if os.environ.get("NO_COLOR") else None
-    click.echo(printable + end, nl=False, err=err, color=color)
+    click.echo(printable + end, nl=False, err=err, color=False if _wants_plain() else None)
+
+
+def note(line: str) -> None:
+    """An aside of our own, on stderr."""
+    say(click.style(line, dim=True), err=True)
+
+
+def say_json(value: object) -> None:
+    """Print one line of UTF-8 JSON, which is exact and also safe to show."""
+    click.echo(_OBEYED.sub(lambda found: f"\\u{ord(found[0]):04x}", to_json(value)).encode())

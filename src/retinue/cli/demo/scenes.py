@@ -18,6 +18,7 @@ from retinue import (
 from retinue.cli.demo import script
 from retinue.cli.demo.team import make_lead
 from retinue.cli.exits import Exit
+from retinue.cli.figures import count
 from retinue.cli.narration import narrate
 from retinue.cli.terminal import as_text, excerpt, say
 from retinue.testing import ScriptedModel
@@ -56,7 +57,7 @@ class _Demo:
         turns = [event async for event in handle.events() if isinstance(event, TurnStarted)]
         clerks = sum(len(turn.path) > 1 for turn in turns)
         if clerks:
-            _note(f"{_count(clerks, 'clerk')} worked. With the lead: {_spent(handle.usage)}.")
+            _note(f"{count(clerks, 'clerk')} worked. With the lead: {_spent(handle.usage)}.")
         else:
             _note(f"The model started no clerk, so nothing fanned out: {_spent(handle.usage)}.")
 
@@ -70,14 +71,14 @@ class _Demo:
         async for event in handles[0].events():
             if _is_under_way(event):
                 break
-        _note(f"lead.clear() aborts {_count(self._lead.clear('a change of plan'), 'turn')}.")
+        _note(f"lead.clear() aborts {count(self._lead.clear('a change of plan'), 'turn')}.")
         for number, handle in enumerate(handles, 1):
             try:
                 await self._outcome(handle)
             except AgentAbortError as error:
                 when = f"after {_spent(error.usage)}" if error.turn else "before it started"
                 _note(f"Turn {number} raised {type(error).__name__} {when}.")
-        _note(f"The lead keeps {_count(len(self._lead.messages), 'message')} of history.")
+        _note(f"The lead keeps {count(len(self._lead.messages), 'message')} of history.")
         await self._outcome(self._send("Never mind. Are you still there?"))
 
     def _send(self, prompt: str) -> Handle[Result[str]]:
@@ -108,7 +109,7 @@ def _show_chain(error: ToolFatalError) -> None:
     label = "error"
     link: BaseException | None = error
     while isinstance(link, ToolFatalError):
-        own = _count(len(link.messages), "message")
+        own = count(len(link.messages), "message")
         _note(f"{label}: tool {link.tool_name}, its own turn's {own}, {_spent(link.usage)}")
         label, link = f"{label}.__cause__", link.__cause__
 
@@ -118,8 +119,4 @@ def _note(text: str) -> None:
 
 
 def _spent(usage: Usage) -> str:
-    return f"{_count(usage.requests, 'request')} and {_count(usage.total_tokens, 'token')}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{count(usage.requests, 'request')} and {count(usage.total_tokens, 'token')}"

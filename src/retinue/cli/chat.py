@@ -1,0 +1,126 @@
+"""`retinue chat`: a conversation."""
+
+import re
+import sys
+from difflib import get_close_matches
+
+import click
+
+from retinue import RetinueError
+from retinue.cli.conversation import Conversation, conversation_id, converse
+from retinue.cli.exits import Exit, call_and_exit
+from retinue.cli.figures import count, spent
+from retinue.cli.foreground import Foreground
+from retinue.cli.keyboard import Keyboard
+from retinue.cli.options import TEAM_HELP, id_option, team_options
+from retinue.cli.outcome import explain, explain_error
+from retinue.cli.target import load_target
+from retinue.cli.terminal import as_text, excerpt, is_live, note, say
+from retinue.cli.views.live import LiveChat
+from retinue.cli.views.view import PlainChat
+from retinue.messages.usage import NO_USAGE
+
+_COMMAND = re.compile(r"/[a-z]+")  # so that a message may start with a path
+_HELP = {
+    "/reset": "Forget the conversation so far",
+    "/usage": "Show what this chat has spent",
+    "/help": "Show this list",
+    "/exit": "Leave, as Ctrl-D does",
+    "Ctrl-C": "Stop the team's work, and keep the history",
+    "\\": "At the end of a line, go on to another",
+}
+
+
+@click.command(epilog=TEAM_HELP)
+@team_options
+@id_option
+def chat(team: str, model: str | None, store: str | None, yes: bool, id: str | None) -> None:
+    """Talk with a team.
+
+    Ctrl-C stops the team's work and keeps the history. Ctrl-D leaves.
+    """
+
+    def work() -> Exit:
+        target, name = load_target(team, model), conversation_id(id, store)
+        foreground, keyboard = Foreground(), Keyboard()
+
+        async def talk() -> Exit:
+            async with converse(target, store, name, yes) as conversation:
+                status = await _Chat(conversation, foreground, keyboard).run()
+                if store is not None:
+                    note(f"To continue this conversation later, add --id {as_text(name)}")
+                return status
+
+        return foreground.run(talk)
+
+    call_and_exit(work)
+
+
+class _Chat:
+    def __init__(self, conversation: Conversation, foreground: Foreground, keyboard: Keyboard):
+        self._conversation = conversation
+        self._address = conversation.address
+        self._foreground = foreground
+        self._keyboard = keyboard
+        self._usage = NO_USAGE
+
+    async def run(self) -> Exit:
+        """Input from a pipe ends at the first turn that goes wrong, since nobody can react."""
+        if self._keyboard.is_interactive:
+            await self._greet()
+        self._foreground.on_interrupt = self._conversation.interrupt
+        while (message := await self._listen()) is not None:
+            word = message.strip().lower()
+            if word in ("/exit", "/quit"):
+                break
+            if _COMMAND.fullmatch(word):
+                await self._obey(word)
+            elif word:
+                status = await self._say(message)
+                if status != Exit.DONE and not self._keyboard.is_interactive:
+                    return status
+        note(f"Spent {spent(self._usage)}.")
+        return Exit.DONE
+
+    async def _greet(self) -> None:
+        name = click.style(as_text(self._address.kind), bold=True)
+        say(f"Talking with {name}. /help lists the commands, and Ctrl-D leaves.", err=True)
+        if history := await self._address.history():
+            last = next((each.text for each in reversed(history) if each.text), "")
+            note(f"Continuing after {count(len(history), 'message')}. The last: {excerpt(last)}")
+
+    async def _listen(self) -> str | None:
+        if not self._keyboard.is_interactive:
+            return await self._foreground.read(self._keyboard.read_message)
+        say(err=True)
+        try:
+            message = await self._foreground.read(self._keyboard.read_message)
+        except KeyboardInterrupt:
+            note("\nCtrl-D or /exit leaves.")
+            return ""
+        if message != "":
+            say(err=True)
+        return message
+
+    async def _obey(self, command: str) -> None:
+        if command == "/reset":
+            await self._address.reset()
+            note("The history is empty.")
+        elif command == "/usage":
+            note(f"Spent {spent(self._usage)}.")
+        elif command == "/help":
+            for key, meaning in _HELP.items():
+                say(f"{click.style(f'{key:8}', fg='cyan')}{meaning}", err=True)
+        else:
+            (nearest,) = get_close_matches(command, _HELP, n=1) or ["/help"]
+            note(f"There is no command {command}. Try {nearest}.")
+
+    async def _say(self, message: str) -> Exit:
+        is_drawn = is_live(sys.stdout) and is_live(sys.stderr)
+        view = LiveChat(self._address.kind) if is_drawn else PlainChat()
+        handle = await self._conversation.take_turn(message, view)
+        self._usage += handle.usage
+        try:
+            return explain(await handle.result())
+        except RetinueError as error:
+            return explain_error(error, self._conversation.was_interrupted)

@@ -1,0 +1,123 @@
+"""One conversation with a team's main agent, for `run` and `chat`."""
+
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import trio
+from msgspec.structs import replace
+
+from retinue import ApprovalRequest, ApprovalRequested, Event, Handle, Result, Supervisor
+from retinue.checks import invalid
+from retinue.cli.approver import TerminalApprover
+from retinue.cli.foreground import PATIENCE
+from retinue.cli.target import Target
+from retinue.cli.terminal import note
+from retinue.cli.views.view import View
+from retinue.runtime.hosted import names
+
+_POLL_SECONDS = 1.0
+_DRAIN_SECONDS = 20.0  # for turns of other conversations, taken from a shared store
+
+
+def conversation_id(given: str | None, store: str | None) -> str:
+    if given is not None and store is None:
+        raise invalid("--id needs a store to keep the conversation. Add --store sqlite:///chats.db")
+    return secrets.token_hex(4) if given is None else given
+
+
+class Conversation:
+    """Its approvals are deferred and decided here, so any process may be running its turns."""
+
+    def __init__(self, supervisor: Supervisor, kind: str, id: str, yes: bool) -> None:
+        self.address = supervisor.address(kind, id)
+        self._supervisor = supervisor
+        self._suffix = names.readable(names.agent_name("", id))  # which its peers have too
+        self._announced: set[str] = set()
+        self._approver = TerminalApprover(yes)
+        self._interrupted = trio.Event()
+        self._asked = trio.Event()
+
+    def interrupt(self) -> None:
+        """Clear the agent, if it is taking a turn."""
+        self._interrupted.set()
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether the last turn was."""
+        return self._interrupted.is_set()
+
+    async def take_turn(self, input: object, view: View) -> Handle[Result[Any]]:
+        """Send, and show the turn until its handle has settled."""
+        self._interrupted, self._announced = trio.Event(), set()
+        self._approver.pause = view.paused
+        handle = self.address.send(input)
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(view.animate)
+                nursery.start_soon(self._attend, view)
+                async for event in handle.events():
+                    view.show(event if view.is_exact else replace(event, path=_short(event)))
+                    if isinstance(event, ApprovalRequested):
+                        self._announced.add(event.request.id)
+                        self._asked.set()
+                nursery.cancel_scope.cancel()
+        finally:
+            view.close()
+        return handle
+
+    async def _attend(self, view: View) -> None:
+        """Answer approvals until Ctrl-C, and then clear the agent."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._answer_approvals)
+            await self._interrupted.wait()
+            nursery.cancel_scope.cancel()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.address.clear, "interrupted")
+            await trio.sleep(PATIENCE)
+            with view.paused():
+                note("Waiting for the work to stop. Ctrl-C again quits at once.")
+
+    async def _answer_approvals(self) -> None:
+        """An event is only a hint: an earlier turn, left by a crash, may be the one that asks."""
+        while True:
+            self._asked = trio.Event()
+            if waiting := await self._waiting():
+                await self._answer(waiting[0])
+            else:
+                with trio.move_on_after(_POLL_SECONDS):
+                    await self._asked.wait()
+
+    async def _answer(self, request: ApprovalRequest) -> None:
+        async def until_withdrawn() -> None:
+            await trio.sleep(_POLL_SECONDS)
+            while request in await self._waiting():
+                await trio.sleep(_POLL_SECONDS)
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(until_withdrawn)
+            decision = await self._approver(replace(request, path=_short(request)))
+            await self._supervisor.decide(request.id, decision)
+            nursery.cancel_scope.cancel()
+
+    async def _waiting(self) -> list[ApprovalRequest]:
+        return [
+            request
+            for request in await self._supervisor.approvals()
+            if request.id in self._announced or request.path[0].endswith(self._suffix)
+        ]
+
+
+def _short(item: Event | ApprovalRequest) -> tuple[str, ...]:
+    """A path without the conversation's id, which every hosted agent in it shares."""
+    return tuple(name.partition("/")[0] for name in item.path)
+
+
+@asynccontextmanager
+async def converse(
+    target: Target, store: str | None, id: str, yes: bool
+) -> AsyncIterator[Conversation]:
+    async with target.hosted(store=store, drain_timeout=_DRAIN_SECONDS) as supervisor:
+        yield Conversation(supervisor, target.team.main, id, yes)

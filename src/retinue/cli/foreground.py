@@ -1,0 +1,115 @@
+"""The main thread's part in `run` and `chat`: signals, and reading lines.
+
+Line editing blocks, and hears Ctrl-C only on the main thread. So trio runs on another, where
+leases are renewed and servers are answered while a person thinks.
+"""
+
+import contextvars
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from types import FrameType
+from typing import TypeVar
+
+import trio
+
+from retinue.cli.exits import Exit
+from retinue.cli.terminal import is_live, say
+
+T = TypeVar("T")
+
+PATIENCE = 3.0  # a Ctrl-C this long after an unanswered one ends the process
+
+_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+]
+_SHOW_CURSOR = "\x1b[?25h"
+
+
+class Foreground:
+    """Ctrl-C calls `on_interrupt` in trio. SIGTERM and a hang-up cancel the work."""
+
+    def __init__(self) -> None:
+        self._scope = trio.CancelScope()
+        self.on_interrupt: Callable[[], None] = self._scope.cancel
+        self._errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._token: Future[trio.lowlevel.TrioToken] = Future()
+        self._interrupted_at: float | None = None
+        self._is_reading = self._is_ending = False
+
+    def run(self, work: Callable[[], Awaitable[Exit]]) -> Exit:
+        outcome: Future[Exit] = Future()
+
+        async def cancellable() -> Exit:
+            self._token.set_result(trio.lowlevel.current_trio_token())
+            with self._scope:
+                return await work()
+            raise KeyboardInterrupt
+
+        def run_trio() -> None:
+            _settle(outcome, lambda: trio.run(cancellable))
+            self._errands.put(None)
+
+        context = contextvars.copy_context()
+        threading.Thread(target=context.run, args=[run_trio], daemon=True).start()
+        self._token.result()
+        with ExitStack() as handlers:
+            for number in _SIGNALS:
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    handlers.callback(signal.signal, number, signal.signal(number, self._hear))
+            while errand := self._next_errand():
+                errand()
+        return outcome.result()
+
+    async def read(self, reader: Callable[[], str]) -> str | None:
+        """Call `reader` on the main thread. Ctrl-C raises, and the end of input gives `None`."""
+        line: Future[str | None] = Future()
+        self._errands.put(lambda: _settle(line, lambda: self._read(reader)))
+        return await trio.to_thread.run_sync(line.result, abandon_on_cancel=True)
+
+    def _next_errand(self) -> Callable[[], None] | None:
+        while True:
+            with suppress(queue.Empty):
+                return self._errands.get(timeout=0.2)  # a signal does not always end a wait
+
+    def _read(self, reader: Callable[[], str]) -> str | None:
+        try:
+            self._interrupted_at, self._is_reading = None, True
+            return None if self._is_ending else reader()
+        except EOFError:
+            return None
+        finally:
+            self._is_reading = False
+
+    def _hear(self, number: int, _: FrameType | None) -> None:
+        was_reading, self._is_reading = self._is_reading, False
+        if number != signal.SIGINT:
+            self._is_ending = True
+            self._tell(self._scope.cancel)
+            if was_reading:
+                raise EOFError
+        elif was_reading:
+            raise KeyboardInterrupt
+        elif self._interrupted_at is None:
+            self._interrupted_at = time.monotonic()
+            self._tell(lambda: self.on_interrupt())
+        elif time.monotonic() - self._interrupted_at > PATIENCE:
+            say(f"{_SHOW_CURSOR if is_live(sys.stderr) else ''}\nInterrupted.", err=True)
+            os._exit(Exit.INTERRUPTED)
+
+    def _tell(self, callback: Callable[[], None]) -> None:
+        with suppress(trio.RunFinishedError):
+            self._token.result().run_sync_soon(callback)
+
+
+def _settle(future: Future[T], function: Callable[[], T]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)

@@ -1,0 +1,48 @@
+"""What a person is told about how a turn ended."""
+
+from typing import Any
+
+from retinue import AbortError, Ok, RefusalFailure, Result, RetinueError
+from retinue.cli.exits import Exit, report
+from retinue.cli.terminal import as_prose, excerpt, say
+from retinue.messages.failures import Failure, ModelFailure, ParseFailure
+
+_STOPS = {
+    "max-steps": "it took as many steps as `limits: max_steps` allows",
+    "token-limit": "its history reached `limits: max_context_tokens`",
+    "max-output": "the answer was cut off. `options: max_output_tokens` allows a longer one",
+    "budget": "its `budget` ran out",
+    "stop": "it was told to stop",
+}
+
+
+def explain(result: Result[Any]) -> Exit:
+    """Say on stderr why a turn failed or stopped early, if it did, and return its status."""
+    if not isinstance(result, Ok):
+        say(f"Error: {as_prose(result.error.message)}{_advice(result.error)}", err=True)
+        return Exit.FAILED
+    if result.stopped:
+        say(f"Stopped early ({result.stopped}): {_STOPS[result.stopped]}.", err=True)
+        return Exit.STOPPED_EARLY
+    return Exit.DONE
+
+
+def explain_error(error: RetinueError, was_interrupted: bool) -> Exit:
+    """The same, for a turn that raised."""
+    if was_interrupted and isinstance(error, AbortError):
+        say("Interrupted.", err=True)
+        return Exit.INTERRUPTED
+    return report(error)
+
+
+def _advice(failure: Failure) -> str:
+    match failure:
+        case ModelFailure(type="authentication"):
+            return "\nThe provider did not accept the API key. Check its environment variable."
+        case ModelFailure(status=404):
+            return "\nCheck the model's name, in the team file or after --model."
+        case ParseFailure(cause=cause, text=text):
+            return f"\nCause: {excerpt(cause)}\nIt wrote: {excerpt(text)}"
+        case RefusalFailure(text=str(text)):
+            return f"\nIt wrote: {excerpt(text)}"
+    return ""

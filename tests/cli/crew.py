@@ -1,0 +1,77 @@
+"""A team for the command's tests. Its model does what the prompt says, in JSON.
+
+`["a", {"call": "t", "x": 1}]` is one step: it says "a" and calls `t(x=1)`. `{"wait": "name"}` holds
+the step until a file of that name exists. After its calls, the model repeats their results.
+"""
+
+import json
+
+import trio
+
+from retinue import Agent, ModelFailure, Text, ToolCall, ToolFatalError, Usage
+from retinue.models import Model, ModelResponse, Price
+from retinue.teams import Team
+
+
+class Puppet(Model):
+    name = "puppet"
+    price = Price(100, 100)
+
+    async def respond(self, request, stream):
+        stream.report_usage(Usage(input_tokens=10, output_tokens=5))
+        last = request.messages[-1]
+        if last.role == "tool":
+            return await act(["Got: " + "; ".join(part.content for part in last.parts)], stream)
+        if last.text.startswith("["):
+            return await act(json.loads(last.text), stream)
+        prompts = [each.text for each in request.messages if each.role == "user"]
+        return await act([f"Heard {len(prompts)}: {last.text}"], stream)
+
+
+async def act(step, stream):
+    words, calls = "", []
+    for item in step:
+        match item:
+            case str():
+                stream.text(item)
+                words += item
+            case {"wait": name}:
+                while not await trio.Path(name).exists():
+                    await trio.sleep(0.05)
+            case {"fail": message}:
+                return ModelFailure(message)
+            case {"call": tool, **arguments}:
+                calls += [ToolCall("", tool, arguments)] * arguments.pop("times", 1)
+    return ModelResponse([Text(words), *calls] if words else calls)
+
+
+def script(*step):
+    return json.dumps(step)
+
+
+def command(line):
+    return script({"call": "run_command", "command": line})
+
+
+async def give_up() -> str:
+    """End the turn."""
+    raise ToolFatalError("The card is frozen.")
+
+
+TOOLS = ["read_file", "write_file", "run_command", "give_up"]
+AGENTS = {
+    "lead": {"tools": TOOLS, "subagents": ["helper"], "peers": ["critic"]},
+    "helper": {"description": "Helps.", "tools": TOOLS},
+    "critic": {"description": "Judges.", "tools": TOOLS},
+}
+
+
+def __getattr__(name):
+    """`team` is loaded when asked for, so that its tools work in the test's folder."""
+    if name != "team":
+        raise AttributeError(name)
+    return Team.load({"version": 1, "agents": AGENTS}, tools=[give_up], model=Puppet())
+
+
+def solo():
+    return Agent(Puppet())
