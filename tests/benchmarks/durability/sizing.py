@@ -1,4 +1,4 @@
-"""What a turn with some text in it costs on Valkey, and what one costs while it only waits.
+"""What a turn with some text in it costs, and what one costs while it only waits.
 
 Run `python -m tests.benchmarks.durability.sizing` on Linux, with RETINUE_VALKEY_SERVER set. It has
 no target: its figures go into the sizing of a deployment.
@@ -11,7 +11,7 @@ import trio
 
 from retinue import Agent, Supervisor
 from retinue.testing import ScriptedModel, call
-from tests.benchmarks.durability.growth import field, valkey
+from tests.benchmarks.durability.growth import field, sqlite, valkey
 from tests.benchmarks.durability.workload import KIND, host
 
 QUESTION, RESULT, ANSWER = "q" * 500, "r" * 2500, "a" * 1000
@@ -30,35 +30,38 @@ def reply(request):
     return ANSWER if request.messages[-1].results else call(look_up)
 
 
-async def converse(address):
-    for _ in range(TURNS):
+async def converse(address, turns):
+    for _ in range(turns):
         assert (await address.ask(QUESTION)).unwrap() == ANSWER
 
 
-def gauges(server):
-    return time.process_time(), server.server_seconds(), server.size(), server.written()
+def gauges(store):
+    return time.process_time(), store.server_seconds(), store.size(), store.written()
 
 
-def since(before, server, count):
-    return [(now - was) / count for now, was in zip(gauges(server), before, strict=True)]
+def since(before, store, count):
+    return [(now - was) / count for now, was in zip(gauges(store), before, strict=True)]
 
 
-async def work(server, **options):
+async def work(store, turns=TURNS, **options):
     model = ScriptedModel(reply, record=False)
-    async with Supervisor(store=server.url, **options) as s, trio.open_nursery() as nursery:
+    async with Supervisor(store=store.url, **options) as s, trio.open_nursery() as nursery:
         s.host(KIND, lambda id: Agent(model, tools=[look_up]))
         for id in range(CONVERSATIONS):
-            nursery.start_soon(converse, s.address(KIND, str(id)))
+            nursery.start_soon(converse, s.address(KIND, str(id)), turns)
 
 
-async def working(server):
-    before = gauges(server)
-    await work(server)
-    cpu, on_server, size, written = since(before, server, CONVERSATIONS * TURNS)
-    print(
-        f"A turn: {1000 * cpu:.2f} ms of CPU, {1000 * on_server:.2f} on the server, "
-        f"{written:,.0f} bytes written, {size:,.0f} kept"
-    )
+async def working(store):
+    await work(store, turns=0)  # creates the store
+    # Each `work` has a new supervisor, which must read the history that the last one stored.
+    for name, turns in (("A turn in memory", TURNS), (f"A turn that loads {TURNS} first", 1)):
+        before = gauges(store)
+        await work(store, turns)
+        cpu, on_server, size, written = since(before, store, CONVERSATIONS * turns)
+        print(
+            f"{name}: {1000 * cpu:.2f} ms of CPU, {1000 * on_server:.2f} on the server, "
+            f"{written:,.0f} bytes written, {size:,.0f} kept"
+        )
 
 
 async def expired(server):
@@ -95,6 +98,9 @@ async def waiting(server):
 
 
 if __name__ == "__main__":
-    for measure in (waiting, working, expired):  # `waiting` first, while no freed memory hides it
-        with valkey() as server:
-            trio.run(measure, server)
+    # `waiting` comes first, while no freed memory can hide what it takes.
+    for open_store, measures in ((valkey, (waiting, working, expired)), (sqlite, (working,))):
+        print(open_store.__name__)
+        for measure in measures:
+            with open_store() as store:
+                trio.run(measure, store)
