@@ -7,8 +7,11 @@ from retinue import (
     ApprovalRequested,
     Deny,
     Hooks,
+    Supervisor,
+    SuspendedError,
     TextDelta,
     ToolStarted,
+    TurnEnded,
 )
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import (
@@ -24,7 +27,7 @@ from tests.agents.kit import (
     scripted,
     texts,
 )
-from tests.hosted.kit import Gate, first, host, parrot, raises_code
+from tests.hosted.kit import Gate, first, host, parrot, raises_code, until
 
 
 @pytest.fixture
@@ -121,6 +124,19 @@ async def test_any_process_can_cancel_and_the_first_outcome_wins(s, client):
         error = await aborted(each)
         assert (error.reason, error.partial.text, error.usage.input_tokens) == ("first", "Hello", 7)
     assert not handle.cancel()
+
+
+async def test_a_cancel_loses_to_a_result_that_is_stored_first(store):
+    def on_event(event):
+        if isinstance(event, TurnEnded):
+            requested.append(handle.cancel())
+
+    requested = []
+    async with Supervisor(store=store, on_event=on_event) as s:
+        s.host("parrot", parrot)
+        handle = s.address("parrot", "1").send("hi")
+        assert ((await handle.result()).response, requested) == ("hi", [True])
+        assert (await s.handle(handle.id)).state == "done"
 
 
 async def test_a_send_that_is_cancelled_at_once_never_runs(s):
@@ -241,3 +257,24 @@ async def test_a_steer_to_a_turn_that_is_being_aborted_runs_by_itself(gate, addr
     steered = await address.steer("then this")
     assert steered.id != running.id
     assert (await steered.result()).response == "then this"
+
+
+async def test_a_steer_that_no_worker_has_read_leads_to_its_turn_after_a_shutdown(durable, nursery):
+    async def steer():
+        steered.append(await address.steer("left"))
+
+    steered = []
+    async with Supervisor(store=durable, drain_timeout=0) as s:
+        s.host("gate", (gate := Gate()).agent)
+        await holding(s.address("gate", "1"))
+    async with Supervisor(store=durable) as s:
+        address = s.address("gate", "1")
+        nursery.start_soon(steer)
+        for _ in range(4):  # each is a round trip to the store, of which the steer needs two
+            await address.history()
+    await until(lambda: steered)
+    with pytest.raises(SuspendedError):
+        await steered[0].result()
+    async with Supervisor(store=durable) as s:
+        s.host("gate", gate.agent)
+        assert (await (await s.handle(steered[0].id)).result()).response == "left"

@@ -1,21 +1,26 @@
-"""What passes between a turn and an address that it asks: errors, usage, budgets and waits."""
+"""What passes between a turn and an address that it asks: errors, usage, events and budgets."""
 
 import pytest
-import trio
 
 from retinue import (
+    AbortError,
     Actor,
     Agent,
     Budget,
     DeadlockError,
     FailureError,
     Hooks,
+    InstructVariableError,
     Limits,
+    MailboxFullError,
     ModelFailure,
+    NotRunningError,
     ProcessError,
+    RestartLimitError,
     ResultError,
     RetinueError,
     Supervisor,
+    SuspendedError,
     TaskError,
     TextDelta,
     ToolContext,
@@ -38,7 +43,7 @@ from tests.agents.kit import (
     requests,
     scripted,
 )
-from tests.hosted.kit import Gate, events_of, first, host, parrot, raises_code
+from tests.hosted.kit import Gate, events_of, first, host, parrot, raises_code, until
 
 
 def asking(target, name="lead", **options):
@@ -70,6 +75,12 @@ async def test_errors_cross_with_their_class_fields_and_causes(s, client):
         ResultError("result", data={"subtype": "bad"}, exit_code=2, original_error=process),
         FailureError(failure=ModelFailure("busy", "overloaded", 529)),
         DeadlockError(cycle=["a", "b"]),
+        InstructVariableError(missing_variables=["x"]),
+        AbortError(reason="why"),
+        MailboxFullError("full"),
+        NotRunningError("gone"),
+        RestartLimitError("again", cause=RetinueError("inner", code="INNER")),
+        SuspendedError("later", id="h"),
     ]
     s.host("a", lambda id: scripted("never", hooks=raising_hook(errors[int(id)])))
     for id, sent in enumerate(errors):
@@ -129,6 +140,8 @@ async def test_usage_events_and_context_follow_an_ask(s, client):
     asked = next(event for event in events if isinstance(event, ToolStarted)).call.id
     starts = [(e.path, e.parent_call_id) for e in events if isinstance(e, TurnStarted)]
     assert starts == [(("lead/1",), None), (("lead/1", "callee/1"), asked)]
+    inner = [event for event in events if isinstance(event, TurnStarted)][-1]
+    assert (await (await s.handle(inner.turn_id)).result()).response == "seen"
 
 
 async def test_a_key_that_is_asked_twice_is_counted_once(s):
@@ -210,56 +223,6 @@ async def test_max_depth_holds_across_addresses(s):
     assert is_error and "max_depth" in text
 
 
-def waiter(cycles, wait, name="agent"):
-    """An agent whose tool awaits `wait()`, and notes the cycle if that raises."""
-
-    async def go() -> str:
-        try:
-            await wait()
-        except DeadlockError as error:
-            cycles.append(error.cycle)
-        return "over"
-
-    def reply(request):
-        return call("go") if request.messages[-1].text == "go" else "done"
-
-    return Agent(ScriptedModel(reply), name=name, tools=[go])
-
-
-@pytest.mark.parametrize("by_handle", [False, True])
-async def test_two_addresses_that_wait_for_each_other_raise(s, client, by_handle):
-    cycles, a = [], client.address("a", "1")
-    back = (lambda: a.send("hi").result()) if by_handle else (lambda: a.ask("hi"))
-    s.host("a", lambda id: waiter(cycles, lambda: s.address("b", "1").ask("go")))
-    client.host("b", lambda id: waiter(cycles, back))
-    assert (await a.ask("go")).ok
-    assert cycles == [["b/1", "a/1"]]
-    await a.ask("last")
-    assert len(await a.history()) == (8 if by_handle else 6)  # an ask is withdrawn
-
-
-async def test_an_address_that_asks_itself_raises_but_a_diamond_does_not(s):
-    cycles, me = [], s.address("a", "1")
-    s.host("a", lambda id: waiter(cycles, lambda: me.ask("hi")))
-    await me.ask("go")
-    async with trio.open_nursery() as nursery:
-        for id in "234":
-            nursery.start_soon(s.address("a", id).ask, "go")
-    assert cycles == [["a/1"]]
-
-
-async def test_a_cycle_through_a_spawned_agent_raises(s, client):
-    cycles = []
-    spawned = s.spawn(waiter(cycles, lambda: s.address("b", "1").ask("go"), "spawned"))
-    client.host("b", lambda id: waiter(cycles, lambda: client.address("a", "1").ask("go")))
-    s.host("a", lambda id: waiter(cycles, lambda: spawned.ask("hi")))
-    with trio.fail_after(60):
-        assert (await spawned.ask("go")).ok
-        assert (await s.address("a", "1").ask("go")).ok
-    # In memory the wait that closes it raises, and with a store the spawned agent's does.
-    assert cycles in ([["a/1", "spawned", "b/1"]], [["spawned", "b/1", "a/1"]])
-
-
 async def test_a_callee_that_is_cleared_is_an_ordinary_error_for_its_caller(s, client):
     s.host("gate", Gate().agent)
     callee = client.address("gate", "1")
@@ -320,64 +283,27 @@ async def test_a_resumed_turn_counts_a_callee_that_had_answered_once(durable):
     assert counts(result.usage) == requests(3)
 
 
-async def test_a_cycle_through_a_spawned_agent_in_each_of_two_processes_raises(durable):
-    cycles, ready = [], trio.Event()
+async def test_a_keyed_ask_outlasts_its_callers_workers_and_is_counted_once(durable):
+    async def keyed() -> str:
+        asks.append(1)
+        return (await s.address("gate", "1").ask("hold", key="k")).response
 
-    def set_up(s, here, there):
-        async def ask_there():
-            await ready.wait()
-            await s.address(there, "1").ask("hi")
+    def lead(id):
+        return scripted(call("keyed"), "done", tools=[tool(idempotent=True)(keyed)])
 
-        spawned = s.spawn(waiter(cycles, ask_there, f"{here}'s"))
-        s.host(here, lambda id: waiter(cycles, lambda: spawned.ask("hi")))
-        return [spawned.send("go"), s.address(here, "1").send("go")]
-
-    async with Supervisor(store=durable) as one, Supervisor(store=durable) as two:
-        handles = set_up(one, "a", "b") + set_up(two, "b", "a")
-        for handle in handles:
-            await first(ToolStarted, handle)
-        ready.set()
-        with trio.fail_after(60):
-            assert all([(await handle.result()).ok for handle in handles])
-    assert cycles in ([["a's", "b/1", "a/1"]], [["b's", "a/1", "b/1"]])
-
-
-async def test_a_wait_for_a_spawned_agent_counts_only_while_it_lasts(durable):
-    cycles, impatient, over = [], trio.CancelScope(), trio.Event()
-
-    async def give_up_and_hold():
-        with impatient:
-            await spawned.ask("hi")
-        over.set()
-        await gate.hold()
-
-    async def ask_a():
-        await over.wait()
-        handle = other.address("a", "1").send("hi")
-        with trio.move_on_after(0.1):  # time for a false alarm
-            await handle.result()
-        gate.opened.set()
-
-    async with Supervisor(store=durable) as s, Supervisor(store=durable) as other:
-        gate = Gate()
-        spawned = s.spawn(waiter(cycles, lambda: s.address("b", "1").ask("go")))
-        other.host("b", lambda id: waiter(cycles, ask_a))
-        s.host("a", lambda id: waiter(cycles, give_up_and_hold))
-        spawned.send("go")
-        await first(ToolStarted, handle := s.address("a", "1").send("go"))
-        await trio.sleep(0.6)  # time for the wait to be stored
-        impatient.cancel()
-        with trio.fail_after(60):
-            assert ((await handle.result()).ok, cycles) == (True, [])
-
-
-async def test_a_turn_that_waits_for_its_own_address_in_any_way_raises(s):
-    async def own_handle():
-        await (await s.handle(handle.id)).result()
-
-    cycles, me = [], s.address("a", "1")
-    waits = iter([me.reset, own_handle])
-    s.host("a", lambda id: waiter(cycles, lambda: next(waits)()))
-    for _ in range(2):
-        await (handle := me.send("go")).result()
-    assert (cycles, len(await me.history())) == ([["a/1"]] * 2, 8)
+    asks = []
+    async with Supervisor(store=durable) as callee:
+        callee.host("gate", (gate := Gate()).agent)
+        handle = callee.address("lead", "1").send("go")
+        for count in (1, 2, 3):
+            async with Supervisor(store=durable) as s:
+                s.host("lead", lead)
+                await until(lambda: len(asks) == count)  # noqa: B023
+                await gate.reached.wait()
+                for _ in range(3):  # each is a round trip to the store, and the ask needs two
+                    await s.approvals()
+                if count == 3:
+                    gate.opened.set()
+                    result = await handle.result()
+    assert outcomes(result.turn.messages) == [("done", False)]
+    assert counts(result.usage) == requests(4)

@@ -20,6 +20,7 @@ from retinue import (
     ToolContext,
     ToolProgress,
     ToolStarted,
+    peer,
 )
 from retinue.runtime.hosted.numbered import NumberedEvents
 from retinue.runtime.hosted.remote import RemoteJob
@@ -130,6 +131,18 @@ async def test_output_is_checked_by_the_worker_and_decoded_by_the_sender(s, clie
     assert (await address.ask("?", output=list[int])).response == [1]
 
 
+async def test_an_answer_that_looks_like_the_wrapper_of_its_type_arrives_whole(s):
+    host(s, "a", '{"value": {"value": 1}}')
+    for output in (dict[str, int] | None, {"minProperties": 1}):
+        assert (await s.address("a", "1").ask("?", output=output)).response == {"value": 1}
+
+
+async def test_a_send_to_a_spawned_agent_is_not_stored(s):
+    result = await s.spawn(parrot()).ask("hi")
+    with raises_code("NOT_FOUND"):
+        await s.handle(result.turn.id)
+
+
 async def test_a_failure_is_a_value(s, client):
     host(s, "a", failure := ModelFailure("busy", "overloaded", 529, raw={"a": [1]}))
     result = await client.address("a", "1").ask("?")
@@ -161,6 +174,7 @@ async def test_kinds_ids_and_keys_are_any_text(s, client):
         s.host(text, lambda id: Agent(ScriptedModel([ascii(id), "again"])))
     handles = [client.address(text, text).send("hi", key=text) for text in odd]
     assert [(await handle.result()).response for handle in handles] == list(map(ascii, odd))
+    assert all(peer(client.address(text, text), description="Ask.").name for text in odd if text)
     for text in odd:
         with raises_code("NOT_FOUND"):
             await client.handle(text)
@@ -202,7 +216,7 @@ async def test_a_send_to_an_unhosted_kind_waits_and_can_be_cancelled(durable):
         assert texts(await address.history()) == ["kept"]
 
 
-async def test_a_full_inbox_refuses_a_send_but_not_an_ask(store, monkeypatch, nursery):
+async def test_a_full_inbox_refuses_a_send_but_not_a_steer_or_an_ask(store, monkeypatch):
     monkeypatch.setattr(ops, "INBOX_CAPACITY", 2)
     async with Supervisor(store=store) as s:
         s.host("gate", (gate := Gate()).agent)
@@ -214,9 +228,10 @@ async def test_a_full_inbox_refuses_a_send_but_not_an_ask(store, monkeypatch, nu
         await last.accepted()
         with pytest.raises(MailboxFullError):
             await address.send("only the store knows").accepted()
+        await address.steer("left")
         gate.opened.set()
         await address.ask("3")
-        assert texts(await address.history()) == ["hold", "1", "2", "3"]
+        assert texts(await address.history()) == ["hold", "left", "1", "2", "3"]
 
 
 async def test_a_settled_handle_and_its_key_expire_but_history_stays(store):

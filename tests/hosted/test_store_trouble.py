@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 import trio
 
-from retinue import Supervisor
+from retinue import MailboxFullError, Supervisor
+from retinue.stores import ops
 from tests.agents.kit import aborted, texts
 from tests.hosted.kit import parrot, raises_code
 from tests.support.valkey import Valkey
@@ -57,6 +58,24 @@ async def test_a_locked_file_accepts_nothing_until_it_is_free(file):
         assert texts(await address.history()) == ["pay"]
 
 
+async def test_a_read_only_file_accepts_nothing(file):
+    with file.open("r+b") as opened:
+        opened.seek(18)
+        opened.write(b"\x03")  # the header's way to say so, which binds root too
+    async with Supervisor(store=f"sqlite:///{file}?patience=0.1") as s:
+        with raises_code("STORE_UNAVAILABLE", "readonly"):
+            await s.address("parrot", "1").send("pay").accepted()
+
+
+async def test_a_full_disk_accepts_nothing_that_does_not_fit(file):
+    async with Supervisor(store=f"sqlite:///{file}?patience=0.1") as s:
+        address = s.address("parrot", "1")
+        s._hosting.link.store._db.execute("PRAGMA max_page_count = 1")
+        with raises_code("STORE_UNAVAILABLE", "full"):
+            await address.send("x" * 100_000).accepted()
+        assert await address.clear() == 0
+
+
 async def test_a_corrupt_record_fails_only_its_own_handle(file):
     async with Supervisor(store=f"sqlite:///{file}") as s:
         s.host("parrot", parrot)
@@ -75,7 +94,8 @@ async def test_a_server_that_refuses_or_is_gone_is_named_without_its_password(tm
     await refusal(url, "STORE_UNAVAILABLE", f"127.0.0.1:{server.port}")
 
 
-async def test_sends_are_buffered_in_order_while_the_server_is_down(tmp_path):
+async def test_sends_are_buffered_in_order_up_to_capacity_in_an_outage(tmp_path, monkeypatch):
+    monkeypatch.setattr(ops, "INBOX_CAPACITY", 3)
     with Valkey(tmp_path) as server:
         async with Supervisor(store=server.url) as s, Supervisor(store=server.url) as worker:
             worker.host("parrot", parrot)
@@ -83,6 +103,8 @@ async def test_sends_are_buffered_in_order_while_the_server_is_down(tmp_path):
             await address.ask("before")
             server.kill()
             handles = [address.send(text) for text in "abc"]
+            with pytest.raises(MailboxFullError):
+                address.send("d")
             with trio.move_on_after(0.2):
                 await handles[0].accepted()
                 pytest.fail("It was accepted.")
@@ -107,6 +129,15 @@ async def test_a_long_outage_fails_a_send_but_not_a_cancel_or_a_wait(tmp_path):
             await address.ask("pay", key="k")
             assert (await kept.result()).ok
             assert texts(await address.history()) == ["kept", "pay"]
+
+
+async def test_a_server_with_a_newer_format_is_refused(tmp_path):
+    with Valkey(tmp_path) as server:
+        async with Supervisor(store=f"{server.url}?prefix=p") as s:
+            server.command("HSET", "p:meta", "format", 99)
+            with raises_code("STORE_FORMAT", "format 99"):
+                await s.address("parrot", "1").send("pay").accepted()
+        await refusal(f"{server.url}?prefix=p", "STORE_FORMAT", "format 99")
 
 
 async def test_a_read_only_server_accepts_nothing(tmp_path):

@@ -98,12 +98,15 @@ class Address(Addressee):
         return await self._own(job, asker.bequeath(_order(send)))
 
     async def steer(self, text: str, *, interrupt: bool = False) -> Handle[Result[Any]]:
-        """Add `text` to the running turn and return its handle, or else `send` it."""
+        """Add `text` to the running turn and return its handle, or else `send` it.
+
+        It waits until a worker has given the text to that turn, or the turn has ended.
+        """
         check_type("text", text, str)
         await checkpoint_if_cancelled()
         job = self._job()
         control = ops.Control(job.id, encode(Steer(text, bool(interrupt))))
-        self._post(job, _order(make_send(text, None)), control=control)
+        self._post(job, _order(make_send(text, None)), bounded=False, control=control)
         return Handle(await turn_for(job, self._hosting.tracker))
 
     async def stop(self) -> bool:
@@ -131,12 +134,13 @@ class Address(Addressee):
     def _job(
         self, output: Output | None = None, key: str | None = None, asker: Asker | None = None
     ) -> RemoteJob:
+        id: str | None = None
         if key is not None:
             id = names.handle_for(self._agent, key)
-        else:
-            id = (asker and asker.next_id()) or os.urandom(12).hex()
-        job = RemoteJob(self._hosting.tracker, id, self._agent, output)
-        job.is_keyed, job.asker = key is not None, asker
+        elif asker is not None:
+            id = asker.next_id()
+        job = RemoteJob(self._hosting.tracker, id or os.urandom(12).hex(), self._agent, output)
+        job.is_keyed, job.may_be_old, job.asker = key is not None, id is not None, asker
         return job
 
     @enable_ki_protection
@@ -161,6 +165,8 @@ class Address(Addressee):
     @enable_ki_protection
     async def _own(self, job: RemoteJob, order: Order) -> Any:
         await checkpoint_if_cancelled()
+        if job.must_look_back:
+            await job.look_back()
         waits = self._hosting.tracker.waits
         async with waits.edge(job, job.finished) as edge:
             self._post(job, order, bounded=False, waiter=edge)

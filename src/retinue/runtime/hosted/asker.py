@@ -62,6 +62,14 @@ class Asker:
         lent, self._budgets = self._budgets, ()
         return lent
 
+    def is_first_sender(self, handle: str, is_new: bool) -> bool:
+        """Only the first to use a key counts what its send spends (G5), after a resume too."""
+        sent_before = not self._is_news(f"{handle}#sent")
+        if is_new or sent_before:
+            return True
+        self._is_news(handle)  # so that it is not counted after a resume either
+        return False
+
     def relay(self, handle: str, number: int | None, event: Event) -> None:
         """Pass a callee's event up. `number` is `None` for a delta."""
         if self.will_resume or (number is not None and not self._is_news(f"{handle}#{number}")):

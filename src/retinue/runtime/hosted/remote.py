@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 from trio.lowlevel import checkpoint, enable_ki_protection
 
+from retinue.actors.caller import current_cell
 from retinue.actors.cell import Cell
 from retinue.actors.job import JobState
 from retinue.actors.signal import Signal
@@ -39,6 +40,7 @@ class RemoteJob:
         self.position = 0  # how many of the events are stored ones
         self.is_accepted = self.settled = False
         self.is_keyed = False  # if so, its id may turn out to be another send's
+        self.may_be_old = False  # its id is from a key, or from a call that may be a resumed one
         self.asker: Asker | None = None
         self.offered_to: str | None = None  # the turn that was given this send's control
         self.twins: WeakSet[RemoteJob] = WeakSet()  # all the views of this send in this process
@@ -46,14 +48,25 @@ class RemoteJob:
         self.changed = Signal()
         self.finished = Signal()
         self._tracker = tracker
+        self._has_looked = self._had_ended = False
         self._abort: Abort | None = None
         self._value: Any = None
         self._is_typed = False
         self._error: RetinueError | None = None
 
     def needs(self) -> tuple[Cell, ...]:
-        cell = None if self.settled else self._tracker.cell_of(self.agent)
+        cell = None if self.settled or self._had_ended else self._tracker.cell_of(self.agent)
         return () if cell is None else (cell,)
+
+    @property
+    def must_look_back(self) -> bool:
+        """Whether an actor is about to wait for what may be an earlier send."""
+        return self.may_be_old and not self._has_looked and current_cell() is not None
+
+    async def look_back(self) -> None:
+        """A send that has already ended needs nobody, so a wait for it closes no cycle (G6)."""
+        self._had_ended = await self._tracker.has_ended(self.id)
+        self._has_looked = True
 
     async def accepted(self) -> None:
         await checkpoint()
@@ -69,7 +82,14 @@ class RemoteJob:
             self._tracker.insist(self._abort)
 
     async def wait(self, signal: Signal) -> None:
-        await self._tracker.waits.wait(self, signal)
+        """It may return early, so check the condition and wait in a loop."""
+        if not self.must_look_back:
+            await self._tracker.waits.wait(self, signal)
+            return
+        try:
+            await self.look_back()
+        except RetinueError:  # an outage does not end a wait
+            self._has_looked = True
 
     async def wait_until_settled(self) -> None:
         while not self.settled:
@@ -131,8 +151,9 @@ class RemoteJob:
 
 def _typed(result: Ok[Any], output: Output) -> Ok[Any] | Err:
     """The worker checked the schema, but only the sender has the type and its validators."""
+    is_wrapped = output.schema is not output.source
     try:
-        response = output.build(result.response)
+        response = output.build({"value": result.response} if is_wrapped else result.response)
     except (ValueError, RetinueError) as error:
         message = "The stored answer is not of the type asked for; `cause` says why."
         failure = ParseFailure(message, text_of(error), to_json(result.response))

@@ -20,7 +20,8 @@ async def turn_for(steer: RemoteJob, tracker: Tracker) -> RemoteJob:
     await _either_settled(steer, turn)
     await tracker.refresh(steer)  # news of the turn's end can overtake news of the steer
     was_taken = steer.state == "done" and isinstance(steer.outcome(), Done)
-    return turn if was_taken else steer
+    will_be_taken = (turn.state, steer.state) == ("running", "queued")  # after our shutdown
+    return turn if was_taken or will_be_taken else steer
 
 
 async def _either_settled(*jobs: RemoteJob) -> None:

@@ -21,6 +21,8 @@ from retinue.runtime.hosted.waits import Waits
 from retinue.stores import ops
 from retinue.stores.link import Call, Link
 
+_PAST_EVERY_EVENT = 2**31
+
 
 class Tracker:
     cell_of: Callable[[str], Cell | None]
@@ -79,10 +81,11 @@ class Tracker:
             return
         job.offered_to = call.answer.running
         job.accept()
-        if call.answer.status == "known":
+        is_new = call.answer.status == "new"
+        if job.is_keyed and job.asker and not job.asker.is_first_sender(job.id, is_new):
+            job.asker = None
+        if not is_new:
             self._unread.add(job)
-            if job.is_keyed:
-                job.asker = None  # what it spends is counted by its first sender (G5)
         self._read_if_missed(job)
 
     def insist(self, abort: ops.Abort) -> None:
@@ -102,6 +105,10 @@ class Tracker:
         if not job.is_accepted:
             job.outcome()  # raises the reason
         return job
+
+    async def has_ended(self, handle: str) -> bool:
+        status = await self._link.do(ops.Read(handle, _PAST_EVERY_EVENT))
+        return status is not None and status.outcome is not None
 
     async def refresh(self, job: RemoteJob) -> None:
         if not job.settled:

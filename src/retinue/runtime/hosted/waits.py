@@ -51,10 +51,11 @@ class Waits:
 
     async def own(self, job: RemoteJob) -> None:
         """Wait for a job to settle. If the wait is cancelled, so is the job (G2)."""
+        asker = job.asker  # the job forgets one that is not its first sender
         try:
             await job.finished.wait()
         except BaseException:
-            if not (job.asker and job.asker.will_resume):
+            if not (asker and asker.will_resume):
                 await self._withdraw(job)
             raise
 
