@@ -12,7 +12,7 @@ async def audit(s, sent, log, paused):
     """Waits for every handle. `paused` holds the ids of the processes that outlived a lease."""
     results = {turn: await h.result() for turns in sent.values() for turn, h in turns.items()}
     lines = defaultdict(list)
-    for line in log.lines("paid", "looked", "request"):
+    for line in log.lines("paying", "paid", "looked", "request"):
         lines[line.turn].append(line)
     counts = Counter(conversations=len(sent), messages=len(results))
     for id, handles in sent.items():
@@ -34,11 +34,11 @@ def check_turn(result, lines):
     calls, answers = messages[1].parts + messages[3].parts, messages[2].parts + messages[4].parts
     assert [call.id for call in calls] == [answer.call_id for answer in answers]
 
-    paid, looked, requests = (
+    paying, paid, looked, requests = (
         [line.detail for line in lines if line.what == what]
-        for what in ("paid", "looked", "request")
+        for what in ("paying", "paid", "looked", "request")
     )
-    assert len(paid) == len(set(paid)), f"an effect was repeated: {lines}"
+    assert len(paying) == len(set(paying)), f"a payment was started twice: {lines}"
     counts = Counter({"payments": len(paid), "idempotent calls run again": len(looked) - 1})
     for call, answer in zip(calls, answers, strict=True):
         if call.name == "look_up":

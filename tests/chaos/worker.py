@@ -32,6 +32,7 @@ async def dawdle():
 
 
 async def pay(turn: str, payee: str) -> str:
+    log.note("paying", turn, payee)
     with log.working(turn):
         await dawdle()
         log.note("paid", turn, payee)
