@@ -1,5 +1,6 @@
 """What a team file may say. The published JSON Schema is made from these classes."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -8,6 +9,10 @@ from retinue.agents.budgets import Budget
 from retinue.agents.limits import DEFAULT_LIMITS, Limits
 from retinue.models.options import DEFAULT_OPTIONS, ModelOptions
 from retinue.models.prices import Price
+
+MAX_AGENTS = 100
+# An agent's name becomes the name of a tool, with room for "transfer_to_".
+NAME = re.compile(r"[a-zA-Z0-9_-]{1,52}")
 
 
 def _doc(text: str) -> Meta:

@@ -37,7 +37,7 @@ class Place:
         by_lower_case = {each.lower(): each for each in valid}
         nearest = get_close_matches(word.strip().lower(), by_lower_case, n=1)
         hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
-        choices = ", ".join(list(valid)[:30])
+        choices = ", ".join(list(valid)[:20]) + (", and more" if len(valid) > 20 else "")
         return self.error(f"Unknown {what} {word[:80]!r}.{hint} Choose from: {choices}.")
 
     @contextmanager

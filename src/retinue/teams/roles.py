@@ -1,7 +1,6 @@
 """One agent of a team: checked once, and made anew for each conversation."""
 
 import functools
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,17 +11,15 @@ from retinue.actors.job import Job
 from retinue.agents.agent import Agent
 from retinue.agents.base import BaseAgent
 from retinue.agents.hooks import Hooks
-from retinue.agents.output import Output, output_for
+from retinue.agents.output import Output
 from retinue.agents.sends import Send
 from retinue.claude_code.agent import ClaudeCode
-from retinue.teams.definition import MEMBER_TYPES, ClaudeCodeMember, ModelMember
+from retinue.teams.definition import MEMBER_TYPES, NAME, ClaudeCodeMember, ModelMember
+from retinue.teams.outputs import output_of
 from retinue.teams.places import Place
 from retinue.teams.shapes import shaped
 from retinue.teams.supplies import Supplies
 from retinue.tools.registry import ToolRegistry
-
-# It becomes the name of a tool, with room for "transfer_to_".
-NAME = re.compile(r"[a-zA-Z0-9_-]{1,52}")
 
 
 class _Answering(BaseAgent):
@@ -73,10 +70,12 @@ def role_of(name: str, data: Mapping[str, Any], supplies: Supplies, place: Place
     if (kind := str(data.get("type") or "agent")) not in MEMBER_TYPES:
         raise (place / "type").unknown("type", kind, MEMBER_TYPES)
     member = shaped(data, MEMBER_TYPES[kind], place)
+    for at, tool in enumerate(member.tools):
+        if member.tools.index(tool) < at:
+            raise (place / "tools" / at).error(f"The tool {tool!r} is listed twice. Remove one.")
     tools = [supplies.tool(tool, place / "tools" / at) for at, tool in enumerate(member.tools)]
     tools += [supplies.server(key, each, place / "mcp" / key) for key, each in member.mcp.items()]
-    with (place / "output").blamed():
-        output = output_for(member.output)
+    output = output_of(member.output, place / "output")
     construct = functools.partial(
         _agent(member, supplies, place)
         if isinstance(member, ModelMember)

@@ -12,7 +12,7 @@ from retinue.agents.persona import check_model
 from retinue.checks import invalid
 from retinue.models.model import Model
 from retinue.runtime.supervisor import Supervisor
-from retinue.teams.definition import Definition
+from retinue.teams.definition import MAX_AGENTS, Definition
 from retinue.teams.links import check_links, linked
 from retinue.teams.places import Place
 from retinue.teams.reading import check_size, read
@@ -21,8 +21,6 @@ from retinue.teams.shapes import shaped
 from retinue.teams.supplies import Supplies
 from retinue.teams.workspace.tools import Workspace
 from retinue.tools.registry import ToolLike
-
-MAX_AGENTS = 200
 
 
 @final

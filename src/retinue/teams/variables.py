@@ -13,17 +13,18 @@ _USE = re.compile(r"\$\$\{|\$\{(?:(?P<name>\w+)(?::-(?P<default>[^{}]*))?\})?", 
 _SECRET_NAME = re.compile(
     r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL)S?(_|$)|(^|_)(PASS|PAT|AUTH)$", re.IGNORECASE
 )
+_URL_PASSWORD = re.compile(r"://[^/:@]*:([^/@]+)@")
 
 
-def is_secret(variable: str) -> bool:
-    return _SECRET_NAME.search(variable) is not None
+def is_secret(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
 
 
 class Variables:
     """While this lives, the secrets that it has filled in are blanked wherever they turn up."""
 
     def __init__(self) -> None:
-        self._secrets: dict[str, Secret] = {}
+        self._secrets: dict[str, Secret] = {}  # by value
         self._suspects: list[Secret] = []
 
     @contextmanager
@@ -50,8 +51,9 @@ class Variables:
             raise place.error("Write ${NAME} or ${NAME:-default}, or $${ for those characters.")
         if value := os.environ.get(name):
             self._suspects.append(Secret(value))
-            if is_secret(name):
-                self._secrets[name] = Secret(value.strip())
+            is_key = is_secret(name) or is_secret(str(place.keys[-1])) or "headers" in place.keys
+            for secret in [value.strip()] if is_key else _URL_PASSWORD.findall(value):
+                self._secrets[secret] = Secret(secret)
             return value
         if use["default"] is None:
             raise place.error(f"The environment variable {name} is not set, or is empty. Set it.")

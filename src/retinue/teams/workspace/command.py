@@ -29,9 +29,8 @@ async def run(command: str, folder: Path, timeout: float) -> str:
             with trio.move_on_after(timeout):
                 status = f"[Exit status {await process.wait()}.]"
         finally:
-            await _end_group(process)
-        # A program that has left the group can hold the pipe open.
-        nursery.cancel_scope.relative_deadline = _GRACE
+            await _end_group(process, output)
+            output.scope.cancel()  # a program that has left the group can hold the pipe open
     return f"{output.text()}\n{status}".lstrip("\n")
 
 
@@ -40,21 +39,15 @@ def _environment() -> dict[str, str]:
     return {name: text for name, text in settings if not is_secret(name) and redact(text) == text}
 
 
-async def _end_group(process: trio.Process) -> None:
+async def _end_group(process: trio.Process, output: "_Output") -> None:
     """Also when the shell has exited, for what it left in the background (G2)."""
     with trio.CancelScope(shield=True):
-        try:
-            _signal(process, signal.SIGTERM)
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            with suppress(ProcessLookupError, PermissionError):  # nothing in the group is alive
+                os.killpg(process.pid, number)
             with trio.move_on_after(_GRACE):
                 await process.wait()
-        finally:
-            _signal(process, signal.SIGKILL)
-        await process.wait()
-
-
-def _signal(process: trio.Process, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, number)
+                await output.ended.wait()  # which takes the last of its children
 
 
 class _Output:
@@ -63,12 +56,16 @@ class _Output:
     def __init__(self) -> None:
         self._kept = bytearray()
         self._size = 0
+        self.scope = trio.CancelScope(shield=True)  # reads on while a cancelled command ends
+        self.ended = trio.Event()
 
     async def collect(self, pipe: trio.abc.ReceiveStream) -> None:
-        async for chunk in pipe:
-            self._size += len(chunk)
-            self._kept += chunk
-            del self._kept[8 * _HALF : -8 * _HALF]  # keeps a margin, to blank keys before the cut
+        with self.scope:
+            async for chunk in pipe:
+                self._size += len(chunk)
+                self._kept += chunk
+                del self._kept[8 * _HALF : -8 * _HALF]  # with a margin, to blank keys before a cut
+        self.ended.set()
 
     def text(self) -> str:
         text = redact(self._kept.decode(errors="replace")).rstrip("\n")

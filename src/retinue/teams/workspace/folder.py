@@ -17,6 +17,7 @@ _GENERATED = frozenset(
     {".git", ".hg", ".svn", ".venv", "venv", "node_modules", "__pycache__", ".tox"}
     | {".mypy_cache", ".pytest_cache", ".ruff_cache"}
 )
+_PRIVATE = frozenset({".env", ".env.local"})  # which a search for "key" must not send to a model
 
 
 class Folder:
@@ -46,7 +47,7 @@ class Folder:
             folders[:] = sorted(set(folders) - _GENERATED)
             above = Path(parent).relative_to(self.root)
             trio.from_thread.check_cancelled()
-            for file in sorted(files):
+            for file in sorted(set(files) - _PRIVATE):
                 trio.from_thread.check_cancelled()
                 yield (above / file).as_posix()
 

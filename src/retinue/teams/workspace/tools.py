@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, final
+from typing import Annotated
 
 import trio
 from msgspec import Meta
@@ -22,9 +22,8 @@ _Text = Annotated[str, Meta(min_length=1)]
 _Seconds = Annotated[float, Meta(gt=0, le=3600)]
 
 
-@final
 class Workspace:
-    """The built-in tools for one folder, as in `Agent(model, tools=[workspace.read_file])`."""
+    """The built-in tools for one folder."""
 
     def __init__(self, folder: str | os.PathLike[str] = ".") -> None:
         if not (isinstance(folder, str | os.PathLike) and os.path.isdir(folder)):
