@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import pytest
 import trio
@@ -7,6 +8,7 @@ from trio.testing import MockClock
 
 from retinue.cli import main
 from retinue.testing import ScriptedModel, override
+from tests.cli import screen
 
 
 @pytest.fixture
@@ -22,3 +24,25 @@ def retinue(monkeypatch):
             return CliRunner(**runner).invoke(main, arguments, color=color, catch_exceptions=False)
 
     return run
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    return tmp_path
+
+
+@pytest.fixture
+def piped(folder):
+    """Run the command in this process, on the real clock, with no terminal."""
+    return lambda *arguments, input=None: CliRunner().invoke(
+        main, arguments, input=input, catch_exceptions=False
+    )
+
+
+@pytest.fixture
+def terminal(folder):
+    pytest.importorskip("termios", reason="needs a pseudo-terminal")
+    return screen.terminal

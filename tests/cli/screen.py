@@ -28,7 +28,7 @@ def environment(**settings):
 class Terminal:
     def __init__(self, process, master, columns, rows):
         self.process = process
-        self.screen = pyte.Screen(columns, rows)
+        self.screen = pyte.HistoryScreen(columns, rows, history=1000)
         self.raw = b""
         self.has_ended = False
         self._master = master
@@ -37,6 +37,13 @@ class Terminal:
     @property
     def text(self):
         return "\n".join(line.rstrip() for line in self.screen.display).rstrip()
+
+    @property
+    def scrolled(self):
+        """Every line, with those that have left the screen."""
+        width = range(self.screen.columns)
+        gone = ["".join(line[x].data for x in width).rstrip() for line in self.screen.history.top]
+        return gone + self.text.splitlines()
 
     def type(self, keys):
         os.write(self._master, keys.encode())
@@ -65,11 +72,15 @@ class Terminal:
         self.until(lambda: all(part in self.text for part in parts))
         return self.text
 
-    def say(self, message):
-        """Wait for the prompt of `chat`, and answer it."""
+    def wait_for_prompt(self):
         self.until(lambda: self.text.endswith("\n>"))
-        self.type(message + "\r")
-        self.until(lambda: not self.text.endswith("\n>") or message[-9:] in self.text)
+
+    def say(self, message):
+        """Answer the prompt of `chat`."""
+        self.wait_for_prompt()
+        self.type(message)
+        self.until(lambda: not self.text.endswith("\n>"))
+        self.type("\r")
 
     def finish(self):
         """Wait for the end, and return the exit status."""

@@ -25,6 +25,17 @@ def test_the_module_is_the_command_and_knows_its_version():
     assert run(*COMMAND, "--version").stdout == f"retinue {version('retinue')}\n"
 
 
+def test_help_imports_no_http_client_and_no_provider():
+    result = run(sys.executable, "-X", "importtime", "-m", "retinue", "--help")
+    imported = [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
+    assert "retinue.cli" in imported
+    assert all(name in result.stdout for name in ["demo", "run", "chat", "batch", "worker"])
+    providers = ["http", "anthropic", "openai", "responses", "gemini", "chat"]
+    heavy = ("httpx2", "httpcore", "h11", "mcp", "rich", "yaml", "coredis")
+    heavy += tuple(f"retinue.models.{name}" for name in providers)
+    assert [name for name in imported if name.startswith(heavy)] == []
+
+
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [

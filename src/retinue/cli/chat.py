@@ -98,7 +98,7 @@ class _Chat:
         except KeyboardInterrupt:
             note("\nCtrl-D or /exit leaves.")
             return ""
-        if message != "":
+        if message is None:
             say(err=True)
         return message
 

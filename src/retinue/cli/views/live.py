@@ -101,7 +101,7 @@ class LiveChat(LiveTree):
                 self._unprinted += unsaid(message, self._said)
                 self._finish_step()
                 if message.calls:
-                    self._console.print(*_list(message.calls), "", sep="\n", no_wrap=True)
+                    self._console.print("", *_list(message.calls), sep="\n", no_wrap=True)
 
     def close(self) -> None:
         self._finish_step()
@@ -116,15 +116,16 @@ class LiveChat(LiveTree):
         self._print(finished)
         tree = self._tree(self._console.height // 2)
         if not self._unprinted.strip():
-            return Group(*tree)
-        room = max(1, self._console.height - len(tree) - 3)
+            return Group("", *tree)
+        room = max(1, self._console.height - len(tree) - 4)
         lines = self._console.render_lines(rendered(self._unprinted), pad=False)
-        return Group(SegmentLines(lines[-room:], new_lines=True), "", *tree)
+        return Group("", SegmentLines(lines[-room:], new_lines=True), "", *tree)
 
     def _print(self, markdown: str) -> None:
         if markdown.strip():
             self._erase()
-            self._console.print(rendered(markdown), "")
+            self._console.print()
+            self._console.print(rendered(markdown))
 
 
 def _list(calls: tuple[ToolCall, ...]) -> list[Text]:

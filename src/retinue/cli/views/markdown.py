@@ -1,8 +1,11 @@
 """A model's Markdown, styled but with nothing in it obeyed or hidden."""
 
+from typing import ClassVar
+
 from markdown_it import MarkdownIt
-from rich.console import Console
-from rich.markdown import Markdown
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.markdown import CodeBlock, Markdown, MarkdownElement
+from rich.syntax import Syntax
 
 from retinue.cli.terminal import as_prose
 
@@ -11,8 +14,22 @@ from retinue.cli.terminal import as_prose
 _PARSER = MarkdownIt("js-default").disable(["entity", "image", "reference"])
 
 
+class _Code(CodeBlock):
+    """With no margin, so that it can be copied."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
+
+
+class _Markdown(Markdown):
+    elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
+        "fence": _Code,
+        "code_block": _Code,
+    }
+
+
 def rendered(text: str) -> Markdown:
-    markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)  # a link shows its address
+    markdown = _Markdown("", code_theme="ansi_dark", hyperlinks=False)  # a link shows its address
     markdown.parsed = _PARSER.parse(as_prose(text))
     for token in (child for block in markdown.parsed for child in block.children or ()):
         token.content = as_prose(token.content)  # the parser decodes the %1B in an address

@@ -1,0 +1,153 @@
+"""`retinue run` as a script sees it."""
+
+import json
+
+import pytest
+
+from retinue import File
+from retinue.testing import ScriptedModel, call, override
+from tests.cli.crew import command, script
+from tests.cli.screen import TEAM
+
+FILE = "version: 1\nagents:\n  lead:\n    model: chat:any\n"
+
+
+@pytest.fixture
+def on_file(piped, folder):
+    """Run a team file with these further lines, on a model that gives these replies."""
+
+    def run(lines, replies, *arguments):
+        (folder / "team.yaml").write_text(FILE + "".join(f"    {line}\n" for line in lines))
+        with override(model := ScriptedModel(replies)):
+            return piped("run", "team.yaml", *arguments), model
+
+    return run
+
+
+def test_the_answer_alone_goes_to_stdout_and_plain_progress_to_stderr(piped):
+    result = piped("run", TEAM, script({"call": "helper", "task": "Hi"}))
+    assert (result.exit_code, result.stdout) == (0, "Got: Heard 1: Hi\n")
+    assert [" ".join(line.split()) for line in result.stderr.splitlines()] == [
+        'lead calls helper(task="Hi")',
+        "helper#1 says Heard 1: Hi",
+        "lead gets Heard 1: Hi",
+        "Spent 3 requests, 45 tokens, $0.0045.",
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_dash_reads_the_prompt_from_stdin(piped, encoding):
+    prompt = "Qué hay en {{x}}?\nDos líneas."
+    result = piped("run", TEAM, "-", input=prompt.encode(encoding))
+    assert result.stdout == f"Heard 1: {prompt}\n"
+
+
+def test_files_are_attached_and_the_prompt_is_no_template(on_file, folder):
+    (folder / "a.txt").write_text("one")
+    (folder / "b.png").write_bytes(b"two")
+    result, model = on_file([], ["Seen."], "What is {{x}}?", "--file", "a.txt", "--file", "b.png")
+    (message,) = model.requests[0].messages
+    assert (result.exit_code, message.text) == (0, "What is {{x}}?")
+    assert [part for part in message.parts if isinstance(part, File)] == [
+        File(b"one", "text/plain", "a.txt"),
+        File(b"two", "image/png", "b.png"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "status", "key", "value"),
+    [
+        (script("\x1b[2J\x9b"), 0, "response", "\x1b[2J\x9b"),
+        (script({"fail": "No credit."}), 1, "error", "No credit."),
+        (script({"call": "give_up"}), 1, "error", "The card is frozen."),
+    ],
+    ids=["answer", "failure", "error"],
+)
+def test_json_gives_any_outcome_exactly_on_one_line(piped, prompt, status, key, value):
+    result = piped("run", TEAM, prompt, "--json")
+    data = json.loads(result.stdout)
+    assert (result.exit_code, data["ok"], data["usage"]["requests"]) == (status, not status, 1)
+    assert (data[key]["message"] if status else data[key]) == value
+    assert result.stdout.removesuffix("\n").isprintable()
+
+
+def test_events_are_one_a_line_and_the_result_can_follow(piped):
+    prompt = script({"call": "helper", "task": "Hi"})
+    events = list(map(json.loads, piped("run", TEAM, prompt, "--events").stdout.splitlines()))
+    assert (events[0]["type"], events[-1]["type"]) == ("turn_started", "turn_ended")
+    said = [(each["path"][1:], each["text"]) for each in events if each["type"] == "text_delta"]
+    assert said == [(["helper#1"], "Heard 1: Hi"), ([], "Got: Heard 1: Hi")]
+    *again, last = piped("run", TEAM, prompt, "--events", "--json").stdout.splitlines()
+    assert (len(again), json.loads(last)["response"]) == (len(events), "Got: Heard 1: Hi")
+
+
+def test_an_id_continues_its_own_conversation(piped):
+    store = ("--store", "sqlite:///chats.db")
+    id = piped("run", TEAM, "One", *store).stderr.partition("--id ")[2].split()[0]
+    assert piped("run", TEAM, "Two", *store, "--id", id).stdout == "Heard 2: Two\n"
+    assert piped("run", TEAM, "Two", *store, "--id", "other").stdout == "Heard 1: Two\n"
+
+
+@pytest.mark.parametrize("through", [None, "helper", "critic"])
+@pytest.mark.parametrize("yes", [False, True])
+def test_with_no_terminal_a_call_is_denied_unless_yes(piped, folder, through, yes):
+    prompt = command("touch made")
+    prompt = script({"call": through, "task": prompt}) if through else prompt
+    result = piped("run", TEAM, prompt, *["--yes"] * yes, input="y\n")
+    assert (result.exit_code, (folder / "made").exists()) == (0, yes)
+    assert ("--yes allows it" in result.stderr) is not yes
+
+
+def test_a_typed_answer_is_printed_as_json(on_file):
+    result, _ = on_file(["output: {type: object}"], ['{"n": 1}'], "Count.")
+    assert (result.exit_code, result.stdout) == (0, '{"n":1}\n')
+
+
+def test_a_turn_that_stops_early_exits_with_3_and_names_the_limit(on_file):
+    result, _ = on_file(["budget: {requests: 1}"], lambda _: ["So far.", call("more")], "Go.")
+    assert (result.exit_code, result.stdout) == (3, "So far.\n")
+    assert "`budget` ran out" in result.stderr
+
+
+def test_escape_sequences_stay_text_in_a_pipe(piped):
+    result = piped("run", TEAM, script({"call": "helper", "task": script("\x1b[2J\r[b]x")}))
+    assert result.stdout == "Got: \\x1b[2J\\r[b]x\n"
+    assert result.stderr.replace("\n", "").isprintable()
+
+
+def test_a_function_that_makes_an_agent_is_a_team(piped):
+    assert piped("run", "tests.cli.crew:solo", "Hi").stdout == "Heard 1: Hi\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["run", TEAM, " "], "The prompt is empty"),
+        (["run", TEAM, "-"], "The prompt is empty"),
+        (["run", TEAM, "Hi", "--id", "x"], "Add --store"),
+        (["run", TEAM, "Hi", "--file", "gone.txt"], "gone.txt"),
+        (["run", TEAM, "Hi", "--store", "chats.db"], "sqlite:///"),
+        (["run", TEAM, "Hi", "--model", "olama:x"], "'ollama:x'"),
+        (["run", "gone.yaml", "Hi"], "gone.yaml"),
+        (["run", "gone:team", "Hi"], "no module 'gone'"),
+        (["run", "tests.cli.crew:sola", "Hi"], "'solo'"),
+        (["run", "tests.cli.crew:TOOLS", "Hi"], "Name a Team"),
+        (["chat", TEAM, "--id", "x"], "Add --store"),
+        (["worker", TEAM], "Add --store"),
+        (["worker", TEAM, "--store", "sqlite:///a.db", "--yes", "--defer"], "only one"),
+    ],
+)
+def test_bad_input_exits_with_2_and_names_the_way_out(piped, arguments, advice):
+    result = piped(*arguments)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert advice in result.stderr
+
+
+@pytest.mark.parametrize("arguments", [["run", "team.yaml", "Hi"], ["chat", "team.yaml"]])
+def test_a_missing_key_is_named_before_any_work(piped, folder, monkeypatch, arguments):
+    for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    (folder / "team.yaml").write_text(FILE.replace("chat:", "anthropic:"))
+    result = piped(*arguments)
+    assert result.exit_code == 2
+    assert "ANTHROPIC_API_KEY" in result.stderr
