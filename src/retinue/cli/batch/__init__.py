@@ -1,0 +1,5 @@
+"""`retinue batch`: one turn for each row of a table."""
+
+from retinue.cli.batch.command import batch
+
+__all__ = ["batch"]

@@ -1,0 +1,54 @@
+"""From the cells of a row to its input and its prompt."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from retinue.cli.batch.template import Template, listed, loosely
+
+
+class Entry(NamedTuple):
+    input: dict[str, object]
+    prompt: str
+
+
+class Columns:
+    """One header, or the keys of one JSON object. `ValueError` if the template does not fit."""
+
+    def __init__(self, header: Sequence[str], template: Template) -> None:
+        header = [name.strip() for name in header]
+        if missing := template.missing_from(header):
+            raise ValueError(_lacking(missing, [name for name in header if name]))
+        self._template = template
+        self._positions = template.positions_in(header)
+        self._nameless = {at for at, name in enumerate(header) if not name}
+        # A column that the template uses takes its spelling, so that results do not vary with it.
+        used = {at: name for name, at in self._positions.items()}
+        keys: dict[str, None] = {}
+        for at, name in enumerate(header):
+            key = used.get(at, name or f"column {at + 1}")
+            while key in keys or (at not in used and key in self._positions):
+                key = f"{key} (column {at + 1})"
+            keys[key] = None
+        self._keys = list(keys)
+
+    def entry(self, cells: Sequence[object]) -> Entry:
+        """Cells that are missing at the end are empty, as some spreadsheets leave them out."""
+        cells = [*cells, *[""] * (len(self._keys) - len(cells))]
+        input = {
+            key: cells[at]
+            for at, key in enumerate(self._keys)
+            if at not in self._nameless or cells[at] != ""
+        }
+        values = {name: cells[at] for name, at in self._positions.items()}
+        return Entry(input, self._template.fill(values))
+
+
+def _lacking(missing: Sequence[str], found: Sequence[str]) -> str:
+    by_loose_name = {loosely(name): name for name in found}
+    nearest = get_close_matches(loosely(missing[0]), by_loose_name, n=1)
+    hint = f" Did you mean {by_loose_name[nearest[0]]!r}?" if nearest else ""
+    return (
+        f"--prompt uses {listed(missing)}, but there is no such column. "
+        f"Found: {listed(found) or 'none'}.{hint}"
+    )

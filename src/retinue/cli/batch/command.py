@@ -1,0 +1,89 @@
+"""The arguments of `retinue batch`, and its three phases: read, reconcile, run."""
+
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from retinue.agents.budgets import Budget
+from retinue.cli.batch.budget import read_budget
+from retinue.cli.batch.fingerprints import fingerprinter
+from retinue.cli.batch.progress import Progress
+from retinue.cli.batch.results import open_results
+from retinue.cli.batch.rows import read_rows
+from retinue.cli.batch.runner import Runner
+from retinue.cli.batch.sheet import Sheet
+from retinue.cli.batch.template import Template
+from retinue.cli.exits import Exit, call_and_exit
+from retinue.cli.foreground import Foreground
+from retinue.cli.options import TEAM_HELP, team_options
+from retinue.cli.target import load_target
+
+MAX_CONCURRENCY = 1000
+
+
+@click.command(epilog=TEAM_HELP)
+@team_options
+@click.argument("rows", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option(
+    "--prompt",
+    metavar="TEMPLATE",
+    required=True,
+    help="Each {{column}} in it is filled from the row.",
+)
+@click.option(
+    "--out",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Where the results go, as JSON Lines.",
+)
+@click.option(
+    "--concurrency",
+    metavar="N",
+    type=click.IntRange(1, MAX_CONCURRENCY),
+    default=8,
+    show_default=True,
+    help="Rows at work at once.",
+)
+@click.option(
+    "--budget",
+    metavar="LIMITS",
+    multiple=True,
+    callback=lambda _context, _option, given: read_budget(given),
+    help="For the whole run: dollars, such as 2.50, or usd=, requests=, tokens=, tool_calls=.",
+)
+@click.option("--encoding", metavar="NAME", help="That of ROWS, if it is guessed wrongly.")
+def batch(
+    team: str,
+    rows: Path,
+    prompt: str,
+    out: Path,
+    concurrency: int,
+    budget: Budget | None,
+    encoding: str | None,
+    model: str | None,
+    store: str | None,
+    yes: bool,
+) -> None:
+    """Give a team each row of a CSV, TSV or JSON Lines file, as a fresh conversation.
+
+    Results are written as they finish. Run the same command again to do only the rows that have
+    no good result yet.
+    """
+
+    def work() -> Exit:
+        target, template = load_target(team, model), Template(prompt)
+        with closing(Sheet()) as sheet:
+            sheet.fill(read_rows(rows, template, encoding), fingerprinter(target))
+            with open_results(out, sheet, source=rows) as results:
+                progress = Progress(sheet.total, sheet.done, results.path)
+                runner = Runner(target, results, progress, concurrency, budget, store, yes)
+                try:
+                    if sheet.done < sheet.total:
+                        Foreground().run(lambda: runner.run(sheet.waiting()))
+                        results.put_in_order()
+                finally:
+                    progress.summarise()
+        return progress.status
+
+    call_and_exit(work)

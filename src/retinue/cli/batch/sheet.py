@@ -1,0 +1,77 @@
+"""Every row and its result so far, in a temporary database, so that memory stays constant."""
+
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from retinue.cli.batch.columns import Entry
+from retinue.messages.text import to_json
+
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+CREATE TABLE rows (number INTEGER PRIMARY KEY, fingerprint TEXT, input TEXT, prompt TEXT);
+CREATE TABLE wanted (fingerprint TEXT, number INTEGER, PRIMARY KEY (fingerprint, number))
+    WITHOUT ROWID;
+CREATE TABLE lines (number INTEGER PRIMARY KEY, line BLOB);
+"""
+
+
+class Row(NamedTuple):
+    number: int
+    fingerprint: str
+    input: str  # JSON
+    prompt: str
+
+
+class Sheet:
+    """`done` of its `total` rows have a good result from an earlier run."""
+
+    def __init__(self) -> None:
+        self.total = self.done = 0
+        # With no name, it is a file that goes with the process. One thread uses it at a time.
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db.executescript(_SCHEMA)
+
+    def fill(self, entries: Iterable[Entry], fingerprint: Callable[[str], str]) -> None:
+        rows = (
+            Row(number, fingerprint(prompt), to_json(input), prompt)
+            for number, (input, prompt) in enumerate(entries, 1)
+        )
+        self.total = self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows).rowcount
+        self._db.execute("INSERT INTO wanted SELECT fingerprint, number FROM rows ORDER BY 1, 2")
+
+    def claim(self, fingerprint: str, number: int | None) -> Row | None:
+        """Count as done a row that an earlier result fits: the row `number`, or else any."""
+        found = self._db.execute(
+            "SELECT rows.* FROM wanted JOIN rows USING (number) "
+            "WHERE wanted.fingerprint = ? AND wanted.number BETWEEN ? AND ? LIMIT 1",
+            (fingerprint, number or 1, number or self.total),
+        ).fetchone()
+        if found is None:
+            return None
+        row = Row(*found)
+        self._db.execute(
+            "DELETE FROM wanted WHERE fingerprint = ? AND number = ?", (fingerprint, row.number)
+        )
+        self.done += 1
+        return row
+
+    def waiting(self) -> Iterator[Row]:
+        """The rows that have no line, in order."""
+        query = (
+            "SELECT * FROM rows WHERE number > ? AND number NOT IN (SELECT number FROM lines) "
+            "ORDER BY number LIMIT 1"
+        )
+        number = 0
+        while found := self._db.execute(query, (number,)).fetchone():
+            number = found[0]
+            yield Row(*found)
+
+    def put(self, row: Row, line: bytes) -> None:
+        self._db.execute("INSERT INTO lines VALUES (?, ?)", (row.number, line))
+
+    def lines(self) -> Iterator[bytes]:
+        return (line for (line,) in self._db.execute("SELECT line FROM lines ORDER BY number"))
+
+    def close(self) -> None:
+        self._db.close()

@@ -1,0 +1,71 @@
+"""A file of rows as lines of text, in bounded memory."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from retinue.checks import invalid
+from retinue.cli.terminal import as_text, note
+from retinue.errors import RetinueError
+from retinue.teams.decoding import encoding_of
+
+MAX_ROW_CHARACTERS = 10_000_000
+
+_SAMPLE_BYTES = 2**18
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+class Source:
+    """It can be read any number of times."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path = path
+        if not path.is_file():
+            raise self.error("It is not an ordinary file. Save the rows to one first.")
+        with path.open("rb") as file:
+            if file.read(4) in _WORKBOOKS:
+                raise self.error("It is a workbook or an archive. Save the sheet as CSV.")
+            file.seek(0)
+            self._encoding = encoding or self._guess(_sample(file))
+
+    def _guess(self, sample: bytes) -> str:
+        try:
+            encoding = encoding_of(sample) if sample else "utf_8"
+        except ValueError as error:
+            raise self.error(f"Cannot read it: {error}. Save it as UTF-8.") from None
+        if not encoding.startswith(("utf", "ascii")):
+            note(f"Reading {as_text(str(self.path))} as {encoding}. --encoding names another.")
+        return encoding
+
+    def lines(self) -> Iterator[str]:
+        try:
+            with self.path.open(encoding=self._encoding) as file:
+                number = 0
+                while line := file.readline(MAX_ROW_CHARACTERS + 1):
+                    number += 1
+                    if len(line) > MAX_ROW_CHARACTERS:
+                        raise self.too_long(number)
+                    yield line.removeprefix("\ufeff")
+        except UnicodeError:
+            advice = "Name its encoding with --encoding, or save it as UTF-8."
+            raise self.error(f"Not all of it is {self._encoding} text. {advice}") from None
+        except LookupError:
+            advice = "Try utf-8, utf-16 or cp1252."
+            raise invalid(f"--encoding {self._encoding!r} is not known. {advice}") from None
+
+    def error(self, message: str, line: int | None = None) -> RetinueError:
+        return invalid(f"{self.path}{'' if line is None else f', line {line}'}: {message}")
+
+    def too_long(self, line: int) -> RetinueError:
+        return self.error(f"A row may have {MAX_ROW_CHARACTERS:,} characters. Split it.", line)
+
+
+def _sample(file: BinaryIO) -> bytes:
+    """The first lines that are not plain ASCII, wherever in the file they are."""
+    sample = bytearray()
+    while len(sample) < _SAMPLE_BYTES and (line := file.readline(4 * MAX_ROW_CHARACTERS)):
+        if not line.isascii() or b"\0" in line or b"\0" in sample[:64]:
+            sample += line
+    if b"\0" in sample:
+        sample += file.read(-len(sample) % 4)  # the rest of a newline in UTF-16 or UTF-32
+    return bytes(sample)

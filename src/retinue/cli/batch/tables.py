@@ -1,0 +1,124 @@
+"""CSV and TSV, as spreadsheets save them."""
+
+import csv
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from retinue.cli.batch.columns import Columns, Entry
+from retinue.cli.batch.source import MAX_ROW_CHARACTERS, Source
+from retinue.cli.batch.template import Template
+
+HEADER_WITHIN_LINES = 1000
+
+_SEPARATORS = ",;\t"
+_NO_SEPARATOR = "\x1f"
+
+
+class _Record(NamedTuple):
+    line: int  # where it starts
+    end: int
+    cells: list[str]
+    separator: str
+
+    @property
+    def filled(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
+
+
+def table_rows(source: Source, template: Template) -> Iterator[Entry]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    header = _find_header(source, template)
+    try:
+        columns = Columns(header.cells, template)
+    except ValueError as error:
+        raise source.error(str(error), header.line) from None
+    width = len(header.cells)
+    # A spreadsheet quotes only its own separator, and a single column does not show which it is.
+    separator = header.separator if width > 1 else _NO_SEPARATOR
+    for record in _records(source, separator, after=header.end, **_dialect(source, header)):
+        if any(cell.strip() for cell in record.cells[width:]):
+            raise source.error(
+                f"This row has {len(record.cells):,} cells, and the header on line {header.line} "
+                f"has {width:,}. Put double quotes around a cell that holds {separator!r}.",
+                record.line,
+            )
+        if width == 1 or record.cells != header.cells:  # files that were joined repeat it
+            yield columns.entry(record.cells)
+
+
+def _records(source: Source, separator: str, after: int = 0, **dialect: Any) -> Iterator[_Record]:
+    """Those that are not empty, below the line `after`."""
+    start, size = after + 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for line in islice(source.lines(), after, None):
+            if (size := size + len(line)) > MAX_ROW_CHARACTERS:
+                raise source.too_long(start)
+            yield line
+
+    reader = csv.reader(lines(), delimiter=separator, **dialect)
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield _Record(start, after + reader.line_num, cells, separator)
+            start, size = after + reader.line_num + 1, 0
+    except csv.Error:
+        advice = 'Close the cell with a quote, and write each quote inside it as "".'
+        raise source.error(f"A cell's double quotes do not pair up. {advice}", start) from None
+
+
+def _find_header(source: Source, template: Template) -> _Record:
+    """The first row that holds every name, by any separator, or else the one most like it."""
+    found = [each for one in _SEPARATORS if (each := _likeliest(source, template, one))]
+    if not found:
+        raise source.error(f"There is no header in its first {HEADER_WITHIN_LINES:,} lines.")
+    header = min(found, key=lambda record: _unlikeness(record, template))
+    if header.filled == 1 and not template.missing_from(header.cells):
+        for separator in _SEPARATORS:
+            below = next(_records(source, separator, after=header.end), None)
+            if below and below.filled > 1 and not template.missing_from(below.cells):
+                advice = "Remove it if it is a title, or else put that line in double quotes."
+                message = f"Both this and line {below.line} could be the header. {advice}"
+                raise source.error(message, header.line)
+    return header
+
+
+def _likeliest(source: Source, template: Template, separator: str) -> _Record | None:
+    best: _Record | None = None
+    for record in _records(source, separator, skipinitialspace=True):
+        if record.line > HEADER_WITHIN_LINES:
+            break
+        if not template.missing_from(record.cells):
+            return record
+        best = min(best or record, record, key=lambda each: _unlikeness(each, template))
+    return best
+
+
+def _unlikeness(record: _Record, template: Template) -> tuple[int, bool, int, int]:
+    missing = len(template.missing_from(record.cells))
+    may_be_title = missing > 0 and record.filled == 1
+    return missing, may_be_title, record.line, -len(record.cells)
+
+
+def _dialect(source: Source, header: _Record) -> dict[str, Any]:
+    if header.separator == "\t" and _is_unquoted(source, header):
+        return {"quoting": csv.QUOTE_NONE}
+    # A file that is typed by hand may have a space after every separator.
+    line = next(islice(source.lines(), header.line - 1, None))
+    is_spaced = line.count(f"{header.separator} ") == len(header.cells) - 1 > 0
+    return {"strict": True, "skipinitialspace": is_spaced}
+
+
+def _is_unquoted(source: Source, header: _Record) -> bool:
+    """Many programs write TSV with no quoting. Then each line is a row, and quotes may be odd."""
+    has_odd_quotes = False
+    for line in islice(source.lines(), header.end, None):
+        if line.strip() and line.count("\t") != len(header.cells) - 1:
+            return False
+        try:
+            next(csv.reader([line], delimiter="\t", strict=True))
+        except csv.Error:
+            has_odd_quotes = True
+    return has_odd_quotes

@@ -1,0 +1,59 @@
+"""The prompt's template, and which columns its names mean."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+
+from retinue.checks import invalid
+from retinue.messages.text import clean, to_json
+
+# Wider than `Instruct`'s names, since a column may be called "Price (€)" or "How was it?".
+_NAME = re.compile(r'\{\{[ \t]*+([^\s{}"][^{}\n]{0,200}+)\}\}')
+_IGNORED = re.compile(r"[\s_\-\u200b\ufeff]+")
+_SHOWN = 30
+
+
+def loosely(name: str) -> str:
+    """What is left of a name without its letter case, spaces, underscores and hyphens."""
+    return _IGNORED.sub("", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(repr(name[:60]) for name in names[:_SHOWN]) + more
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self._text = clean(text)
+        self.names = {name.strip(): loosely(name) for name in _NAME.findall(self._text)}
+        if not self.names:
+            raise invalid(
+                "--prompt names no column, so every row would get the same prompt. Put a column's "
+                'name in double braces, as in --prompt "Classify this: {{text}}".'
+            )
+
+    def missing_from(self, columns: Iterable[str]) -> list[str]:
+        found = {loosely(column) for column in columns}
+        return [name for name, loose in self.names.items() if loose not in found]
+
+    def positions_in(self, columns: Sequence[str]) -> dict[str, int]:
+        """Where each name is among `columns`, which lack none. `ValueError` if it is in two."""
+        positions = {}
+        for name, loose in self.names.items():
+            alike = [at for at, column in enumerate(columns) if loosely(column) == loose]
+            best = [at for at in alike if columns[at] == name] or alike
+            if len(best) > 1:
+                twins = listed([columns[at] for at in best])
+                raise ValueError(f"{{{{{name}}}}} could be any of {twins}. Rename all but one.")
+            positions[name] = best[0]
+        return positions
+
+    def fill(self, values: Mapping[str, object]) -> str:
+        """In one pass, so a cell that holds braces stays text."""
+
+        def text_for(match: re.Match[str]) -> str:
+            value = values[match[1].strip()]
+            return value if isinstance(value, str) else to_json(value)
+
+        return _NAME.sub(text_for, self._text)

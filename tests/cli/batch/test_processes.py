@@ -1,0 +1,77 @@
+"""Real processes: signals, a terminal, a store and two runs at once."""
+
+import csv
+import json
+import signal
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from tests.cli.crew import command, script
+from tests.cli.screen import CTRL_C, RETINUE, TEAM, environment, terminal
+
+BATCH = ["batch", TEAM, "rows.csv", "--prompt", "{{text}}", "--out", "out.jsonl"]
+HELD = script({"wait": "go"}, "late")
+
+
+def write_rows(folder, *prompts):
+    with (folder / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([each] for each in ["text", *prompts])
+
+
+def run(folder, *options):
+    return subprocess.run(
+        [*RETINUE, *BATCH, *options], cwd=folder, env=environment(), capture_output=True, text=True
+    )
+
+
+def responses(folder):
+    lines = (folder / "out.jsonl").read_text().splitlines()
+    return {result["row"]: result["response"] for result in map(json.loads, lines)}
+
+
+@pytest.mark.parametrize("ending", ["Ctrl-C", "kill -9"])
+def test_finished_rows_survive_and_the_next_run_does_the_rest(tmp_path, ending):
+    write_rows(tmp_path, "a", HELD, "c")
+    with terminal(*BATCH, cwd=tmp_path) as screen:
+        screen.expect("━", "2/3 rows", "30 tokens", "$0.0030")
+        if ending == "Ctrl-C":
+            screen.type(CTRL_C)
+            assert screen.finish() == 130
+            assert "3 rows: 2 done, 1 left." in screen.text
+            assert "━" not in screen.text
+            assert not screen.screen.cursor.hidden
+        else:
+            rival = run(tmp_path)
+            assert (rival.returncode, "Another batch is writing" in rival.stderr) == (2, True)
+            screen.process.send_signal(signal.SIGKILL)
+            screen.finish()
+    assert responses(tmp_path) == {1: "Heard 1: a", 3: "Heard 1: c"}
+    (tmp_path / "go").touch()
+    assert "1 done, 2 kept from before. 1 request," in run(tmp_path).stderr
+    assert responses(tmp_path) == {1: "Heard 1: a", 2: "late", 3: "Heard 1: c"}
+
+
+def test_an_approval_takes_the_bar_off_the_screen(tmp_path):
+    write_rows(tmp_path, command("echo paid"))
+    with terminal(*BATCH, cwd=tmp_path) as screen:
+        assert "━" not in screen.expect("row-1-", "command: echo paid", "[y]es")
+        screen.type("y\r")
+        assert screen.finish() == 0
+    assert "paid" in responses(tmp_path)[1]
+
+
+def test_with_a_store_a_row_that_was_killed_repeats_no_call(tmp_path):
+    pay = {"call": "run_command", "command": "echo paid >> ledger"}
+    write_rows(tmp_path, script(pay, {"call": "critic", "task": HELD}))
+    options = "--yes", "--store", "sqlite:///rows.db?lease=2"
+    with terminal(*BATCH, *options, cwd=tmp_path) as screen:
+        screen.until((tmp_path / "ledger").exists)
+    (tmp_path / "go").touch()
+    assert run(tmp_path, *options).returncode == 0
+    assert responses(tmp_path)[1].endswith("late")
+    assert (tmp_path / "ledger").read_text() == "paid\n"
+    with closing(sqlite3.connect(tmp_path / "rows.db")) as store:
+        assert [line for line in store.iterdump() if "row-1-" in line] == []

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+
+from retinue.cli.batch import rows, source
+
+CLEAN = 'id,text\n007,"Crème brûlée, très chère"\n1.10,"Größe ""M""\nfür 5 €"\n'
+INPUTS = [
+    {"id": "007", "text": "Crème brûlée, très chère"},
+    {"id": "1.10", "text": 'Größe "M"\nfür 5 €'},
+]
+SEMICOLONS = 'id;text\n007;Crème brûlée, très chère\n1.10;"Größe ""M""\nfür 5 €"\n'
+TABS = SEMICOLONS.replace(";", "\t")
+JSON_LINES = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in INPUTS)
+
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": SEMICOLONS,
+    "tabs": TABS,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": TABS.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 big-endian": ("\ufeff" + TABS).encode("utf-16-be"),
+    "cp1252": SEMICOLONS.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.rstrip(),
+    "empty rows": "\n,\n" + CLEAN.replace("\n1.10", "\n\n , \n1.10") + ",\n\n",
+    "title": 'Tickets, "May"; all\nid,of this export\n\n' + SEMICOLONS,
+    "sep line": "sep=;\n" + SEMICOLONS,
+    "header's case and spaces": CLEAN.replace("id,text", " ID ,Text "),
+    "empty columns": SEMICOLONS.replace("text", "text;;").replace("chère", "chère;;"),
+    "typed with spaces": CLEAN.replace("id,", "id, ").replace(',"', ', "'),
+    "joined files": CLEAN.replace("\n1.10", "\nid,text\n1.10"),
+    "json lines": JSON_LINES,
+    "json lines from windows": ("\n" + JSON_LINES).replace("\n", "\r\n").encode("utf-16"),
+    "json keys' case": JSON_LINES.replace('"text"', '"Text"', 1),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_rows_as_people_save_them_give_the_results_of_a_clean_file(batch, form):
+    assert batch(SAVED[form], prompt="{{id}}: {{ text }}").exit_code == 0
+    assert batch.column("input") == INPUTS
+    assert batch.column("row") == [1, 2]
+    assert batch.asked == [f"{each['id']}: {each['text']}" for each in INPUTS]
+
+
+@pytest.mark.parametrize(
+    ("text", "prompt", "asked"),
+    [
+        ('text\nYes, sir; no\n"a ""b"", c"\n', "{{text}}", ["Yes, sir; no", 'a "b", c']),
+        ('id\ttext\n1\t"Best" ever\n2\t"open\n', "{{text}}", ['"Best" ever', '"open']),
+        ("id,text\n1,  indented \n", "{{text}}", ["  indented "]),
+        ("a,b\n{{b}},2\n", "{{a}} {{b}}", ["{{b}} 2"]),
+        ("a,b\n1\n", "{{a}}:{{b}}", ["1:"]),
+        ("Review Text,Price (€)\na,2\n", "{{review_text}} {{price (€)}}", ["a 2"]),
+        ("Text,text\n1,2\n", "{{text}} {{Text}}", ["2 1"]),
+        ("a\n1\n", '{{a}} as {{"k": 1}}', ['1 as {{"k": 1}}']),
+        ('{"a": [1, {"b": null}], "n": 12345678901234567890123}\n', "{{a}} {{n}}",
+         ['[1,{"b":null}] 12345678901234567890123']),
+        ('{"a": "x\u2028y"}\n', "{{a}}", ["x\u2028y"]),
+    ],
+)  # fmt: skip
+def test_cells_reach_the_prompt_as_they_are(batch, text, prompt, asked):
+    assert batch(text, prompt=prompt).exit_code == 0
+    assert batch.asked == asked
+
+
+def test_no_cell_is_lost_to_a_blank_or_repeated_name(batch):
+    batch(",note,text,note\n0,a,b,c\n")
+    assert batch.column("input") == [
+        {"column 1": "0", "note": "a", "text": "b", "note (column 4)": "c"}
+    ]
+
+
+def test_the_only_accents_may_come_late_in_a_large_file(batch):
+    text = f"pad,text\n{'x' * 600_000},a\n,Crème brûlée\n"
+    result = batch(text.encode("cp1252"))
+    assert batch.asked == ["Crème brûlée", "a"]
+    assert "as cp1252" in result.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_file_may_be_larger_than_the_sample_that_tells_its_encoding(batch, encoding):
+    cell = "日本語😀" * 20_000
+    batch(f"pad,text\n{cell},a\n{cell},b\n{cell},上\n".encode(encoding))
+    assert batch.asked == ["a", "b", "上"]
+
+
+def test_an_encoding_can_be_named(batch):
+    batch("text\nŽ\n".encode("iso8859-2"), "--encoding", "iso8859-2")
+    assert batch.asked == ["Ž"]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("Report\nid;txt\n1;a\n", (), "no such column. Found: 'id', 'txt'. Did you mean 'txt'?"),
+        ('{"text": "a"}\n\n{"body": "b"}\n', (), "line 3: --prompt uses 'text', but"),
+        ("id,text\n1,a\n2,b,c\n", (), "line 3: This row has 3 cells"),
+        ('id,text\n1,a\n2,"b\n3,c\n', (), "line 3: A cell's double quotes do not pair up"),
+        ("text,text\na,b\n", (), "{{text}} could be any of 'text', 'text'"),
+        ("Text\nid,text\n1,a\n", (), "line 1: Both this and line 2 could be the header"),
+        ('{"text": "a"}\n{"text": \n', (), "line 2: "),
+        ('{"text": "a"}\n[1]\n', (), "line 2: This is not an object"),
+        ('{"text": ' + "[" * 5000 + "]" * 5000 + "}", (), "nested more than 100"),
+        ("\n \n", (), "It is empty"),
+        (b"PK\x03\x04\0\0", (), "Save the sheet as CSV"),
+        (b"\x89PNG\0\0\0\x01\xff\xd8\xd8", (), "not text"),
+        (b"text\n\xe9\n", ("--encoding", "utf-8"), "Not all of it is utf-8"),
+        ("text\na\n", ("--encoding", "klingon"), "'klingon' is not known"),
+        ("text\na\n", ("--prompt", "{text}"), "--prompt names no column"),
+        ("\x1b[2Jid\n1\n", (), "Found: '\\x1b[2Jid'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 60 else "",
+)
+def test_a_fault_is_named_before_any_request(batch, text, options, message):
+    result = batch(text, *options)
+    assert (result.exit_code, batch.asked, batch.out.exists()) == (2, [], False)
+    assert message in result.stderr
+
+
+def test_the_limits_are_stated_when_passed(batch, monkeypatch):
+    result = batch("text\n" + "x" * (source.MAX_ROW_CHARACTERS + 1))
+    assert "line 2: A row may have 10,000,000 characters" in result.stderr
+    monkeypatch.setattr(rows, "MAX_ROWS", 2)
+    assert "may have 2 rows" in batch("text\na\nb\nc\n").stderr
+    assert batch.asked == []
+
+
+def test_a_header_alone_is_nothing_to_do(batch):
+    result = batch("id,text\n")
+    assert (result.exit_code, batch.results()) == (0, [])
+    assert "no rows" in result.stderr
