@@ -4,17 +4,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from retinue import models
 from retinue.checks import invalid
-from retinue.models.anthropic.model import Anthropic
-from retinue.models.chat.model import ChatCompletions
-from retinue.models.gemini.model import Gemini
 from retinue.models.model import Model
-from retinue.models.openai.model import OLLAMA_PORT, OPENROUTER
-from retinue.models.responses.model import OpenAI
 
 
 def _ollama(model: str, **options: Any) -> Model:
     """As for Ollama itself, `OLLAMA_HOST` may lack the scheme, and then the host or the port."""
+    from retinue.models.openai.model import OLLAMA_PORT
+
     address = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/").removesuffix("/v1")
     if "://" not in address:
         host, slash, path = address.partition("/")
@@ -23,20 +21,26 @@ def _ollama(model: str, **options: Any) -> Model:
         address = f"http://{'127.0.0.1' if host.startswith(':') else ''}{host}{slash}{path}"
     key = os.environ.get("OLLAMA_API_KEY", "")
     options = {"base_url": f"{address}/v1", "api_key": key} | options
-    return ChatCompletions(model, **options)
+    return models.ChatCompletions(model, **options)
 
 
 def _openrouter(model: str, **options: Any) -> Model:
+    from retinue.models.openai.model import OPENROUTER
+
     options.setdefault("base_url", OPENROUTER.base_url)
-    return ChatCompletions(model, **options)
+    return models.ChatCompletions(model, **options)
+
+
+def _provider(name: str) -> Callable[..., Model]:
+    return lambda model, **options: getattr(models, name)(model, **options)
 
 
 _BUILDERS: dict[str, Callable[..., Model]] = {
-    "anthropic": Anthropic,
-    "chat": ChatCompletions,
-    "gemini": Gemini,
+    "anthropic": _provider("Anthropic"),
+    "chat": _provider("ChatCompletions"),
+    "gemini": _provider("Gemini"),
     "ollama": _ollama,
-    "openai": OpenAI,
+    "openai": _provider("OpenAI"),
     "openrouter": _openrouter,
 }
 
