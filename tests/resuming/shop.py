@@ -4,8 +4,9 @@ The lead charges in parallel, delegates two levels down, runs a batch, and hands
 whose refund needs approval and whose long message causes a compaction.
 """
 
-import itertools
+import json
 import os
+import re
 import signal
 
 import trio
@@ -98,18 +99,33 @@ async def serve(s, log):
     return handle
 
 
-def serve_until_killed(url, log, moment):
-    """Moment 0 is just before the first write, 1 just after it, 2 before the second, and so on."""
-    moments, execute = itertools.count(), Link._execute
+def contents(write):
+    """What a write stores, in words that are the same in every run."""
+    for data in filter(None, [write.entry, write.note]):
+        yield from json.loads(re.sub(rb'"at":[\d.]+', b'"at":0', data))
+    for event in write.events:
+        yield json.loads(event) | {"turn_id": None}  # a compactor's is random
 
-    def perhaps_die(calls):
-        if any(isinstance(each.op, Write) for each in calls) and next(moments) == moment:
+
+def serve_until_killed(url, log, tried):
+    """Die just before or after the first write that stores something at which no run has died.
+
+    Counting writes would skip some, since what shares a write depends on timing. The file `tried`
+    has a line for each death.
+    """
+    execute, deaths = Link._execute, tried.read_text().splitlines()
+    known = {each for line in deaths for each in json.loads(line)}
+
+    def perhaps_die(when, calls):
+        writes = [each.op for each in calls if isinstance(each.op, Write)]
+        if new := {f"{when} {each}" for write in writes for each in contents(write)} - known:
+            tried.write_text("\n".join([*deaths, json.dumps(list(new))]))
             os.kill(os.getpid(), signal.SIGKILL)
 
     async def execute_or_die(link, number, calls):
-        perhaps_die(calls)
+        perhaps_die("before", calls)
         answers = await execute(link, number, calls)
-        perhaps_die(calls)
+        perhaps_die("after", calls)
         return answers
 
     async def main():

@@ -1,6 +1,5 @@
 """`kill -9` before and after every write of one turn (G7)."""
 
-import itertools
 import multiprocessing
 import signal
 from collections import Counter
@@ -32,12 +31,12 @@ def new_store(request, tmp_path):
     return lambda name: f"{server.url}?lease=3&prefix=killed-{name}"
 
 
-def is_killed(url, log, moment):
-    """Whether a worker came to that moment. Forks of one process spare each the imports."""
+def is_killed(url, log, tried):
+    """Whether a worker found a new place to die. Forks of one process spare each the imports."""
     forks = multiprocessing.get_context("forkserver")
     stores = ["retinue.stores.sqlite.store", "retinue.stores.valkey.store"]
     forks.set_forkserver_preload(["pytest", shop.__name__, *stores])
-    process = forks.Process(target=shop.serve_until_killed, args=(url, log, moment))
+    process = forks.Process(target=shop.serve_until_killed, args=(url, log, tried))
     process.start()
     process.join()
     assert process.exitcode in (0, -signal.SIGKILL)
@@ -99,12 +98,15 @@ def check_effects(events, effects):
 
 
 async def test_a_turn_survives_a_kill_at_every_write(new_store, tmp_path):
-    killed = []
-    for moment in itertools.count():
-        url, log = new_store(moment), tmp_path / f"{moment}.log"
-        if not is_killed(url, log, moment):
+    killed, tried = [], tmp_path / "tried"
+    tried.touch()
+    for run in range(200):
+        url, log = new_store(run), tmp_path / f"{run}.log"
+        if not is_killed(url, log, tried):
             break
         killed.append((url, log))
+    else:
+        pytest.fail("What the turn stores differs from run to run.")
     unknown = set()
 
     async def resume_some():

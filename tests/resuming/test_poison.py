@@ -5,10 +5,11 @@ import sys
 import pytest
 import trio
 
-from retinue import Agent, ApprovalRequested, Hooks, tool
+from retinue import Agent, ApprovalRequested, Hooks, TurnEnded, tool
+from retinue.runtime.hosted.residents import Residents
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import counts, echo, guarded, lead_of, requests, results, scripted
-from tests.hosted.kit import raises_code
+from tests.hosted.kit import events_of, raises_code
 from tests.resuming.kit import Site, Stall, is_unknown, stored
 
 
@@ -31,9 +32,35 @@ async def test_a_turn_fails_after_three_resumes_without_progress(crashes, idempo
         with raises_code("RESUME_LIMIT"):
             await (handle := await s.handle(handle_id)).result()
         assert counts(handle.usage) == requests(1 if idempotent else 4)
+        ended = TurnEnded(("agent/1",), None, handle_id, "failed", handle.usage)
+        assert (await events_of(handle))[-1] == ended
         assert (await s.address("agent", "1").ask("next")).unwrap() == "fine"
     assert len(stall.call_ids) == 4
     assert is_unknown(results(await crashes.history())[-1])
+
+
+async def test_so_does_one_whose_history_kills_the_workers_that_read_it(crashes, monkeypatch):
+    stall = Stall()
+    agent = scripted(call("stall"), "done", tools=[stall.tool])
+    handle_id = await crashes.begin(agent, stall.reached)
+    load, reading = Residents.load, trio.Semaphore(0)
+
+    async def load_until_killed(residents, claimed):
+        crashes.after_crash = (killed := trio.Event()).set
+        reading.release()
+        await killed.wait()
+        return await load(residents, claimed)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Residents, "load", load_until_killed)
+        for _ in range(4):
+            async with crashes.worker(agent):
+                await reading.acquire()
+        with raises_code("RESUME_LIMIT"):
+            await crashes.finish(agent, handle_id)
+    async with crashes.worker(agent) as s:
+        assert (await s.address("agent", "1").ask("next")).unwrap() == "done"
+    assert is_unknown(results(await crashes.history())[0])
 
 
 async def test_progress_starts_the_count_anew(crashes):

@@ -12,21 +12,24 @@ from retinue import (
     SuspendedError,
     ToolFinished,
     TurnEnded,
+    parallelize,
 )
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import (
     aborted,
     assert_sound,
+    batch,
     counts,
     guarded,
     lead_of,
     outcomes,
     requests,
+    results,
     scripted,
     texts,
 )
 from tests.hosted.kit import Gate
-from tests.resuming.kit import Site, Stall, stored
+from tests.resuming.kit import Site, Stall, is_unknown, stored
 
 DEFER = Hooks(approve="defer")
 
@@ -134,6 +137,29 @@ async def test_an_abort_with_no_worker_runs_nothing_more(site, how):
     assert (paid, len(stall.call_ids)) == ([], 1)
     assert error.messages == await site.history()
     assert_sound(error.messages)
+
+
+async def test_a_factory_that_hangs_holds_up_neither_a_shutdown_nor_an_abort(durable):
+    site, stall, making = Site(durable), Stall(), trio.Semaphore(0)
+    agent = scripted(batch("stall", {}, {}), tools=[parallelize(stall.tool)])
+    handle_id = await site.begin(agent, stored(ToolFinished))
+
+    async def hang(id):
+        making.release()
+        await trio.sleep_forever()
+
+    async with site.worker(drain_timeout=None) as s:
+        s.host("agent", hang)
+        await making.acquire()
+    async with site.worker() as s:
+        s.host("agent", hang)
+        await making.acquire()
+        (handle := await s.handle(handle_id)).cancel("enough")
+        error = await aborted(handle)
+    assert (error.reason, counts(error.usage)) == ("enough", requests(1))
+    assert error.messages == error.turn.messages == await site.history()
+    (answer,) = results(error.messages)
+    assert is_unknown(answer) and answer.content.count(": finished") == 1
 
 
 @pytest.mark.parametrize("has_worker", [True, False])

@@ -74,7 +74,7 @@ async def _invoke(
         limit = sys.maxsize if tool._is_batch else turn.agent._limits.max_result_chars
         return report(asked, value, limit), None
     except Exception as error:
-        text = error_text(error) + (turn.items_done(call.id) if tool._is_batch else "")
+        text = error_text(error) + (turn.progress.items_done(call.id) if tool._is_batch else "")
         if crashed := context._caller.crashed_by(error):
             text = f"{crashed} crashed with {text}"
         result, ending = _failed(turn, asked, error, text)

@@ -34,6 +34,12 @@ class Progress(msgspec.Struct, gc=False):
     successor: str | None = None
     """The agent that takes over once they all have a result."""
 
+    def items_done(self, batch_id: str) -> str:
+        """What the model must know of a batch that was cut short: which items took effect."""
+        prefix = f"{batch_id}."
+        done = [r for r in self.results.values() if r.call_id.startswith(prefix)]
+        return "".join(f"\nItem {r.call_id.removeprefix(prefix)}: {r.content}" for r in done)
+
 
 class Conversation:
     """A step joins `messages` only together with all of its results, so they are always valid."""

@@ -113,16 +113,10 @@ class ActiveTurn(Work):
     def cut_calls(self, why: str) -> None:
         """Give an error result to each call that has none (G3)."""
         for started in reversed(list(self.progress.running.values())):  # items before their batch
-            text = f"{why} while this call ran.{self.items_done(started.call_id)}"
+            text = f"{why} while this call ran.{self.progress.items_done(started.call_id)}"
             self.answer(ToolResult(started.call_id, started.name, text, True))
         for call in list(self.progress.waiting.values()):
             self.answer(ToolResult(call.id, call.name, f"{why} before this call ran.", True))
-
-    def items_done(self, batch_id: str) -> str:
-        """What the model must know of a batch that was cut short: which items took effect."""
-        prefix, results = f"{batch_id}.", self.progress.results
-        done = [r for r in results.values() if r.call_id.startswith(prefix)]
-        return "".join(f"\nItem {r.call_id.removeprefix(prefix)}: {r.content}" for r in done)
 
     def close(self, status: TurnStatus) -> Turn:
         """End the turn with a valid history, wherever it was."""

@@ -48,7 +48,7 @@ async def _vet_again(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tupl
     if tool is None or not tool.idempotent:
         raise CallFailed(
             "The process ended while this call ran, so its outcome is unknown: it may have taken "
-            "effect. It was not run again." + turn.items_done(call.id)
+            "effect. It was not run again." + turn.progress.items_done(call.id)
         )
     assert turn.journal is not None
     await turn.journal.proceed()

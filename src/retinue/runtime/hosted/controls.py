@@ -32,6 +32,12 @@ def read_outcome(data: bytes) -> Outcome:
     return outcome
 
 
+def _reason(abort: Control) -> object:
+    raised = read_outcome(abort.data).result
+    assert isinstance(raised, Raised)
+    return vars(unpack(raised.chain))["reason"]
+
+
 class Controls:
     """A control stays in the store until the turn settles, so it is read many times."""
 
@@ -40,6 +46,15 @@ class Controls:
         self._wake = wake
         self._seen = {control.id for control in first}
         self._new = list(first)
+
+    @property
+    def has_abort(self) -> bool:
+        return Abort.ABORT in self._seen
+
+    def abort_error(self) -> AgentAbortError:
+        """For a turn that ends before it has a job to apply its abort to."""
+        abort = next((control for control in self._new if control.id == Abort.ABORT), None)
+        return AgentAbortError(reason=None if abort is None else _reason(abort))
 
     def add(self, controls: list[Control]) -> None:
         if new := [control for control in controls if control.id not in self._seen]:
@@ -55,9 +70,7 @@ class Controls:
 
     def _apply(self, control: Control, job: Job) -> None:
         if control.id == Abort.ABORT:
-            raised = read_outcome(control.data).result
-            assert isinstance(raised, Raised)
-            job.abort(vars(unpack(raised.chain))["reason"])
+            job.abort(_reason(control))
             return
         agent = job.cell.actor
         match decode(control.data, Steer | Stop | Decided):

@@ -16,10 +16,12 @@ from retinue.agents.budgets import Meters
 from retinue.agents.output import output_for_stored
 from retinue.agents.sends import Send
 from retinue.errors import AgentAbortError, RetinueError
+from retinue.messages.events import TurnEnded
 from retinue.messages.turn import TurnStatus
 from retinue.runtime.hosted.controls import Controls
 from retinue.runtime.hosted.formats import Done, Order, Outcome, Raised, TurnOrder, decode
 from retinue.runtime.hosted.journal import TurnJournal
+from retinue.runtime.hosted.names import readable
 from retinue.runtime.hosted.packing import pack
 from retinue.runtime.hosted.residents import Kind, LeaseLost, Resident
 from retinue.runtime.hosted.tenure import Tenure
@@ -29,8 +31,7 @@ from retinue.stores.ops import Claimed, State
 if TYPE_CHECKING:
     from retinue.runtime.hosted.worker import Worker
 
-ALONE_AFTER = 2
-FAIL_AFTER = 3
+FAIL_AFTER = 3  # resumes without progress, the last of which runs alone
 
 # Text is passed on at most this often, so that a stream does not cost a write for each delta.
 _DELTA_SECONDS = 0.03
@@ -52,12 +53,13 @@ class Runner:
         self._worker = worker
         self._claimed = claimed
         self._urgent = Signal()
+        self._making = trio.CancelScope()  # around the factory, which may never return
         self._writer = Writer(worker.link, self.journal, Resident(self.lease.agent, 0))
 
     @property
     def is_suspect(self) -> bool:
         """Whether it may be what kills its workers, and so must run alone."""
-        return self.journal.resumes > ALONE_AFTER
+        return self.journal.resumes >= FAIL_AFTER
 
     @property
     def only_waits(self) -> bool:
@@ -79,6 +81,12 @@ class Runner:
         self._worker.reconsider(self)
         if self.job is not None:
             self.job.changed.notify()
+        else:
+            self._stop_making()
+
+    def _stop_making(self) -> None:
+        if self.journal.detached or self.controls.has_abort:
+            self._making.cancel()
 
     def _apply_controls(self) -> None:
         if self.job is not None:
@@ -114,33 +122,48 @@ class Runner:
             self._worker.residents.evict(self.lease.agent)
             writer.commit(records.Reset(order.history))
             return None if self.journal.detached else ("done", Outcome(Done()))
+        await self._count_resume()
         writer.resident = await self._worker.residents.load(self._claimed)
         if writer.resident.conversation.turn_id not in (None, self.lease.handle):
             writer.close_turn("failed")  # that of a handle which `fail_unwritten` ended
         if self.journal.resumes > FAIL_AFTER:
-            return self._abandon(_resume_limit())
-        if self.journal.resumes:
-            await self._worker.admit(self)
-            await writer.write()  # counted before it can kill us again
+            return self._abandon(order, _resume_limit())
         return None if self.journal.detached else await self._take(order)
+
+    async def _count_resume(self) -> None:
+        """Store the count before anything can kill us again, be it only reading the history."""
+        resumes = self.journal.resumes
+        if resumes > FAIL_AFTER + 1:
+            raise _resume_limit()  # even closing the turn killed a worker
+        if resumes == FAIL_AFTER:
+            await self._worker.admit(self)
+        if resumes:
+            await self._writer.write()
 
     async def _take(self, order: TurnOrder) -> Ending | None:
         try:
             job = await self._start(order)
         except Exception as error:
             logger.error("Could not start %s", self.lease.agent, exc_info=error)
-            return self._abandon(error)
+            return self._abandon(order, error)
+        if job is None:
+            return self._abandon(order, self.controls.abort_error())
         await self._follow(job)
         if self.journal.detached:
             return None
         if self._writer.resident.conversation.turn_id is not None:  # it never got to resume
-            return self._abandon(job.error or AgentAbortError())
+            return self._abandon(order, job.error or AgentAbortError())
         result = job.outcome() if job.error is None else Raised(pack(job.error))
         return job.state, Outcome(result, job.usage, self.journal.total.tool_calls)
 
-    async def _start(self, order: TurnOrder) -> Job:
+    async def _start(self, order: TurnOrder) -> Job | None:
+        """`None` if the turn was suspended or aborted while its factory ran."""
         resident = self._writer.resident
-        agent = await resident.embody(self.kind)
+        self._stop_making()
+        with self._making:
+            agent = await resident.embody(self.kind)
+        if self._making.cancelled_caught:
+            return None
         if resident.length == 0 and agent._seed:
             self._writer.commit(records.Reset(agent._seed))
         send = Send(
@@ -149,12 +172,15 @@ class Runner:
         )  # fmt: skip
         self.journal.nonce = order.nonce
         self.job = job = agent._send(send)
-        job.id, job.path, job.call_id = self.lease.handle, (*order.path, agent.name), order.call_id
+        job.id, job.path, job.call_id = self.lease.handle, self._path(order), order.call_id
         if self.journal.detached:
             job.abort(_SUSPENDED)
         else:
             self._writer.events = job.events
         return job
+
+    def _path(self, order: TurnOrder) -> tuple[str, ...]:
+        return (*order.path, readable(self.lease.agent))
 
     def _meters_above(self, order: TurnOrder) -> Meters:
         """A sender in this process lends a new turn its own, which keeps its budgets exact."""
@@ -188,13 +214,19 @@ class Runner:
             with trio.move_on_after(_DELTA_SECONDS):
                 await self._urgent.wait()
 
-    def _abandon(self, error: BaseException) -> Ending | None:
+    def _abandon(self, order: TurnOrder, error: BaseException) -> Ending | None:
         """End the turn without its agent."""
         if self.journal.detached:
             return None
         state: TurnStatus = "aborted" if isinstance(error, AgentAbortError) else "failed"
-        self._writer.close_turn(state)
-        total = self.journal.total
+        turn, total = self._writer.close_turn(state), self.journal.total
+        if turn is not None:
+            ended = TurnEnded(self._path(order), order.call_id, turn.id, state, total.usage)
+            self._writer.events.append(ended)
+            if isinstance(error, AgentAbortError):
+                error = AgentAbortError(
+                    reason=error.reason, messages=turn.messages, usage=total.usage, turn=turn
+                )
         return state, Outcome(Raised(pack(error)), total.usage, total.tool_calls)
 
 

@@ -71,10 +71,9 @@ class Worker:
             self._nudged = False
             for kind in list(self.kinds.values()):
                 await self._claim(kind)
-            if not self._nudged:
-                with trio.move_on_after(pause):
-                    while not self._nudged:
-                        await self._changed.wait()
+            with trio.move_on_after(pause):
+                while not self._nudged:
+                    await self._changed.wait()
 
     async def _claim(self, kind: Kind) -> None:
         room = min(self._room.free_for(kind), _CLAIMS_AT_ONCE)
@@ -83,10 +82,8 @@ class Worker:
             return
         now, self._claiming = trio.current_time(), True
         try:
-            claims = await self.link.do(Claim(kind.name, room))
-            for claimed in claims:
-                self._start(kind, claimed, now)
-            self._nudged |= len(claims) == room
+            for claimed in await self.link.do(Claim(kind.name, room)):
+                self._start(kind, claimed, now)  # which nudges, so the rest are claimed next
         except RetinueError as error:
             if error.code != "STORE_UNAVAILABLE":
                 self.root.fail(error)

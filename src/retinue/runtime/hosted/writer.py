@@ -5,7 +5,7 @@ from retinue.agents import records
 from retinue.errors import RetinueError
 from retinue.messages.events import Event, TextDelta, ThinkingDelta
 from retinue.messages.parts import ToolResult
-from retinue.messages.turn import TurnStatus
+from retinue.messages.turn import Turn, TurnStatus
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.runtime.hosted.formats import Outcome, Raised, encode, encode_event, encode_outcome
 from retinue.runtime.hosted.journal import TurnJournal
@@ -79,16 +79,19 @@ class Writer:
         self.resident.conversation.apply(record)
         self._journal.append(self._journal.lease.handle, record)
 
-    def close_turn(self, status: TurnStatus) -> None:
+    def close_turn(self, status: TurnStatus) -> Turn | None:
         """End the open turn, if there is one, with a valid history (G3)."""
         conversation = self.resident.conversation
-        if conversation.turn_id is not None:
-            for call in list(conversation.progress.waiting.values()):
-                ran = call.id in conversation.progress.running
-                text = "its outcome is unknown" if ran else "this call did not run"
-                result = ToolResult(call.id, call.name, f"The turn ended, and {text}.", True)
-                self.commit(records.CallAnswered(result))
-            self.commit(records.Settled(status))
+        if (turn_id := conversation.turn_id) is None:
+            return None
+        progress = conversation.progress
+        for call in list(progress.waiting.values()):
+            ran = call.id in progress.running
+            text = "its outcome is unknown" if ran else "this call did not run"
+            text = f"The turn ended, and {text}.{progress.items_done(call.id)}"
+            self.commit(records.CallAnswered(ToolResult(call.id, call.name, text, True)))
+        self.commit(records.Settled(status))
+        return Turn(turn_id, status, tuple(progress.added))
 
 
 def fail_unwritten(link: Link, lease: Lease, error: Exception, usage: Usage = NO_USAGE) -> None:
