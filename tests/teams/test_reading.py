@@ -5,7 +5,7 @@ import json
 import pytest
 
 from retinue import Team
-from retinue.testing import ScriptedModel
+from retinue.testing import ScriptedModel, call
 from tests.teams.kit import MODEL, ask, mistake, team_of
 
 SYSTEM = "Réponds très vite à Zoë.\nIt costs £5 or €6."
@@ -47,6 +47,13 @@ async def test_yaml_keeps_labels_as_text(saved):
     assert (await ask(team)).response == labels
 
 
+@pytest.mark.parametrize("two", ["2", '"2"', "2.0", "2e0"])
+async def test_a_number_may_be_spelled_in_any_plain_way(saved, two):
+    text = HEAD.replace("1", '"1"') + f"    limits: {{max_steps: {two}, timeout: '60.5'}}"
+    team = Team.load(saved(text), model=ScriptedModel(lambda request: call("nothing")))
+    assert (await ask(team)).usage.requests == 2
+
+
 def test_a_yaml_tag_is_not_obeyed(saved, tmp_path):
     text = HEAD + f"    system: !!python/object/apply:os.mkdir [{tmp_path / 'made'}]"
     assert "line 5, at agents.lead.system: A team file has no YAML tags" in str(
@@ -70,7 +77,13 @@ REFUSED = {
     "twice.yaml": (HEAD + "  lead: {}", "line 5, at agents.lead: The key 'lead' appears twice"),
     "twice.json": ('{"agents": {"a": {}, "a": {}}}', "at agents.a: The key 'a' appears twice"),
     "two.yaml": (f"{HEAD}---\n{HEAD}", "line 6: A second document"),
-    "tab.yaml": (HEAD + "\tsystem: Hi", "line 5: This is not valid YAML"),
+    "tab.yaml": (HEAD + "\tsystem: Hi", "Indent with spaces, not tabs"),
+    "colon.yaml": (HEAD + "    system: Rule: be brief", "text that has a colon in quotes"),
+    "flow.yaml": (HEAD + "    mcp: {a: {url: ${URL}}}", "Put ${NAME} in quotes"),
+    "fence.yaml": (f"```yaml\n{HEAD}```", "Remove the ``` lines"),
+    "pasted.toml": ("version =\xa01", "no-break space"),
+    "curly.json": ("{\u201cversion\u201d: 1}", "curly quotes"),
+    "comment.json": ("// Ours\n{}", "JSON has no comments"),
     "comma.json": ('{\n"version": 1 "agents": {}}', "line 2"),
     "open.toml": ("version = 1\n[agents\n", "line 2"),
     "empty.yaml": ("# nothing\n", "It is empty"),

@@ -9,6 +9,7 @@ from typing import Any
 
 from retinue.teams.decoding import decode
 from retinue.teams.places import Place
+from retinue.teams.syntax import not_valid
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
@@ -37,7 +38,9 @@ def read(path: Path, place: Place) -> Any:
     except RecursionError:
         raise place.error(TOO_DEEP) from None
     except ValueError as error:
-        raise place.error(f"This is not valid {path.suffix[1:].upper()}: {error}.") from None
+        line = int(found[1]) if (found := re.search(r"line (\d+),? column", str(error))) else None
+        problem = not_valid(path.suffix[1:].upper(), str(error), text, line)
+        raise place.error(problem, line) from None
 
 
 def check_size(data: object, place: Place) -> None:

@@ -4,6 +4,7 @@
 No error here quotes a value that could be a secret.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, TypeVar
@@ -36,7 +37,9 @@ def shaped(value: object, kind: type[T], place: Place) -> T:
 
 
 def _shaped(value: Any, kind: inspect.Type, place: Place) -> Any:
-    match _fitting(value, _choices(kind), place):
+    choices = _choices(kind)
+    value = _as_number(value, choices)
+    match _fitting(value, choices, place):
         case inspect.StructType() | inspect.DataclassType() as record:
             return _record(value, record, place)
         case inspect.DictType(value_type=inner):
@@ -76,6 +79,18 @@ def _choices(kind: inspect.Type) -> list[inspect.Type]:
     return [] if isinstance(kind, inspect.NoneType) else [kind]
 
 
+def _as_number(value: object, choices: list[inspect.Type]) -> object:
+    """`"50"` and `50.0` can only mean 50 where nothing but a number fits."""
+    wanted = {_word_for_type(each) for each in choices if not isinstance(each, inspect.AnyType)}
+    if isinstance(value, str) and wanted == {_WHOLE} and re.fullmatch(r"\d{1,18}", value):
+        return int(value)
+    if isinstance(value, str) and wanted == {_NUMBER} and re.fullmatch(r"\d+(\.\d+)?", value):
+        return float(value)
+    if isinstance(value, float) and _WHOLE in wanted and value.is_integer():
+        return int(value)
+    return value
+
+
 def _fitting(value: object, choices: list[inspect.Type], place: Place) -> inspect.Type:
     if isinstance(choices[0], inspect.AnyType):
         return choices[0]
@@ -90,7 +105,7 @@ def _fitting(value: object, choices: list[inspect.Type], place: Place) -> inspec
     elif _LIST in wanted and found == _TEXT:
         hint = " Write it as [first, second]."
     elif found == _TEXT and wanted.keys() & {_WHOLE, _NUMBER}:
-        hint = " Write it in digits, with no quotes or separators."
+        hint = " Write it in digits, with no separators."
     raise place.error(f"Expected {' or '.join(wanted)}, but found {found}.{hint}")
 
 

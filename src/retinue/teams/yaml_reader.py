@@ -12,6 +12,7 @@ import yaml
 
 from retinue.teams.places import Place
 from retinue.teams.reading import DUPLICATE, MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
+from retinue.teams.syntax import not_valid
 
 _DIGITS = r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)"
 _PLAIN: list[tuple[re.Pattern[str], Callable[[str], object]]] = [
@@ -27,12 +28,10 @@ def parse(text: str, place: Place) -> Any:
     try:
         return _Reader(text).document(place)
     except yaml.MarkedYAMLError as error:  # whose own text quotes the line, and any key in it
-        mark = error.problem_mark
-        begun = (
-            error.context_mark and f" ({error.context}, from line {error.context_mark.line + 1})"
-        )
-        problem = f"This is not valid YAML: {error.problem}{begun or ''}."
-        raise place.error(problem, mark.line + 1 if mark else None) from None
+        problem, line = str(error.problem), mark.line + 1 if (mark := error.problem_mark) else None
+        if error.context_mark:
+            problem += f" ({error.context}, from line {error.context_mark.line + 1})"
+        raise place.error(not_valid("YAML", problem, text, line), line) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise place.error("YAML allows no control character. Remove it.", line) from None
