@@ -87,15 +87,18 @@ async def test_a_wait_for_a_spawned_agent_counts_only_while_it_lasts(durable):
     async def give_up_and_hold():
         with impatient:
             await spawned.ask("hi")
+        await s.approvals()  # or `over`, which no real process could see, may outrun the store
         over.set()
         await gate.hold()
 
     async def ask_a():
         await over.wait()
         handle = other.address("a", "1").send("hi")
-        with trio.move_on_after(0.1):  # time for a false alarm
-            await handle.result()
-        gate.opened.set()
+        try:
+            with trio.move_on_after(0.1):  # time for a false alarm
+                await handle.result()
+        finally:
+            gate.opened.set()
 
     async with Supervisor(store=durable) as s, Supervisor(store=durable) as other:
         gate = Gate()
