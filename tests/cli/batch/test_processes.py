@@ -57,7 +57,7 @@ def test_finished_rows_survive_and_the_next_run_does_the_rest(tmp_path, ending):
 def test_an_approval_takes_the_bar_off_the_screen(tmp_path):
     write_rows(tmp_path, command("echo paid"))
     with terminal(*BATCH, cwd=tmp_path) as screen:
-        assert "━" not in screen.expect("row-1-", "command: echo paid", "[y]es")
+        assert "━" not in screen.expect("lead (row 1) wants", "command: echo paid", "[y]es")
         screen.type("y\r")
         assert screen.finish() == 0
     assert "paid" in responses(tmp_path)[1]

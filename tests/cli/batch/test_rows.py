@@ -31,6 +31,7 @@ SAVED = {
     "empty columns": SEMICOLONS.replace("text", "text;;").replace("chère", "chère;;"),
     "typed with spaces": CLEAN.replace("id,", "id, ").replace(',"', ', "'),
     "joined files": CLEAN.replace("\n1.10", "\nid,text\n1.10"),
+    "from a chat": f"```csv\n{CLEAN}```\n",
     "json lines": JSON_LINES,
     "json lines from windows": ("\n" + JSON_LINES).replace("\n", "\r\n").encode("utf-16"),
     "json keys' case": JSON_LINES.replace('"text"', '"Text"', 1),
@@ -58,6 +59,7 @@ def test_rows_as_people_save_them_give_the_results_of_a_clean_file(batch, form):
         ("a\n1\n", '{{a}} as {{"k": 1}}', ['1 as {{"k": 1}}']),
         ('{"a": [1, {"b": null}], "n": 12345678901234567890123}\n', "{{a}} {{n}}",
          ['[1,{"b":null}] 12345678901234567890123']),
+        ('```\n{"a": NaN, "b": null, "c": "NaN"}\n```\n', "{{a}}{{b}}{{c}}", ["NaN"]),
         ('{"a": "x\u2028y"}\n', "{{a}}", ["x\u2028y"]),
     ],
 )  # fmt: skip
@@ -97,6 +99,8 @@ def test_an_encoding_can_be_named(batch):
     [
         ("Report\nid;txt\n1;a\n", (), "no such column. Found: 'id', 'txt'. Did you mean 'txt'?"),
         ('{"text": "a"}\n\n{"body": "b"}\n', (), "line 3: --prompt uses 'text', but"),
+        ("body\nYes, sir\nNo\n", (), "Found: 'body'."),
+        ("By Ann, May\nid,to,body\n1,a,b\n", (), "Found: 'id', 'to', 'body'."),
         ("id,text\n1,a\n2,b,c\n", (), "line 3: This row has 3 cells"),
         ('id,text\n1,a\n2,"b\n3,c\n', (), "line 3: A cell's double quotes do not pair up"),
         ("text,text\na,b\n", (), "{{text}} could be any of 'text', 'text'"),
@@ -106,7 +110,7 @@ def test_an_encoding_can_be_named(batch):
         ('{"text": ' + "[" * 5000 + "]" * 5000 + "}", (), "nested more than 100"),
         ("\n \n", (), "It is empty"),
         (b"PK\x03\x04\0\0", (), "Save the sheet as CSV"),
-        (b"\x89PNG\0\0\0\x01\xff\xd8\xd8", (), "not text"),
+        (b"\x89PNG\0\0\0\x01\xff\xd8\xd8", (), "NUL bytes"),
         (b"text\n\xe9\n", ("--encoding", "utf-8"), "Not all of it is utf-8"),
         ("text\na\n", ("--encoding", "klingon"), "'klingon' is not known"),
         ("text\na\n", ("--prompt", "{text}"), "--prompt names no column"),
@@ -126,6 +130,12 @@ def test_the_limits_are_stated_when_passed(batch, monkeypatch):
     monkeypatch.setattr(rows, "MAX_ROWS", 2)
     assert "may have 2 rows" in batch("text\na\nb\nc\n").stderr
     assert batch.asked == []
+
+
+def test_skipped_lines_and_empty_cells_are_pointed_out(batch):
+    result = batch("Report\nid,text\n1,a\nTotal,\n")
+    assert "The header is on line 2" in result.stderr
+    assert "an empty cell in 1 row, first in row 2" in result.stderr
 
 
 def test_a_header_alone_is_nothing_to_do(batch):

@@ -1,3 +1,6 @@
+import json
+import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -129,3 +132,16 @@ def test_approvals_are_denied_with_no_terminal_unless_yes(batch, options):
     write = call("write_file", path="made", content="x")
     batch(numbers(1), *options, reply=lambda text: write if text == "1" else "done")
     assert Path("made").exists() == bool(options)
+
+
+def test_the_manuals_example_runs(retinue, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs/batch.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
+    monkeypatch.chdir(tmp_path)
+    Path("sorter.yaml").write_text(blocks["yaml"])
+    Path("tickets.csv").write_text(blocks["csv"])
+    result = retinue(*shlex.split(blocks["sh"])[1:], script=["billing", "billing"])
+    assert result.exit_code == 0
+    first = json.loads(Path("sorted.jsonl").read_text().splitlines()[0])
+    assert (first["input"]["id"], first["response"]) == ("007", "billing")
+    assert all(f"| `{key}` |" in page for key in first)

@@ -10,6 +10,7 @@ from retinue.cli.batch.template import Template, listed, loosely
 class Entry(NamedTuple):
     input: dict[str, object]
     prompt: str
+    has_gap: bool  # a cell that the prompt uses is empty
 
 
 class Columns:
@@ -40,8 +41,10 @@ class Columns:
             for at, key in enumerate(self._keys)
             if at not in self._nameless or cells[at] != ""
         }
-        values = {name: cells[at] for name, at in self._positions.items()}
-        return Entry(input, self._template.fill(values))
+        values = {
+            name: "" if cells[at] is None else cells[at] for name, at in self._positions.items()
+        }
+        return Entry(input, self._template.fill(values), "" in values.values())
 
 
 def _lacking(missing: Sequence[str], found: Sequence[str]) -> str:

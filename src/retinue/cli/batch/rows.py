@@ -1,14 +1,18 @@
 """The rows of a file, in whichever format it has."""
 
 import functools
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from retinue.cli.batch.columns import Columns, Entry
-from retinue.cli.batch.source import Source
+from retinue.cli.batch.source import FENCE, Source
 from retinue.cli.batch.tables import table_rows
 from retinue.cli.batch.template import Template
-from retinue.messages.text import from_json
+from retinue.cli.figures import count
+from retinue.cli.terminal import note
+from retinue.messages.text import from_json, to_json
 
 MAX_ROWS = 10_000_000
 
@@ -18,25 +22,44 @@ _ONE_A_LINE = 'JSON Lines has one whole object on each line, such as {"text": "H
 def read_rows(path: Path, template: Template, encoding: str | None) -> Iterator[Entry]:
     """Every row that is not empty. A fault raises `INVALID_OPTIONS`, which names its line."""
     source = Source(path, encoding)
-    first = next((line.strip() for line in source.lines() if line.strip()), None)
-    if first is None:
+    if (first := next(filter(_has_data, source.lines()), None)) is None:
         raise source.error("It is empty.")
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or first.startswith('{"')
+    gaps = first_gap = 0
     for number, entry in enumerate((_json_rows if is_json else table_rows)(source, template), 1):
         if number > MAX_ROWS:
             raise source.error(f"A batch may have {MAX_ROWS:,} rows. Split the file.")
+        if entry.has_gap:
+            gaps, first_gap = gaps + 1, first_gap or number
         yield entry
+    if gaps:
+        note(
+            f"--prompt uses an empty cell in {count(gaps, 'row')}, first in row {first_gap}. "
+            "If that is a total or a note and not data, remove it."
+        )
+
+
+def _has_data(line: str) -> bool:
+    return bool(line.strip()) and not line.startswith(FENCE)
+
+
+def _parsed(line: str) -> object:
+    """Python writes a missing number as NaN, which is not JSON. It is read as null."""
+    if "NaN" in line or "Infinity" in line:
+        with suppress(ValueError, RecursionError):
+            line = to_json(json.loads(line, parse_constant=lambda _: None))
+    return from_json(line)
 
 
 def _json_rows(source: Source, template: Template) -> Iterator[Entry]:
     columns_for = functools.lru_cache(64)(lambda keys: Columns(keys, template))
     for number, line in enumerate(source.lines(), 1):
-        if not line.strip():
+        if not _has_data(line):
             continue
         try:
-            row = from_json(line.strip())
+            row = _parsed(line.strip())
         except ValueError as error:
-            raise source.error(f"{error}. {_ONE_A_LINE}", number) from None
+            raise source.error(f"This is not valid JSON ({error}). {_ONE_A_LINE}", number) from None
         if not isinstance(row, dict):
             raise source.error(f"This is not an object. {_ONE_A_LINE}", number)
         try:

@@ -1,14 +1,26 @@
 """Takes the waiting rows through the team, a few at a time."""
 
 import os
+import re
 from collections.abc import Iterator
 from hashlib import sha256
 from typing import Any, cast
 
 import attrs
 import trio
+from msgspec.structs import replace
 
-from retinue import Budget, Err, Handle, ModelFailure, Ok, Result, RetinueError, Supervisor
+from retinue import (
+    ApprovalRequest,
+    Budget,
+    Err,
+    Handle,
+    ModelFailure,
+    Ok,
+    Result,
+    RetinueError,
+    Supervisor,
+)
 from retinue.agents.budgets import Meters, has_tool_call
 from retinue.cli.approver import TerminalApprover
 from retinue.cli.batch.lines import error_for, line_for
@@ -41,7 +53,7 @@ class Runner:
         approver.pause = self._progress.paused
         async with (
             self._target.hosted(
-                approve=approver,
+                approve=lambda request: approver(_naming_the_row(request)),
                 max_running=self._concurrency,
                 budget=self._budget,
                 store=self._store,
@@ -112,6 +124,11 @@ class Runner:
         team = self._target.team
         roles = team._roles.values() if isinstance(team, Team) else ()
         return {name for role in roles for name in role.links("peers")} - {team.main}
+
+
+def _naming_the_row(request: ApprovalRequest) -> ApprovalRequest:
+    path = tuple(re.sub(r"/row-(\d+)-\w+$", r" (row \1)", name) for name in request.path)
+    return replace(request, path=path)
 
 
 def _is_spent(supervisor: Supervisor) -> bool:

@@ -35,7 +35,7 @@ class Sheet:
     def fill(self, entries: Iterable[Entry], fingerprint: Callable[[str], str]) -> None:
         rows = (
             Row(number, fingerprint(prompt), to_json(input), prompt)
-            for number, (input, prompt) in enumerate(entries, 1)
+            for number, (input, prompt, _) in enumerate(entries, 1)
         )
         self.total = self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows).rowcount
         self._db.execute("INSERT INTO wanted SELECT fingerprint, number FROM rows ORDER BY 1, 2")

@@ -10,6 +10,7 @@ from retinue.errors import RetinueError
 from retinue.teams.decoding import encoding_of
 
 MAX_ROW_CHARACTERS = 10_000_000
+FENCE = "```"  # around a table that was copied from a chat
 
 _SAMPLE_BYTES = 2**18
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -32,7 +33,9 @@ class Source:
         try:
             encoding = encoding_of(sample) if sample else "utf_8"
         except ValueError as error:
-            raise self.error(f"Cannot read it: {error}. Save it as UTF-8.") from None
+            cause = "it holds NUL bytes, as text does not" if b"\0" in sample else error
+            advice = "Save it as UTF-8, or name its encoding with --encoding."
+            raise self.error(f"Cannot read it: {cause}. {advice}") from None
         if not encoding.startswith(("utf", "ascii")):
             note(f"Reading {as_text(str(self.path))} as {encoding}. --encoding names another.")
         return encoding

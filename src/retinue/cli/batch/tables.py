@@ -1,13 +1,15 @@
 """CSV and TSV, as spreadsheets save them."""
 
 import csv
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
 from retinue.cli.batch.columns import Columns, Entry
-from retinue.cli.batch.source import MAX_ROW_CHARACTERS, Source
+from retinue.cli.batch.source import FENCE, MAX_ROW_CHARACTERS, Source
 from retinue.cli.batch.template import Template
+from retinue.cli.terminal import note
 
 HEADER_WITHIN_LINES = 1000
 
@@ -33,6 +35,8 @@ def table_rows(source: Source, template: Template) -> Iterator[Entry]:
         columns = Columns(header.cells, template)
     except ValueError as error:
         raise source.error(str(error), header.line) from None
+    if next(_top(source, header.separator)).line < header.line:
+        note(f"The header is on line {header.line}. The lines above it are skipped.")
     width = len(header.cells)
     # A spreadsheet quotes only its own separator, and a single column does not show which it is.
     separator = header.separator if width > 1 else _NO_SEPARATOR
@@ -43,17 +47,20 @@ def table_rows(source: Source, template: Template) -> Iterator[Entry]:
                 f"has {width:,}. Put double quotes around a cell that holds {separator!r}.",
                 record.line,
             )
-        if width == 1 or record.cells != header.cells:  # files that were joined repeat it
+        is_header_again = width > 1 and record.cells == header.cells  # in files that were joined
+        if not is_header_again and record.cells != [FENCE]:
             yield columns.entry(record.cells)
 
 
-def _records(source: Source, separator: str, after: int = 0, **dialect: Any) -> Iterator[_Record]:
+def _records(
+    source: Source, separator: str, after: int, until: int | None = None, **dialect: Any
+) -> Iterator[_Record]:
     """Those that are not empty, below the line `after`."""
     start, size = after + 1, 0
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for line in islice(source.lines(), after, None):
+        for line in islice(source.lines(), after, until):
             if (size := size + len(line)) > MAX_ROW_CHARACTERS:
                 raise source.too_long(start)
             yield line
@@ -77,7 +84,7 @@ def _find_header(source: Source, template: Template) -> _Record:
     header = min(found, key=lambda record: _unlikeness(record, template))
     if header.filled == 1 and not template.missing_from(header.cells):
         for separator in _SEPARATORS:
-            below = next(_records(source, separator, after=header.end), None)
+            below = next(_top(source, separator, header.end), None)
             if below and below.filled > 1 and not template.missing_from(below.cells):
                 advice = "Remove it if it is a title, or else put that line in double quotes."
                 message = f"Both this and line {below.line} could be the header. {advice}"
@@ -86,20 +93,27 @@ def _find_header(source: Source, template: Template) -> _Record:
 
 
 def _likeliest(source: Source, template: Template, separator: str) -> _Record | None:
-    best: _Record | None = None
-    for record in _records(source, separator, skipinitialspace=True):
-        if record.line > HEADER_WITHIN_LINES:
-            break
+    widths: Counter[int] = Counter()
+    by_width: dict[int, _Record] = {}
+    for record in _top(source, separator):
         if not template.missing_from(record.cells):
             return record
-        best = min(best or record, record, key=lambda each: _unlikeness(each, template))
-    return best
+        widths[width := len(record.cells)] += 1
+        best = by_width.get(width, record)
+        by_width[width] = min(best, record, key=lambda each: _unlikeness(each, template))
+    # No row will do. For the message, the header is likely to be as wide as most rows.
+    return by_width[max(widths, key=lambda width: (widths[width], width))] if widths else None
 
 
 def _unlikeness(record: _Record, template: Template) -> tuple[int, bool, int, int]:
     missing = len(template.missing_from(record.cells))
     may_be_title = missing > 0 and record.filled == 1
     return missing, may_be_title, record.line, -len(record.cells)
+
+
+def _top(source: Source, separator: str, after: int = 0) -> Iterator[_Record]:
+    """The lines that may hold the header, read leniently, since the separator is only a guess."""
+    return _records(source, separator, after, HEADER_WITHIN_LINES, skipinitialspace=True)
 
 
 def _dialect(source: Source, header: _Record) -> dict[str, Any]:
