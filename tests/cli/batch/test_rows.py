@@ -59,7 +59,7 @@ def test_rows_as_people_save_them_give_the_results_of_a_clean_file(batch, form):
         ("a\n1\n", '{{a}} as {{"k": 1}}', ['1 as {{"k": 1}}']),
         ('{"a": [1, {"b": null}], "n": 12345678901234567890123}\n', "{{a}} {{n}}",
          ['[1,{"b":null}] 12345678901234567890123']),
-        ('```\n{"a": NaN, "b": null, "c": "NaN"}\n```\n', "{{a}}{{b}}{{c}}", ["NaN"]),
+        ('```\n{"a": NaN, "b": null, "c": Infinity}\n```\n', "{{a}}{{b}}{{c}}", ["Infinity"]),
         ('{"a": "x\u2028y"}\n', "{{a}}", ["x\u2028y"]),
     ],
 )  # fmt: skip

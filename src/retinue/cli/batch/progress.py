@@ -78,6 +78,8 @@ class Progress:
             found = f"All rows have a result in {self._out}." if self._total else "It has no rows."
             say(f"Nothing to do. {found}{advice}", err=True)
             return
+        if not (self._good or self._failed or self.usage.requests or self.is_out_of_budget):
+            return  # it never got going, and its error says why
         counts = {"kept from before": self._reused, "failed": self._failed, "left": self._left}
         others = "".join(f", {number:,} {what}" for what, number in counts.items() if number)
         rows = f"{count(self._total, 'row')}: {self._good:,} done{others}"

@@ -44,10 +44,12 @@ def _has_data(line: str) -> bool:
 
 
 def _parsed(line: str) -> object:
-    """Python writes a missing number as NaN, which is not JSON. It is read as null."""
+    """Python writes a missing number as NaN, which is read as null. Infinity stays a word."""
     if "NaN" in line or "Infinity" in line:
         with suppress(ValueError, RecursionError):
-            line = to_json(json.loads(line, parse_constant=lambda _: None))
+            line = to_json(
+                json.loads(line, parse_constant=lambda word: None if word == "NaN" else word)
+            )
     return from_json(line)
 
 
