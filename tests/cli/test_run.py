@@ -1,13 +1,14 @@
 """`retinue run` as a script sees it."""
 
 import json
+import subprocess
 
 import pytest
 
 from retinue import File
 from retinue.testing import ScriptedModel, call, override
 from tests.cli.crew import command, script
-from tests.cli.screen import TEAM
+from tests.cli.screen import RETINUE, TEAM, environment
 
 FILE = "version: 1\nagents:\n  lead:\n    model: chat:any\n"
 
@@ -79,6 +80,16 @@ def test_events_are_one_a_line_and_the_result_can_follow(piped):
     assert said == [(["helper#1"], "Heard 1: Hi"), ([], "Got: Heard 1: Hi")]
     *again, last = piped("run", TEAM, prompt, "--events", "--json").stdout.splitlines()
     assert (len(again), json.loads(last)["response"]) == (len(events), "Got: Heard 1: Hi")
+
+
+def test_a_reader_that_leaves_ends_the_events_quietly(folder):
+    arguments = [*RETINUE, "run", TEAM, script({"wait": "go"}, "Hi"), "--events"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(arguments, env=environment(), **pipes) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        (folder / "go").touch()
+        assert (process.stderr.read(), process.wait()) == (b"", 1)
 
 
 def test_an_id_continues_its_own_conversation(piped):

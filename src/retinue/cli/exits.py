@@ -48,9 +48,9 @@ def call_and_exit(work: Callable[[], Exit]) -> NoReturn:
         logging.getLogger("retinue").addHandler(_SILENCE)
     try:
         status = work()
-    except BrokenPipeError:
-        raise  # click ends quietly
     except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
+        if isinstance(cause := leaves(error)[0], BrokenPipeError):
+            raise cause from None  # click ends quietly
         status = report(error)
     click.get_current_context().exit(status)
 
