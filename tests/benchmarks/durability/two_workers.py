@@ -1,10 +1,11 @@
 """Turns a second on Valkey with two worker processes, beside one.
 
-Run `python -m tests.benchmarks.durability.two_workers` with RETINUE_VALKEY_SERVER set. Each worker
-has the same `max_running` and a model that takes its time. A third process sends. The two
-set-ups take turns, each round on a new server, and the median counts.
+Run `python -m tests.benchmarks.durability.two_workers [LATENCY]` with RETINUE_VALKEY_SERVER set.
+Each worker has the same `max_running`, and a model that takes LATENCY seconds. A third process
+sends. The two set-ups take turns, each round on a new server, and the median counts.
 """
 
+import math
 import os
 import statistics
 import subprocess
@@ -20,39 +21,37 @@ from tests.benchmarks.durability.workload import KIND, converse, host, judge
 from tests.support.valkey import Valkey
 
 CONVERSATIONS = 200
-TURNS = 5
 MAX_RUNNING = 20
-LATENCY = 0.2
 ROUNDS = 3
 TARGET = 1.7
 
 
-async def work(url):
+async def work(latency, url):
     async with Supervisor(store=url) as s:
-        host(s, latency=LATENCY, max_running=MAX_RUNNING)
+        host(s, latency=float(latency), max_running=MAX_RUNNING)
         print("ready", flush=True)
         await trio.sleep_forever()
 
 
-async def send(url):
+async def send(url, turns):
     async with Supervisor(store=url) as s, trio.open_nursery() as nursery:
         for id in range(CONVERSATIONS):
-            nursery.start_soon(converse, s.address(KIND, str(id)), TURNS)
+            nursery.start_soon(converse, s.address(KIND, str(id)), turns)
 
 
-def run(workers):
+def run(workers, latency):
     """Turns a second, and each turn's milliseconds of CPU in all processes, start-up included."""
-    cpu = cpu_seconds()
+    cpu, each = cpu_seconds(), math.ceil(1 / latency)  # a round is about as long at any latency
     with tempfile.TemporaryDirectory() as folder, Valkey(folder) as server, ExitStack() as stack:
         for _ in range(workers):
-            command = [sys.executable, "-m", __spec__.name, server.url]
+            command = [sys.executable, "-m", __spec__.name, str(latency), server.url]
             worker = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
             stack.callback(worker.kill)
             assert worker.stdout.readline() == b"ready\n"
         began = time.perf_counter()
-        trio.run(send, server.url)
+        trio.run(send, server.url, each)
         seconds = time.perf_counter() - began
-    turns = CONVERSATIONS * TURNS
+    turns = CONVERSATIONS * each
     return turns / seconds, 1000 * (cpu_seconds() - cpu) / turns
 
 
@@ -61,11 +60,11 @@ def cpu_seconds():
     return used.user + used.system + used.children_user + used.children_system
 
 
-def main():
+def main(latency=0.2):
     runs = {1: [], 2: []}
     for _ in range(ROUNDS):
         for workers, each in runs.items():
-            each.append(run(workers))
+            each.append(run(workers, latency))
     print("workers  turns/s  CPU ms  range of turns/s")
     medians = {}
     for workers, each in runs.items():
@@ -78,7 +77,7 @@ def main():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        trio.run(work, sys.argv[1])
+    if sys.argv[2:]:
+        trio.run(work, *sys.argv[1:])
     else:
-        main()
+        main(*map(float, sys.argv[1:]))
