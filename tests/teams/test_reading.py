@@ -82,6 +82,7 @@ REFUSED = {
     "flow.yaml": (HEAD + "    mcp: {a: {url: ${URL}}}", "Put ${NAME} in quotes"),
     "fence.yaml": (f"```yaml\n{HEAD}```", "Remove the ``` lines"),
     "pasted.toml": ("version =\xa01", "no-break space"),
+    "pasted.yaml": (HEAD.replace(" ", "\xa0", 1), "Line 1 has a no-break space"),
     "curly.json": ("{\u201cversion\u201d: 1}", "curly quotes"),
     "comment.json": ("// Ours\n{}", "JSON has no comments"),
     "comma.json": ('{\n"version": 1 "agents": {}}', "line 2"),

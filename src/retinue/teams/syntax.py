@@ -25,4 +25,7 @@ def not_valid(format: str, problem: str, text: str, line: int | None) -> str:
     written = "".join(text.split("\n")[line - 1 : line])[:1000] if line else ""
     causes = _CAUSES + _BY_FORMAT.get(format, [])
     hint = next((f" {advice}" for sign, advice in causes if re.search(sign, written)), "")
+    if not hint and format == "YAML" and (at := text.find(":\xa0")) >= 0:  # noticed a line late
+        line = text.count("\n", 0, at) + 1
+        hint = f" Line {line} has a no-break space after its colon. Type a plain one."
     return f"This is not valid {format}: {problem}.{hint}"
