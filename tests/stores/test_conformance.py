@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from retinue.stores import ops
+from retinue.stores.link import MAX_BATCH
 from retinue.stores.ops import (
     Abort,
     Changed,
@@ -90,8 +91,8 @@ async def test_a_claim_takes_at_most_its_count_of_its_kind(one):
 
 
 async def test_a_full_inbox_refuses_only_bounded_sends(one):
-    for start in range(0, ops.INBOX_CAPACITY, 4096):
-        await one.batch(*(post(str(start + n)) for n in range(4096)))
+    for start in range(0, ops.INBOX_CAPACITY, MAX_BATCH):
+        await one.batch(*(post(str(start + n)) for n in range(MAX_BATCH)))
     answers = await one.batch(post("x"), post("0"), post("y", bounded=False), post("z", "b"))
     assert [posted.status for posted in answers] == ["full", "known", "new", "new"]
     assert await one.do(Read("x")) is None
