@@ -5,6 +5,8 @@ the step until a file of that name exists. After its calls, the model repeats th
 """
 
 import json
+import threading
+from pathlib import Path
 
 import trio
 
@@ -73,5 +75,11 @@ def __getattr__(name):
     return Team.load({"version": 1, "agents": AGENTS}, tools=[give_up], model=Puppet())
 
 
+def hang() -> None:
+    """Block a thread, which nothing can interrupt."""
+    Path("hanging").touch()
+    threading.Event().wait()
+
+
 def solo():
-    return Agent(Puppet())
+    return Agent(Puppet(), tools=[hang])

@@ -63,3 +63,17 @@ def test_what_was_typed_before_the_question_allows_nothing(terminal, folder):
         person.type(CTRL_C)
         assert person.finish() == 130
     assert not (folder / "made").exists()
+
+
+def test_a_question_that_sigterm_left_open_is_asked_again(terminal, folder):
+    kept = ("--store", "sqlite:///chats.db", "--id", "a")
+    with terminal("run", TEAM, command("touch made"), *kept) as person:
+        person.expect(ASKED)
+        person.process.terminate()
+        assert person.finish() == 130
+    with terminal("run", TEAM, "And now?", *kept) as person:
+        person.expect("command: touch made")
+        answer(person, "y")
+        assert person.finish() == 0
+    assert person.text.endswith("Heard 2: And now?")
+    assert (folder / "made").exists()

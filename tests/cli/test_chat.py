@@ -85,6 +85,16 @@ def test_a_signal_ends_run_and_its_command(terminal, folder, number):
         os.kill(pid, 0)
 
 
+def test_a_second_ctrl_c_leaves_a_tool_that_cannot_be_stopped(terminal, folder):
+    with terminal("run", "tests.cli.crew:solo", script({"call": "hang"})) as person:
+        person.until((folder / "hanging").exists)
+        person.type(CTRL_C)
+        person.expect("Ctrl-C again quits at once.")
+        person.type(CTRL_C)
+        assert person.finish() == 130
+    assert not person.screen.cursor.hidden
+
+
 def test_a_failed_turn_is_reported_and_the_chat_goes_on(terminal):
     with terminal("chat", TEAM, env={"NO_COLOR": "1"}) as person:
         person.say(script({"fail": "No credit."}))

@@ -12,26 +12,30 @@ import itertools
 from html import escape
 from pathlib import Path
 
+import pyte
+
 from tests.cli.screen import terminal
 
 HERE = Path(__file__).parent
 PROMPT = "Count the lamps in oslo.txt, lima.txt and pune.txt"
 COLUMNS, WIDTH, HEIGHT, MARGIN = 84, 8.4, 19, 18
-COLOURS = {"default": "#e6e6e6", "green": "#7ed07e", "cyan": "#6cc7d9", "red": "#f07878"}
+COLOURS = {"default": "#e6e6e6", "green": "#7ed07e", "cyan": "#6cc7d9", "dim": "#939aa5"}
 
 
-def rows_of(screen):
-    """Each line, as (column, text, colour, bold) for each run of cells that look alike."""
-    for y in range(screen.cursor.y + 1):
-        cells = [(x, screen.buffer[y][x]) for x in range(screen.columns)]
-        runs = itertools.groupby(
-            cells, lambda cell: (cell[1].fg, cell[1].bold, cell[1].data == " ")
-        )
-        yield [
-            (run[0][0], "".join(cell.data for _, cell in run), colour, bold)
-            for (colour, bold, is_blank), group in runs
-            if not is_blank and (run := list(group))
-        ]
+pyte.graphics.TEXT[2] = "+italics"  # the emulator has no attribute for dim text
+
+
+def look_of(cell):
+    """Its colour, and whether it is bold. A blank has no look."""
+    return None if cell.data == " " else ("dim" if cell.italics else cell.fg, cell.bold)
+
+
+def words_in(screen, y):
+    """The column, text, colour and boldness of each."""
+    line = screen.buffer[y]
+    for look, group in itertools.groupby(range(screen.columns), lambda x: look_of(line[x])):
+        if look and (columns := list(group)):
+            yield columns[0], "".join(line[x].data for x in columns), *look
 
 
 def svg(rows):
@@ -65,7 +69,8 @@ def main():
                 continue  # a frame may be half drawn
             text = person.text
             if "✓" in text and "waiting" in text and text.count("\n") >= best:
-                best, frame = text.count("\n"), list(rows_of(person.screen))
+                best = text.count("\n")
+                frame = [list(words_in(person.screen, y)) for y in range(best + 1)]
         print(person.text)
     if frame is None:
         raise SystemExit("No frame had both an agent done and one at work. Nothing was written.")

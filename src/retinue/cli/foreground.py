@@ -99,7 +99,7 @@ class Foreground:
         elif self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
             self._tell(lambda: self.on_interrupt())
-        elif time.monotonic() - self._interrupted_at > PATIENCE:
+        elif time.monotonic() - self._interrupted_at >= PATIENCE:
             say(f"{_SHOW_CURSOR if is_live(sys.stderr) else ''}\nInterrupted.", err=True)
             os._exit(Exit.INTERRUPTED)
 

@@ -69,7 +69,7 @@ def _activity(member: Member) -> Text:
         return Text.assemble((excerpt(call.name), "cyan"), " ", (others, "dim"), summary(call))
     if working := sum(child.status == "running" for child in member.children):
         return Text(f"waiting for {count(working, 'agent')}")
-    return Text.assemble(member.doing, " ", (member.task, "dim"))
+    return Text.assemble(member.doing, (member.task and f" · {member.task}", "dim"))
 
 
 def _figures(member: Member, now: float) -> list[str]:
