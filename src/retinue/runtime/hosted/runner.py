@@ -136,7 +136,11 @@ class Runner:
         if resumes > FAIL_AFTER + 1:
             raise _resume_limit()  # even closing the turn killed a worker
         if resumes == FAIL_AFTER:
+            if not self._claimed.crashed:
+                self.journal.rest(True)  # the stored count includes a run that has yet to start
+                await self._writer.write()
             await self._worker.admit(self)
+            self.journal.rest(False)
         if resumes:
             await self._writer.write()
 
