@@ -10,14 +10,17 @@ from retinue import RetinueError, Supervisor
 from tests.chaos.audit import audit
 from tests.chaos.fleet import fleet_of
 from tests.chaos.log import Log, until
+from tests.support.valkey import Valkey
 
 
-async def test_a_tool_that_kills_its_worker_fails_only_its_own_turn(url, server, tmp_path):
+async def test_a_tool_that_kills_its_worker_fails_only_its_own_turn(tmp_path):
     """The model repeats the first tool, and the worker the second, which is idempotent."""
-    async with trio.open_nursery() as nursery:  # side by side, as both mostly wait for leases
-        for bomb in ("explode", "explode_again"):
-            own = f"{url}?prefix={bomb}&lease=1" if server else f"{url}.{bomb}?lease=1"
-            nursery.start_soon(check_minefield, own, Log(tmp_path / bomb), bomb)
+    with Valkey(tmp_path / "valkey") as server:
+        async with trio.open_nursery() as nursery:  # side by side, as all mostly wait for leases
+            for bomb in ("explode", "explode_again"):
+                file = f"sqlite:///{tmp_path}/{bomb}.db?lease=1"
+                for n, url in enumerate((file, f"{server.url}?prefix={bomb}&lease=1")):
+                    nursery.start_soon(check_minefield, url, Log(tmp_path / f"{bomb}.{n}"), bomb)
 
 
 async def check_minefield(url, log, bomb):
