@@ -162,3 +162,57 @@ def test_a_missing_key_is_named_before_any_work(piped, folder, monkeypatch, argu
     result = piped(*arguments)
     assert result.exit_code == 2
     assert "ANTHROPIC_API_KEY" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["notes.csv", "query.sql", "main.rs", "README"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_attached_text_reaches_the_model_as_text_however_it_is_saved(
+    on_file, folder, name, encoding
+):
+    text = "Où est ma facture de février ?"
+    (folder / name).write_bytes(text.encode(encoding))
+    _, model = on_file([], ["Là."], "Read.", "--file", name)
+    file = model.requests[0].messages[0].parts[-1]
+    assert (file.data, file.media_type[:5]) == (text.encode(), "text/")
+
+
+def test_an_attached_file_of_no_known_kind_is_not_passed_off_as_text(on_file, folder):
+    (folder / "core").write_bytes(data := bytes(range(256)))
+    _, model = on_file([], ["Hm."], "Read.", "--file", "core")
+    assert model.requests[0].messages[0].parts[-1] == File(data, "application/octet-stream", "core")
+
+
+def test_a_guessed_code_page_is_shown_with_the_letters_that_it_gives(piped, folder):
+    (folder / "team.yaml").write_bytes(f"{FILE}    system: Sei höflich.\n".encode("cp1252"))
+    (folder / "a.txt").write_bytes("Un café".encode("cp1252"))
+    with override(ScriptedModel(["Ja."])):
+        result = piped("run", "team.yaml", "-", "--file", "a.txt", input="Grüße".encode("cp1252"))
+    for name, letters in {"team.yaml": "ö", "a.txt": "é", "stdin": "üß"}.items():
+        assert f"Reading {name} as cp1252, which gives '{letters}'. If" in result.stderr
+
+
+def test_a_turn_that_stops_before_its_output_has_stopped_early(on_file):
+    lines = ["tools: [list_files]", "budget: {requests: 1}", "output: {type: object}"]
+    result, _ = on_file(lines, [call("list_files")], "Go.")
+    assert (result.exit_code, result.stdout) == (3, "")
+    assert "Stopped early (budget)" in result.stderr
+
+
+MAKERS = """
+from tests.cli.crew import Agent, Puppet
+def loose(*given, **options): return Agent(Puppet())
+def needy(id, database): return Agent(Puppet())
+"""
+
+
+def test_a_function_is_given_the_id_only_if_it_needs_one_argument(piped, folder):
+    (folder / "own_makers").mkdir()
+    (folder / "own_makers" / "bots.py").write_text(MAKERS)
+    assert piped("run", "own_makers.bots:loose", "Hi").stdout == "Heard 1: Hi\n"
+    for name, advice in {
+        "own_makers.bots:needy": "or only the conversation's id",
+        "own_makers/bots.py:loose": "own_makers.bots:loose",
+        "own_makers/bots.py": "own_makers.bots:NAME",
+    }.items():
+        result = piped("run", name, "Hi")
+        assert (result.exit_code, advice in result.stderr) == (2, True), name

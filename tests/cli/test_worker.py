@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import trio
 from retinue import ApprovalRequested, Supervisor
 from tests.cli.crew import command
 from tests.cli.screen import RETINUE, TEAM, environment
+from tests.support.valkey import Valkey
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -17,8 +19,8 @@ HELD = command("echo ran >> log; until [ -e go ]; do sleep .1; done")
 
 
 @contextmanager
-def worker(*options):
-    arguments = [*RETINUE, "worker", TEAM, "--store", STORE, *options]
+def worker(*options, store=STORE):
+    arguments = [*RETINUE, "worker", TEAM, "--store", store, *options]
     with subprocess.Popen(arguments, env=environment(), stderr=subprocess.PIPE, text=True) as own:
         try:
             assert "Hosting lead, helper, critic" in own.stderr.readline()
@@ -70,3 +72,43 @@ async def test_a_second_ctrl_c_does_not_wait_for_calls(folder):
         await tell_to_stop(process, folder, signal.SIGINT)
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
+
+
+@pytest.fixture(params=["sqlite", "valkey"])
+def store(request, folder):
+    if request.param == "sqlite":
+        yield STORE
+    else:
+        with Valkey(folder / "valkey") as server:
+            yield server.url
+
+
+# A sender hosts the team too. This one leaves the lead to the worker, and the answer shows that.
+SENDER = """
+from retinue import Supervisor
+from tests.cli.crew import team
+host = Supervisor.host
+Supervisor.host = lambda s, name, *args, **more: name == "lead" or host(s, name, *args, **more)
+"""
+WHOSE = command("echo $PPID")
+
+
+def send(folder, *arguments, input=None):
+    (folder / "sender.py").write_text(SENDER)
+    line = [*RETINUE, arguments[0], "sender:team", *arguments[1:]]
+    options = {"env": environment(), "input": input, "text": True, "timeout": 60}
+    return subprocess.run(line, stdout=subprocess.PIPE, check=True, **options).stdout
+
+
+def test_each_command_answers_the_approvals_that_a_worker_defers(folder, store):
+    (folder / "rows.jsonl").write_text(json.dumps({"text": WHOSE}))
+    with worker("--defer", store=store) as process:
+        allowed = f"Got: {process.pid}\n"
+        assert allowed in send(folder, "run", WHOSE, "--store", store, "--yes", "--id", "a")
+        assert "nobody is there" in send(folder, "run", WHOSE, "--store", store)
+        said = send(folder, "chat", "--store", store, "--yes", "--id", "a", input=f"{WHOSE}\nHi")
+        assert allowed in said
+        assert "Heard 3: Hi" in said
+        options = "--prompt", "{{text}}", "--out", "out.jsonl", "--store", store, "--yes"
+        send(folder, "batch", "rows.jsonl", *options)
+    assert allowed in json.loads((folder / "out.jsonl").read_text())["response"]

@@ -59,7 +59,7 @@ def svg(rows):
 
 
 def main():
-    """Keeps the last frame that has most agents, with some done and some at work."""
+    """Keeps the last frame that has most agents, with one done and one in a tool."""
     best, frame = 0, None
     with terminal("run", "shops:lead", PROMPT, columns=COLUMNS, cwd=HERE) as person:
         while not person.has_ended:
@@ -68,12 +68,12 @@ def main():
             if len(person.raw) > before:
                 continue  # a frame may be half drawn
             text = person.text
-            if "✓" in text and "waiting" in text and text.count("\n") >= best:
+            if "✓" in text and "read_file" in text and text.count("\n") >= best:
                 best = text.count("\n")
                 frame = [list(words_in(person.screen, y)) for y in range(best + 1)]
         print(person.text)
     if frame is None:
-        raise SystemExit("No frame had both an agent done and one at work. Nothing was written.")
+        raise SystemExit("No frame had both an agent done and one in a tool. Nothing was written.")
     typed = [(0, "$", "green", True), (2, f'retinue run shops:lead "{PROMPT}"', "default", False)]
     (HERE.parent / "live-tree.svg").write_text(svg([typed, *frame]), encoding="utf-8")
 

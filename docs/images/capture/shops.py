@@ -5,14 +5,17 @@ import os
 import trio
 
 from retinue import Agent, Message, ModelOptions, Text, ToolCall, ToolResult, subagent
-from retinue.models import ChatCompletions
+from retinue.models import ChatCompletions, Price
 
 OPTIONS = ModelOptions(temperature=0, max_output_tokens=200, extra={"parallel_tool_calls": True})
+PRICE = Price(1, 5)  # made up, since a local model has none
+SECONDS = {"lima.txt": 20}  # one slow read, so that a frame shows a tool at work
 SEEN = [{"rome": 4, "kyiv": 27, "doha": 9}, {"bern": 15, "baku": 2, "riga": 40}]
 
 
 async def read_file(path: str) -> str:
     """Read a text file."""
+    await trio.sleep(SECONDS.get(path, 0))
     return (await trio.Path(trio.Path(path).name).read_text()).strip()
 
 
@@ -30,7 +33,7 @@ def example(prompt, tool, results, answer):
 
 
 def lead():
-    model = ChatCompletions("local", base_url=f"{os.environ['SERVER']}/v1", api_key="")
+    model = ChatCompletions("local", base_url=f"{os.environ['SERVER']}/v1", api_key="", price=PRICE)
     reading, leading = [], []
     for shops in SEEN:
         tasks = [({"task": f"Read {city}.txt"}, fact(city, n)) for city, n in shops.items()]

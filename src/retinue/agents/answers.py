@@ -80,5 +80,5 @@ def _parse(turn: ActiveTurn, output: Output, text: str) -> Any:
 def _unusable(text: str, cause: str, stop: StopReason | None) -> ParseFailure:
     # A cause can quote the model, and the message reaches parents and logs (G4).
     if stop:
-        return ParseFailure(f"The turn stopped ({stop}) with no valid output.", cause, text)
+        return ParseFailure(f"The turn stopped ({stop}) with no valid output.", cause, text, stop)
     return ParseFailure("The model's answer is not a valid output; `cause` says why.", cause, text)

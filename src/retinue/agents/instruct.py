@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -10,6 +11,7 @@ import attrs
 
 from retinue.checks import check_choice, check_type, invalid, json_object
 from retinue.errors import InstructVariableError
+from retinue.messages.decoding import decode
 from retinue.messages.parts import File
 from retinue.messages.text import to_json
 
@@ -36,7 +38,13 @@ def _read(path: Path) -> File:
         raise invalid(f"Cannot attach {str(path)!r}: {error.strerror}.") from None
     if len(data) > MAX_FILE_BYTES:
         raise invalid(f"Cannot attach {str(path)!r}: it is over {MAX_FILE_BYTES // 2**20} MiB.")
-    return File(data, mimetypes.guess_type(path)[0] or "text/plain", path.name)
+    kind = mimetypes.guess_type(path)[0] or "application/octet-stream"
+    # Source code often has another type, such as application/sql, or video/mp2t for TypeScript.
+    if not kind.startswith(("image/", "audio/", "application/pdf")):
+        with suppress(ValueError):
+            data = decode(data, str(path)).encode()
+            kind = kind if kind.startswith(("text/", "application/json")) else "text/plain"
+    return File(data, kind, path.name)
 
 
 @attrs.frozen

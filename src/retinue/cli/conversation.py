@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from retinue import ApprovalRequest, ApprovalRequested, Event, Handle, Result, Supervisor
 from retinue.checks import invalid
 from retinue.cli.approver import TerminalApprover
+from retinue.cli.deferred import Deferred
 from retinue.cli.foreground import PATIENCE
 from retinue.cli.target import Target
 from retinue.cli.terminal import note
 from retinue.cli.views.view import View
+from retinue.messages.approvals import Decision
 from retinue.runtime.hosted import names
 
-_POLL_SECONDS = 1.0
 _DRAIN_SECONDS = 20.0  # for turns of other conversations, taken from a shared store
 
 
@@ -32,12 +33,11 @@ class Conversation:
 
     def __init__(self, supervisor: Supervisor, kind: str, id: str, yes: bool) -> None:
         self.address = supervisor.address(kind, id)
-        self._supervisor = supervisor
         self._suffix = names.readable(names.agent_name("", id))  # which its peers have too
         self._announced: set[str] = set()
         self._approver = TerminalApprover(yes)
         self._interrupted = trio.Event()
-        self._asked = trio.Event()
+        self._deferred = Deferred(supervisor, self._is_ours, self._ask)
 
     def interrupt(self) -> None:
         """Clear the agent, if it is taking a turn."""
@@ -61,7 +61,7 @@ class Conversation:
                     view.show(event if view.is_exact else replace(event, path=_short(event)))
                     if isinstance(event, ApprovalRequested):
                         self._announced.add(event.request.id)
-                        self._asked.set()
+                        self._deferred.nudge()
                 nursery.cancel_scope.cancel()
         finally:
             view.close()
@@ -70,7 +70,7 @@ class Conversation:
     async def _attend(self, view: View) -> None:
         """Answer approvals until Ctrl-C, and then clear the agent."""
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._answer_approvals)
+            nursery.start_soon(self._deferred.answer_all)
             await self._interrupted.wait()
             nursery.cancel_scope.cancel()
         async with trio.open_nursery() as nursery:
@@ -79,35 +79,11 @@ class Conversation:
             with view.paused():
                 note("Waiting for the work to stop. Ctrl-C again quits at once.")
 
-    async def _answer_approvals(self) -> None:
-        """An event is only a hint: an earlier turn, left by a crash, may be the one that asks."""
-        while True:
-            self._asked = trio.Event()
-            if waiting := await self._waiting():
-                await self._answer(waiting[0])
-            else:
-                with trio.move_on_after(_POLL_SECONDS):
-                    await self._asked.wait()
+    def _is_ours(self, request: ApprovalRequest) -> bool:
+        return request.id in self._announced or request.path[0].endswith(self._suffix)
 
-    async def _answer(self, request: ApprovalRequest) -> None:
-        async def until_withdrawn() -> None:
-            await trio.sleep(_POLL_SECONDS)
-            while request in await self._waiting():
-                await trio.sleep(_POLL_SECONDS)
-            nursery.cancel_scope.cancel()
-
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(until_withdrawn)
-            decision = await self._approver(replace(request, path=_short(request)))
-            await self._supervisor.decide(request.id, decision)
-            nursery.cancel_scope.cancel()
-
-    async def _waiting(self) -> list[ApprovalRequest]:
-        return [
-            request
-            for request in await self._supervisor.approvals()
-            if request.id in self._announced or request.path[0].endswith(self._suffix)
-        ]
+    async def _ask(self, request: ApprovalRequest) -> Decision:
+        return await self._approver(replace(request, path=_short(request)))
 
 
 def _short(item: Event | ApprovalRequest) -> tuple[str, ...]:

@@ -10,8 +10,9 @@ from typing import NoReturn
 import click
 import trio
 
-from retinue.cli.terminal import as_text, say
+from retinue.cli.terminal import as_text, note, say
 from retinue.errors import RetinueError, leaves, text_of
+from retinue.messages.decoding import guesses
 
 _DEBUGGING = ContextVar("retinue.debugging", default=False)  # click's context stays in its thread
 _SILENCE = logging.NullHandler()
@@ -24,6 +25,14 @@ class Exit(enum.IntEnum):
     BAD_INPUT = 2
     STOPPED_EARLY = 3
     INTERRUPTED = 130
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(as_text(record.getMessage()))
+
+
+_NOTES = _Notes()
 
 
 def _note_debug(context: click.Context, _: click.Parameter, given: bool) -> None:
@@ -46,12 +55,15 @@ def call_and_exit(work: Callable[[], Exit]) -> NoReturn:
     if not is_debugging():
         # With no handler at all, logging would print each crash's traceback.
         logging.getLogger("retinue").addHandler(_SILENCE)
+    guesses.addHandler(_NOTES)
     try:
         status = work()
     except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
         if isinstance(cause := leaves(error)[0], BrokenPipeError):
             raise cause from None  # click ends quietly
         status = report(error)
+    finally:
+        guesses.removeHandler(_NOTES)
     click.get_current_context().exit(status)
 
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from retinue import AbortError, Ok, RefusalFailure, Result, RetinueError
+from retinue import AbortError, Err, Ok, RefusalFailure, Result, RetinueError
 from retinue.cli.exits import Exit, report
 from retinue.cli.terminal import as_prose, excerpt, say
 from retinue.messages.failures import Failure, ModelFailure, ParseFailure
+from retinue.messages.turn import StopReason
 
 _STOPS = {
     "max-steps": "it took as many steps as `limits: max_steps` allows",
@@ -16,14 +17,22 @@ _STOPS = {
 }
 
 
+def stop_of(outcome: Result[Any] | Exception) -> StopReason | None:
+    """Why a turn stopped early, whether or not it owed an output."""
+    match outcome:
+        case Ok(stopped=stop) | Err(error=ParseFailure(stopped=stop)):
+            return stop
+    return None
+
+
 def explain(result: Result[Any]) -> Exit:
     """Say on stderr why a turn failed or stopped early, if it did, and return its status."""
+    if stop := stop_of(result):
+        say(f"Stopped early ({stop}): {_STOPS[stop]}.", err=True)
+        return Exit.STOPPED_EARLY
     if not isinstance(result, Ok):
         say(f"Error: {as_prose(result.error.message)}{_advice(result.error)}", err=True)
         return Exit.FAILED
-    if result.stopped:
-        say(f"Stopped early ({result.stopped}): {_STOPS[result.stopped]}.", err=True)
-        return Exit.STOPPED_EARLY
     return Exit.DONE
 
 

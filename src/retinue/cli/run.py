@@ -18,7 +18,7 @@ from retinue.cli.terminal import as_prose, is_live, note, say, say_json
 from retinue.cli.views.live import LiveTree
 from retinue.cli.views.markdown import print_markdown
 from retinue.cli.views.view import EventLines, Narration, View
-from retinue.teams.decoding import decode
+from retinue.messages.decoding import decode
 
 
 @click.command(epilog=TEAM_HELP)
@@ -82,7 +82,7 @@ def _read_prompt(prompt: str, files: tuple[str, ...]) -> str | Instruct:
         if len(data := sys.stdin.buffer.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
             raise invalid(f"The prompt on stdin is over {MAX_FILE_BYTES >> 20} MiB. Send less.")
         try:
-            prompt = decode(data)
+            prompt = decode(data, "stdin")
         except ValueError:
             raise invalid("The prompt on stdin is not text. Attach it with --file.") from None
     if not prompt.strip():

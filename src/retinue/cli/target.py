@@ -5,8 +5,8 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -18,9 +18,11 @@ from retinue.checks import invalid
 from retinue.models.names import check_name
 from retinue.runtime.supervisor import Supervisor
 from retinue.teams import Team
+from retinue.teams.roles import Role
 from retinue.testing import override
 
 _REFERENCE = re.compile(r"(\w[\w.]*):(\w+)")
+_PYTHON_FILE = re.compile(r"(?:\./)?(.+)\.py(?::(\w+))?")
 
 
 @attrs.frozen
@@ -29,17 +31,15 @@ class _Lone:
 
     main: str
     _make: Callable[..., Any]
+    _takes_id: bool
 
     @property
     def names(self) -> tuple[str, ...]:
         return (self.main,)
 
     def host(self, supervisor: Supervisor, *, approve: Approver, max_running: int) -> None:
-        parameters = inspect.signature(self._make).parameters.values()
-        takes_id = any(each.default is each.empty for each in parameters)
-
         async def make(id: str) -> BaseAgent:
-            agent = await call_back(self._make, *([id] if takes_id else []))
+            agent = await call_back(self._make, *([id] if self._takes_id else []))
             if not isinstance(agent, BaseAgent):
                 raise invalid(f"{self.main}() must return an agent, not {type(agent).__name__}.")
             if agent._hooks.approve is None:
@@ -53,6 +53,11 @@ class _Lone:
 class Target:
     team: Team | _Lone
     _model: str | None = None  # for agents that were made in Python, with models of their own
+
+    @property
+    def roles(self) -> Iterable[Role]:
+        """What the team's file says of its agents. A function has none."""
+        return self.team._roles.values() if isinstance(self.team, Team) else ()
 
     @asynccontextmanager
     async def hosted(
@@ -72,6 +77,9 @@ def load_target(name: str, model: str | None) -> Target:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # last, so that a file here cannot stand in for a library
     reference = _REFERENCE.fullmatch(name)
+    if reference is None and (file := _PYTHON_FILE.fullmatch(name)):
+        module = "MODULE" if os.path.isabs(name) else re.sub(r"[/\\]", ".", file[1])
+        raise invalid(f"Name Python code by its module, as in {module}:{file[2] or 'NAME'}")
     if reference is None or os.path.exists(name):
         return Target(Team.load(name, model=model))
     module, attribute = reference[1].removesuffix(".py"), reference[2]
@@ -83,7 +91,15 @@ def load_target(name: str, model: str | None) -> Target:
             f"{name} is of type {type(found).__name__}. Name a Team, or a function that makes "
             "an agent, since each conversation needs its own."
         )
-    return Target(_Lone(attribute, found), model)
+    return Target(_Lone(attribute, found, _takes_id(found, name)), model)
+
+
+def _takes_id(function: Callable[..., Any], name: str) -> bool:
+    for arguments in ((), ("id",)):
+        with suppress(TypeError):
+            inspect.signature(function).bind(*arguments)
+            return bool(arguments)
+    raise invalid(f"{name} must need no argument, or only the conversation's id.")
 
 
 def _import(module: str, attribute: str) -> object:

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 import msgspec
 
+from retinue.messages.turn import StopReason
 from retinue.messages.usage import NO_USAGE, Usage
 
 
@@ -35,12 +36,16 @@ class RefusalFailure(msgspec.Struct, frozen=True, tag_field="kind", tag="refusal
 
 
 class ParseFailure(msgspec.Struct, frozen=True, tag_field="kind", tag="parse"):
-    """The model's `text` is not of the type that was asked for, because of `cause`."""
+    """The model's `text` is not of the type that was asked for, because of `cause`.
+
+    `stopped` says why, if the turn ended before the model could give a valid one.
+    """
 
     kind: ClassVar[Literal["parse"]] = "parse"
     message: str
     cause: str = ""
     text: str = ""
+    stopped: StopReason | None = None
 
 
 Failure: TypeAlias = ModelFailure | RefusalFailure | ParseFailure

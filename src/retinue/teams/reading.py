@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from retinue.teams.decoding import decode
+from retinue.messages.decoding import decode
 from retinue.teams.places import Place
 from retinue.teams.syntax import not_valid
 
@@ -28,7 +28,7 @@ def read(path: Path, place: Place) -> Any:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise place.error(f"A team file may have {MAX_BYTES >> 20} MiB. Split the team.")
-        text = re.sub("\r\n?", "\n", decode(data))
+        text = re.sub("\r\n?", "\n", decode(data, str(path)))
     except OSError as error:
         raise place.error(f"The file cannot be read: {error.strerror}.") from None
     except ValueError as error:

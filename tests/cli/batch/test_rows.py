@@ -27,6 +27,7 @@ SAVED = {
     "empty rows": "\n,\n" + CLEAN.replace("\n1.10", "\n\n , \n1.10") + ",\n\n",
     "title": 'Tickets, "May"; all\nid,of this export\n\n' + SEMICOLONS,
     "sep line": "sep=;\n" + SEMICOLONS,
+    "sep line of another separator": "sep=|\r\n" + SEMICOLONS.replace(";", "|"),
     "header's case and spaces": CLEAN.replace("id,text", " ID ,Text "),
     "empty columns": SEMICOLONS.replace("text", "text;;").replace("chère", "chère;;"),
     "typed with spaces": CLEAN.replace("id,", "id, ").replace(',"', ', "'),
@@ -34,6 +35,7 @@ SAVED = {
     "from a chat": f"```csv\n{CLEAN}```\n",
     "json lines": JSON_LINES,
     "json lines from windows": ("\n" + JSON_LINES).replace("\n", "\r\n").encode("utf-16"),
+    "json lines with spaces": JSON_LINES.replace("{", " { "),
     "json keys' case": JSON_LINES.replace('"text"', '"Text"', 1),
 }
 
@@ -98,7 +100,7 @@ def test_an_encoding_can_be_named(batch):
     ("text", "options", "message"),
     [
         ("Report\nid;txt\n1;a\n", (), "no such column. Found: 'id', 'txt'. Did you mean 'txt'?"),
-        ('{"text": "a"}\n\n{"body": "b"}\n', (), "line 3: --prompt uses 'text', but"),
+        ('\n{"body": "a"}\n{"body": "b"}\n', (), "line 2: --prompt uses 'text', but"),
         ("body\nYes, sir\nNo\n", (), "Found: 'body'."),
         ("By Ann, May\nid,to,body\n1,a,b\n", (), "Found: 'id', 'to', 'body'."),
         ("id,text\n1,a\n2,b,c\n", (), "line 3: This row has 3 cells"),
@@ -133,9 +135,24 @@ def test_the_limits_are_stated_when_passed(batch, monkeypatch):
 
 
 def test_skipped_lines_and_empty_cells_are_pointed_out(batch):
-    result = batch("Report\nid,text\n1,a\nTotal,\n")
+    result = batch("Report\nid,text\n1,a\nTotal, \n")
     assert "The header is on line 2" in result.stderr
     assert "an empty cell in 1 row, first in row 2" in result.stderr
+
+
+def test_a_sep_line_is_not_pointed_out_as_a_title(batch):
+    assert "skipped" not in batch("sep=;\nid;text\n1;a\n").stderr
+
+
+def test_a_json_row_that_lacks_a_key_fails_alone_and_is_done_once_mended(batch):
+    result = batch('{"body": "a"}\n{"text": ""}\n{"text": "c"}\n', reply=lambda text: "ok")
+    assert (result.exit_code, batch.column("ok")) == (1, [False, True, True])
+    failed = batch.results()[0]
+    assert (failed["input"], failed["usage"]["requests"]) == ({"body": "a"}, 0)
+    assert failed["error"]["details"]["task_index"] == 1
+    assert "Found: 'body'" in failed["error"]["message"]
+    assert batch('{"text": "a"}\n{"text": ""}\n{"text": "c"}\n').exit_code == 0
+    assert batch.asked == ["a"]
 
 
 def test_a_header_alone_is_nothing_to_do(batch):

@@ -145,3 +145,10 @@ def test_the_manuals_example_runs(retinue, tmp_path, monkeypatch):
     first = json.loads(Path("sorted.jsonl").read_text().splitlines()[0])
     assert (first["input"]["id"], first["response"]) == ("007", "billing")
     assert all(f"| `{key}` |" in page for key in first)
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.TSV", "out.xlsx"])
+def test_results_are_not_saved_under_the_name_of_a_spreadsheet(batch, name):
+    result = batch(numbers(1), "--out", name)
+    assert (result.exit_code, batch.asked, Path(name).exists()) == (2, [], False)
+    assert "out.jsonl" in result.stderr

@@ -101,3 +101,11 @@ def test_a_file_that_is_not_results_is_left_alone(batch, out):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert (batch(ROWS, "--out", out).exit_code, batch.asked) == (2, [])
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_the_results_of_one_function_are_not_reused_for_another(batch, retinue):
+    batch.team.with_name("makers.py").write_text("from tests.cli.crew import solo, solo as other")
+    batch.team.with_name("rows.csv").write_text("text\na\n")
+    options = "rows.csv", "--prompt", "{{text}}", "--out", "out.jsonl"
+    for name, told in [("solo", "1 done"), ("solo", "Nothing to do"), ("other", "1 done")]:
+        assert told in retinue("batch", f"makers:{name}", *options).stderr

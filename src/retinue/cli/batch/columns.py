@@ -11,6 +11,7 @@ class Entry(NamedTuple):
     input: dict[str, object]
     prompt: str
     has_gap: bool  # a cell that the prompt uses is empty
+    fault: str = ""  # why it has no prompt
 
 
 class Columns:
@@ -44,7 +45,8 @@ class Columns:
         values = {
             name: "" if cells[at] is None else cells[at] for name, at in self._positions.items()
         }
-        return Entry(input, self._template.fill(values), "" in values.values())
+        has_gap = any(isinstance(value, str) and not value.strip() for value in values.values())
+        return Entry(input, self._template.fill(values), has_gap)
 
 
 def _lacking(missing: Sequence[str], found: Sequence[str]) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from hashlib import sha256
 
 from retinue.cli.target import Target
-from retinue.teams import Team
 
 
 def fingerprinter(target: Target) -> Callable[[str], str]:
@@ -14,11 +13,10 @@ def fingerprinter(target: Target) -> Callable[[str], str]:
     Models, limits and budgets are left out, because people change those to finish the rows that
     failed. Results files keep these digests, so the recipe must never change.
     """
-    roles = target.team._roles.values() if isinstance(target.team, Team) else ()
     instructions = [
         [role.name, role.member.description, role.member.system, role.member.output]
         + [sorted(role.links(key)) for key in ("tools", "mcp", "subagents", "peers", "handoffs")]
-        for role in roles
-    ]
+        for role in target.roles
+    ] or [[target.team.main]]  # of a function, only the name can be seen
     team = sha256(json.dumps(instructions, sort_keys=True).encode()).digest()
     return lambda prompt: sha256(team + prompt.encode()).hexdigest()[:32]

@@ -1,13 +1,9 @@
 """How far a batch is: a bar at a terminal, plain lines elsewhere, and a summary at the end."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import trio
-from rich.console import Console
-from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -15,6 +11,7 @@ from rich.text import Text
 from retinue.cli.exits import Exit
 from retinue.cli.figures import count, dollars, duration, spent
 from retinue.cli.terminal import as_text, excerpt, is_live, say
+from retinue.cli.views.canvas import Canvas
 from retinue.errors import TaskError
 from retinue.messages.usage import NO_USAGE
 
@@ -25,11 +22,11 @@ _FAILURES_SHOWN = 10
 
 class Progress:
     def __init__(self, total: int, reused: int, out: Path) -> None:
+        self.canvas = Canvas()
         self.usage = NO_USAGE
         self.is_out_of_budget = False
         self._total, self._reused, self._out = total, reused, as_text(str(out))
-        self._good = self._failed = self._stopped = self._pauses = 0
-        self._live: Live | None = None
+        self._good = self._failed = self._stopped = 0
 
     @property
     def _left(self) -> int:
@@ -49,7 +46,7 @@ class Progress:
         self._stopped += stopped_early
         if self._failed <= _FAILURES_SHOWN + 1:
             more = f"More rows failed. See {self._out}."
-            with self.paused():
+            with self.canvas.paused():
                 say(excerpt(error.message) if self._failed <= _FAILURES_SHOWN else more, err=True)
 
     async def animate(self) -> None:
@@ -58,19 +55,10 @@ class Progress:
             while True:
                 await trio.sleep(_FRAME_SECONDS if is_drawn else _PLAIN_SECONDS)
                 figures = self._figures(trio.current_time() - start)
-                if not self._pauses:
+                if not self.canvas.is_paused:
                     self._draw(figures) if is_drawn else say(figures, err=True)
         finally:
-            self._erase()
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        self._erase()
-        self._pauses += 1
-        try:
-            yield
-        finally:
-            self._pauses -= 1
+            self.canvas.erase()
 
     def summarise(self) -> None:
         if self._total == self._reused:
@@ -101,24 +89,10 @@ class Progress:
         return ", ".join(filter(None, figures))
 
     def _draw(self, figures: str) -> None:
-        if self._live is None:
-            self._live = Live(
-                console=Console(stderr=True),
-                auto_refresh=False,
-                transient=True,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
-            self._live.start()
         # The margin is for the "^C" that a terminal echoes, which must not start a new line.
-        room = self._live.console.width - 4
+        room = self.canvas.console.width - 4
         width = max(5, min(40, room - len(figures)))
         line = Table.grid(padding=(0, 1))
         bar = ProgressBar(self._total, self._total - self._left, width)
         line.add_row(bar, Text(figures[: room - width]))
-        self._live.update(line, refresh=True)
-
-    def _erase(self) -> None:
-        if self._live is not None:
-            self._live.stop()
-            self._live = None
+        self.canvas.draw(line)

@@ -97,6 +97,8 @@ def open_results(path: Path, sheet: Sheet, source: Path) -> Iterator[Results]:
         raise invalid("--out must be an ordinary file, which a second run can read.")
     if path.exists() and path.samefile(source):
         raise invalid("--out names the file of rows. Give the results another name.")
+    if path.suffix.lower() in (".csv", ".tsv", ".xls", ".xlsx"):
+        raise invalid(f"The results are JSON Lines. Give --out {path.with_suffix('.jsonl')}")
     results = Results(path.resolve() if path.is_symlink() else path, sheet)
     with ExitStack() as stack:
         try:

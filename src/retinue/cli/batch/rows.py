@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from retinue.messages.text import from_json, to_json
 
 MAX_ROWS = 10_000_000
 
+_OBJECT = re.compile(r'\s*\{\s*"')
 _ONE_A_LINE = 'JSON Lines has one whole object on each line, such as {"text": "Hello"}.'
 
 
@@ -24,7 +26,7 @@ def read_rows(path: Path, template: Template, encoding: str | None) -> Iterator[
     source = Source(path, encoding)
     if (first := next(filter(_has_data, source.lines()), None)) is None:
         raise source.error("It is empty.")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or first.startswith('{"')
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _OBJECT.match(first)
     gaps = first_gap = 0
     for number, entry in enumerate((_json_rows if is_json else table_rows)(source, template), 1):
         if number > MAX_ROWS:
@@ -54,6 +56,8 @@ def _parsed(line: str) -> object:
 
 
 def _json_rows(source: Source, template: Template) -> Iterator[Entry]:
+    """A row that lacks a key fails alone. If they all do, the template is at fault."""
+    refusal, any_fits = None, False
     columns_for = functools.lru_cache(64)(lambda keys: Columns(keys, template))
     for number, line in enumerate(source.lines(), 1):
         if not _has_data(line):
@@ -64,8 +68,13 @@ def _json_rows(source: Source, template: Template) -> Iterator[Entry]:
             raise source.error(f"This is not valid JSON ({error}). {_ONE_A_LINE}", number) from None
         if not isinstance(row, dict):
             raise source.error(f"This is not an object. {_ONE_A_LINE}", number)
+        if not row:
+            continue
         try:
-            if row:
-                yield columns_for(tuple(row)).entry(list(row.values()))
+            entry, any_fits = columns_for(tuple(row)).entry(list(row.values())), True
         except ValueError as error:
-            raise source.error(str(error), number) from None
+            entry = Entry(row, "", has_gap=False, fault=str(error))
+            refusal = refusal or source.error(str(error), number)
+        yield entry
+    if refusal and not any_fits:
+        raise refusal

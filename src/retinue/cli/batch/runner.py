@@ -16,20 +16,23 @@ from retinue import (
     Err,
     Handle,
     ModelFailure,
-    Ok,
     Result,
     RetinueError,
     Supervisor,
 )
 from retinue.agents.budgets import Meters, has_tool_call
+from retinue.checks import invalid
 from retinue.cli.approver import TerminalApprover
 from retinue.cli.batch.lines import error_for, line_for
 from retinue.cli.batch.progress import Progress
 from retinue.cli.batch.results import Results
 from retinue.cli.batch.sheet import Row
+from retinue.cli.deferred import Deferred
 from retinue.cli.exits import Exit
+from retinue.cli.outcome import stop_of
 from retinue.cli.target import Target
-from retinue.teams import Team
+from retinue.messages.approvals import Decision
+from retinue.messages.usage import NO_USAGE, Usage
 
 MAX_REJECTED_KEYS = 20
 
@@ -50,33 +53,47 @@ class Runner:
 
     async def run(self, rows: Iterator[Row]) -> Exit:
         approver = TerminalApprover(self._yes)
-        approver.pause = self._progress.paused
+        approver.pause = self._progress.canvas.paused
+        batch = sha256(os.fsencode(self._results.path.absolute())).hexdigest()[:8]
+
+        async def ask(request: ApprovalRequest) -> Decision:
+            return await approver(_naming_the_row(request))
+
+        def is_ours(request: ApprovalRequest) -> bool:
+            return re.search(rf"/row-\d+-{batch}", request.path[0]) is not None
+
         async with (
             self._target.hosted(
-                approve=lambda request: approver(_naming_the_row(request)),
+                approve=ask,
                 max_running=self._concurrency,
                 budget=self._budget,
                 store=self._store,
                 drain_timeout=0,
             ) as supervisor,
-            trio.open_nursery() as display,
+            trio.open_nursery() as helpers,
         ):
-            display.start_soon(self._progress.animate)
+            helpers.start_soon(self._progress.animate)
+            if self._store is not None:  # where another process may take a row, and defer its calls
+                helpers.start_soon(Deferred(supervisor, is_ours, ask).answer_all)
             async with trio.open_nursery() as workers:
                 for _ in range(self._concurrency):
-                    workers.start_soon(self._work, supervisor, rows)
-            display.cancel_scope.cancel()
+                    workers.start_soon(self._work, supervisor, rows, batch)
+            helpers.cancel_scope.cancel()
         return self._progress.status
 
-    async def _work(self, supervisor: Supervisor, rows: Iterator[Row]) -> None:
-        team, batch = self._target.team, os.fsencode(self._results.path.absolute())
-        prefix = sha256(batch).hexdigest()[:8]
+    async def _work(self, supervisor: Supervisor, rows: Iterator[Row], batch: str) -> None:
+        main = self._target.team.main
+        peers = {name for role in self._target.roles for name in role.links("peers")} - {main}
         while not self._progress.is_out_of_budget and (row := next(rows, None)):
+            if row.fault:
+                self._record(supervisor, row, invalid(row.fault), NO_USAGE)
+                await trio.lowlevel.checkpoint()
+                continue
             # The same in every run, so that with a store the next one rejoins an unfinished turn.
-            id = f"row-{row.number}-{prefix}{row.fingerprint[:16]}"
-            handle = supervisor.address(team.main, id).send(row.prompt, key="row")
+            id = f"row-{row.number}-{batch}{row.fingerprint[:16]}"
+            handle = supervisor.address(main, id).send(row.prompt, key="row")
             await self._finish(supervisor, row, handle)
-            for name in [*self._peers(), team.main]:
+            for name in [*peers, main]:
                 await supervisor.address(name, id).delete()
             if self._rejected_keys >= MAX_REJECTED_KEYS:
                 raise RetinueError(
@@ -86,44 +103,35 @@ class Runner:
 
     async def _finish(self, supervisor: Supervisor, row: Row, handle: Handle[Result[Any]]) -> None:
         try:
-            await handle.result()
+            result = await handle.result()
         except Exception as error:
             if isinstance(error, RetinueError) and error.code in _ENDS_THE_RUN:
                 raise
-            self._record(supervisor, row, error, handle)
+            self._record(supervisor, row, error, handle.usage)
         except trio.Cancelled:
             if handle.state == "done":  # in the same instant as Ctrl-C
-                self._record(supervisor, row, handle._job.outcome(), handle)
+                self._record(supervisor, row, handle._job.outcome(), handle.usage)
             raise
         else:
-            self._record(supervisor, row, handle._job.outcome(), handle)
+            self._record(supervisor, row, result, handle.usage)
         finally:
             self._progress.usage += handle.usage
 
     def _record(
-        self,
-        supervisor: Supervisor,
-        row: Row,
-        outcome: Result[Any] | Exception,
-        handle: Handle[Any],
+        self, supervisor: Supervisor, row: Row, outcome: Result[Any] | Exception, usage: Usage
     ) -> None:
-        stopped = _stop_of(outcome)
+        stopped = stop_of(outcome)
         if stopped == "budget" and _is_spent(supervisor):
             self._progress.is_out_of_budget = True
-            if not handle.usage.requests:
+            if not usage.requests:
                 return  # it never began
-        self._results.add(row, line_for(row, outcome, handle.usage))
+        self._results.add(row, line_for(row, outcome, usage))
         self._progress.add(error_for(row, outcome), stopped_early=stopped is not None)
         match outcome:
             case Err(error=ModelFailure(type="authentication")):
                 self._rejected_keys += 1
             case _:
                 self._rejected_keys = 0
-
-    def _peers(self) -> set[str]:
-        team = self._target.team
-        roles = team._roles.values() if isinstance(team, Team) else ()
-        return {name for role in roles for name in role.links("peers")} - {team.main}
 
 
 def _naming_the_row(request: ApprovalRequest) -> ApprovalRequest:
@@ -135,10 +143,3 @@ def _is_spent(supervisor: Supervisor) -> bool:
     """Whether it is `--budget` that ran out, and not just one agent's."""
     meters = cast(Meters, supervisor._root.top.tallies)
     return any(meter.spent for meter in meters) or not has_tool_call(meters)
-
-
-def _stop_of(outcome: Result[Any] | Exception) -> str | None:
-    """Why a turn stopped early. One that owed an output says so only in its failure's message."""
-    if isinstance(outcome, Err) and outcome.error.kind == "parse":
-        return outcome.error.message.partition("stopped (")[2].partition(")")[0] or None
-    return outcome.stopped if isinstance(outcome, Ok) else None

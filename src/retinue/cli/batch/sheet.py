@@ -9,7 +9,9 @@ from retinue.messages.text import to_json
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
-CREATE TABLE rows (number INTEGER PRIMARY KEY, fingerprint TEXT, input TEXT, prompt TEXT);
+CREATE TABLE rows (
+    number INTEGER PRIMARY KEY, fingerprint TEXT, input TEXT, prompt TEXT, fault TEXT
+);
 CREATE TABLE wanted (fingerprint TEXT, number INTEGER, PRIMARY KEY (fingerprint, number))
     WITHOUT ROWID;
 CREATE TABLE lines (number INTEGER PRIMARY KEY, line BLOB);
@@ -21,6 +23,7 @@ class Row(NamedTuple):
     fingerprint: str
     input: str  # JSON
     prompt: str
+    fault: str
 
 
 class Sheet:
@@ -34,10 +37,10 @@ class Sheet:
 
     def fill(self, entries: Iterable[Entry], fingerprint: Callable[[str], str]) -> None:
         rows = (
-            Row(number, fingerprint(prompt), to_json(input), prompt)
-            for number, (input, prompt, _) in enumerate(entries, 1)
+            Row(number, "" if fault else fingerprint(prompt), to_json(input), prompt, fault)
+            for number, (input, prompt, _, fault) in enumerate(entries, 1)
         )
-        self.total = self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", rows).rowcount
+        self.total = self._db.executemany("INSERT INTO rows VALUES (?,?,?,?,?)", rows).rowcount
         self._db.execute("INSERT INTO wanted SELECT fingerprint, number FROM rows ORDER BY 1, 2")
 
     def claim(self, fingerprint: str, number: int | None) -> Row | None:

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from retinue.checks import invalid
-from retinue.cli.terminal import as_text, note
 from retinue.errors import RetinueError
-from retinue.teams.decoding import encoding_of
+from retinue.messages.decoding import encoding_of
 
 MAX_ROW_CHARACTERS = 10_000_000
 FENCE = "```"  # around a table that was copied from a chat
@@ -31,14 +30,11 @@ class Source:
 
     def _guess(self, sample: bytes) -> str:
         try:
-            encoding = encoding_of(sample) if sample else "utf_8"
+            return encoding_of(sample, str(self.path), "name its encoding with --encoding")
         except ValueError as error:
             cause = "it holds NUL bytes, as text does not" if b"\0" in sample else error
             advice = "Save it as UTF-8, or name its encoding with --encoding."
             raise self.error(f"Cannot read it: {cause}. {advice}") from None
-        if not encoding.startswith(("utf", "ascii")):
-            note(f"Reading {as_text(str(self.path))} as {encoding}. --encoding names another.")
-        return encoding
 
     def lines(self) -> Iterator[str]:
         try:

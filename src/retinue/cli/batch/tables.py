@@ -1,6 +1,7 @@
 """CSV and TSV, as spreadsheets save them."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -14,6 +15,7 @@ from retinue.cli.terminal import note
 HEADER_WITHIN_LINES = 1000
 
 _SEPARATORS = ",;\t"
+_DECLARED = re.compile(r'sep=([^\w"\n])\s*', re.IGNORECASE)  # a first line that Excel obeys
 _NO_SEPARATOR = "\x1f"
 
 
@@ -30,12 +32,13 @@ class _Record(NamedTuple):
 
 def table_rows(source: Source, template: Template) -> Iterator[Entry]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    header = _find_header(source, template)
+    declared = _DECLARED.fullmatch(next(source.lines()))
+    header = _find_header(source, template, declared[1] if declared else _SEPARATORS)
     try:
         columns = Columns(header.cells, template)
     except ValueError as error:
         raise source.error(str(error), header.line) from None
-    if next(_top(source, header.separator)).line < header.line:
+    if next(_top(source, header.separator, 1 if declared else 0), header).line < header.line:
         note(f"The header is on line {header.line}. The lines above it are skipped.")
     width = len(header.cells)
     # A spreadsheet quotes only its own separator, and a single column does not show which it is.
@@ -76,14 +79,14 @@ def _records(
         raise source.error(f"A cell's double quotes do not pair up. {advice}", start) from None
 
 
-def _find_header(source: Source, template: Template) -> _Record:
+def _find_header(source: Source, template: Template, separators: str) -> _Record:
     """The first row that holds every name, by any separator, or else the one most like it."""
-    found = [each for one in _SEPARATORS if (each := _likeliest(source, template, one))]
+    found = [each for one in separators if (each := _likeliest(source, template, one))]
     if not found:
         raise source.error(f"There is no header in its first {HEADER_WITHIN_LINES:,} lines.")
     header = min(found, key=lambda record: _unlikeness(record, template))
     if header.filled == 1 and not template.missing_from(header.cells):
-        for separator in _SEPARATORS:
+        for separator in separators:
             below = next(_top(source, separator, header.end), None)
             if below and below.filled > 1 and not template.missing_from(below.cells):
                 advice = "Remove it if it is a title, or else put that line in double quotes."

@@ -1,16 +1,15 @@
 """The displays that redraw a terminal."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import trio
-from rich.console import Console, Group, RenderableType
-from rich.live import Live
+from rich.console import Group, RenderableType
 from rich.segment import SegmentLines
 from rich.text import Text
 
 from retinue.cli.terminal import excerpt
+from retinue.cli.views.canvas import Canvas
 from retinue.cli.views.markdown import rendered, split_finished
 from retinue.cli.views.progress import Progress, summary
 from retinue.cli.views.tree import draw
@@ -27,10 +26,9 @@ class LiveTree(View):
     """The tree of agents on stderr. Its last frame stays on the screen."""
 
     def __init__(self, name: str) -> None:
-        self._console = Console(stderr=True)
+        self._canvas = Canvas()
+        self._console = self._canvas.console
         self._progress = Progress(name, trio.current_time())
-        self._live: Live | None = None
-        self._is_paused = False
 
     def show(self, event: Event) -> None:
         self._progress.apply(event, trio.current_time())
@@ -38,20 +36,14 @@ class LiveTree(View):
     async def animate(self) -> None:
         while True:
             await trio.sleep(_FRAME_SECONDS)
-            if not self._is_paused:
-                self._redraw()
+            if not self._canvas.is_paused:
+                self._canvas.draw(self._frame())
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        self._erase()
-        self._is_paused = True
-        try:
-            yield
-        finally:
-            self._is_paused = False
+    def paused(self) -> AbstractContextManager[None]:
+        return self._canvas.paused()
 
     def close(self) -> None:
-        self._erase()
+        self._canvas.erase()
         if self._progress.main.status != "running":
             self._console.print(*self._tree(_MAX_HEIGHT), "", sep="\n")
 
@@ -63,24 +55,6 @@ class LiveTree(View):
         # The margin is for the "^C" that a terminal echoes, which must not start a new line.
         size = min(width - 3, _MAX_WIDTH), max(2, min(rows - 2, height))
         return draw(self._progress, trio.current_time(), *size)
-
-    def _redraw(self) -> None:
-        frame = self._frame()
-        if self._live is None:
-            self._live = Live(
-                console=self._console,
-                auto_refresh=False,
-                transient=True,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
-            self._live.start()
-        self._live.update(frame, refresh=True)
-
-    def _erase(self) -> None:
-        if self._live is not None:
-            self._live.stop()
-            self._live = None
 
 
 class LiveChat(LiveTree):
@@ -107,7 +81,7 @@ class LiveChat(LiveTree):
         self._finish_step()
 
     def _finish_step(self) -> None:
-        self._erase()
+        self._canvas.erase()
         self._print(self._unprinted)
         self._said, self._unprinted = [], ""
 
@@ -123,7 +97,7 @@ class LiveChat(LiveTree):
 
     def _print(self, markdown: str) -> None:
         if markdown.strip():
-            self._erase()
+            self._canvas.erase()
             self._console.print()
             self._console.print(rendered(markdown))
 

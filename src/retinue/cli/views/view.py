@@ -1,7 +1,7 @@
 """What a conversation asks of its display, and the displays that need no terminal."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from retinue.cli.narration import narrate
 from retinue.cli.terminal import as_prose, say, say_json
@@ -20,10 +20,9 @@ class View:
     async def animate(self) -> None:
         """Keep the screen up to date, until cancelled."""
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> AbstractContextManager[None]:
         """Leave the screen to someone else."""
-        yield
+        return nullcontext()
 
     def close(self) -> None:
         """The turn is over."""

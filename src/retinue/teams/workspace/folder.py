@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from retinue.teams.decoding import decode
+from retinue.messages.decoding import decode
 from retinue.tools.tool import CallFailed
 
 MAX_FILE_BYTES = 32 * 2**20

@@ -1,5 +1,9 @@
 """Bytes to text, for files as people save them."""
 
+import logging
+
+guesses = logging.getLogger("retinue.encodings")
+
 # Unicode, then the code pages of Windows. Of two readings that look alike, the earlier one wins.
 _UNICODE = ["utf_8", "utf_16", "utf_32"]
 _ENCODINGS = [
@@ -8,8 +12,11 @@ _ENCODINGS = [
 ]  # fmt: skip
 
 
-def encoding_of(data: bytes) -> str:
-    """The name of a codec, which also drops any BOM. Raises `ValueError` if `data` is not text."""
+def encoding_of(data: bytes, source: str | None = None, way_out: str = "save it as UTF-8") -> str:
+    """The name of a codec, which also drops any BOM. Raises `ValueError` if `data` is not text.
+
+    A code page is only a guess. Given the `source`, it logs letters by which a person can check it.
+    """
     from charset_normalizer import CharsetMatch, from_bytes
 
     def doubt(match: CharsetMatch) -> tuple[float, int]:
@@ -21,8 +28,12 @@ def encoding_of(data: bytes) -> str:
     if not matches or "\0" in str(best := min(matches, key=doubt)):
         raise ValueError("it is not text in any known encoding")
     name = _ENCODINGS[doubt(best)[1]]
+    if source is not None and name not in _UNICODE:
+        letters = "".join(dict.fromkeys(char for char in str(best) if not char.isascii()))[:12]
+        message = "Reading %s as %s, which gives %r. If those letters are wrong, %s."
+        guesses.warning(message, source, name, letters, way_out)
     return "utf_8_sig" if name == "utf_8" else name
 
 
-def decode(data: bytes) -> str:
-    return data.decode(encoding_of(data))
+def decode(data: bytes, source: str | None = None) -> str:
+    return data.decode(encoding_of(data, source))
