@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
+from opentelemetry import trace
 
 from retinue.testing import ScriptedModel, call, override
 
@@ -55,6 +56,7 @@ def test_the_code_runs_and_prints_what_the_page_shows(page, offline, monkeypatch
     module = ModuleType("manual")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", None)  # or a page's would outlast its test
     for block in blocks:
         lines_above = text.count("\n", 0, block.start("code"))
         code = compile("\n" * lines_above + block["code"], page, "exec")

@@ -21,6 +21,7 @@ from retinue.actors.caller import CALLER, Caller, is_within
 from retinue.actors.job import Job
 from retinue.actors.node import NodeState, TreeNode
 from retinue.actors.signal import Signal
+from retinue.actors.traces import within
 from retinue.actors.waits import Wait
 from retinue.checks import invalid
 from retinue.errors import DeadlockError, RetinueError, describe, leaves
@@ -233,7 +234,8 @@ class Cell:
         CALLER.set(Caller(job))
         value = failure = None
         try:
-            value = await self.actor._work(job)
+            work = self.actor._work(job)
+            value = await (work if job.trace is None else within(job.trace, work))
         except Exception as error:
             failure = error
         except BaseException:

@@ -13,6 +13,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from retinue.actors.signal import Signal
+from retinue.actors.traces import current_trace
 from retinue.actors.waits import Wait
 from retinue.messages.events import Event
 from retinue.messages.usage import NO_USAGE, Usage
@@ -34,7 +35,7 @@ class Job:
     __slots__ = (
         "_id", "_traceback", "_value", "aborted", "call_id", "cell", "changed", "error", "events",
         "finished", "message", "parent", "path", "reason", "scope", "settled", "state", "tallies",
-        "usage", "work",
+        "trace", "usage", "work",
     )  # fmt: skip
 
     def __init__(self, cell: Cell, message: Any, caller: Caller | None) -> None:
@@ -58,6 +59,7 @@ class Job:
         self.call_id: str | None = None
         self.path: tuple[str, ...] = cell.path
         self._id: str | None = None
+        self.trace = current_trace()
         if caller is not None:
             self.parent = caller.job
             self.call_id = caller.call_id or caller.job.call_id

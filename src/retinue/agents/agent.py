@@ -100,6 +100,10 @@ class Agent(BaseAgent):
     def _drive(self, turn: ActiveTurn) -> Awaitable[Answer | Failure]:
         return run_turn(self, turn)
 
+    def _provider(self) -> str:
+        assert self._cell is not None
+        return self._persona.model_under(self._cell.root)._provider
+
     def _speaker(self, turn: ActiveTurn) -> Persona:
         """Whose step this is, after any handoffs. A speaker with `deps` brings them along."""
         name = turn.conversation.speaker

@@ -101,6 +101,10 @@ class BaseAgent(Actor[Any, Result[Any]]):
         """Take an open turn to its outcome."""
         raise NotImplementedError
 
+    def _provider(self) -> str:
+        """Whose model it runs on, in OpenTelemetry's words."""
+        raise NotImplementedError
+
     def _copy(self) -> Self:
         """The agent as it was made: the same settings, and none of its conversation since."""
         twin = object.__new__(type(self))
@@ -130,7 +134,11 @@ class BaseAgent(Actor[Any, Result[Any]]):
                 f"Cannot delegate to {self.name!r}: that would pass max_depth.", code="MAX_DEPTH"
             )
         job.work = turn
-        return self._take(turn)
+        if job.trace is not None:
+            import retinue.agents.telemetry.spans as telemetry
+
+            turn.spans = telemetry.spans_for(turn)
+        return self._take(turn) if turn.spans is None else turn.spans.turn(self._take(turn))
 
     async def _take(self, turn: ActiveTurn) -> Result[Any] | None:
         job, outcome = turn.job, None

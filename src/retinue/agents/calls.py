@@ -46,7 +46,8 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
         turn.start_call(asked, call)
         if turn.journal is not None:
             await turn.journal.sync()  # G7: whatever runs is on record as started
-        result, ending = await _invoke(turn, tool, call, asked)
+        work = _invoke(turn, tool, call, asked)
+        result, ending = await (work if turn.spans is None else turn.spans.call(work, call))
         try:
             if ending is None and (hook := turn.agent._hooks.after_tool) and not tool._is_batch:
                 changed = await call_back(hook, turn.context, restate(call), result)

@@ -3,9 +3,10 @@
 import inspect
 import typing
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from retinue.actors.actor import Actor
+from retinue.actors.portal import StandIn
 from retinue.agents.base import BaseAgent
 from retinue.agents.delegation import Delegation
 from retinue.checks import invalid
@@ -20,12 +21,17 @@ class Addressee:
     ask: Callable[..., Awaitable[Any]]
 
 
-def peer(actor: Actor[Any, Any] | Addressee, *, name: str | None = None, description: str) -> Tool:
+Askable: TypeAlias = Actor[Any, Any] | Addressee
+
+
+def peer(actor: Askable | StandIn[Askable], *, name: str | None = None, description: str) -> Tool:
     """A tool that asks a running actor, or an address, through its mailbox.
 
     For an agent its argument is `task: str`. For a plain actor its arguments are the fields of
     the message type, or `message` if that type has none.
     """
+    if isinstance(actor, StandIn):
+        actor = actor._real
     if isinstance(actor, Addressee):
         return _Peer(actor, name or as_tool_name(actor.kind), description, str, "task")
     if not isinstance(actor, Actor):
@@ -40,7 +46,7 @@ def peer(actor: Actor[Any, Any] | Addressee, *, name: str | None = None, descrip
 class _Peer(Delegation):
     def __init__(
         self,
-        actor: Actor[Any, Any] | Addressee,
+        actor: Askable,
         name: str,
         description: str,
         message: Any,

@@ -115,4 +115,6 @@ def _leaf_text(error: BaseException) -> str:
         return text_of(_failure_text(error.failure))
     if isinstance(error, CallFailed | AbortError):
         return text_of(error)
+    if isinstance(error, RuntimeError) and error.args == ("no running event loop",):
+        return "RuntimeError: this tool uses asyncio, so it needs @tool(asyncio=True)."
     return f"{type(error).__name__}: {text_of(error)}"

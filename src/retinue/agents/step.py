@@ -44,15 +44,20 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
         return None
 
     stream = ModelStream(job, model, partial(reserve_request, meters) if meters else None)
+    work = _respond(turn, request, stream)
+    return await (work if turn.spans is None else turn.spans.request(work, request, stream))
+
+
+async def _respond(turn: ActiveTurn, request: ModelRequest, stream: ModelStream) -> Failure | None:
     try:
-        reply = await model.respond(request, stream)
+        reply = await stream._model.respond(request, stream)
     except BaseException:
         turn.partial = stream._partial()
         raise
     finally:
         usage = stream._bank()
-        release_requests(meters, usage.requests)
-        job.spend(usage)
+        release_requests(turn.meters, usage.requests)
+        turn.job.spend(usage)
     return _take_reply(turn, reply, stream, usage)
 
 

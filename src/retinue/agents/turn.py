@@ -21,6 +21,7 @@ from retinue.tools.registry import Toolset
 
 if TYPE_CHECKING:
     from retinue.agents.base import BaseAgent
+    from retinue.agents.telemetry.spans import Spans
 
 
 class ActiveTurn(Work):
@@ -28,7 +29,7 @@ class ActiveTurn(Work):
 
     __slots__ = (
         "_ended_as", "_tool_meters", "deadline", "is_resumed", "journal", "overflowed_at",
-        "partial", "progress", "send", "summary", "toolset",
+        "partial", "progress", "send", "spans", "summary", "toolset",
     )  # fmt: skip
 
     summary: Turn
@@ -40,6 +41,7 @@ class ActiveTurn(Work):
         if send.depth_left is not None:
             self.depth_left = min(self.depth_left, send.depth_left)
         self.send = send
+        self.spans: Spans | None = None
         self.partial: Message | None = None
         self.toolset: Toolset | None = None  # what the latest request offered
         self.overflowed_at: int | None = None  # the step that has had its second chance

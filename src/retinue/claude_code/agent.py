@@ -111,6 +111,9 @@ class ClaudeCode(BaseAgent):
     def _prepare(self, root: Root) -> None:
         self._registry._prepare(root)
 
+    def _provider(self) -> str:
+        return "anthropic"
+
     def _copy(self) -> Self:
         twin = super()._copy()
         twin._process, twin._is_copy = None, True

@@ -19,7 +19,7 @@ class Fallback(Model):
             raise invalid("Fallback takes one or more models, such as Fallback(first, second).")
         named = NamedModels()
         self._first, *self._rest = (named[m] if isinstance(m, str) else m for m in models)
-        self.name = self._first.name
+        self.name, self._provider = self._first.name, self._first._provider
         self.native_search = all(model.native_search for model in (self._first, *self._rest))
 
     def _cost(self, usage: Usage) -> float | None:

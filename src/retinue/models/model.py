@@ -58,12 +58,19 @@ class Model(ABC):
     native_search: bool = False
     """Whether the provider can search the web itself."""
 
+    _provider = "custom"  # as OpenTelemetry names it
+
     @abstractmethod
     async def respond(self, request: ModelRequest, stream: ModelStream) -> Reply:
         """Answer one request, and tell `stream` of text and usage as they arrive.
 
         Return what the provider can be expected to get wrong. An exception crashes the agent.
         """
+
+    @property
+    def _server(self) -> dict[str, Any]:
+        """Where its requests go, as span attributes."""
+        return {}
 
     def _cost(self, usage: Usage) -> float | None:
         """The dollars for one request's usage, if they are known."""

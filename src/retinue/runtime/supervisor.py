@@ -17,6 +17,7 @@ from retinue.actors.branch import Branch
 from retinue.actors.cell import DEFAULT_CAPACITY
 from retinue.actors.handle import Handle
 from retinue.actors.node import TreeNode
+from retinue.actors.portal import StandIn
 from retinue.actors.restart import Restart, Strategy
 from retinue.actors.root import Root
 from retinue.agents.approvals import Approvals
@@ -67,9 +68,13 @@ class Group:
         branch.tallies += meters
         return Group(branch)
 
-    async def remove(self, actor: "Actor[Any, Any] | Group") -> None:
+    async def remove(
+        self, actor: "Actor[Any, Any] | Group | StandIn[Actor[Any, Any] | Group]"
+    ) -> None:
         """Abort the handles of an actor or group, stop it and forget it."""
         await checkpoint_if_cancelled()
+        if isinstance(actor, StandIn):
+            actor = actor._real
         if not isinstance(actor, Group):
             check_type("What remove() stops", actor, Actor)
         child = actor._branch if isinstance(actor, Group) else actor._cell

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, final
 
+from retinue.actors.portal import StandIn, with_real
 from retinue.agents.base import BaseAgent
 from retinue.agents.hooks import Approver, Hooks
 from retinue.agents.persona import check_model
@@ -70,14 +71,21 @@ class Team:
         return self.names[0]
 
     def host(
-        self, s: Supervisor, *, approve: Approver | None = None, max_running: int = 1000
+        self,
+        s: Supervisor | StandIn[Supervisor],
+        *,
+        approve: Approver | None = None,
+        max_running: int = 1000,
     ) -> None:
         """Host each agent under its name. Raises now if a model lacks its key.
 
         `approve` is the approver of them all: a function, or `"defer"`. `max_running` bounds the
         turns at work for each name.
         """
-        make = functools.partial(self._make, s, Hooks(approve=approve))
+        with_real(s, functools.partial(self._host, Hooks(approve=approve), max_running))
+
+    def _host(self, hooks: Hooks, max_running: int, s: Supervisor) -> None:
+        make = functools.partial(self._make, s, hooks)
         for name in self.names:
             make(name, "")._prepare(s._open_hosting()._root)
         for name in self.names:

@@ -25,6 +25,7 @@ class ToolOptions(TypedDict, total=False):
     timeout: float | None
     approval: Approval
     idempotent: bool
+    asyncio: bool
 
 
 class FunctionTool(Tool, Generic[P, R]):
@@ -41,22 +42,25 @@ class FunctionTool(Tool, Generic[P, R]):
         timeout: float | None = None,
         approval: Approval = False,
         idempotent: bool = False,
+        asyncio: bool = False,
     ) -> None:
         if not callable(function) or isinstance(function, type):
             raise invalid(f"A tool is a function, not {function!r}.")
         if timeout is not None:
             check_amount("timeout", timeout, zero=False)
         check_type("idempotent", idempotent, bool)
+        check_type("asyncio", asyncio, bool)
         if name is None:
             named = (each.__name__ for each in layers(function) if hasattr(each, "__name__"))
             name = next(named, type(layers(function)[-1]).__name__)
         code = _code_of(function)
         if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
             raise invalid(f"The tool {name!r} yields. Return a value; ctx.emit() reports progress.")
-        self._is_async = inspect.iscoroutinefunction(code)
+        self._is_async = inspect.iscoroutinefunction(code) or asyncio
         self._signature = signature = signature_of(function, name)
         super().__init__(name, description or signature.description, signature.parameters)
         self._function: Callable[..., Any] = function
+        self._start: Callable[..., Any] = _on_asyncio(function) if asyncio else function
         self._timeout = timeout
         self._approval = checked_approval(approval)
         self.idempotent = idempotent
@@ -77,13 +81,19 @@ class FunctionTool(Tool, Generic[P, R]):
             value = await run_in_thread(call, self._timeout or math.inf)
             # A lambda or a wrapper may hide an async function.
             return await self._in_time(value) if inspect.isawaitable(value) else value
-        work = self._function(**keywords)
+        work = self._start(**keywords)
         return await (work if self._timeout is None else self._in_time(work))
 
     async def _in_time(self, work: Awaitable[object]) -> object:
         with trio.move_on_after(self._timeout or math.inf):
             return await work
         raise CallFailed(f"The call timed out after {self._timeout:g} seconds, and was cancelled.")
+
+
+def _on_asyncio(function: Callable[..., Any]) -> Callable[..., Any]:
+    from retinue.tools.loops import run_on_asyncio
+
+    return lambda **keywords: run_on_asyncio(functools.partial(function, **keywords))
 
 
 def _code_of(function: Any) -> Any:
@@ -144,7 +154,8 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
 
     `name` and `description` replace the function's own. After `timeout` seconds the model gets an
     error result. `approval` is `True`, or a function of the arguments that says which calls need
-    it. `idempotent` says that running a call twice does no harm.
+    it. `idempotent` says that running a call twice does no harm. `asyncio` runs it on an asyncio
+    loop: that of the `Bridge`'s caller, or else a background one.
     """
     if function is None:
         return functools.partial(tool, **options)

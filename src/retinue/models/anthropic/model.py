@@ -12,6 +12,7 @@ class Anthropic(HTTPModel):
     """A model at Anthropic, or at any server that speaks Messages. `base_url` has no version."""
 
     _vendor = Vendor("https://api.anthropic.com", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
+    _provider = "anthropic"
     native_search = True
 
     def __init__(

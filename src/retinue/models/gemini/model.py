@@ -18,6 +18,7 @@ class Gemini(HTTPModel):
 
     native_search = True
     _vendor = GEMINI
+    _provider = "gcp.gemini"
 
     def _codec_for(self, host: str) -> Codec:
         from retinue.models.gemini.codec import GeminiCodec

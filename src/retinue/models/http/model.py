@@ -4,8 +4,8 @@ import os
 from abc import abstractmethod
 from collections.abc import Mapping
 from itertools import count
-from typing import ClassVar, TypedDict
-from urllib.parse import SplitResult
+from typing import Any, ClassVar, TypedDict
+from urllib.parse import SplitResult, urlsplit
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -104,6 +104,12 @@ class HTTPModel(Model):
 
     def _find_key(self, given: str | None, base: SplitResult) -> str:
         return endpoint.find_key(given, self._vendor, base)
+
+    @property
+    def _server(self) -> dict[str, Any]:
+        url = urlsplit(self._endpoint.url)
+        port = url.port or (443 if url.scheme == "https" else 80)
+        return {"server.address": url.hostname, "server.port": port}
 
     def _cost(self, usage: Usage) -> float | None:
         price = self.price or listed_price(

@@ -13,6 +13,7 @@ OLLAMA_PORT = 11434
 
 class OpenAIStyleModel(HTTPModel):
     _vendor = OPENAI
+    _provider = "openai"
 
     def _find_key(self, given: str | None, base: SplitResult) -> str:
         return find_key(given, _vendor_at(base), base)

@@ -11,6 +11,7 @@ from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from retinue.actors.caller import current_caller
 from retinue.actors.handle import Handle
+from retinue.actors.traces import trace_headers
 from retinue.agents.output import Output
 from retinue.agents.peer import Addressee
 from retinue.agents.results import Result
@@ -177,4 +178,5 @@ class Address(Addressee):
 def _order(send: Send) -> TurnOrder:
     schema = send.output.source if send.output else None
     nonce = os.urandom(4).hex()
-    return TurnOrder(nonce, send.message, schema, send.context, send.budget, send.options)
+    given = send.context, send.budget, send.options
+    return TurnOrder(nonce, send.message, schema, *given, trace=trace_headers())

@@ -10,6 +10,7 @@ from retinue.actors.cell import logger
 from retinue.actors.job import Job
 from retinue.actors.signal import Signal
 from retinue.actors.stalls import stalled_jobs
+from retinue.actors.traces import trace_in
 from retinue.agents import records
 from retinue.agents.approvals import Approvals
 from retinue.agents.budgets import Meters
@@ -177,6 +178,7 @@ class Runner:
         self.journal.nonce = order.nonce
         self.job = job = agent._send(send)
         job.id, job.path, job.call_id = self.lease.handle, self._path(order), order.call_id
+        job.trace = trace_in(order.trace)
         if self.journal.detached:
             job.abort(_SUSPENDED)
         else:

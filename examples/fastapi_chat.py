@@ -1,0 +1,60 @@
+"""A FastAPI service that streams an agent, and aborts the turn when its client leaves.
+
+pip install fastapi uvicorn
+MODEL=ollama:qwen3 uvicorn examples.fastapi_chat:app
+curl -N localhost:8000/chat/1 --json '{"text": "Where is order 7?"}'
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated
+
+from fastapi import Body, FastAPI
+from fastapi.responses import StreamingResponse
+
+from retinue import Agent, TextDelta, tool
+from retinue.bridge import Async, Bridge, SupervisorProxy
+
+MODEL = os.environ.get("MODEL", "anthropic:claude-haiku-4-5")
+
+
+async def query_database(order: int) -> str:
+    await asyncio.sleep(0.1)  # asyncpg, or any other asyncio library, works here
+    return f"Order {order} shipped on Monday."
+
+
+@tool(asyncio=True)
+async def order_status(order: int) -> str:
+    """Say where an order is."""
+    return await query_database(order)
+
+
+@asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async with Bridge(drain_timeout=10) as s:
+        s.host("support", lambda id: Agent(MODEL, tools=[order_status]))
+        app.state.agents = s
+        yield
+
+
+app = FastAPI(lifespan=lifespan)
+
+
+@app.post("/chat/{customer}")
+async def chat(customer: str, text: Annotated[str, Body(embed=True)]) -> StreamingResponse:
+    s: SupervisorProxy[Async] = app.state.agents
+
+    async def pieces() -> AsyncIterator[str]:
+        handle = s.address("support", customer).send(text)
+        try:
+            async for event in handle.events():
+                if isinstance(event, TextDelta):
+                    yield event.text
+            if not (result := await handle.result()).ok:
+                yield f"\n{result.error.message}"
+        finally:
+            handle.cancel("the client left")  # nothing happens if it has settled
+
+    return StreamingResponse(pieces(), media_type="text/plain")

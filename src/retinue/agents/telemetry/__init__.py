@@ -1,0 +1,1 @@
+"""Turns, requests and tool calls as OpenTelemetry spans and metrics."""

@@ -1,0 +1,125 @@
+"""The bridge's trio thread, and the calls that are made into it."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import copy_context
+from typing import Generic, TypeVar
+
+import trio
+
+from retinue.actors.portal import PORTAL, Portal, closed
+from retinue.tools.loops import HOST_LOOP
+
+T = TypeVar("T")
+
+
+class TrioThread:
+    def __init__(self, host_loop: asyncio.AbstractEventLoop | None) -> None:
+        started: Future[Portal] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(host_loop, started), name="retinue-bridge", daemon=True
+        )
+        self._thread.start()
+        self._portal = started.result()
+        self.token = self._portal.token
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def run_sync(self, act: Callable[[], T]) -> T:
+        """With the thread gone, nothing else touches its objects, so `act` runs right here."""
+        outcome: Future[T] = Future()
+        if self.is_current or not self.soon(_settle, outcome, act):
+            return act()
+        return outcome.result()
+
+    def start(self, work: Callable[[], Awaitable[T]]) -> "Call[T]":
+        call: Call[T] = Call(self)
+        if not self.soon(lambda: self._nearest_portal().start(work, call.scope, call.outcome)):
+            call.outcome.set_exception(closed())
+        return call
+
+    def soon(self, act: Callable[..., object], *arguments: object) -> bool:
+        """Have the thread call `act`, with the caller's context variables."""
+        try:
+            self.token.run_sync_soon(copy_context().run, act, *arguments)
+        except trio.RunFinishedError:
+            return False
+        return True
+
+    def stop(self, *, wait: bool) -> None:
+        self.soon(self._stopping.set)
+        if wait:
+            self._thread.join()
+
+    def _nearest_portal(self) -> Portal:
+        portal = PORTAL.get()
+        return portal if portal and portal.is_open and portal.token is self.token else self._portal
+
+    def _run(self, host_loop: asyncio.AbstractEventLoop | None, started: Future[Portal]) -> None:
+        async def main() -> None:
+            HOST_LOOP.set(host_loop)
+            self._stopping = trio.Event()
+            async with trio.open_nursery() as nursery:
+                started.set_result(portal := Portal(nursery))
+                await self._stopping.wait()
+                portal.close()
+
+        try:
+            trio.run(main)
+        except BaseException as error:
+            if started.done():
+                raise
+            started.set_exception(error)
+
+
+class Call(Generic[T]):
+    """Work in the trio thread. Its waiter owns it: interrupted, it cancels it and waits on."""
+
+    def __init__(self, thread: TrioThread) -> None:
+        self.scope = trio.CancelScope()
+        self.outcome: Future[T] = Future()
+        self._thread = thread
+
+    def cancel(self) -> None:
+        self._thread.soon(self.scope.cancel)
+
+    async def wait(self) -> T:
+        done = asyncio.Event()
+        self.when_done(asyncio.get_running_loop(), done.set)
+        try:
+            await done.wait()
+        except asyncio.CancelledError:
+            self.cancel()
+            while not done.is_set():
+                with suppress(asyncio.CancelledError):
+                    await done.wait()
+            raise
+        return self.outcome.result()
+
+    def block(self) -> T:
+        try:
+            self.outcome.exception()
+        except BaseException:  # Ctrl-C. A second one does not wait.
+            self.cancel()
+            self.outcome.exception()
+            raise
+        return self.outcome.result()
+
+    def when_done(self, loop: asyncio.AbstractEventLoop, act: Callable[[], object]) -> None:
+        def tell(_: object) -> None:
+            with suppress(RuntimeError):  # the loop is closed, so nobody waits
+                loop.call_soon_threadsafe(act)
+
+        self.outcome.add_done_callback(tell)
+
+
+def _settle(outcome: Future[T], act: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(act())
+    except BaseException as error:
+        outcome.set_exception(error)

@@ -1,0 +1,253 @@
+import asyncio
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import trio
+from opentelemetry import baggage, context, trace
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
+
+from retinue import (
+    Actor,
+    Agent,
+    AgentAbortError,
+    ModelFailure,
+    Supervisor,
+    ToolContext,
+    ToolFatalError,
+    Usage,
+    generate,
+    peer,
+    subagent,
+    tool,
+)
+from retinue.bridge import Bridge
+from retinue.models import ChatCompletions, Fallback
+from retinue.testing import ScriptedModel, call
+
+CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+
+
+def as_data(spans):
+    return [json.loads(span.to_json()) for span in spans]
+
+
+def outline(spans, parent=None, depth=0):
+    """The spans as indented names. One whose parent is missing or in another trace is left out."""
+    lines = []
+    for span in sorted(spans, key=lambda span: span["start_time"]):
+        own = span["context"]["trace_id"], span["context"]["span_id"]
+        if (span["parent_id"] and (own[0], span["parent_id"])) == parent:
+            lines += ["  " * depth + span["name"], *outline(spans, own, depth + 1)]
+    return lines
+
+
+def named(spans, name):
+    return [span for span in spans if span.name == name]
+
+
+async def look_up(secret: str) -> str:
+    """Look something up."""
+    return "a secret result"
+
+
+async def a_turn_with_a_tool():
+    model = ScriptedModel([call(look_up, secret="a secret argument"), "a secret answer"])
+    await generate(model, "a secret prompt", name="clerk", system="a secret rule", tools=[look_up])
+
+
+async def test_a_subagent_a_peer_and_a_second_process_are_one_trace(spans, tmp_path):
+    store = f"sqlite:///{tmp_path}/agents.db"
+    command = [sys.executable, Path(__file__).with_name("worker.py"), store]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+        async with Supervisor(store=store) as s:
+
+            def asking(name, tool):
+                model = ScriptedModel([call(tool, task="go"), "Done."], name="near")
+                return Agent(model, name=name, tools=[tool])
+
+            with trace.get_tracer("test").start_as_current_span("start-up"):
+                critic = s.spawn(asking("critic", peer(s.address("archive", "1"), description="?")))
+            writer = asking("writer", peer(critic, description="?"))
+            lead = s.spawn(asking("lead", subagent(writer, description="?")))
+            with trace.get_tracer("test").start_as_current_span("request"):
+                token = context.attach(baggage.set_baggage("password", "hunter2"))
+                await lead.ask("go")
+                context.detach(token)
+        far = json.loads(worker.communicate()[0])
+    assert outline(as_data(spans()) + far) == [
+        "start-up",
+        "request",
+        "  invoke_agent lead",
+        "    chat near",
+        "    execute_tool writer",
+        "      invoke_agent writer",
+        "        chat near",
+        "        execute_tool critic",
+        "          invoke_agent critic",
+        "            chat near",
+        "            execute_tool archive",
+        "              invoke_agent archive",
+        "                chat far",
+        "            chat near",
+        "        chat near",
+        "    chat near",
+    ]
+    assert far[-1]["attributes"]["gen_ai.conversation.id"] == "archive/1"
+    assert named(spans(), "invoke_agent lead")[0].attributes["gen_ai.usage.input_tokens"] == 70
+    assert all(b"hunter2" not in path.read_bytes() for path in tmp_path.iterdir())
+
+
+async def test_each_message_brings_its_own_trace_even_through_a_plain_actor(spans):
+    class Forwarder(Actor):
+        async def receive(self, message):
+            agent.send(message)
+
+    async with Supervisor() as s:
+        agent = s.spawn(Agent(ScriptedModel(lambda _: "Hi"), name="a"))
+        forwarder = s.spawn(Forwarder())
+        for name in ("first", "second"):
+            with trace.get_tracer("test").start_as_current_span(name):
+                forwarder.send("go")
+        forwarder.send("go")
+    turn = ["  invoke_agent a", "    chat scripted"]
+    assert outline(as_data(spans())) == ["first", *turn, "second", *turn, *(t[2:] for t in turn)]
+
+
+def test_a_trace_crosses_the_bridge_and_comes_back_to_asyncio(spans):
+    @tool(asyncio=True)
+    async def query() -> None:
+        """Query."""
+        trace.get_tracer("test").start_span("SELECT").end()
+
+    async def main():
+        async with Bridge() as s:
+            agent = s.spawn(Agent(ScriptedModel([call(query), "Hi"]), name="a", tools=[query]))
+            with trace.get_tracer("test").start_as_current_span("GET"):
+                await agent.send("go").result()
+
+    asyncio.run(main())
+    assert outline(as_data(spans()))[:5] == [
+        "GET", "  invoke_agent a", "    chat scripted", "    execute_tool query", "      SELECT",
+    ]  # fmt: skip
+
+
+async def test_spans_follow_the_conventions_and_hold_no_content(spans):
+    await a_turn_with_a_tool()
+    first, tool_span, last, turn = spans()
+    assert dict(first.attributes) == {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "custom",
+        "gen_ai.request.model": "scripted",
+        "gen_ai.response.model": "scripted",
+        "gen_ai.response.finish_reasons": ("tool_call",),
+        "gen_ai.usage.input_tokens": 10,
+        "gen_ai.usage.output_tokens": 5,
+    }
+    assert first.kind == trace.SpanKind.CLIENT
+    assert last.attributes["gen_ai.response.finish_reasons"] == ("stop",)
+    assert tool_span.attributes["gen_ai.tool.call.id"].startswith(
+        turn.attributes["retinue.handle.id"]
+    )
+    assert all(span.status.is_ok for span in spans())
+    assert "secret" not in json.dumps(as_data(spans()))
+
+
+async def test_content_is_there_when_asked_for_under_names_that_the_conventions_have(
+    spans, monkeypatch
+):
+    monkeypatch.setenv(CAPTURE, "True")
+    await a_turn_with_a_tool()
+    _, tool_span, last, turn = spans()
+    assert tool_span.attributes["gen_ai.tool.call.arguments"] == '{"secret":"a secret argument"}'
+    assert tool_span.attributes["gen_ai.tool.call.result"] == "a secret result"
+    sent = json.loads(last.attributes["gen_ai.input.messages"])
+    assert [m["parts"][0]["type"] for m in sent] == ["text", "tool_call", "tool_call_response"]
+    assert "a secret rule" in last.attributes["gen_ai.system_instructions"]
+    assert json.loads(turn.attributes["gen_ai.output.messages"]) == [
+        {
+            "role": "assistant",
+            "parts": [{"type": "text", "content": "a secret answer"}],
+            "finish_reason": "stop",
+        }
+    ]
+    used = {name for span in spans() for name in span.attributes if name.startswith("gen_ai.")}
+    assert used <= {name for name in vars(gen_ai_attributes).values() if isinstance(name, str)}
+
+
+async def test_each_kind_of_ending_is_named_without_its_text(spans, autojump_clock):
+    async def act(how: str) -> str:
+        """Act."""
+        if how == "hang":
+            await trio.sleep_forever()
+        raise (ToolFatalError if how == "fatal" else ValueError)("a secret")
+
+    script = [call(act, how="raise"), ModelFailure("a secret", "overloaded")]
+    script += [call(act, how="fatal"), call(act, how="hang")]
+    async with Supervisor() as s:
+        agent = s.spawn(Agent(ScriptedModel(script), name="a", tools=[act]))
+        await agent.ask("go")
+        with pytest.raises(ToolFatalError):
+            await agent.ask("go")
+        handle = agent.send("go")
+        await trio.sleep(1)
+        handle.cancel()
+        with pytest.raises(AgentAbortError):
+            await handle.result()
+    assert [(s.name, s.attributes["error.type"]) for s in spans() if not s.status.is_ok] == [
+        ("execute_tool act", "tool_error"),
+        ("chat scripted", "overloaded"),
+        ("invoke_agent a", "overloaded"),
+        ("execute_tool act", "TOOL_FATAL_ERROR"),
+        ("invoke_agent a", "TOOL_FATAL_ERROR"),
+        ("execute_tool act", "ABORTED"),
+        ("invoke_agent a", "ABORTED"),
+    ]
+    assert "secret" not in json.dumps(as_data(spans()))
+
+
+async def test_a_request_names_its_server_and_the_model_that_answered(spans):
+    with trio.socket.socket() as unused:
+        await unused.bind(("127.0.0.1", 0))
+        port = unused.getsockname()[1]
+        down = ChatCompletions("m", base_url=f"http://127.0.0.1:{port}", api_key="", retries=0)
+        await generate(down, "go")
+        await generate(Fallback(down, ScriptedModel(["Hi"])), "go")
+    direct, fallen = (span.attributes for span in named(spans(), "chat m"))
+    assert (direct["server.address"], direct["server.port"]) == ("127.0.0.1", port)
+    assert direct["gen_ai.provider.name"] == "openai"
+    assert fallen["gen_ai.response.model"] == "scripted"
+
+
+async def test_metrics_count_every_token_once_and_need_no_tracer(points):
+    async def embed(ctx: ToolContext) -> None:
+        """Spend by other means."""
+        ctx.report_usage(Usage(input_tokens=1000))
+
+    child = Agent(ScriptedModel([call(embed), "Hi"], name="small"), name="child", tools=[embed])
+    model = ScriptedModel([call("child", task="go"), ModelFailure("No.", "overloaded")], name="big")
+    result = await generate(model, "go", tools=[subagent(child, description="?")])
+    totals = {
+        (p.attributes.get("gen_ai.response.model"), p.attributes["gen_ai.token.type"]): p.sum
+        for p in points("gen_ai.client.token.usage")
+    }
+    assert totals == {
+        ("big", "input"): 20, ("big", "output"): 10, ("small", "input"): 20,
+        ("small", "output"): 10, (None, "input"): 1000,
+    }  # fmt: skip
+    assert sum(totals.values()) == result.usage.total_tokens
+    durations = points("gen_ai.client.operation.duration")
+    assert sorted((p.attributes.get("error.type", ""), p.count) for p in durations) == [
+        ("", 1), ("", 2), ("overloaded", 1),
+    ]  # fmt: skip
+
+
+def test_a_program_without_opentelemetry_never_imports_it():
+    program = (
+        "import sys, trio, retinue, retinue.testing\n"
+        "trio.run(retinue.generate, retinue.testing.ScriptedModel(['Hi']), 'go')\n"
+        "print([name for name in sys.modules if name.startswith(('opentelemetry', 'asyncio'))])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
