@@ -1,0 +1,54 @@
+"""The ASGI app: a list of operations behind one gate."""
+
+from collections import defaultdict
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from retinue.checks import check_type
+from retinue.errors import RetinueError
+from retinue.runtime.supervisor import Supervisor
+from retinue.serve import agents, handles, openapi, team
+from retinue.serve.gate import Gate
+from retinue.serve.operations import Call, Operation
+from retinue.serve.refusals import on_error
+from retinue.serve.token import Token
+
+
+def create_app(s: Supervisor, *, token: str) -> ASGIApp:
+    """An ASGI app over the agents that `s` hosts, for clients that send `token` as a bearer.
+
+    Run it on the trio loop that `s` is open in, as `hypercorn.trio.serve` does.
+    """
+    check_type("What create_app() serves", s, Supervisor)
+    operations = [
+        *agents.OPERATIONS,
+        *handles.OPERATIONS,
+        *team.OPERATIONS,
+    ]
+    operations.append(openapi.operation(operations))
+    app = Starlette(
+        routes=_routes(s, operations),
+        exception_handlers=dict.fromkeys([RetinueError, HTTPException, Exception], on_error),
+    )
+    app.router.redirect_slashes = False
+    return Gate(app, Token(token), _routes(s, [each for each in operations if each.is_public]))
+
+
+def _routes(s: Supervisor, operations: list[Operation]) -> list[Route]:
+    """One route a path, so that a 405 lists all of the path's methods."""
+    by_path: dict[str, dict[str, Operation]] = defaultdict(dict)
+    for operation in operations:
+        by_path[operation.path][operation.method] = operation
+    return [_route(s, path, by_method) for path, by_method in by_path.items()]
+
+
+def _route(s: Supervisor, path: str, by_method: dict[str, Operation]) -> Route:
+    async def endpoint(request: Request) -> ASGIApp:
+        operation = by_method["GET" if request.method == "HEAD" else request.method]
+        return await operation.answer(Call(s, request))
+
+    return Route(path, endpoint, methods=list(by_method))

@@ -1,0 +1,107 @@
+"""The OpenAPI document, made from the operations and the types that they read and write."""
+
+import functools
+import inspect
+import re
+from importlib.metadata import version
+from typing import Any, TypeAlias
+
+import msgspec
+
+from retinue.runtime.hosted.names import MAX_LENGTH
+from retinue.serve import sse
+from retinue.serve.exchange import MAX_BODY
+from retinue.serve.operations import Call, Operation
+from retinue.serve.refusals import Refusal
+
+Json: TypeAlias = dict[str, Any]
+
+_ANY_ROUTE = {
+    400: "The request is malformed. `error.details.field` says where.",
+    401: "The token is missing or wrong.",
+    408: "The body came too slowly.",
+    413: f"The body is larger than {MAX_BODY >> 20} MiB.",
+    503: "The store is unavailable, or the supervisor is shutting down.",
+}
+_SEGMENT = {"type": "string", "minLength": 1, "maxLength": MAX_LENGTH}
+
+
+def operation(operations: list[Operation]) -> Operation:
+    """The route that serves the document for `operations`."""
+    build = functools.cache(lambda: _document([each for each in operations if each.is_documented]))
+
+    async def openapi(call: Call) -> Json:
+        """Read this document."""
+        return {**build(), "servers": [{"url": call.request.scope.get("root_path") or "/"}]}
+
+    return Operation("GET", "/openapi.json", openapi, reply=Json)
+
+
+def _document(operations: list[Operation]) -> Json:
+    types = [Refusal, *(kind for each in operations for kind in (each.body, each.reply) if kind)]
+    references, components = msgspec.json.schema_components(
+        types, ref_template="#/components/schemas/{name}"
+    )
+    schemas = dict(zip(types, references, strict=True))
+    paths: dict[str, Json] = {}
+    for each in operations:
+        paths.setdefault(each.path, {})[each.method.lower()] = _describe(each, schemas)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Retinue", "version": version("retinue")},
+        "paths": paths,
+        "security": [{"token": []}],
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _describe(operation: Operation, schemas: dict[Any, Json]) -> Json:
+    described: Json = {
+        "operationId": operation.handler.__name__,
+        "summary": inspect.getdoc(operation.handler) or "",
+        "parameters": _parameters(operation),
+        "responses": _responses(operation, schemas),
+    }
+    if operation.body is not None:
+        fields = msgspec.structs.fields(operation.body)
+        described["requestBody"] = {
+            "required": any(field.required for field in fields),
+            "content": {"application/json": {"schema": schemas[operation.body]}},
+        }
+    if operation.is_public:
+        described["security"] = []
+    return described
+
+
+def _parameters(operation: Operation) -> list[Json]:
+    in_path = [
+        {"name": name, "in": "path", "required": True, "schema": _SEGMENT}
+        for name in re.findall(r"{(\w+)}", operation.path)
+    ]
+    return in_path + [
+        {
+            "name": each.name,
+            "in": each.place,
+            "description": each.description,
+            "schema": msgspec.json.schema(each.kind),
+        }
+        for each in operation.parameters
+    ]
+
+
+def _responses(operation: Operation, schemas: dict[Any, Json]) -> Json:
+    reply = schemas[operation.reply]
+    if operation.media_type == sse.MEDIA_TYPE:
+        data = {"type": "string", "contentMediaType": "application/json", "contentSchema": reply}
+        event = {"type": "object", "properties": {"id": {"type": "string"}, "data": data}}
+        reply = event
+    success = {"description": "Success.", "content": {operation.media_type: {"schema": reply}}}
+    refusal = {"application/json": {"schema": schemas[Refusal]}}
+    return {str(operation.status): success} | {
+        str(status): {"description": meaning, "content": refusal}
+        for status, meaning in sorted({**_ANY_ROUTE, **operation.refusals}.items())
+        if not (status == 401 and operation.is_public)
+    }

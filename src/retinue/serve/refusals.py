@@ -1,0 +1,83 @@
+"""From an error to its status and body."""
+
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from retinue.errors import RetinueError
+from retinue.messages.text import to_json
+
+_STATUSES = {
+    "INVALID_REQUEST": 400,
+    "INVALID_OPTIONS": 400,
+    "UNAUTHORIZED": 401,
+    "NOT_FOUND": 404,
+    "METHOD_NOT_ALLOWED": 405,
+    "REQUEST_TIMEOUT": 408,
+    "KEY_CONFLICT": 409,
+    "BODY_TOO_LARGE": 413,
+    "MAILBOX_FULL": 429,
+    "NOT_RUNNING": 503,
+    "STORE_UNAVAILABLE": 503,
+    "SUSPENDED": 503,
+    "STEER_PENDING": 504,
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+
+
+class Error(msgspec.Struct, frozen=True):
+    """An error and its chain of causes. In a 400, `details.field` names what is wrong."""
+
+    name: str
+    message: str
+    code: str | None = None
+    id: str | None = None
+    details: Any = None
+    cause: "Error | None" = None
+
+
+class Refusal(msgspec.Struct, frozen=True):
+    """The body of every response that is not a success."""
+
+    error: Error
+
+
+def bad_request(field: str, message: str) -> RetinueError:
+    return RetinueError(message, code="INVALID_REQUEST", details={"field": field})
+
+
+def not_found(message: str) -> RetinueError:
+    return RetinueError(message, code="NOT_FOUND")
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+    return Response(to_json(value), status, headers | _HEADERS.get(status, {}), "application/json")
+
+
+def refusal(error: RetinueError) -> Response:
+    return json_response({"error": error.to_dict()}, _STATUSES.get(error.code, 500))
+
+
+async def on_error(request: Request, error: Exception) -> Response:
+    """Starlette raises an undeclared error again afterwards, for the server to log."""
+    if isinstance(error, RetinueError):
+        return refusal(error)
+    if not isinstance(error, HTTPException):
+        return refusal(RetinueError("The server failed. Its log says why.", code="SERVER_ERROR"))
+    if error.status_code != 405:
+        return refusal(
+            not_found("There is no such route. See /openapi.json, and write / in an id as %2F.")
+        )
+    allowed = (error.headers or {})["Allow"]
+    message = f"This route takes {allowed}, not {request.method}."
+    response = refusal(RetinueError(message, code="METHOD_NOT_ALLOWED"))
+    response.headers["Allow"] = allowed
+    return response
