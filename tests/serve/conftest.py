@@ -1,6 +1,7 @@
 import pytest
 
-from retinue import Supervisor
+from retinue import Hooks, Supervisor
+from tests.serve.crew import echo
 from tests.serve.kit import serving
 
 
@@ -15,3 +16,10 @@ async def client(s):
     """A client, with the token, of a server over `s`. Host kinds on `s` at any time."""
     async with serving(s) as client:
         yield client
+
+
+@pytest.fixture
+async def team(s, client):
+    """The same, with the kind `echo` hosted."""
+    s.host("echo", lambda id: echo(hooks=Hooks(approve="defer")))
+    return client

@@ -16,9 +16,9 @@ BEARER = {"Authorization": f"Bearer {TOKEN}"}
 @asynccontextmanager
 async def serving(s, token=TOKEN):
     """Yields a client that has the token. `client.base_url` is the server's address."""
-    server = Server(create_app(s, token=token), await trio.open_tcp_listeners(0, host="127.0.0.1"))
+    server = Server(await trio.open_tcp_listeners(0, host="127.0.0.1"))
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(server.run)
+        nursery.start_soon(server.run, create_app(s, token=token))
         async with client_for(server.url, token) as client:
             yield client
         nursery.cancel_scope.cancel()
@@ -37,3 +37,52 @@ def events_in(text):
         if frame != ":"
     ]
     return [(int(f["id"]) if "id" in f else None, json.loads(f["data"])) for f in frames]
+
+
+async def send(client, input, to="echo/1", **fields):
+    """The path of the new handle."""
+    response = await client.post(f"/agents/{to}/messages", json={"input": input, **fields})
+    assert response.status_code == 202, response.text
+    return f"/handles/{response.json()['handle']}"
+
+
+async def settled(client, handle):
+    return (await client.get(handle, params={"wait": 50})).json()
+
+
+async def follow(client, handle, on_event=None, after=None):
+    """All the (id, data) pairs of a handle's stream. `on_event` is awaited with each type."""
+    headers = {} if after is None else {"Last-Event-ID": str(after)}
+    events = []
+    async with client.stream("GET", f"{handle}/events", headers=headers) as response:
+        text = ""
+        async for chunk in response.aiter_text():
+            text += chunk
+            for event in events_in(text)[len(events) :]:
+                events.append(event)
+                if on_event:
+                    await on_event(event[1]["type"])
+    return events
+
+
+async def raw_request(client, path, *headers):
+    """A connection that has asked for `path`, and reads only if the test does."""
+    sock = trio.socket.socket()
+    sock.setsockopt(trio.socket.SOL_SOCKET, trio.socket.SO_RCVBUF, 4096)
+    await sock.connect(("127.0.0.1", client.base_url.port))
+    stream = trio.SocketStream(sock)
+    token = f"Authorization: {client.headers['authorization']}"
+    await stream.send_all(
+        "\r\n".join([f"GET {path} HTTP/1.1", "Host: x", token, *headers, "", ""]).encode()
+    )
+    return stream
+
+
+async def until(client, handle, event_type):
+    """Follow a handle until it has had such an event, and then leave."""
+    async with await raw_request(client, f"{handle}/events") as stream:
+        seen = b""
+        while f'"type":"{event_type}"'.encode() not in seen:
+            chunk = await stream.receive_some()
+            assert chunk, seen
+            seen += chunk

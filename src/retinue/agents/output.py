@@ -85,11 +85,12 @@ def _for_schema(schema: Schema) -> Output:
     import jsonschema
     import referencing.exceptions
 
-    dialect = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     try:
+        dialect = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
         dialect.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise invalid(f"output is not a valid JSON Schema: {error.message}.") from None
+    except Exception as error:  # an odd `$schema` or `pattern` trips the check itself
+        cause = error.message if isinstance(error, jsonschema.SchemaError) else text_of(error)
+        raise invalid(f"output is not a valid JSON Schema: {cause}.") from None
     validator = dialect(schema, registry=referencing.Registry())  # which fetches no `$ref`
 
     def build(data: Any) -> Any:

@@ -15,6 +15,7 @@ _COMMANDS = {
     "chat": "Talk with a team.",
     "batch": "Give a team each row of a table.",
     "worker": "Run a team for the other processes that share a store.",
+    "serve": "Serve a team over HTTP, with a live console.",
 }
 
 

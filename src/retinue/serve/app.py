@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 from retinue.checks import check_type
 from retinue.errors import RetinueError
 from retinue.runtime.supervisor import Supervisor
-from retinue.serve import agents, handles, openapi, team
+from retinue.serve import ag_ui, agents, console, handles, mcp, openapi, team
 from retinue.serve.gate import Gate
 from retinue.serve.operations import Call, Operation
 from retinue.serve.refusals import on_error
@@ -28,6 +28,9 @@ def create_app(s: Supervisor, *, token: str) -> ASGIApp:
         *agents.OPERATIONS,
         *handles.OPERATIONS,
         *team.OPERATIONS,
+        *ag_ui.OPERATIONS,
+        *mcp.OPERATIONS,
+        *console.OPERATIONS,
     ]
     operations.append(openapi.operation(operations))
     app = Starlette(

@@ -15,6 +15,7 @@ from retinue.serve.exchange import Exchange
 from retinue.serve.refusals import refusal
 from retinue.serve.token import Token
 
+_NO_TOKEN = "The token is missing or wrong. Send the header Authorization: Bearer TOKEN."
 _NOT_TRIO = (
     "Retinue's app runs on trio, and this server runs asyncio. Serve it with "
     "hypercorn.trio.serve or `retinue serve`, or call agents from your own routes with "
@@ -24,7 +25,7 @@ _NOT_TRIO = (
 
 @attrs.frozen(eq=False)
 class Gate:
-    """Guards every path but those of the `public` routes."""
+    """Guards every path but those of the `public` routes. No body is kept without the token."""
 
     _app: ASGIApp
     _token: Token
@@ -44,8 +45,10 @@ class Gate:
         scope = {**scope, "path": raw_path.decode("latin-1")}
         headers, exchange = Headers(scope=scope), Exchange(scope, receive, send)
         try:
-            self._check_token(scope, headers)
-            await exchange.read_body()
+            if self._token.is_in(headers.get("authorization", "")):
+                await exchange.read_body()
+            elif all(route.matches(scope)[0] is Match.NONE for route in self._public):
+                raise RetinueError(_NO_TOKEN, code="UNAUTHORIZED")
         except RetinueError as error:
             await exchange.skip_body()
             await exchange.run(refusal(error))
@@ -53,10 +56,3 @@ class Gate:
         trace = trace_in(headers) if "traceparent" in headers else None
         work = exchange.run(self._app)
         await (work if trace is None else within(trace, work))
-
-    def _check_token(self, scope: Scope, headers: Headers) -> None:
-        if self._token.is_in(headers.get("authorization", "")):
-            return
-        if all(route.matches(scope)[0] is Match.NONE for route in self._public):
-            message = "The token is missing or wrong. Send the header Authorization: Bearer TOKEN."
-            raise RetinueError(message, code="UNAUTHORIZED")

@@ -40,7 +40,9 @@ def operation(operations: list[Operation]) -> Operation:
 def _document(operations: list[Operation]) -> Json:
     types = [Refusal, *(kind for each in operations for kind in (each.body, each.reply) if kind)]
     references, components = msgspec.json.schema_components(
-        types, ref_template="#/components/schemas/{name}"
+        types,
+        ref_template="#/components/schemas/{name}",
+        schema_hook=lambda _: {"description": "Any JSON."},
     )
     schemas = dict(zip(types, references, strict=True))
     paths: dict[str, Json] = {}
@@ -96,8 +98,7 @@ def _responses(operation: Operation, schemas: dict[Any, Json]) -> Json:
     reply = schemas[operation.reply]
     if operation.media_type == sse.MEDIA_TYPE:
         data = {"type": "string", "contentMediaType": "application/json", "contentSchema": reply}
-        event = {"type": "object", "properties": {"id": {"type": "string"}, "data": data}}
-        reply = event
+        reply = {"type": "object", "properties": {"id": {"type": "string"}, "data": data}}
     success = {"description": "Success.", "content": {operation.media_type: {"schema": reply}}}
     refusal = {"application/json": {"schema": schemas[Refusal]}}
     return {str(operation.status): success} | {

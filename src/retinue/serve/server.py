@@ -5,6 +5,7 @@ memory for good and hold up a shutdown. Here a write has a time limit, and a can
 """
 
 import logging
+from functools import partial
 
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
@@ -22,10 +23,9 @@ logger = logging.getLogger("retinue.serve")
 
 
 class Server:
-    """Serves `app` until `stop()` has been called and the requests in progress have ended."""
+    """Serves an app until `stop()` has been called and the requests in progress have ended."""
 
-    def __init__(self, app: ASGIApp, listeners: list[trio.SocketListener]) -> None:
-        self._app = ASGIWrapper(app)  # type: ignore[arg-type]
+    def __init__(self, listeners: list[trio.SocketListener]) -> None:
         self._listeners = listeners
         self._accepting = trio.CancelScope()
         self._context = WorkerContext(max_requests=None)
@@ -39,23 +39,22 @@ class Server:
         host, port, *_ = self._listeners[0].socket.getsockname()
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
-    async def run(self) -> None:
+    async def run(self, app: ASGIApp) -> None:
+        connect = partial(self._connect, ASGIWrapper(app))  # type: ignore[arg-type]
         async with trio.open_nursery() as connections:
             with self._accepting:
-                await trio.serve_listeners(
-                    self._connect, self._listeners, handler_nursery=connections
-                )
+                await trio.serve_listeners(connect, self._listeners, handler_nursery=connections)
             await self._context.terminated.set()
 
     def stop(self) -> None:
         """Stop listening, and close each connection as soon as it is idle."""
         self._accepting.cancel()
 
-    async def _connect(self, stream: trio.SocketStream) -> None:
+    async def _connect(self, app: ASGIWrapper, stream: trio.SocketStream) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_close_when_cancelled, stream)
             try:
-                await TCPServer(self._app, self._config, self._context, {}, _Impatient(stream))  # type: ignore[arg-type]
+                await TCPServer(app, self._config, self._context, {}, _Impatient(stream))  # type: ignore[arg-type]
             except Exception:  # one connection's fault must not end the others
                 logger.exception("A connection failed")
             nursery.cancel_scope.cancel()

@@ -11,10 +11,10 @@ _FITS_A_HEADER = re.compile(r"[!-~]+")
 
 
 class Token:
-    def __init__(self, value: str) -> None:
+    def __init__(self, value: str, name: str = "The token") -> None:
         if not (isinstance(value, str) and _FITS_A_HEADER.fullmatch(value)):
             raise invalid(
-                "The token must be ASCII text that is not empty and has no spaces, such as "
+                f"{name} must be ASCII text that is not empty and has no spaces, such as "
                 "secrets.token_urlsafe() makes."
             )
         self._secret = Secret(value)  # errors leave it out for as long as this lives

@@ -1,0 +1,102 @@
+"""`retinue serve`: hosting a team behind HTTP."""
+
+import logging
+import os
+import secrets
+
+import click
+import trio
+
+from retinue.checks import invalid
+from retinue.cli.approver import TerminalApprover
+from retinue.cli.daemon import concurrency_option, drain_option, host_until_signalled
+from retinue.cli.exits import Exit, call_and_exit, report
+from retinue.cli.options import TEAM_HELP, team_options
+from retinue.cli.target import Target, load_target
+from retinue.cli.terminal import say
+from retinue.runtime.supervisor import Supervisor
+
+_LAST_WRITES = 2.0  # seconds for readers to take what the shutdown gave them
+
+
+@click.command(epilog=TEAM_HELP)
+@team_options
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port",
+    metavar="N",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="0 picks a free one.",
+)
+@concurrency_option
+@drain_option
+def serve(
+    team: str,
+    model: str | None,
+    store: str | None,
+    yes: bool,
+    host: str,
+    port: int,
+    concurrency: int,
+    drain: float,
+) -> None:
+    """Serve a team over HTTP, with a live console.
+
+    Clients send the token in RETINUE_TOKEN. If that is not set, one is made and printed in a link.
+    """
+    # Taken out, or a tool's command would inherit it, and could approve its own calls.
+    given = os.environ.pop("RETINUE_TOKEN", None)
+    token = secrets.token_urlsafe() if given is None else given.strip()
+
+    def work() -> Exit:
+        from retinue.serve.token import Token  # a missing extra is reported like any error
+
+        Token(token, "RETINUE_TOKEN")
+        logger, faults = logging.getLogger("retinue.serve"), _FaultLog()
+        logger.addHandler(faults)
+        click.get_current_context().call_on_close(lambda: logger.removeHandler(faults))
+        return trio.run(run, load_target(team, model))
+
+    async def run(target: Target) -> Exit:
+        from retinue.serve import create_app
+        from retinue.serve.server import Server
+
+        server = Server(await _listen(host, port))
+
+        def start(s: Supervisor) -> None:
+            nursery.start_soon(server.run, create_app(s, token=token))
+            say(f"{server.url}/" if given else f"{server.url}/#token={token}")
+
+        async with trio.open_nursery() as nursery:
+            status = await host_until_signalled(
+                target,
+                drain,
+                on_start=start,
+                on_signal=server.stop,
+                approve=TerminalApprover(yes) if yes else "defer",
+                max_running=concurrency,
+                store=store,
+            )
+            nursery.cancel_scope.relative_deadline = _LAST_WRITES
+        return status
+
+    call_and_exit(work)
+
+
+async def _listen(host: str, port: int) -> list[trio.SocketListener]:
+    try:
+        return await trio.open_tcp_listeners(port, host=host)
+    except (OSError, UnicodeError) as error:
+        raise invalid(
+            f"Cannot listen on {host}, port {port}: {error}. Give another --host or --port."
+        ) from None
+
+
+class _FaultLog(logging.Handler):
+    """One line for each fault of the server. `--debug` adds the traceback."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and record.exc_info[1]:
+            report(record.exc_info[1])

@@ -1,0 +1,71 @@
+import asyncio
+import subprocess
+import sys
+
+import httpx2
+import hypercorn.trio
+import pytest
+import trio
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from retinue import RetinueError, Supervisor
+from retinue.serve import create_app
+from tests.serve.crew import echo
+from tests.serve.kit import TOKEN, client_for, send, settled
+from tests.tracing.conftest import spans  # noqa: F401
+
+
+@pytest.mark.parametrize("token", ["", None, "two words", "é"])
+def test_a_token_that_no_header_could_carry_is_refused(token):
+    with pytest.raises(RetinueError, match="not empty"):
+        create_app(Supervisor(), token=token)
+
+
+def test_asyncio_gets_an_error_that_names_the_way_out():
+    async def request():
+        transport = httpx2.ASGITransport(create_app(Supervisor(), token=TOKEN))
+        async with httpx2.AsyncClient(transport=transport) as client:
+            await client.get("http://app/healthz")
+
+    with pytest.raises(RetinueError, match=r"runs on trio.*Bridge"):
+        asyncio.run(request())
+
+
+def test_a_missing_extra_is_named():
+    code = "import sys; sys.modules['hypercorn'] = None; import retinue.cli; retinue.cli.main()"
+    ran = subprocess.run([sys.executable, "-c", code, "serve", "x"], capture_output=True, text=True)
+    assert ran.returncode == 2
+    assert ran.stderr == "Error: Serving needs the serve extra. Run: pip install 'retinue[serve]'\n"
+
+
+async def test_it_can_be_mounted_and_served_by_hypercorn_itself(s):
+    s.host("echo", echo)
+    site = Starlette(routes=[Mount("/team", create_app(s, token=TOKEN))])
+    config, done = hypercorn.Config.from_mapping(bind="127.0.0.1:0", errorlog=None), trio.Event()
+
+    async def serve(task_status):
+        await hypercorn.trio.serve(
+            site, config, shutdown_trigger=done.wait, task_status=task_status
+        )
+
+    async with trio.open_nursery() as nursery:
+        [url] = await nursery.start(serve)
+        async with client_for(f"{url}/team") as client:
+            await settled(client, await send(client, "Hi", to="echo/a%2Fb"))
+            assert (await client.get("/openapi.json")).json()["servers"] == [{"url": "/team"}]
+            del client.headers["authorization"]
+            assert (await client.get("/healthz")).status_code == 200
+            assert (await client.get("/tree")).status_code == 401
+        done.set()
+    assert len(await s.address("echo", "a/b").history()) == 2
+
+
+async def test_a_traceparent_continues_its_trace_and_no_other(spans, team):  # noqa: F811
+    team.headers["traceparent"] = f"00-{7:032x}-{9:016x}-01"
+    await settled(team, await send(team, "first"))
+    del team.headers["traceparent"]
+    await settled(team, await send(team, "second"))
+    first, second = [span for span in spans() if span.name.startswith("invoke_agent")]
+    assert (first.context.trace_id, first.parent.span_id) == (7, 9)
+    assert second.parent is None

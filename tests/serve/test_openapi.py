@@ -1,0 +1,55 @@
+"""The document is checked by schemathesis, and by jsonschema for what chance would not reach."""
+
+import subprocess
+import sys
+
+import jsonschema
+import trio
+
+from tests.serve.kit import TOKEN, follow, send, settled, until
+
+CONFIG = """
+[parameters]
+"path.kind" = "echo"
+
+# Whether `output` is a JSON Schema, or a key is free, is more than the document can say.
+[[operations]]
+include-operation-id = "send"
+checks.positive_data_acceptance.expected-statuses = ["202", "400", "404", "409"]
+"""
+
+
+async def test_schemathesis_finds_no_fault(team, tmp_path):
+    (tmp_path / "schemathesis.toml").write_text(CONFIG)
+    arguments = [
+        *(sys.executable, "-m", "schemathesis.cli", "run", str(team.base_url.join("openapi.json"))),
+        *("--header", f"Authorization: Bearer {TOKEN}", "--checks", "all", "--no-color"),
+        *("--max-examples", "15", "--seed", "1", "--phases", "coverage,fuzzing"),
+    ]
+    ran = await trio.run_process(
+        arguments, cwd=tmp_path, capture_stdout=True, stderr=subprocess.STDOUT, check=False
+    )
+    assert ran.returncode == 0, ran.stdout.decode()
+
+
+async def test_real_turns_fit_the_document(team):
+    document = (await team.get("/openapi.json")).json()
+
+    def schema_of(path):
+        [content] = document["paths"][path]["get"]["responses"]["200"]["content"].values()
+        return content["schema"]
+
+    def check(data, schema):
+        jsonschema.Draft202012Validator({**document, **schema}).validate(data)
+
+    await until(team, await send(team, "pay", to="echo/2"), "approval_requested")
+    await team.delete(aborted := await send(team, "hold"))
+    unparsed = await send(team, "x", output={"type": "integer"})
+    for handle in [aborted, unparsed, await send(team, "explode"), await send(team, "Hi")]:
+        check(await settled(team, handle), schema_of("/handles/{id}"))
+        for _, event in await follow(team, handle):
+            check(event, schema_of("/handles/{id}/events")["properties"]["data"]["contentSchema"])
+    history = (await team.get("/agents/echo/1/messages")).json()
+    check(history, schema_of("/agents/{kind}/{id}/messages"))
+    for path in ("/approvals", "/tree"):
+        check((await team.get(path)).json(), schema_of(path))
