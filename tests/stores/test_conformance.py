@@ -7,6 +7,7 @@ from retinue.stores import ops
 from retinue.stores.link import MAX_BATCH
 from retinue.stores.ops import (
     Abort,
+    Activity,
     Changed,
     Claim,
     Control,
@@ -19,6 +20,7 @@ from retinue.stores.ops import (
     Read,
     ReadJournal,
     Ready,
+    Recent,
     Renew,
     Settlement,
     Status,
@@ -333,3 +335,19 @@ async def test_names_are_any_text_and_data_any_bytes(one):
     assert (claimed.lease.handle, claimed.payload) == (name, data)
     await one.do(Write(claimed.lease, events=[b"e"] * 20_000))
     assert (await one.do(Read(name))).events == [b"e"] * 20_000
+
+
+async def test_recent_lists_agents_by_their_last_send_until_they_are_deleted(one, two):
+    assert await two.do(Recent()) == []
+    await one.start("h1", "a")
+    await one.batch(post("h2", "b"), post("h3", "c"), post("h4", "a"), Abort("b", None, b""))
+    a, b, c = Activity("a", "h4", 1, "h1"), Activity("b", "h2", 0), Activity("c", "h3", 1)
+    assert await two.do(Recent()) == [a, c, b]
+    await one.do(Delete("c"))
+    assert await two.do(Recent()) == [a, b]
+
+
+async def test_recent_leaves_out_the_oldest_past_its_limit(one):
+    await one.batch(*(post(f"h{n}", f"a{n}") for n in range(ops.RECENT_AGENTS + 1)))
+    listed = [activity.agent for activity in await one.do(Recent())]
+    assert listed == [f"a{n}" for n in range(ops.RECENT_AGENTS, 0, -1)]

@@ -237,7 +237,8 @@ async def test_an_idle_agent_keeps_only_its_record_and_journal(server, valkey_ur
         await process.do(Write(lease, entry=b"e", note=b"n", events=[b"e"], settlement=DONE))
         await trio.sleep(0.05)
         keys = server.command("KEYS", f"{prefix}:*").split()
-        assert sorted(key.split(":")[1] for key in keys) == ["agent", "batch", "journal", "meta"]
+        shared = ["batch", "meta", "recent"]
+        assert sorted(key.split(":")[1] for key in keys) == sorted(["agent", "journal", *shared])
 
 
 async def test_a_password_is_checked_and_never_shown(tmp_path, caplog):

@@ -14,6 +14,7 @@ R = TypeVar("R")
 State: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
 
 INBOX_CAPACITY = 65_536
+RECENT_AGENTS = 2000
 
 # A batch or a claim takes no more once it has this much. A server refuses a request of 512 MiB,
 # and no lease is renewed while a batch is under way.
@@ -142,6 +143,22 @@ class Decide(Op[bool], frozen=True):
     """Remove the approval request with the control's id, and give its turn the control."""
 
     control: Control
+
+
+class Activity(_Data, frozen=True):
+    """An agent's newest send, the length of its inbox, and the turn that it is running."""
+
+    agent: str
+    latest: str
+    queued: int
+    running: str | None = None
+
+
+class Recent(Op[list[Activity]], frozen=True):
+    """Up to `RECENT_AGENTS` agents, the one that was last sent to first.
+
+    It may leave out one whose sends have expired, or lie behind many thousands of newer ones.
+    """
 
 
 class Entries(_Data, frozen=True):

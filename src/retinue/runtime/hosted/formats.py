@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import time
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
@@ -139,6 +140,16 @@ def encode_event(event: Event) -> bytes:
     if isinstance(event, ToolProgress):
         event = replace(event, progress=_storable(event.progress))
     return encode(event)
+
+
+class Stamp(_Stored, frozen=True):
+    """The Unix time that is stored inside each event."""
+
+    at: float | None = None
+
+
+def stamped(event: bytes) -> bytes:
+    return b'%b,"at":%.3f}' % (event[:-1], time.time())
 
 
 def encode_outcome(outcome: Outcome) -> bytes:

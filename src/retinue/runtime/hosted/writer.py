@@ -7,7 +7,14 @@ from retinue.messages.events import Event, TextDelta, ThinkingDelta
 from retinue.messages.parts import ToolResult
 from retinue.messages.turn import Turn, TurnStatus
 from retinue.messages.usage import NO_USAGE, Usage
-from retinue.runtime.hosted.formats import Outcome, Raised, encode, encode_event, encode_outcome
+from retinue.runtime.hosted.formats import (
+    Outcome,
+    Raised,
+    encode,
+    encode_event,
+    encode_outcome,
+    stamped,
+)
 from retinue.runtime.hosted.journal import TurnJournal
 from retinue.runtime.hosted.packing import pack
 from retinue.runtime.hosted.residents import LeaseLost, Resident
@@ -53,11 +60,12 @@ class Writer:
         batch, events = self._journal.take(), self.events[self._events_taken :]
         self._events_taken += len(events)
         encoded = [encode_event(event) for event in events]
+        kept = [data for data, e in zip(encoded, events, strict=True) if type(e) not in DELTAS]
         op = Write(
             self._journal.lease,
             entry=encode(batch.records) if batch.records else None,
             note=encode(batch.notes) if batch.notes and settlement is None else None,
-            events=[data for data, e in zip(encoded, events, strict=True) if type(e) not in DELTAS],
+            events=[stamped(data) for data in kept],
             live=b"[%b]" % b",".join(encoded) if events else None,
             asked=batch.asked,
             withdrawn=batch.withdrawn,

@@ -4,6 +4,8 @@ from retinue.stores import ops
 from retinue.stores.ops import Changed, Posted, Told
 from retinue.stores.sqlite.tables import Tables
 
+_RECENT_SENDS = 10_000  # how far back `recent` looks, so that its cost has a bound
+
 
 def post(t: Tables, op: ops.Post) -> Posted:
     if op.waiter and not t.holds(op.waiter.lease):
@@ -101,6 +103,17 @@ def decide(t: Tables, op: ops.Decide) -> bool:
         t.drop(found[0], "approval", op.control.id)
         t.tell(found[1], op.control)
     return found is not None
+
+
+def recent(t: Tables, _: ops.Recent) -> list[ops.Activity]:
+    rows = t.run(
+        "SELECT agent, handle, queued, running FROM ("
+        "SELECT agent, handle, max(seq) AS last FROM ("
+        "SELECT agent, handle, seq FROM handles ORDER BY seq DESC LIMIT ?) GROUP BY agent"
+        ") JOIN agents USING (agent) ORDER BY last DESC LIMIT ?",
+        (_RECENT_SENDS, ops.RECENT_AGENTS),
+    )
+    return [ops.Activity(*row) for row in rows]
 
 
 def read_journal(t: Tables, op: ops.ReadJournal) -> ops.Entries:

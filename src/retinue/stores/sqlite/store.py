@@ -30,6 +30,7 @@ _OPERATIONS: dict[type, Callable[[Tables, Any], Any]] = {
     ops.Tell: senders.tell,
     ops.Pending: senders.pending,
     ops.Decide: senders.decide,
+    ops.Recent: senders.recent,
     ops.ReadJournal: senders.read_journal,
     ops.Delete: senders.delete,
     ops.Claim: owners.claim,

@@ -17,13 +17,14 @@ local function answer(op)
   return pack((operations[op.op](op)))
 end
 
--- To keep a journal that was read would write it to disk again. A retry reads it afresh, unless
--- the batch went on to touch that agent.
+-- To keep a journal or a list of agents that was read would write it to disk again. A retry reads
+-- it afresh, unless the batch went on to touch that journal's agent.
 local function remember(reply)
   local kept, touched = { reply[1] }, {}
   for i = #request.ops, 1, -1 do
     local op = request.ops[i]
-    kept[i + 1] = op.op == 'readjournal' and not touched[op.agent] and REREAD or reply[i + 1]
+    local is_reread = op.op == 'recent' or op.op == 'readjournal' and not touched[op.agent]
+    kept[i + 1] = is_reread and REREAD or reply[i + 1]
     touched[op.agent or op.lease and op.lease.agent or ''] = true
   end
   set('batch', request.process, 'number', request.number, 'reply', cmsgpack.pack(kept))

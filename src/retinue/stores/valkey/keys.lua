@@ -2,7 +2,8 @@
 --
 -- meta             hash    format, token (the last one), order (of items)
 -- work:KIND        stream  one entry for each agent that has work; see leases.lua
--- agent:AGENT      hash    kind, entry (in work), running, token, owner, generation
+-- agent:AGENT      hash    kind, entry (in work), running, token, owner, generation, latest (send)
+-- recent           zset    the agents that were last sent to, in that order
 -- inbox:AGENT      stream  its queued handles
 -- journal:AGENT    stream  the entry at position N has the id N+1
 -- settled:AGENT    zset    its settled handles, by expiry, so that Delete can find them

@@ -2,6 +2,12 @@
 
 local operations = {}
 
+local function note_recent(agent, handle)
+  set('agent', agent, 'latest', handle)
+  call('ZADD', key('recent'), call('HINCRBY', key('meta'), 'order', 1), agent)
+  call('ZREMRANGEBYRANK', key('recent'), 0, -request.recent_agents - 1)
+end
+
 local function enqueue(op)
   local inbox = key('inbox', op.agent)
   if op.bounded and call('XLEN', inbox) >= request.capacity then return false end
@@ -9,6 +15,7 @@ local function enqueue(op)
   set('handle', op.handle, 'agent', op.agent, 'state', 'queued', 'slot', slot)
   set('handle', op.handle, 'fingerprint', op.fingerprint, 'payload', op.payload)
   if not get('agent', op.agent, 'entry') then offer(op.agent, op.kind) end
+  note_recent(op.agent, op.handle)
   announce_here()
   return true
 end
@@ -78,6 +85,14 @@ function operations.decide(op)
   return true
 end
 
+function operations.recent()
+  return map(call('ZREVRANGE', key('recent'), 0, -1), function(agent)
+    local latest, running = get('agent', agent, 'latest', 'running')
+    local queued = call('XLEN', key('inbox', agent))
+    return { agent = agent, latest = latest, queued = queued, running = running or nil }
+  end)
+end
+
 function operations.readjournal(op)
   local entries = stream_values(key('journal', op.agent), op.since + 1)
   local generation = tonumber((get('agent', op.agent, 'generation'))) or 0
@@ -96,5 +111,6 @@ function operations.delete(op)
     -- One that has expired may since have been posted to another agent.
     if get('handle', handle, 'agent') == agent then remove(handle, 'handle', 'events') end
   end
+  call('ZREM', key('recent'), agent)
   remove(agent, 'agent', 'inbox', 'journal', 'settled')
 end

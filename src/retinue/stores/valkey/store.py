@@ -47,6 +47,7 @@ class ValkeyStore(Store):
             "channel": self._channel,
             "process": self.process,
             "capacity": ops.INBOX_CAPACITY,
+            "recent_agents": ops.RECENT_AGENTS,
             "batch_bytes": ops.BATCH_BYTES,
             "lease": _milliseconds(timing.lease),
             "retention": _milliseconds(timing.retention),

@@ -1,0 +1,69 @@
+// The message box. Text leaves it only once the server has accepted it.
+
+import { act } from "./actions.js";
+import { byId } from "./dom.js";
+import { changed, state } from "./state.js";
+import { pinToTheEnd } from "./transcript.js";
+
+const box = byId("message");
+const drafts = new Map(); // by address: `{text, key, isPosting}`
+let shown = null;
+
+// A draft keeps its key, so sending it again after a lost answer runs nothing twice.
+const draftOf = (text) => ({ text, key: crypto.getRandomValues(new Uint32Array(4)).join("-") });
+
+export function drawComposer() {
+  const { conversation } = state;
+  const isRunning = Boolean(conversation?.turns.some((turn) => turn.state === "running"));
+  byId("composer").hidden = !conversation;
+  byId("steer").disabled = !isRunning;
+  byId("interrupting").hidden = !isRunning;
+  if (conversation?.address === shown) return;
+  shown = conversation?.address;
+  box.value = drafts.get(shown)?.text ?? "";
+}
+
+async function submit(deliver) {
+  const { conversation } = state;
+  const draft = drafts.get(conversation.address);
+  if (!draft?.text.trim() || draft.isPosting) return;
+  draft.isPosting = true;
+  const isAccepted = await deliver(conversation, draft);
+  draft.isPosting = false;
+  if (!isAccepted) return;
+  const { text } = drafts.get(conversation.address);
+  const typedSince = text.startsWith(draft.text) ? text.slice(draft.text.length) : text;
+  drafts.set(conversation.address, draftOf(typedSince));
+  if (shown === conversation.address) box.value = typedSince;
+  state.turn = null;
+  pinToTheEnd();
+  changed();
+}
+
+async function send(conversation, { text, key }) {
+  const answer = await act(`agents/${conversation.address}/messages`, { input: text, key });
+  if (answer) conversation.sent(answer.handle, text);
+  return answer;
+}
+
+async function steer(conversation, { text }) {
+  const body = { text, interrupt: byId("interrupt").checked };
+  const answer = await act(`agents/${conversation.address}/steer`, body);
+  conversation.refresh();
+  return answer;
+}
+
+box.oninput = () => drafts.set(shown, draftOf(box.value));
+
+box.onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  submit(event.ctrlKey || event.metaKey ? steer : send);
+};
+
+byId("steer").onclick = () => submit(steer);
+
+byId("composer").onsubmit = (event) => {
+  event.preventDefault();
+  submit(send);
+};

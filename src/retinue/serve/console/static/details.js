@@ -1,0 +1,26 @@
+// The right of the page: one turn's timeline and cost, and other conversations' approvals.
+
+import { otherApprovalsView } from "./approvals.js";
+import { costView } from "./cost.js";
+import { byId, h, render } from "./dom.js";
+import { badge, empty } from "./parts.js";
+import { state } from "./state.js";
+import { timelineView } from "./timeline.js";
+
+export function drawDetails() {
+  const { turns = [], earlier } = state.conversation ?? {};
+  const told = turns.filter((turn) => turn.story.top);
+  const turn = told.find(({ handle }) => handle === state.turn) ?? told.at(-1);
+  const name = `Turn ${earlier + turns.indexOf(turn) + 1}`;
+  const approvals = otherApprovalsView();
+  render(
+    byId("details"),
+    turn && [
+      h("div.bar", null, h("h2", null, name), badge(turn.state), h("code", { title: "Handle" }, turn.handle)),
+      turn.isTimed && h("section", { key: "timeline" }, timelineView(turn)),
+      h("section", { key: "cost" }, costView(turn.story)),
+    ],
+    approvals,
+    !turn && !approvals && empty("No turn to show", "Its timeline and cost appear here."),
+  );
+}

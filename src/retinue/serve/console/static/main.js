@@ -1,0 +1,30 @@
+// Starts the console.
+
+import "./keys.js";
+import "./theme.js";
+import { drawApprovals } from "./approvals.js";
+import { drawComposer } from "./composer.js";
+import { drawDetails } from "./details.js";
+import { drawHeader } from "./header.js";
+import { followAddressBar } from "./navigation.js";
+import { pollForEver, pollNow } from "./poll.js";
+import { changed, onChange } from "./state.js";
+import { askForToken, onSignIn, takeTokenFromLink, token } from "./token.js";
+import { drawTranscript } from "./transcript.js";
+import { drawTree } from "./tree.js";
+
+function arrive() {
+  takeTokenFromLink();
+  if (token() === null) askForToken();
+  followAddressBar();
+  pollNow();
+  changed();
+}
+
+// The transcript comes after all that can change its height.
+onChange(drawHeader, drawTree, drawApprovals, drawComposer, drawDetails, drawTranscript);
+onSignIn(pollNow);
+addEventListener("hashchange", arrive);
+addEventListener("resize", changed);
+arrive();
+pollForEver();

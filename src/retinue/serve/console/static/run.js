@@ -1,0 +1,90 @@
+// One agent's part in a turn: what it said and called, with subagents folded into their calls.
+
+import { h } from "./dom.js";
+import { causesView } from "./failure.js";
+import { duration, json, spent } from "./format.js";
+import { badge, clipped, dot, fields, fold } from "./parts.js";
+import { state } from "./state.js";
+
+const PREVIEW = 160; // characters
+
+/** `before(step)` gives what goes ahead of each step, and then of the one that is streaming. */
+export function runView(turn, run, before = () => null) {
+  let steps = 0;
+  const items = run.items.map((item) => {
+    if (item.type === "note") return noteView(item);
+    const step = steps++;
+    return [before(step), item.parts.map((part, n) => partView(turn, part, `${run.key} ${step} ${n}`))];
+  });
+  const { text, thinking } = run.draft;
+  const key = `${run.key} ${steps} 0`;
+  const isWriting = turn.state === "running" && run.status === "running" && !run.openCalls.size;
+  return [
+    items,
+    before(steps),
+    thinking && partView(turn, { type: "thinking", text: thinking }, key),
+    (text || isWriting) && h("p.text.draft", { "data-live": isWriting }, text),
+  ];
+}
+
+function noteView({ text, error }) {
+  return [h("p.note", null, text), error && causesView(error)];
+}
+
+export function partView(turn, part, key) {
+  if (part.type === "tool_call") return callView(turn, part);
+  if (part.type === "file") return h("p.note", null, `File: ${part.name ?? part.media_type}`);
+  const text = () => h("p.text", null, clipped(`${key} all`, part.text));
+  if (part.type !== "thinking") return part.text && text();
+  return part.text && fold(".thinking", key, "Thinking", text);
+}
+
+function isAsking(call) {
+  if (call.result) return false;
+  if (call.approval && state.approvals.some(({ id }) => id === call.approval.id)) return true;
+  return [...call.items, ...call.runs.flatMap(callsOf)].some(isAsking);
+}
+
+const callsOf = (run) => run.items.flatMap((item) => item.calls ?? []);
+
+function statusOf(call) {
+  if (call.result) return call.result.is_error ? "failed" : "done";
+  if (isAsking(call)) return "approval";
+  return call.start ? "running" : "queued";
+}
+
+function callView(turn, call) {
+  const status = statusOf(call);
+  const values = Object.values(call.arguments);
+  const isPlain = values.length === 1 && typeof values[0] === "string";
+  const preview = isPlain ? values[0] : values.length > 0 && json(call.arguments);
+  const seconds = turn.isTimed && call.start && turn.timeOf(call.end) - turn.timeOf(call.start);
+  const summary = [
+    dot(status),
+    h("code.name", null, call.name),
+    call.runs.length > 0 && h("span.tally", null, "agent"),
+    h("span.preview", null, preview && preview.slice(0, PREVIEW)),
+    status !== "done" && badge(status),
+    seconds > 0 && h("span.muted", null, duration(seconds)),
+  ];
+  return fold(".call", call.id, summary, () => callBody(turn, call));
+}
+
+function callBody(turn, { id, arguments: given, progress, result, runs, items }) {
+  const isEcho = runs.length === 1 && !result?.is_error; // the subagent's last words are the result
+  const content = result && !isEcho && { [result.is_error ? "error" : "result"]: result.content };
+  return [
+    fields(id, given),
+    items.map((item) => callView(turn, item)),
+    runs.map((run) => subagentView(turn, run)),
+    !result && progress !== undefined && fields(`${id} so far`, { progress }),
+    content && h("div.result", { "data-error": result.is_error }, fields(`${id} end`, content)),
+    result?.files?.map((file) => partView(turn, file)),
+  ];
+}
+
+function subagentView(turn, run) {
+  const usage = h("span.muted", null, spent(run.total ?? run.usage));
+  const heading = h("header", null, h("strong", null, run.name), badge(run.status), usage);
+  return h("section.subagent", { key: run.key }, heading, runView(turn, run));
+}

@@ -1,0 +1,39 @@
+// All that the views show. Whoever changes it calls `changed`.
+
+export const state = {
+  link: "connecting", // or "live", "reconnecting", "signed out"
+  nodes: [], // see nodes.js
+  kinds: [],
+  listed: new Map(), // the recent conversations, by address
+  approvals: [],
+  conversation: null,
+  actor: null, // the key of the chosen node, if it is no conversation
+  turn: null, // the handle whose details are shown, if not the newest
+  unfolded: new Set(),
+};
+
+const DRAW_MILLISECONDS = 40;
+const views = [];
+let isDue = false;
+
+export const onChange = (...draws) => views.push(...draws);
+
+/** However many changes come in a burst, the views draw once. */
+export function changed() {
+  if (isDue) return;
+  isDue = true;
+  setTimeout(drawNow, DRAW_MILLISECONDS);
+}
+
+export function drawNow() {
+  isDue = false;
+  for (const draw of views) draw();
+}
+
+export function toggle(key) {
+  if (!state.unfolded.delete(key)) state.unfolded.add(key);
+  drawNow();
+}
+
+/** One string for a kind and an id. It is also their part of a URL. */
+export const addressOf = ({ kind, id }) => `${encodeURIComponent(kind)}/${encodeURIComponent(id)}`;

@@ -1,0 +1,40 @@
+// The token lives as long as the tab, and leaves the page only in the Authorization header.
+
+import { byId } from "./dom.js";
+import { changed, state } from "./state.js";
+
+const KEY = "retinue-token";
+
+export const token = () => sessionStorage.getItem(KEY);
+
+/** A browser never sends a link's fragment. We also take it out of the address bar. */
+export function takeTokenFromLink() {
+  const given = new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B")).get("token");
+  if (given === null) return;
+  history.replaceState(null, "", location.pathname);
+  accept(given);
+}
+
+function accept(given) {
+  if (!/^[ -~]+$/.test(given)) return askForToken("A token has only ASCII characters.");
+  sessionStorage.setItem(KEY, given);
+  byId("sign-in").close();
+  state.link = "connecting";
+}
+
+export function askForToken(refusal = "") {
+  sessionStorage.removeItem(KEY);
+  state.link = "signed out";
+  byId("refusal").textContent = refusal;
+  if (!byId("sign-in").open) byId("sign-in").showModal();
+  changed();
+}
+
+export function onSignIn(signedIn) {
+  byId("sign-in").onsubmit = (event) => {
+    event.preventDefault();
+    accept(byId("token").value.trim());
+    byId("token").value = "";
+    signedIn();
+  };
+}

@@ -1,0 +1,87 @@
+// One send: its messages from the journal, and its events, times and outcome from its handle.
+
+import { get, serverSentEvents } from "./api.js";
+import { changed } from "./state.js";
+import { Story } from "./story.js";
+
+const RETRY_MILLISECONDS = 1000;
+const TIMES_MILLISECONDS = 250;
+
+const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
+export const isSettled = (status) => ["done", "failed", "aborted"].includes(status);
+
+export class Turn {
+  messages = [];
+  steers = [];
+  story = new Story();
+  outcome = null; // the handle's state, and its result or error
+  times = [];
+  isFollowed = false;
+  #skew = 0; // how far the server's clock is ahead of ours
+  #isTiming = false;
+
+  constructor(handle) {
+    this.handle = handle;
+    this.path = `handles/${encodeURIComponent(handle)}`;
+  }
+
+  get state() {
+    if (isSettled(this.outcome?.state)) return this.outcome.state;
+    return this.status ?? (this.at || this.story.top ? "running" : "queued");
+  }
+
+  /** On the server's clock. Now, for an event that has not happened or has no time yet. */
+  timeOf(number) {
+    return this.times[number - 1] ?? Date.now() / 1000 + this.#skew;
+  }
+
+  get isTimed() {
+    return this.times.length > 0 && this.story.top !== null;
+  }
+
+  /** Read its events until it settles, through any outage. `onStep` marks the top agent's steps. */
+  async follow(signal, onStep) {
+    while (!signal.aborted) {
+      try {
+        await this.#read(signal, onStep);
+        this.outcome = await get(this.path);
+        if (isSettled(this.outcome.state)) break;
+      } catch (error) {
+        if (error.status === 404) break; // it has expired, and only its messages are left
+      }
+      await pause(RETRY_MILLISECONDS);
+    }
+    changed();
+  }
+
+  // Always from the first event: deltas have no numbers, so a resumed stream could repeat text.
+  async #read(signal, onStep) {
+    const story = new Story();
+    for await (const batch of serverSentEvents(`${this.path}/events`, signal)) {
+      const asked = story.top?.asked;
+      for (const { data, number } of batch) story.apply(data, number);
+      if (story.events >= this.story.events) this.story = story;
+      if (story.top?.asked !== asked) onStep?.();
+      this.#keepTimes(signal);
+      changed();
+    }
+  }
+
+  async #keepTimes(signal) {
+    if (this.#isTiming) return;
+    this.#isTiming = true;
+    while (this.times.length < this.story.events && !signal.aborted) {
+      const path = `console/api/times/${encodeURIComponent(this.handle)}?since=${this.times.length}`;
+      const answer = await get(path).catch(() => null);
+      if (answer?.times.length === 0) break;
+      if (answer) {
+        this.times = this.times.concat(answer.times);
+        this.#skew = answer.now - Date.now() / 1000;
+        changed();
+      }
+      await pause(answer ? TIMES_MILLISECONDS : RETRY_MILLISECONDS);
+    }
+    this.#isTiming = false;
+  }
+}
