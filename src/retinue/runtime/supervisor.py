@@ -121,12 +121,20 @@ class Supervisor(Group):
         self._retention = retention
         self._hosting = None if store is None else self._new_hosting(store)
 
-    def host(self, kind: str, factory: Factory, *, max_running: int = 1000) -> None:
+    def host(
+        self,
+        kind: str,
+        factory: Factory,
+        *,
+        max_running: int = 1000,
+        description: str | None = None,
+    ) -> None:
         """Run the agents of `kind` in this process. `factory` makes one from its id.
 
-        At most `max_running` of their turns are at work here at once.
+        At most `max_running` of their turns are at work here at once. `description` tells the
+        clients of an MCP server what the kind is for.
         """
-        self._open_hosting().host(kind, factory, max_running)
+        self._open_hosting().host(kind, factory, max_running, description)
 
     def address(self, kind: str, id: str) -> Address:
         """The hosted agent with this kind and id, in whichever process runs it."""

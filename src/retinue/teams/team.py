@@ -88,8 +88,9 @@ class Team:
         make = functools.partial(self._make, s, hooks)
         for name in self.names:
             make(name, "")._prepare(s._open_hosting()._root)
-        for name in self.names:
-            s.host(name, functools.partial(make, name), max_running=max_running)
+        for name, role in self._roles.items():
+            factory = functools.partial(make, name)
+            s.host(name, factory, max_running=max_running, description=role.description)
 
     def _make(self, s: Supervisor, hooks: Hooks, name: str, id: str) -> BaseAgent:
         return linked(name, self._roles, hooks, lambda peer: s.address(peer, id))

@@ -10,7 +10,7 @@ from retinue.actors.restart import Restart
 from retinue.actors.root import GRACE, Root
 from retinue.agents.output import Output
 from retinue.agents.state import Conversation
-from retinue.checks import check_count, invalid
+from retinue.checks import check_count, check_type, invalid
 from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError, leaves
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.runtime.hosted.controls import abort_outcome
@@ -85,15 +85,17 @@ class Hosting:
                 self.tracker.read_all()
                 self.worker.read_controls(None)
 
-    def host(self, kind: str, factory: Factory, max_running: int) -> None:
+    def host(self, kind: str, factory: Factory, max_running: int, description: str | None) -> None:
         name = escaped("kind", kind)
         check_count("max_running", max_running)
+        if description is not None:
+            check_type("description", description, str)
         if not callable(factory):
             raise invalid("host() takes a function from an id to an agent: lambda id: Agent(...).")
         if name in self.worker.kinds:
             raise invalid(f"This supervisor already hosts {kind!r}.")
         branch = self._root.top.group(f"{name}/*", "one_for_one", _NEVER_ESCALATE)
-        self.worker.host(Kind(name, factory, max_running, branch))
+        self.worker.host(Kind(name, factory, max_running, branch, description))
 
     def check_reachable(self, kind: str) -> None:
         """Raise if a send to this kind could never be answered."""

@@ -34,6 +34,7 @@ class Kind:
     factory: Factory
     max_running: int
     branch: Branch
+    description: str | None
 
 
 @attrs.define

@@ -1,0 +1,76 @@
+"""Finds the turn that a run is about, or starts it."""
+
+from typing import Any
+
+import trio
+
+from retinue.actors.handle import Handle
+from retinue.errors import RetinueError
+from retinue.runtime.hosted.names import readable
+from retinue.runtime.supervisor import Supervisor
+from retinue.serve import sse
+from retinue.serve.ag_ui import wire
+from retinue.serve.ag_ui.inputs import RunAgentInput, RunMessage
+from retinue.serve.ag_ui.run import Run
+from retinue.serve.ag_ui.thread import Thread
+from retinue.serve.operations import Call, Operation
+from retinue.serve.refusals import bad_request
+
+
+async def ag_ui(call: Call) -> Run:
+    """Run a turn by the AG-UI protocol, 1.0. The thread's id is the conversation's."""
+    s, kind, body = call.supervisor, call.kind(), await call.body(RunAgentInput)
+    thread = Thread(s.address(kind, body.thread_id), body.messages)
+    question, handle = body.question(), None
+    if question is not None and not question.id.startswith(wire.STORED):
+        if body.is_asking():
+            handle = await _ask(s, thread, body, question)
+        else:
+            handle = await _earlier(s, thread.handle_id(question))
+    return Run(s, body, thread, handle)
+
+
+async def _ask(
+    s: Supervisor, thread: Thread, body: RunAgentInput, question: RunMessage
+) -> Handle[Any]:
+    prompt, name = body.prompt(question), readable(thread.address._agent)
+    waiting = [request.id for request in await s.approvals() if name in request.path]
+    if waiting and not any(id.startswith(thread.handle_id(question)) for id in waiting):
+        raise bad_request(  # the message would queue behind a question that its user cannot see
+            "resume",
+            f"The thread waits for the approval {waiting[0]!r}. Answer it in `resume` first. "
+            "A run with no messages shows it again.",
+        )
+    handle = thread.address.send(prompt, key=thread.key(question), context=body.turn_context())
+    try:
+        await handle.accepted()
+    except trio.Cancelled:
+        handle.cancel("its client left")
+        raise
+    return handle
+
+
+async def _earlier(s: Supervisor, id: str) -> Handle[Any] | None:
+    try:
+        return await s.handle(id)
+    except RetinueError as error:
+        if error.code != "NOT_FOUND":
+            raise
+    return None
+
+
+OPERATIONS = [
+    Operation(
+        "POST",
+        "/ag-ui/{kind}",
+        ag_ui,
+        body=RunAgentInput,
+        reply=dict[str, Any],
+        media_type=sse.MEDIA_TYPE,
+        refusals={
+            404: "The kind is not hosted here.",
+            409: "The message's id was used with other content.",
+            429: "The inbox is full.",
+        },
+    )
+]
