@@ -15,6 +15,7 @@ from retinue import (
     Hooks,
     Limits,
     ModelFailure,
+    Supervisor,
     Team,
     ToolFatalError,
     subagent,
@@ -23,22 +24,23 @@ from retinue import (
 from retinue.serve.exchange import MAX_BODY
 from retinue.stores import ops
 from retinue.testing import ScriptedModel, call
-from tests.serve.kit import BEARER
+from tests.serve.kit import BEARER, serving
 
 # The SDK returns from inside its loop over an HTTP response, which drops httpx2's generators.
 pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http:ResourceWarning")
 
 
+@asynccontextmanager
+async def connected(client, mode):
+    transport = streamable_http_client(str(client.base_url.join("/mcp")), http_client=client)
+    with trio.fail_after(60):
+        async with Client(transport, mode=mode) as mcp:
+            yield mcp
+
+
 @pytest.fixture(params=["auto", "legacy"])
 def connect(request, client):
-    @asynccontextmanager
-    async def connect():
-        transport = streamable_http_client(str(client.base_url.join("/mcp")), http_client=client)
-        with trio.fail_after(60):
-            async with Client(transport, mode=request.param) as mcp:
-                yield mcp
-
-    return connect
+    return lambda: connected(client, request.param)
 
 
 def host(s, script, kind="lead", **options):
@@ -200,3 +202,32 @@ async def test_requests_that_are_refused(client):
     assert (await client.post("/mcp", json={"method": 7})).status_code == 400
     assert (await client.post("/mcp", json={}, headers={"Mcp-Session-Id": "x"})).status_code == 404
     assert (await client.post("/mcp", content=b" " * (MAX_BODY + 1))).status_code == 413
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_shutdown_answers_a_waiting_call_and_keeps_its_turn(tmp_path, mode):
+    @tool(approval=True)
+    async def pay() -> None:
+        pass
+
+    store, leaving = f"sqlite:///{tmp_path}/agents.db", trio.Event()
+
+    async def supervise(task_status):
+        async with Supervisor(store=store) as s:
+            host(s, [call("pay")], tools=[pay], hooks=Hooks(approve="defer"))
+            task_status.started(s)
+            await leaving.wait()
+
+    async def note(progress, total, message):
+        if "approval" in message:
+            leaving.set()
+
+    async with (
+        trio.open_nursery() as nursery,
+        serving(await nursery.start(supervise)) as client,
+        connected(client, mode) as mcp,
+    ):
+        result = await mcp.call_tool("lead", {"message": "Pay."}, progress_callback=note)
+    assert result.content[0].text.startswith("SUSPENDED")
+    async with Supervisor(store=store) as s:
+        assert len(await s.approvals()) == 1

@@ -1,19 +1,23 @@
 """The SDK's streamable HTTP transport, as a route."""
 
 from contextvars import Context
+from functools import partial
 
 import trio
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from retinue.actors.signal import Signal
 from retinue.runtime.supervisor import Supervisor
 from retinue.serve.exchange import MAX_BODY
 from retinue.serve.mcp.tools import server_for
 from retinue.serve.operations import Call, Operation
 
+_LAST_ANSWERS = 2.0  # seconds for callers to hear that a shutdown has ended their calls
+
 
 class _Sessions:
-    """A supervisor's service. An app that is mounted in another has no lifespan to run it in.
+    """A supervisor's service, since an app that is mounted in another has no lifespan.
 
     Sessions are for clients from before 2026, which cancel a call by a second request.
     """
@@ -21,28 +25,45 @@ class _Sessions:
     def __init__(self) -> None:
         self._manager: StreamableHTTPSessionManager | None = None
         self._ready = trio.Event()
+        self._serving = trio.CancelScope(shield=True)
+        self._requests = 0
+        self._answered = Signal()
 
-    async def app(self, s: Supervisor) -> ASGIApp:
+    async def handle(self, s: Supervisor, scope: Scope, receive: Receive, send: Send) -> None:
         if self._manager is None:
             manager = StreamableHTTPSessionManager(server_for(s), max_request_body_size=MAX_BODY)
             # It outlives this request, and so must not stay in its trace.
-            Context().run(s._root.nursery.start_soon, self._run, manager)
+            Context().run(s._root.nursery.start_soon, self._serve, manager)
             self._manager = manager
-        await self._ready.wait()
-        return self._manager.handle_request
-
-    async def _run(self, manager: StreamableHTTPSessionManager) -> None:
+        self._requests += 1
         try:
-            async with manager.run():
-                self._ready.set()
-                await trio.sleep_forever()
+            await self._ready.wait()
+            await self._manager.handle_request(scope, receive, send)
         finally:
-            self._ready.set()
+            self._requests -= 1
+            self._answered.notify()
+
+    async def _serve(self, manager: StreamableHTTPSessionManager) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._end_with_supervisor)
+            with self._serving:
+                async with manager.run():
+                    self._ready.set()
+                    await trio.sleep_forever()
+
+    async def _end_with_supervisor(self) -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.move_on_after(_LAST_ANSWERS, shield=True):
+                while self._requests:
+                    await self._answered.wait()
+            self._serving.cancel()
 
 
 async def mcp(call: Call) -> ASGIApp:
     root = call.supervisor._open_hosting()._root
-    return await root.service(_Sessions).app(call.supervisor)
+    return partial(root.service(_Sessions).handle, call.supervisor)
 
 
 # With no GET, no client holds a stream open for news that would never come.
