@@ -192,14 +192,20 @@ async def test_a_new_tab_finds_the_waiting_approval_and_may_dismiss_it(s, new_ta
 
 
 async def test_a_message_that_an_interrupt_cut_in_two_ends_up_whole(s, new_tab):
-    paid, begun, go_on = [], trio.Event(), trio.Event()
+    begun, go_on, resumed = trio.Event(), trio.Event(), trio.Event()
+
+    @tool(approval=True)
+    async def refund(order: int) -> None:
+        resumed.set()
 
     async def write(request, stream):
         stream.text("One ")
         begun.set()
         await go_on.wait()
-        stream.text("two.")
-        return ModelResponse((Text("One two."),))
+        stream.text("two ")  # between the runs, so that neither hears it
+        await resumed.wait()
+        stream.text("three.")
+        return ModelResponse((Text("One two three."),))
 
     async def wait_for_writer(ctx, call):
         if call.name == "refund":
@@ -208,13 +214,13 @@ async def test_a_message_that_an_interrupt_cut_in_two_ends_up_whole(s, new_tab):
     writer = subagent(Agent(Streaming(write), name="writer"), description="Writes.")
     script = [[call("writer", task="Write."), call("refund", order=1)], "Done."]
     hooks = Hooks(approve="defer", before_tool=wait_for_writer)
-    host(s, script, tools=[writer, refunding(paid)], hooks=hooks)
+    host(s, script, tools=[writer, refund], hooks=hooks)
     run = new_tab()
     asked = await run("Go.")
     go_on.set()
     done = await run(resume=answers(asked, {"approved": True}))
     assert [m["content"] for m in asked.messages if "subagentRunId" in m] == ["One "]
-    assert [m["content"] for m in done.messages if "subagentRunId" in m] == ["One two."]
+    assert [m["content"] for m in done.messages if "subagentRunId" in m] == ["One two three."]
 
 
 async def test_text_that_a_fallback_replaced_is_corrected(s, new_tab):
