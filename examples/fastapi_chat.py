@@ -1,6 +1,6 @@
 """A FastAPI service that streams an agent, and aborts the turn when its client leaves.
 
-pip install fastapi uvicorn
+pip install 'fastapi>=0.118' uvicorn
 MODEL=ollama:qwen3 uvicorn examples.fastapi_chat:app
 curl -N localhost:8000/chat/1 --json '{"text": "Where is order 7?"}'
 """
@@ -11,13 +11,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
 
-from fastapi import Body, FastAPI
+from fastapi import Body, Depends, FastAPI
 from fastapi.responses import StreamingResponse
 
-from retinue import Agent, TextDelta, tool
-from retinue.bridge import Async, Bridge, SupervisorProxy
+from retinue import Agent, Result, TextDelta, tool
+from retinue.bridge import Async, Bridge, HandleProxy, SupervisorProxy
 
 MODEL = os.environ.get("MODEL", "anthropic:claude-haiku-4-5")
+
+Turn = HandleProxy[Async, Result[str]]
 
 
 async def query_database(order: int) -> str:
@@ -42,19 +44,23 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
 app = FastAPI(lifespan=lifespan)
 
 
-@app.post("/chat/{customer}")
-async def chat(customer: str, text: Annotated[str, Body(embed=True)]) -> StreamingResponse:
+async def turn(customer: str, text: Annotated[str, Body(embed=True)]) -> AsyncIterator[Turn]:
+    """A dependency always ends with its request. A response's generator may just be dropped."""
     s: SupervisorProxy[Async] = app.state.agents
+    handle = s.address("support", customer).send(text)
+    try:
+        yield handle
+    finally:
+        handle.cancel("the client left")  # nothing happens if it has settled
 
+
+@app.post("/chat/{customer}")
+async def chat(handle: Annotated[Turn, Depends(turn)]) -> StreamingResponse:
     async def pieces() -> AsyncIterator[str]:
-        handle = s.address("support", customer).send(text)
-        try:
-            async for event in handle.events():
-                if isinstance(event, TextDelta):
-                    yield event.text
-            if not (result := await handle.result()).ok:
-                yield f"\n{result.error.message}"
-        finally:
-            handle.cancel("the client left")  # nothing happens if it has settled
+        async for event in handle.events():
+            if isinstance(event, TextDelta):
+                yield event.text
+        if not (result := await handle.result()).ok:
+            yield f"\n{result.error.message}"
 
     return StreamingResponse(pieces(), media_type="text/plain")

@@ -4,6 +4,7 @@ import inspect
 
 import msgspec
 import pytest
+import trio
 
 import retinue.bridge
 from retinue import (
@@ -28,6 +29,7 @@ from retinue import (
     tool,
 )
 from retinue.bridge import Bridge
+from retinue.claude_code import ClaudeCode
 from retinue.testing import ScriptedModel, call, override
 from tests.bridge.kit import Stuck, calling, echoing, on_asyncio
 
@@ -46,6 +48,11 @@ def test_a_proxy_has_all_that_its_object_has(kind):
     proxy = getattr(retinue.bridge, f"{kind.__name__}Proxy")
     public = {name for name, _ in inspect.getmembers(kind) if not name.startswith("_")}
     assert public - set(dir(proxy)) <= {"receive", "lifespan"}
+
+
+def test_a_proxy_of_claude_code_has_its_session():
+    with Bridge() as s:
+        assert s.spawn(ClaudeCode(cli_path="never-run", resume="s-1")).session_id == "s-1"
 
 
 @on_asyncio
@@ -262,3 +269,65 @@ async def test_an_agent_has_the_context_variables_of_its_spawner():
     async with Bridge() as s:
         tenant.set("acme")
         assert (await s.spawn(calling(whose)).ask("go")).response == "acme"
+
+
+@on_asyncio
+async def test_a_backlog_of_events_lets_other_tasks_run():
+    async with Bridge() as s:
+        handle = s.spawn(Agent(ScriptedModel([["word "] * 2000]))).send("go")
+        await handle.result()
+        seen, when = [], []
+        async for event in handle.events():
+            if not seen:
+                asyncio.get_running_loop().call_soon(lambda: when.append(len(seen)))
+            seen.append(event)
+    assert len(seen) > 2000 and when and when[0] <= 100
+
+
+@on_asyncio
+async def test_one_task_may_open_it_and_another_close_it():
+    bridge = Bridge()
+    s = await asyncio.create_task(bridge.__aenter__())
+    handle = s.spawn(echoing()).send("Hi")
+    await asyncio.create_task(bridge.__aexit__(None, None, None))
+    assert (await handle.result()).response == "Hi"
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@on_asyncio
+async def test_an_ask_that_is_cancelled_at_any_moment_leaves_nothing_running(stored, tmp_path):
+    running = []
+
+    @tool(asyncio=True)
+    async def work() -> None:
+        """Work."""
+        running.append(1)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            running.pop()
+
+    async with Bridge(store=f"sqlite:///{tmp_path}/agents.db" if stored else None) as s:
+        s.host("worker", lambda id: calling(work))
+        for agent in s.spawn(calling(work)), s.address("worker", "1"):
+            for ticks in range(30):
+                task = asyncio.create_task(agent.ask("go"))
+                for _ in range(ticks):
+                    await asyncio.sleep(ticks % 2 / 10_000)
+                task.cancel()
+                with pytest.raises(asyncio.CancelledError):
+                    await task
+                assert running == []
+
+
+@on_asyncio
+async def test_a_sync_tool_asks_through_trio_and_is_charged_for_it():
+    async with Bridge() as s:
+        echo = s.spawn(echoing())
+
+        def relay() -> str:
+            """Relay."""
+            return trio.from_thread.run(echo.ask, "Hi").response
+
+        result = await s.spawn(calling(relay)).ask("go")
+    assert (result.response, result.usage.requests) == ("Hi", 3)

@@ -1,9 +1,11 @@
 """The FastAPI example, served by uvicorn and read over a socket."""
 
 import asyncio
+import gc
 import socket
 
 import httpx2
+import pytest
 import uvicorn
 
 from examples import fastapi_chat
@@ -39,3 +41,35 @@ async def test_it_streams_a_turn_and_aborts_one_whose_client_leaves(monkeypatch)
         server.should_exit = True
         await serving
     assert "aborted" in model.requests[1].messages[2].results[0].content
+
+
+@pytest.mark.parametrize("writes", range(3))
+@on_asyncio
+async def test_a_client_that_stops_reading_and_then_leaves_aborts_its_turn(writes, monkeypatch):
+    monkeypatch.setattr(fastapi_chat, "query_database", lambda order: asyncio.Event().wait())
+    incoming, written = asyncio.Queue(), []
+    incoming.put_nowait({"type": "http.request", "body": b'{"text": "Hi"}'})
+
+    async def send(message):
+        if len(written) == writes:
+            incoming.put_nowait({"type": "http.disconnect"})
+            await asyncio.Event().wait()
+        written.append(message)
+
+    headers = [(b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": "/chat/1", "query_string": b""}
+    app = fastapi_chat.app
+    with override(ScriptedModel([["One ", "two ", call("order_status", order=7)]])):
+        async with fastapi_chat.lifespan(app):
+            s, handles = app.state.agents, []
+            real = type(s.address("support", "1")).send
+            monkeypatch.setattr(
+                "retinue.bridge.AddressProxy.send",
+                lambda *arguments: handles.append(real(*arguments)) or handles[-1],
+            )
+            gc.disable()  # which would close a forgotten generator, in its own time
+            try:
+                await app(scope | {"headers": headers}, incoming.get, send)
+                assert [handle.cancel() for handle in handles] == [False]
+            finally:
+                gc.enable()

@@ -1,12 +1,16 @@
 import asyncio
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import trio
 from opentelemetry import baggage, context, trace
+from opentelemetry.sdk.trace import SpanProcessor
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 from retinue import (
@@ -24,8 +28,11 @@ from retinue import (
     tool,
 )
 from retinue.bridge import Bridge
+from retinue.claude_code import ClaudeCode
 from retinue.models import ChatCompletions, Fallback
 from retinue.testing import ScriptedModel, call
+from tests.claude_code.conftest import fake  # noqa: F401
+from tests.claude_code.scripts import END, OPENING, hears, result, writes
 
 CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
@@ -228,7 +235,7 @@ async def test_metrics_count_every_token_once_and_need_no_tracer(points):
 
     child = Agent(ScriptedModel([call(embed), "Hi"], name="small"), name="child", tools=[embed])
     model = ScriptedModel([call("child", task="go"), ModelFailure("No.", "overloaded")], name="big")
-    result = await generate(model, "go", tools=[subagent(child, description="?")])
+    answer = await generate(model, "go", tools=[subagent(child, description="?")])
     totals = {
         (p.attributes.get("gen_ai.response.model"), p.attributes["gen_ai.token.type"]): p.sum
         for p in points("gen_ai.client.token.usage")
@@ -237,7 +244,7 @@ async def test_metrics_count_every_token_once_and_need_no_tracer(points):
         ("big", "input"): 20, ("big", "output"): 10, ("small", "input"): 20,
         ("small", "output"): 10, (None, "input"): 1000,
     }  # fmt: skip
-    assert sum(totals.values()) == result.usage.total_tokens
+    assert sum(totals.values()) == answer.usage.total_tokens
     durations = points("gen_ai.client.operation.duration")
     assert sorted((p.attributes.get("error.type", ""), p.count) for p in durations) == [
         ("", 1), ("", 2), ("overloaded", 1),
@@ -251,3 +258,94 @@ def test_a_program_without_opentelemetry_never_imports_it():
         "print([name for name in sys.modules if name.startswith(('opentelemetry', 'asyncio'))])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+async def test_a_generated_name_stays_out_of_span_names(spans):
+    async with Supervisor() as s:
+        s.host("support", lambda id: Agent(ScriptedModel(["Hi"])))
+        for agent in s.address("support", "1"), s.address("support", "2"):
+            await agent.ask("go")
+    await generate(ScriptedModel(["Hi"]), "go")
+    assert [(s.name, s.attributes.get("gen_ai.agent.name")) for s in spans()[1::2]] == [
+        ("invoke_agent support", "support"), ("invoke_agent support", "support"),
+        ("invoke_agent", None),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("broken", ["export", "on_start", "on_end"])
+async def test_telemetry_that_raises_is_logged_and_costs_no_result(spans, broken, caplog):
+    def fail(*arguments, **options):
+        raise OSError("The collector is down.")
+
+    part = SpanExporter() if broken == "export" else SpanProcessor()
+    setattr(part, broken, fail)
+    processor = SimpleSpanProcessor(part) if broken == "export" else part
+    trace.get_tracer_provider().add_span_processor(processor)
+    model = ScriptedModel([call(look_up, secret="?"), "Hi"])
+    answer = await generate(model, "go", tools=[look_up])
+    assert answer.turn.messages[2].results[0].content == "a secret result"
+    assert "The collector is down." in caplog.text
+
+
+async def test_an_old_handle_does_not_keep_a_traced_agent_in_memory(spans):
+    async with Supervisor() as s:
+        agent = s.spawn(Agent(ScriptedModel(["Hi"])))
+        handle = agent.send("go")
+    gone = weakref.ref(agent)
+    del agent
+    gc.collect()
+    assert handle.state == "done" and gone() is None
+
+
+async def test_a_suspended_turn_resumes_in_its_trace_and_counts_each_token_once(
+    spans, points, tmp_path
+):
+    started = trio.Event()
+
+    @tool(idempotent=True)
+    async def wait() -> None:
+        """Wait, the first time."""
+        if not started.is_set():
+            started.set()
+            await trio.sleep_forever()
+
+    model = ScriptedModel([call(wait), "Done."])
+    options = {"store": f"sqlite:///{tmp_path}/agents.db", "drain_timeout": 0}
+    async with Supervisor(**options) as s:
+        s.host("a", lambda id: Agent(model, name="a", tools=[wait]))
+        with trace.get_tracer("test").start_as_current_span("request"):
+            handle = s.address("a", "1").send("go")
+        await started.wait()
+    async with Supervisor(**options) as s:
+        s.host("a", lambda id: Agent(model, name="a", tools=[wait]))
+        answer = await (await s.handle(handle.id)).result()
+    assert outline(as_data(spans())) == [
+        "request",
+        "  invoke_agent a", "    chat scripted", "    execute_tool wait",
+        "  invoke_agent a", "    execute_tool wait", "    chat scripted",
+    ]  # fmt: skip
+    turns = [span.attributes for span in named(spans(), "invoke_agent a")]
+    assert [turn.get("error.type") for turn in turns] == ["SUSPENDED", None]
+    assert named(spans(), "execute_tool wait")[0].attributes["error.type"] == "SUSPENDED"
+    assert sum(p.sum for p in points("gen_ai.client.token.usage")) == answer.usage.total_tokens
+
+
+async def test_a_claude_code_turn_has_its_tokens_and_its_python_tools(spans, points, fake):  # noqa: F811
+    use = {"type": "tool_use", "id": "t1", "name": "mcp__retinue__look_up", "input": {"secret": ""}}
+    usage = {"input_tokens": 7, "output_tokens": 3}
+    params = {"name": "look_up", "arguments": use["input"], "_meta": {"claudecode/toolUseId": "t1"}}
+    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    request = {"subtype": "mcp_message", "server_name": "retinue", "message": message}
+    script = [
+        *OPENING,
+        writes("assistant", message={"id": "m1", "model": "m", "content": [use], "usage": usage}),
+        writes("control_request", request_id="r1", request=request),
+        hears("control_response"),
+        result(),
+        END,
+    ]
+    async with Supervisor() as s:
+        await s.spawn(ClaudeCode(name="coder", tools=[look_up], **fake(script))).ask("go")
+    assert outline(as_data(spans())) == ["invoke_agent coder", "  execute_tool look_up"]
+    assert spans()[-1].attributes["gen_ai.usage.input_tokens"] == 7
+    assert sum(point.sum for point in points("gen_ai.client.token.usage")) == 10

@@ -60,12 +60,14 @@ class Actor(Generic[M, R]):
 
     def clear(self, reason: object = None, *, keep_running: bool = False) -> int:
         """Abort every unsettled handle, and return how many. The actor carries on."""
+        self._check_thread()
         return 0 if self._cell is None else self._cell.clear(reason, keep_running=keep_running)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
 
     def _send(self, message: Any, caller: Caller | None = None) -> Job:
+        self._check_thread()
         cell = self._open_cell()
         if len(cell.mailbox) >= cell.capacity:
             raise MailboxFullError(
@@ -76,6 +78,7 @@ class Actor(Generic[M, R]):
 
     @enable_ki_protection
     async def _ask(self, message: Any) -> Any:
+        self._check_thread()
         await checkpoint_if_cancelled()
         # To wait for room is to queue behind those who have it, so capacity needs no check.
         caller = current_caller()
@@ -96,6 +99,10 @@ class Actor(Generic[M, R]):
         if caller and job.error is not None and not isinstance(job.error, RetinueError):
             caller.crash = job.error, self.name.partition("#")[0]
         return job.outcome()
+
+    def _check_thread(self) -> None:
+        if self._cell is not None:
+            self._cell.root.check_thread()
 
     def _open_cell(self) -> Cell:
         cell = self._cell

@@ -60,6 +60,7 @@ class Branch:
         return child
 
     def _check_room(self, name: str) -> None:
+        self.root.check_thread()
         if not self.root.open:
             raise NotRunningError("The supervisor is not open. Use it inside its `async with`.")
         if self.closed is not None:

@@ -127,6 +127,7 @@ class Job:
         """A queued job settles now; a running one when its work has unwound (G2)."""
         if self.settled or self.aborted:
             return False
+        self.cell.root.check_thread()
         self.aborted, self.reason = True, reason
         if self.state == "queued":
             del self.cell.mailbox[self]
@@ -144,7 +145,7 @@ class Job:
         else:
             self.state, self._value = "done", value
         self.settled = True
-        self.message = self.scope = self.work = None
+        self.message = self.scope = self.work = self.trace = None
         self.finished.notify()
         self.changed.notify()
         self.cell.root.job_settled()

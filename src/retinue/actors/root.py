@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from threading import get_ident
 from typing import Any, TypeVar, cast
 
 import trio
@@ -11,6 +12,7 @@ from trio.lowlevel import enable_ki_protection
 
 from retinue.actors.branch import Branch
 from retinue.actors.cell import Cell, logger
+from retinue.actors.elsewhere import wrong_loop
 from retinue.actors.restart import Restart, Strategy
 from retinue.actors.signal import Signal
 from retinue.actors.waits import Wait
@@ -55,6 +57,15 @@ class Root:
         self._body = trio.CancelScope()
         self._error: BaseException | None = None
         self._services: dict[type, Any] = {}
+        self._thread: int | None = None  # while it runs
+
+    def check_thread(self) -> None:
+        """A call from another thread would fail halfway, and leave a handle that never settles."""
+        if self._thread is not None and self._thread != get_ident():
+            raise wrong_loop(
+                "This belongs to a supervisor on another thread. With a Bridge, use the proxy "
+                "that spawn() returned. In a sync tool, use trio.from_thread or make it async."
+            )
 
     def service(self, kind: type[T]) -> T:
         """This supervisor's one `kind`, made on first use. Its `aclose` is called at the end."""
@@ -92,11 +103,17 @@ class Root:
     async def running(self) -> AsyncIterator[None]:
         if hasattr(self, "nursery"):
             raise invalid("A Supervisor can be opened only once. Make a new one.")
+        if not trio.lowlevel.in_trio_task():
+            raise wrong_loop(
+                "Retinue runs on trio. Call this under trio.run(), or use retinue.bridge.Bridge "
+                "from asyncio."
+            )
         await trio.lowlevel.checkpoint_if_cancelled()
         async with trio.open_nursery() as outer:
             with trio.CancelScope(shield=True):
                 self.nursery = await outer.start(_shielded_nursery)
             self.token, self.open = trio.lowlevel.current_trio_token(), True
+            self._thread = get_ident()
             try:
                 with self._body:
                     yield
@@ -115,6 +132,7 @@ class Root:
                 self._error = error
             self.top.close(_SHUTDOWN)
             self.nursery.cancel_scope.cancel()
+        self._thread = None
         await self._close_services()
         if self._error is not None:
             raise self._error

@@ -40,6 +40,7 @@ class BaseAgent(Actor[Any, Result[Any]]):
         hooks: Hooks,
         history: tuple[Message, ...],
     ) -> None:
+        self._is_named = bool(name or self.name)
         super().__init__(name)
         check_type("limits", limits, Limits)
         check_type("hooks", hooks, Hooks)
@@ -112,6 +113,7 @@ class BaseAgent(Actor[Any, Result[Any]]):
         return twin
 
     def _running_turn(self) -> ActiveTurn | None:
+        self._check_thread()
         job = self._cell and self._cell.running
         turn = job.work if job and not job.aborted else None
         return turn if isinstance(turn, ActiveTurn) and self._conversation.turn_id else None

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
 
+from retinue.actors.elsewhere import is_asyncio_on_trio
 from retinue.checks import invalid
 from retinue.errors import ToolFatalError, leaves
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
@@ -50,6 +51,13 @@ async def call_back(function: Callable[..., Any], *arguments: object) -> Any:
     try:
         value = function(*arguments)
         return await value if inspect.isawaitable(value) else value
+    except (RuntimeError, TypeError) as error:
+        if not is_asyncio_on_trio(error):
+            raise
+        raise RuntimeError(
+            f"{getattr(function, '__name__', 'A callback')} uses asyncio, but only a tool with "
+            'asyncio=True can. To approve from asyncio, use approve="defer" and decide().'
+        ) from error
     except ExceptionGroup as group:  # from its own nursery, which must not hide a fatal error
         fatal = next((leaf for leaf in leaves(group) if isinstance(leaf, ToolFatalError)), None)
         if fatal is None:

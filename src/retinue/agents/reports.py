@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import msgspec
 
+from retinue.actors.elsewhere import is_asyncio_on_trio
 from retinue.agents.results import Err, Ok
 from retinue.checks import check_type, json_object
 from retinue.errors import AbortError, FailureError, leaves, text_of
@@ -115,6 +116,6 @@ def _leaf_text(error: BaseException) -> str:
         return text_of(_failure_text(error.failure))
     if isinstance(error, CallFailed | AbortError):
         return text_of(error)
-    if isinstance(error, RuntimeError) and error.args == ("no running event loop",):
+    if is_asyncio_on_trio(error):
         return "RuntimeError: this tool uses asyncio, so it needs @tool(asyncio=True)."
     return f"{type(error).__name__}: {text_of(error)}"

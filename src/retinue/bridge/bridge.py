@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, final
 
 import trio
 
+from retinue.actors.elsewhere import wrong_loop
 from retinue.bridge.groups import SupervisorProxy
 from retinue.bridge.proxy import Async, Blocking
 from retinue.bridge.thread import Call, TrioThread
@@ -41,7 +42,8 @@ class Bridge:
         self._has_cancelled_body = False
 
     async def __aenter__(self) -> SupervisorProxy[Async]:
-        loop = asyncio.get_running_loop()
+        if (loop := asyncio._get_running_loop()) is None:
+            raise wrong_loop("`async with Bridge()` is for asyncio. Under trio, use a Supervisor.")
         opening = self._open(loop)
         try:
             await opening.wait()
@@ -56,8 +58,9 @@ class Bridge:
         body, self._body = self._body, None
         if body is not None and self._has_cancelled_body:
             body.uncancel()
-        with self._closing(error):
-            await self._life.wait()
+        if not self._thread.is_lost:
+            with self._closing(error):
+                await self._life.wait()
 
     def __enter__(self) -> SupervisorProxy[Blocking]:
         opening = self._open(None)
@@ -69,8 +72,9 @@ class Bridge:
         return SupervisorProxy(Blocking(self._thread), self._supervisor)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self._closing(error):
-            self._life.block()
+        if not self._thread.is_lost:
+            with self._closing(error):
+                self._life.block()
 
     def _open(self, loop: asyncio.AbstractEventLoop | None) -> Call[None]:
         """Start the supervisor's life. The call that it returns ends once that is open."""

@@ -12,6 +12,8 @@ from retinue.messages.usage import Usage
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
+_BURST = 64  # how many waiting events an asyncio task takes before the loop's others get a turn
+
 
 @final
 class HandleProxy(Proxy[Mode, Handle[R_co]], Generic[Mode, R_co]):
@@ -77,7 +79,11 @@ class _Events:
 
 
 class _AsyncEvents(_Events, AsyncIterator[Event]):
+    _mode: Async
+
     async def __anext__(self) -> Event:
+        if self._position % _BURST == 0:
+            await self._mode._let_others_run()
         while self._must_wait():
             await self._mode._wait(self._change)
         return self._take(StopAsyncIteration)

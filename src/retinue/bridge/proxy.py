@@ -1,5 +1,6 @@
 """One set of proxies serves asyncio and plain code. Their mode says how a call waits."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
@@ -8,9 +9,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar, fin
 import trio
 
 from retinue.actors.caller import CALLER, Caller
-from retinue.actors.portal import StandIn
+from retinue.actors.elsewhere import wrong_loop
+from retinue.actors.portal import PORTAL, StandIn
 from retinue.bridge.thread import TrioThread
-from retinue.checks import invalid
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,7 +38,13 @@ class Async(_Mode):
     """The mode of `async with Bridge()`: a call that waits is awaited."""
 
     async def _wait(self, work: Callable[[], Awaitable[R]]) -> R:
-        return await (work() if self._thread.is_current else self._thread.start(work).wait())
+        if self._thread.is_current:
+            return await work()
+        asyncio.get_running_loop()  # with none, fail before there is work that nobody owns
+        return await self._thread.start(work).wait()
+
+    async def _let_others_run(self) -> None:
+        await (trio.lowlevel.checkpoint() if trio.lowlevel.in_trio_task() else asyncio.sleep(0))
 
     async def _give(self, read: Callable[[], R]) -> R:
         return read()
@@ -49,9 +56,14 @@ class Blocking(_Mode):
 
     def _wait(self, work: Callable[[], Awaitable[R]]) -> R:
         if self._thread.is_current:
-            raise invalid(
+            raise wrong_loop(
                 "A blocking call here would stop the bridge's own thread. Await the agent itself "
                 "rather than its proxy, or make this tool a plain function."
+            )
+        if PORTAL.get() is not None and asyncio._get_running_loop() is not None:
+            raise wrong_loop(
+                "A blocking call here would stop the loop that all asyncio tools share. Use "
+                "`await asyncio.to_thread(agent.ask, ...)`."
             )
         if self._is_sync_tool():
             return trio.from_thread.run(work)  # beneath the tool's call, which then owns the work

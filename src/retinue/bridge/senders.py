@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Generic, TypeVar, Unpack, cast, final, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, cast, final, overload
 
 from retinue.actors.actor import Actor
 from retinue.agents.agent import Agent
@@ -13,6 +13,9 @@ from retinue.bridge.handles import HandleProxy, handle_later, handle_now
 from retinue.bridge.proxy import Async, Blocking, Later, Mode, Proxy, at_once, waits
 from retinue.messages.parts import Message
 from retinue.runtime.hosted.address import Address, KeyedOptions
+
+if TYPE_CHECKING:
+    from retinue.claude_code import ClaudeCode
 
 M = TypeVar("M")
 R = TypeVar("R")
@@ -94,7 +97,7 @@ class _TurnTaker(Proxy[Mode, Real]):
 
 @final
 class AgentProxy(_TurnTaker[Mode, BaseAgent]):
-    """An `Agent`, or a `ClaudeCode` with those of these methods that it has."""
+    """An `Agent` or a `ClaudeCode`. What the real one lacks raises `AttributeError`."""
 
     clear = at_once(Agent.clear)
     stop = at_once(Agent.stop)
@@ -108,6 +111,10 @@ class AgentProxy(_TurnTaker[Mode, BaseAgent]):
     @property
     def messages(self) -> tuple[Message, ...]:
         return self._now(lambda: self._real.messages)
+
+    @property
+    def session_id(self) -> str | None:
+        return cast("ClaudeCode", self._real).session_id
 
     def steer(self, text: str, *, interrupt: bool = False) -> HandleProxy[Mode, Result[Any]]:
         return handle_now(self._mode, cast(Agent, self._real).steer, text, interrupt=interrupt)

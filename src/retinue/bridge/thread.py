@@ -1,6 +1,8 @@
 """The bridge's trio thread, and the calls that are made into it."""
 
 import asyncio
+import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -10,6 +12,7 @@ from typing import Generic, TypeVar
 
 import trio
 
+from retinue.actors.elsewhere import wrong_loop
 from retinue.actors.portal import PORTAL, Portal, closed
 from retinue.tools.loops import HOST_LOOP
 
@@ -24,7 +27,13 @@ class TrioThread:
         )
         self._thread.start()
         self._portal = started.result()
+        self._process = os.getpid()
         self.token = self._portal.token
+
+    @property
+    def is_lost(self) -> bool:
+        """A fork or the interpreter's exit stops the thread dead, so a wait for it would hang."""
+        return self._process != os.getpid() or sys.is_finalizing()
 
     @property
     def is_current(self) -> bool:
@@ -45,6 +54,11 @@ class TrioThread:
 
     def soon(self, act: Callable[..., object], *arguments: object) -> bool:
         """Have the thread call `act`, with the caller's context variables."""
+        if self.is_lost:
+            raise wrong_loop(
+                "The bridge's thread is gone, because this process has forked or is exiting. "
+                "Open a bridge after the fork, and close it before the exit."
+            )
         try:
             self.token.run_sync_soon(copy_context().run, act, *arguments)
         except trio.RunFinishedError:
@@ -57,6 +71,7 @@ class TrioThread:
             self._thread.join()
 
     def _nearest_portal(self) -> Portal:
+        """That of the asyncio tool which is asking, or else the bridge's own."""
         portal = PORTAL.get()
         return portal if portal and portal.is_open and portal.token is self.token else self._portal
 

@@ -170,6 +170,7 @@ class Supervisor(Group):
         return hosting
 
     def _open_hosting(self) -> Hosting:
+        self._root.check_thread()
         if not self._root.open:
             raise NotRunningError("The supervisor is not open. Use it inside its `async with`.")
         if self._hosting is None:

@@ -3,9 +3,11 @@
 import asyncio
 import functools
 import inspect
+import math
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import copy_context
 
 import trio
@@ -26,23 +28,28 @@ async def run_on_asyncio(call: Callable[[], object]) -> object:
             portal = Portal(nursery)
             run = _Run(call, portal)
             try:
-                await run.done.wait()
+                await run.wait()
             except trio.Cancelled:
                 run.cancel()
             ending.shield = True
-            await run.done.wait()
+            await run.wait()
             portal.close()
-    if run.task is not None and not run.task.cancelled():
+    if run.task is not None and run.task.done() and not run.task.cancelled():
         return run.task.result()
     await trio.lowlevel.checkpoint_if_cancelled()
-    raise CallFailed("The call was cancelled on its asyncio loop, or that loop is closed.")
+    raise CallFailed(
+        "The call was cancelled on its asyncio loop, or that loop is closed. It may have had some "
+        "of its effects."
+    )
 
 
 class _Run:
+    """One call, as a task on the asyncio loop."""
+
     def __init__(self, call: Callable[[], object], portal: Portal) -> None:
-        self.done = trio.Event()
         self.task: asyncio.Task[object] | None = None
         self._call = call
+        self._done = trio.Event()
         self._token = portal.token
         with _making_loop:
             self._loop = HOST_LOOP.get() or _background_loop(os.getpid())
@@ -50,18 +57,22 @@ class _Run:
         self._context.run(PORTAL.set, portal)
         self._on_loop(self._start)
 
+    async def wait(self) -> None:
+        """Until the task ends, or a host closes its loop, which asyncio tells nobody of."""
+        while not (self._done.is_set() or self._loop.is_closed()):
+            with trio.move_on_after(1 if HOST_LOOP.get() else math.inf):
+                await self._done.wait()
+
     def cancel(self) -> None:
         self._on_loop(lambda: self.task and self.task.cancel())
 
     def _on_loop(self, act: Callable[[], object]) -> None:
-        try:
+        with suppress(RuntimeError):  # it is closed
             self._loop.call_soon_threadsafe(act)
-        except RuntimeError:  # it is closed
-            self.done.set()
 
     def _start(self) -> None:
         self.task = self._loop.create_task(self._work(), context=self._context)
-        self.task.add_done_callback(lambda _: self._token.run_sync_soon(self.done.set))
+        self.task.add_done_callback(lambda _: self._token.run_sync_soon(self._done.set))
 
     async def _work(self) -> object:
         try:

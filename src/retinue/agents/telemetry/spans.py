@@ -7,8 +7,10 @@ from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry import context
+from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_span_in_context
 
+from retinue.actors.cell import logger
 from retinue.agents.results import Err, Result
 from retinue.agents.telemetry import content
 from retinue.agents.telemetry.instruments import Instruments, current_instruments
@@ -40,7 +42,6 @@ class Spans:
         self._instruments = instruments
         self._has_content = content.is_wanted()
         self._unmetered = NO_USAGE
-        turn.job.tallies += (self,)
 
     def add(self, usage: Usage) -> None:
         """What this turn itself spends. Its children meter their own."""
@@ -50,20 +51,25 @@ class Spans:
         turn, job, agent = self._turn, self._turn.job, self._turn.agent
         labels = _labels("invoke_agent", agent._provider())
         is_hosted = turn.journal is not None and job.parent is None
+        # A generated name, such as agent-7, would give each conversation a span name of its own.
+        kind = agent.name.partition("/")[0] if is_hosted else None
+        name = agent._role if agent._is_named else kind
         facts = {
-            "gen_ai.agent.name": agent._role,
+            "gen_ai.agent.name": name,
             "gen_ai.conversation.id": agent.name if is_hosted else None,
             "retinue.handle.id": job.id,
             "retinue.path": job.path,
         }
-        with self._span(agent._role, labels | facts) as span:
+        with self._span(name, labels | facts) as span:
+            job.tallies = (*turn.meters, self)
             try:
                 result = await work
             finally:
+                job.tallies = turn.meters  # or an old handle would keep the agent in memory
                 _describe(span, _usage(job.usage))
                 self._meter(labels)
             if job.aborted:
-                _fail(span, "SUSPENDED" if turn._is_suspended else "ABORTED")
+                _fail(span, self._why_cut())
             elif isinstance(result, Err):
                 self._fail_with(span, result.error)
             if self._has_content:
@@ -73,16 +79,17 @@ class Spans:
     async def request(
         self, work: Awaitable[Failure | None], request: ModelRequest, stream: ModelStream
     ) -> Failure | None:
-        self._meter(_labels("execute_tool", self._turn.agent._provider()))
+        self._meter(_labels("execute_tool", self._turn.agent._provider()))  # what tools reported
         model, began = stream._model, time.perf_counter()
         labels = _labels("chat", model._provider) | {"gen_ai.request.model": model.name}
+        labels |= model._server
         facts = {
             "gen_ai.request.max_tokens": request.options.max_output_tokens,
             "gen_ai.request.temperature": request.options.temperature,
             "gen_ai.output.type": "json" if request.output_schema else None,
             **(content.of_request(request) if self._has_content else {}),
         }
-        with self._span(model.name, labels | model._server | facts, SpanKind.CLIENT) as span:
+        with self._span(model.name, labels | facts, SpanKind.CLIENT) as span:
             error_type: str | None = None
             try:
                 if failure := await work:
@@ -91,7 +98,7 @@ class Spans:
                     self._describe_step(span)
                 return failure
             except BaseException as error:
-                error_type = _type_of(error)
+                error_type = self._type_of(error)
                 raise
             finally:
                 _describe(span, _usage(self._unmetered))
@@ -113,7 +120,7 @@ class Spans:
         with self._span(call.name, facts) as span:
             result, ending = await work
             if isinstance(ending, BaseException):
-                _fail(span, _type_of(getattr(ending, "error", ending)))
+                _fail(span, self._type_of(getattr(ending, "error", ending)))
             elif result.is_error:
                 _fail(span, "tool_error")
             if self._has_content:
@@ -122,21 +129,31 @@ class Spans:
 
     @contextmanager
     def _span(
-        self, subject: str, facts: dict[str, Any], kind: SpanKind = SpanKind.INTERNAL
+        self, subject: str | None, facts: dict[str, Any], kind: SpanKind = SpanKind.INTERNAL
     ) -> Iterator[Span]:
         """An exception's text can quote a conversation, so only its type is recorded."""
-        with self._instruments.tracer.start_as_current_span(
-            f"{facts['gen_ai.operation.name']} {subject}",
-            kind=kind,
-            attributes=_known(facts),
-            record_exception=False,
-            set_status_on_exception=False,
-        ) as span:
-            try:
-                yield span
-            except BaseException as error:
-                _fail(span, _type_of(error))
-                raise
+        name = f"{facts['gen_ai.operation.name']} {subject or ''}".rstrip()
+        span: Span = INVALID_SPAN
+        with _harmless():
+            span = self._instruments.tracer.start_span(name, kind=kind, attributes=_known(facts))
+        token = context.attach(set_span_in_context(span))
+        try:
+            yield span
+        except BaseException as error:
+            _fail(span, self._type_of(error))
+            raise
+        finally:
+            context.detach(token)
+            with _harmless():
+                span.end()
+
+    def _type_of(self, error: BaseException) -> str:
+        if not isinstance(error, Exception):
+            return self._why_cut()
+        return error.code if isinstance(error, RetinueError) else type(error).__qualname__
+
+    def _why_cut(self) -> str:
+        return "SUSPENDED" if self._turn._is_suspended else "ABORTED"
 
     def _describe_step(self, span: Span) -> None:
         step = self._turn.progress.step
@@ -175,10 +192,13 @@ def _usage(usage: Usage) -> dict[str, Any]:
     }
 
 
-def _type_of(error: BaseException) -> str:
-    if not isinstance(error, Exception):
-        return "ABORTED"
-    return error.code if isinstance(error, RetinueError) else type(error).__qualname__
+@contextmanager
+def _harmless() -> Iterator[None]:
+    """The SDK lets a sampler's or a processor's exception through. It must not cost a result."""
+    try:
+        yield
+    except Exception:
+        logger.exception("OpenTelemetry failed on a span")
 
 
 def _fail(span: Span, kind: str, description: str | None = None) -> None:
