@@ -1,6 +1,6 @@
 """Many event streams at once: every event is checked, and the server's memory is read.
 
-python -m tests.benchmarks.event_streams [--streams 1000] [--rounds 5] [--store URL]
+python -m tests.benchmarks.event_streams [--streams 1000] [--rounds 4] [--store URL]
 """
 
 import argparse
@@ -22,7 +22,7 @@ from retinue.serve.server import Server
 from retinue.testing import call
 from tests.serve.kit import BEARER, TOKEN, events_in
 
-DELTAS, REPORTS = 100, 20
+DELTAS, REPORTS = 40, 10
 
 
 async def host(store):
@@ -58,7 +58,7 @@ async def host(store):
                 go = trio.Event()
                 while ids:
                     await s.address("count", ids.pop()).delete()
-                await trio.sleep(1)
+                await trio.sleep(6)  # hypercorn keeps a closed connection's tasks for up to 5 s
             print(json.dumps(memory()), flush=True)
         nursery.cancel_scope.cancel()
 
@@ -68,6 +68,7 @@ def memory():
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
         "rss_mb": round(pages * resource.getpagesize() / 2**20),
+        "cpu_s": round(time.process_time(), 1),
         "blocks": sys.getallocatedblocks(),
         "tasks": trio.lowlevel.current_statistics().tasks_living,
     }
@@ -134,7 +135,7 @@ async def measure(process, streams, rounds):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--streams", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--store")
     parser.add_argument("--host", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -1,6 +1,7 @@
 """Server-sent events."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import attrs
 import trio
@@ -9,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 MEDIA_TYPE = "text/event-stream"
 HEARTBEAT = 15.0  # proxies drop a silent connection, and only a write finds a vanished reader
 
+_AHEAD = 32  # frames
 _HEADERS = [
     (b"content-type", f"{MEDIA_TYPE}; charset=utf-8".encode()),
     (b"cache-control", b"no-store"),
@@ -23,29 +25,31 @@ def frame(data: bytes, *, id: int | None = None) -> bytes:
 
 @attrs.frozen
 class EventStream:
-    """A response that takes a frame only when the last is sent, so it buffers nothing."""
+    """A response that takes frames no faster than its reader does."""
 
     _frames: AsyncIterator[bytes]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writing = trio.Lock()
-
-        async def write(data: bytes) -> None:
-            async with writing:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-
         await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
         if scope["method"] != "HEAD":
+            outbox, waiting = trio.open_memory_channel[bytes](_AHEAD)
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(_beat, write)
-                async for data in self._frames:
-                    await write(data)
-                async with writing:
-                    nursery.cancel_scope.cancel()
+                nursery.start_soon(_write, waiting, send)
+                with outbox:
+                    async for data in self._frames:
+                        await outbox.send(data)
         await send({"type": "http.response.body"})
 
 
-async def _beat(write: Callable[[bytes], Awaitable[None]]) -> None:
-    while True:
-        await trio.sleep(HEARTBEAT)
-        await write(b":\n\n")
+async def _write(waiting: trio.MemoryReceiveChannel[bytes], send: Send) -> None:
+    """All the frames that wait go in one write, which costs far more than a frame does."""
+    with suppress(trio.EndOfChannel):
+        while True:
+            frames = []
+            with trio.move_on_after(HEARTBEAT):
+                frames.append(await waiting.receive())
+            frames += [
+                waiting.receive_nowait() for _ in range(waiting.statistics().current_buffer_used)
+            ]
+            body = b"".join(frames) or b":\n\n"
+            await send({"type": "http.response.body", "body": body, "more_body": True})
