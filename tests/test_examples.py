@@ -9,7 +9,9 @@ import pytest
 
 from retinue import RetinueError
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+FOLDER = Path(__file__).parents[1] / "examples"
+SERVICES = {FOLDER / "fastapi_chat.py"}  # tests/bridge serves it
+EXAMPLES = sorted(set(FOLDER.glob("*.py")) - SERVICES)
 
 OUTPUTS = {
     "durable_refund.py": [
