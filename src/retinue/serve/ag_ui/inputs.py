@@ -55,12 +55,23 @@ class RunApproval(_Camel, frozen=True, forbid_unknown_fields=True):
     reason: str | None = None
 
 
-class RunResume(_Camel, frozen=True):
+class RunResolved(_Camel, frozen=True, tag_field="status", tag="resolved"):
     """The answer to an interrupt."""
 
     interrupt_id: str
-    status: Literal["resolved", "cancelled"]
-    payload: RunApproval | None = None
+    payload: RunApproval
+
+    def decision(self) -> Decision:
+        return self.payload.approved or Deny(self.payload.reason or "")
+
+
+class RunCancelled(_Camel, frozen=True, tag_field="status", tag="cancelled"):
+    """An interrupt that its user dismissed."""
+
+    interrupt_id: str
+
+    def decision(self) -> Decision:
+        return Deny("the user dismissed the request.")
 
 
 class RunAgentInput(_Camel, frozen=True):
@@ -72,7 +83,7 @@ class RunAgentInput(_Camel, frozen=True):
     context: list[dict[str, Any]] | None = None
     state: Any = None
     forwarded_props: Any = None
-    resume: list[RunResume] | None = None
+    resume: list[RunResolved | RunCancelled] | None = None
 
     def question(self) -> RunMessage | None:
         """The user's last message."""
@@ -97,10 +108,7 @@ class RunAgentInput(_Camel, frozen=True):
         return {"ag_ui": given | {"forwardedProps": self.forwarded_props}}
 
     def decisions(self) -> dict[str, Decision]:
-        return {
-            entry.interrupt_id: _decision(entry, f"resume[{n}].payload")
-            for n, entry in enumerate(self.resume or ())
-        }
+        return {entry.interrupt_id: entry.decision() for entry in self.resume or ()}
 
 
 def _file(part: RunPart, field: str) -> File:
@@ -111,11 +119,3 @@ def _file(part: RunPart, field: str) -> File:
         return File(msgspec.convert(part.source.value, bytes), part.source.mime_type)
     except msgspec.ValidationError:
         raise bad_request(f"{field}.value", "A file's value must be base64 alone.") from None
-
-
-def _decision(entry: RunResume, field: str) -> Decision:
-    if entry.status == "cancelled":
-        return Deny("the user dismissed the request.")
-    if entry.payload is None:
-        raise bad_request(field, 'An answer needs a payload, such as {"approved": true}.')
-    return entry.payload.approved or Deny(entry.payload.reason or "")
