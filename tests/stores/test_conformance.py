@@ -341,7 +341,8 @@ async def test_recent_lists_agents_by_their_last_send_until_they_are_deleted(one
     assert await two.do(Recent()) == []
     await one.start("h1", "a")
     await one.batch(post("h2", "b"), post("h3", "c"), post("h4", "a"), Abort("b", None, b""))
-    a, b, c = Activity("a", "h4", 1, "h1"), Activity("b", "h2", 0), Activity("c", "h3", 1)
+    a, b = Activity("a", "h4", "queued", 1, "h1"), Activity("b", "h2", "aborted", 0)
+    c = Activity("c", "h3", "queued", 1)
     assert await two.do(Recent()) == [a, c, b]
     await one.do(Delete("c"))
     assert await two.do(Recent()) == [a, b]

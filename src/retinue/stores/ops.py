@@ -146,10 +146,11 @@ class Decide(Op[bool], frozen=True):
 
 
 class Activity(_Data, frozen=True):
-    """An agent's newest send, the length of its inbox, and the turn that it is running."""
+    """An agent's newest send and its state, the length of its inbox, and its running turn."""
 
     agent: str
     latest: str
+    state: State
     queued: int
     running: str | None = None
 

@@ -107,9 +107,9 @@ def decide(t: Tables, op: ops.Decide) -> bool:
 
 def recent(t: Tables, _: ops.Recent) -> list[ops.Activity]:
     rows = t.run(
-        "SELECT agent, handle, queued, running FROM ("
-        "SELECT agent, handle, max(seq) AS last FROM ("
-        "SELECT agent, handle, seq FROM handles ORDER BY seq DESC LIMIT ?) GROUP BY agent"
+        "SELECT agent, handle, state, queued, running FROM ("
+        "SELECT agent, handle, state, max(seq) AS last FROM ("
+        "SELECT agent, handle, state, seq FROM handles ORDER BY seq DESC LIMIT ?) GROUP BY agent"
         ") JOIN agents USING (agent) ORDER BY last DESC LIMIT ?",
         (_RECENT_SENDS, ops.RECENT_AGENTS),
     )

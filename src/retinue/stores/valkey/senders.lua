@@ -88,8 +88,13 @@ end
 function operations.recent()
   return map(call('ZREVRANGE', key('recent'), 0, -1), function(agent)
     local latest, running = get('agent', agent, 'latest', 'running')
-    local queued = call('XLEN', key('inbox', agent))
-    return { agent = agent, latest = latest, queued = queued, running = running or nil }
+    return {
+      agent = agent,
+      latest = latest,
+      state = get('handle', latest, 'state') or 'done', -- it may have expired
+      queued = call('XLEN', key('inbox', agent)),
+      running = running or nil,
+    }
   end)
 end
 

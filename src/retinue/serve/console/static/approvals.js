@@ -34,9 +34,12 @@ function cards(requests) {
 function card(request) {
   const { id, path, tool, context } = request;
   const target = !isHere(request) && path.map(targetOf).find(Boolean);
+  const contextView = fields(`${id} context`, context);
   const asker = path.join(" › ");
   const reason = (event) => event.target.closest(".approval").querySelector("input").value;
-  const deny = (event) => decide(id, false, reason(event));
+  // The second half of a double click would land on the request that has moved up.
+  const approve = (event) => void (event.detail < 2 && decide(id, true));
+  const deny = (event) => void (event.detail < 2 && decide(id, false, reason(event)));
   const onkeydown = (event) => void (event.key === "Enter" && !event.isComposing && deny(event));
   return h(
     "div.approval",
@@ -49,11 +52,11 @@ function card(request) {
       h("code.name", null, tool),
     ),
     fields(id, request.arguments),
-    Object.keys(context).length > 0 && fold("", `${id} context`, "Context", () => fields(id, context)),
+    contextView && fold("", `${id} context`, "Context", () => contextView),
     h(
       "div.actions",
       null,
-      h("button.primary", { onclick: () => decide(id, true) }, "Approve"),
+      h("button.primary", { onclick: approve }, "Approve"),
       h("button", { onclick: deny }, "Deny"),
       h("input", { "aria-label": "Reason to deny", placeholder: "Reason to deny", onkeydown }),
     ),

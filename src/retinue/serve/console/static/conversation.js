@@ -56,6 +56,7 @@ export class Conversation {
   sent(handle, text) {
     const turn = this.#expect(handle);
     if (!turn.messages.length) turn.messages = [{ role: "user", parts: [{ type: "text", text }] }];
+    this.#follow();
     this.refresh();
   }
 

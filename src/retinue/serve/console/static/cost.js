@@ -7,9 +7,10 @@ import { add, NO_USAGE } from "./usage.js";
 
 export function costView({ usage, runs }) {
   const { input_tokens, output_tokens, cache_read_tokens, reasoning_tokens } = usage;
+  const ofWhich = (value, what) => (value ? ` (${number(value)} ${what})` : "");
   const split = [
-    `${number(input_tokens)} in${cache_read_tokens ? ` (${number(cache_read_tokens)} cached)` : ""}`,
-    `${number(output_tokens)} out${reasoning_tokens ? ` (${number(reasoning_tokens)} reasoning)` : ""}`,
+    `${number(input_tokens)} in${ofWhich(cache_read_tokens, "cached")}`,
+    `${number(output_tokens)} out${ofWhich(reasoning_tokens, "reasoning")}`,
   ];
   const byAgent = Map.groupBy(runs.values(), (run) => run.name.replace(/#\d+$/, ""));
   const rows = [...byAgent].map(([name, copies]) => [

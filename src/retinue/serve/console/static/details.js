@@ -12,11 +12,12 @@ export function drawDetails() {
   const told = turns.filter((turn) => turn.story.top);
   const turn = told.find(({ handle }) => handle === state.turn) ?? told.at(-1);
   const name = `Turn ${earlier + turns.indexOf(turn) + 1}`;
+  const handle = h("code", { title: "Its handle" }, turn?.handle);
   const approvals = otherApprovalsView();
   render(
     byId("details"),
     turn && [
-      h("div.bar", null, h("h2", null, name), badge(turn.state), h("code", { title: "Handle" }, turn.handle)),
+      h("div.bar", null, h("h2", null, name), badge(turn.state), handle),
       turn.isTimed && h("section", { key: "timeline" }, timelineView(turn)),
       h("section", { key: "cost" }, costView(turn.story)),
     ],

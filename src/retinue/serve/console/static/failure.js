@@ -15,9 +15,15 @@ const FAILURES = { model: "ModelFailure", refusal: "RefusalFailure", parse: "Par
 
 export function causesView(error) {
   const chain = [];
-  for (let link = error; link; link = link.cause) chain.push(link);
+  for (let link = error; link; link = link.cause) chain.push(original(link));
   const props = { "aria-label": "Error and its causes", "data-code": error.code };
   return h("ol.causes", props, chain.map(linkView));
+}
+
+/** The store keeps a tool's own exception as a stand-in that has its name. */
+function original(link) {
+  const name = link.code === "REMOTE_ERROR" && link.details?.name;
+  return name ? { name, message: link.message.replace(`${name}: `, "") } : link;
 }
 
 function linkView({ name, code, message, details }, depth) {

@@ -9,13 +9,16 @@ import { state } from "./state.js";
 
 export function drawHeader() {
   const hosted = state.nodes.flatMap((node) => (node.kind === undefined ? [] : node.children));
-  const running = hosted.filter((node) => node.state === "running").length;
+  const [running, errors] = ["running", "error"].map((wanted) => {
+    return hosted.filter((node) => node.state === wanted).length;
+  });
   const queued = state.nodes.reduce((sum, node) => sum + node.queued, 0);
   const asking = state.approvals.length;
   const totals = [
     h("span", null, count(hosted.length, "conversation")),
     h("span", null, dot("running"), `${number(running)} running`),
     h("span", null, dot("queued"), `${number(queued)} queued`),
+    errors > 0 && h("span", null, dot("error"), count(errors, "error")),
     asking > 0 && h("span", null, dot("approval"), `${number(asking)} to approve`),
   ];
   render(byId("totals"), state.nodes.length > 0 && totals);

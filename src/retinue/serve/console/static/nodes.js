@@ -66,8 +66,9 @@ function conversationNode(name, stored, here) {
   const target = stored ?? targetOf(name);
   const key = addressOf(target);
   const queued = stored?.queued ?? 0;
-  const atRest = queued ? "queued" : "idle";
-  const local = here && here.state !== "idle" ? here.state : atRest;
+  const atRest = stored?.state === "failed" ? "error" : "idle";
+  const waiting = queued ? "queued" : atRest;
+  const local = here && here.state !== "idle" ? here.state : waiting;
   const state = stored?.running ? "running" : local;
   const children = here?.children.map((child) => actor(child, key, target)) ?? [];
   return { key, name, label: target.id, target, state, queued, restarts: here?.restarts, children };

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { causesView } from "./failure.js";
-import { duration, json, spent } from "./format.js";
+import { duration, spent } from "./format.js";
 import { badge, clipped, dot, fields, fold } from "./parts.js";
 import { state } from "./state.js";
 
@@ -14,16 +14,18 @@ export function runView(turn, run, before = () => null) {
   const items = run.items.map((item) => {
     if (item.type === "note") return noteView(item);
     const step = steps++;
-    return [before(step), item.parts.map((part, n) => partView(turn, part, `${run.key} ${step} ${n}`))];
+    const parts = item.parts.map((part, n) => partView(turn, part, `${run.key} ${step} ${n}`));
+    return [before(step), parts];
   });
   const { text, thinking } = run.draft;
   const key = `${run.key} ${steps} 0`;
   const isWriting = turn.state === "running" && run.status === "running" && !run.openCalls.size;
+  const marks = { "data-live": isWriting, "data-late": Boolean(text) && turn.joinedAfter(run.asked) };
   return [
     items,
     before(steps),
     thinking && partView(turn, { type: "thinking", text: thinking }, key),
-    (text || isWriting) && h("p.text.draft", { "data-live": isWriting }, text),
+    (text || isWriting) && h("p.text.draft", marks, text),
   ];
 }
 
@@ -53,17 +55,21 @@ function statusOf(call) {
   return call.start ? "running" : "queued";
 }
 
+function previewOf(given) {
+  const values = Object.values(given);
+  if (values.length === 1 && typeof values[0] === "string") return values[0].slice(0, PREVIEW);
+  const pairs = Object.entries(given).map(([name, value]) => `${name}: ${JSON.stringify(value)}`);
+  return pairs.join(", ").slice(0, PREVIEW);
+}
+
 function callView(turn, call) {
   const status = statusOf(call);
-  const values = Object.values(call.arguments);
-  const isPlain = values.length === 1 && typeof values[0] === "string";
-  const preview = isPlain ? values[0] : values.length > 0 && json(call.arguments);
   const seconds = turn.isTimed && call.start && turn.timeOf(call.end) - turn.timeOf(call.start);
   const summary = [
     dot(status),
     h("code.name", null, call.name),
     call.runs.length > 0 && h("span.tally", null, "agent"),
-    h("span.preview", null, preview && preview.slice(0, PREVIEW)),
+    h("span.preview", null, previewOf(call.arguments)),
     status !== "done" && badge(status),
     seconds > 0 && h("span.muted", null, duration(seconds)),
   ];

@@ -11,7 +11,7 @@ import { partView, runView } from "./run.js";
 import { state } from "./state.js";
 import { Story } from "./story.js";
 
-const NEAR_THE_END = 60; // pixels
+const NEAR_THE_END = 8; // pixels
 
 const pane = byId("transcript");
 let isPinned = true; // to the end, so that new text scrolls into view
@@ -32,10 +32,15 @@ export function pinToTheEnd() {
 export function drawTranscript() {
   const { conversation } = state;
   const key = conversation?.address ?? state.actor;
-  const node = walk(state.nodes).find((each) => each.key === key);
+  const node = [...walk(state.nodes)].find((each) => each.key === key);
   if (conversation !== drawn) [drawn, isPinned] = [conversation, true];
-  render(byId("heading"), conversation ? heading(conversation, node) : node && title(node.name, node));
-  render(pane, conversation ? turnsView(conversation) : node ? actorView(node) : welcome());
+  if (conversation) {
+    render(byId("heading"), heading(conversation, node));
+    render(pane, turnsView(conversation));
+  } else {
+    render(byId("heading"), node && title(node.name, node));
+    render(pane, node ? actorView(node) : welcome());
+  }
   if (isPinned) pane.scrollTop = pane.scrollHeight;
 }
 

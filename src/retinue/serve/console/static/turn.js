@@ -6,6 +6,7 @@ import { Story } from "./story.js";
 
 const RETRY_MILLISECONDS = 1000;
 const TIMES_MILLISECONDS = 250;
+const FIRST_WORD_SECONDS = 0.2;
 
 const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
@@ -18,17 +19,20 @@ export class Turn {
   outcome = null; // the handle's state, and its result or error
   times = [];
   isFollowed = false;
+  #id; // the handle, as in a URL
   #skew = 0; // how far the server's clock is ahead of ours
+  #joinedAt = 0;
   #isTiming = false;
 
   constructor(handle) {
     this.handle = handle;
-    this.path = `handles/${encodeURIComponent(handle)}`;
+    this.#id = encodeURIComponent(handle);
   }
 
   get state() {
+    if (this.status) return this.status;
     if (isSettled(this.outcome?.state)) return this.outcome.state;
-    return this.status ?? (this.at || this.story.top ? "running" : "queued");
+    return this.at || this.story.top ? "running" : "queued";
   }
 
   /** On the server's clock. Now, for an event that has not happened or has no time yet. */
@@ -36,8 +40,13 @@ export class Turn {
     return this.times[number - 1] ?? Date.now() / 1000 + this.#skew;
   }
 
+  /** Whether we began to listen so long after this event that we may have missed some text. */
+  joinedAfter(number) {
+    return this.#joinedAt + this.#skew > this.timeOf(number) + FIRST_WORD_SECONDS;
+  }
+
   get isTimed() {
-    return this.times.length > 0 && this.story.top !== null;
+    return Boolean(this.times[0] && this.story.top);
   }
 
   /** Read its events until it settles, through any outage. `onStep` marks the top agent's steps. */
@@ -45,20 +54,24 @@ export class Turn {
     while (!signal.aborted) {
       try {
         await this.#read(signal, onStep);
-        this.outcome = await get(this.path);
+        this.outcome = await get(`handles/${this.#id}`);
         if (isSettled(this.outcome.state)) break;
       } catch (error) {
-        if (error.status === 404) break; // it has expired, and only its messages are left
+        if (error.status === 404) {
+          this.outcome = { state: "done" }; // expired: only its messages are left
+          break;
+        }
       }
       await pause(RETRY_MILLISECONDS);
     }
     changed();
   }
 
-  // Always from the first event: deltas have no numbers, so a resumed stream could repeat text.
+  // Each reading tells the story afresh, since text that streamed in an outage is not replayed.
   async #read(signal, onStep) {
     const story = new Story();
-    for await (const batch of serverSentEvents(`${this.path}/events`, signal)) {
+    this.#joinedAt = Date.now() / 1000;
+    for await (const batch of serverSentEvents(`handles/${this.#id}/events`, signal)) {
       const asked = story.top?.asked;
       for (const { data, number } of batch) story.apply(data, number);
       if (story.events >= this.story.events) this.story = story;
@@ -72,7 +85,7 @@ export class Turn {
     if (this.#isTiming) return;
     this.#isTiming = true;
     while (this.times.length < this.story.events && !signal.aborted) {
-      const path = `console/api/times/${encodeURIComponent(this.handle)}?since=${this.times.length}`;
+      const path = `console/api/times/${this.#id}?since=${this.times.length}`;
       const answer = await get(path).catch(() => null);
       if (answer?.times.length === 0) break;
       if (answer) {
