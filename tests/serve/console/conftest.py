@@ -6,6 +6,12 @@ from tests.serve.console.kit import FRAGMENT, chromium, chromium_path, served
 from tests.serve.console.puppet import Puppet
 from tests.support.needs import missing
 
+# The page polls and retries once a second, which would be most of these tests' time.
+HURRY = """{
+  const later = setTimeout;
+  window.setTimeout = (work, delay) => later(work, delay === 1000 ? 300 : delay);
+}"""
+
 
 @pytest.fixture(scope="module")  # no wider: Playwright keeps an asyncio loop running in this thread
 def browser():
@@ -36,6 +42,7 @@ def blank(browser):
     faults = []
     with browser.new_context(viewport={"width": 1360, "height": 800}) as context:
         page = context.new_page()
+        page.add_init_script(HURRY)
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
         yield page

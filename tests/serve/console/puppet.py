@@ -37,6 +37,8 @@ class Puppet(ScriptedModel):
             return ModelFailure("Overloaded.", "overloaded_error", 529)
         if verb == "pay_batch":
             return call(verb, items=rest.split())
+        if verb == "crowd":
+            return [call("helper", task=f"number {n}") for n in range(int(rest))]
         if verb in ("wait", "pay", "explode", "helper"):
             return call(verb, task=rest)
         return f"Echo: {last.text}"

@@ -284,6 +284,16 @@ def test_a_thousand_running_agents_can_be_scrolled_and_searched(site, page):
     expect(turn(page).locator(".call")).to_contain_text("running")
 
 
+def test_a_wide_fan_out_is_shown_in_part_until_asked_for(page):
+    write(page, "crowd 50")
+    expect(page.get_by_role("row", name="helper")).to_contain_text("$1.00")
+    expect(page.locator(".call")).to_have_count(20)
+    button(page, "Show all 50 calls (0 failed)").click()
+    expect(page.locator(".call")).to_have_count(50)
+    button(page, "Show all 102 rows").click()
+    expect(page.locator(".timeline li")).to_have_count(102)
+
+
 def test_a_stored_conversation_is_found_by_a_later_process(tmp_path, puppet, blank):
     store = f"sqlite:///{tmp_path}/agents.db"
     with served(store=store) as first:

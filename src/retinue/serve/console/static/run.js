@@ -2,11 +2,12 @@
 
 import { h } from "./dom.js";
 import { causesView } from "./failure.js";
-import { duration, spent } from "./format.js";
+import { count, duration, spent } from "./format.js";
 import { badge, clipped, dot, fields, fold } from "./parts.js";
-import { state } from "./state.js";
+import { state, toggle } from "./state.js";
 
 const PREVIEW = 160; // characters
+const FIRST_CALLS = 20; // of one step
 
 /** `before(step)` gives what goes ahead of each step, and then of the one that is streaming. */
 export function runView(turn, run, before = () => null) {
@@ -14,18 +15,29 @@ export function runView(turn, run, before = () => null) {
   const items = run.items.map((item) => {
     if (item.type === "note") return noteView(item);
     const step = steps++;
-    const parts = item.parts.map((part, n) => partView(turn, part, `${run.key} ${step} ${n}`));
-    return [before(step), parts];
+    return [before(step), stepView(turn, item, `${run.key} ${step}`)];
   });
   const { text, thinking } = run.draft;
   const key = `${run.key} ${steps} 0`;
   const isWriting = turn.state === "running" && run.status === "running" && !run.openCalls.size;
-  const marks = { "data-live": isWriting, "data-late": Boolean(text) && turn.joinedAfter(run.asked) };
+  const isLate = Boolean(text) && turn.joinedAfter(run.asked);
+  const marks = { "data-live": isWriting, "data-late": isLate };
   return [
     items,
     before(steps),
     thinking && partView(turn, { type: "thinking", text: thinking }, key),
     (text || isWriting) && h("p.text.draft", marks, text),
+  ];
+}
+
+function stepView(turn, { parts, calls }, key) {
+  const folded = new Set(state.unfolded.has(key) ? [] : calls.slice(FIRST_CALLS));
+  const shown = parts.filter((part) => !folded.has(part));
+  const failed = calls.filter((call) => call.result?.is_error).length;
+  const label = `Show all ${count(calls.length, "call")} (${failed} failed)`;
+  return [
+    shown.map((part, n) => partView(turn, part, `${key} ${n}`)),
+    folded.size > 0 && h("button.link", { onclick: () => toggle(key) }, label),
   ];
 }
 

@@ -15,19 +15,22 @@ export const state = {
 const DRAW_MILLISECONDS = 40;
 const views = [];
 let isDue = false;
+let lastCost = 0;
 
 export const onChange = (...draws) => views.push(...draws);
 
-/** However many changes come in a burst, the views draw once. */
+/** However many changes come in a burst, the views draw once, and leave time for the keyboard. */
 export function changed() {
   if (isDue) return;
   isDue = true;
-  setTimeout(drawNow, DRAW_MILLISECONDS);
+  setTimeout(drawNow, Math.max(DRAW_MILLISECONDS, 3 * lastCost));
 }
 
 export function drawNow() {
   isDue = false;
+  const began = performance.now();
   for (const draw of views) draw();
+  lastCost = performance.now() - began;
 }
 
 export function toggle(key) {

@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { duration, number } from "./format.js";
 import { state, toggle } from "./state.js";
 
-const FIRST_ROWS = 100;
+const FIRST_ROWS = 20;
 
 function* spansOfRun(run, depth) {
   for (const step of run.items.filter(({ type }) => type === "step")) {
@@ -12,6 +12,7 @@ function* spansOfRun(run, depth) {
     for (const call of step.calls) yield* spansOfCall(call, depth);
   }
   const isCutShort = run.status !== "done" && !run.openCalls.size && run.asked;
+  // No event marks a request's start, so a fatal error must not be taken for one that was cut.
   const isAfterFailure = run.end && run.items.at(-1)?.calls?.some((c) => c.result?.is_error);
   if (isCutShort && !isAfterFailure) {
     yield { label: "model", sort: "model", depth, start: run.asked, end: run.end };
