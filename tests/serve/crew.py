@@ -16,7 +16,7 @@ async def pay() -> str:
 
 async def explode() -> str:
     """Fail."""
-    raise ToolFatalError("It broke.") from KeyError("fuse")
+    raise ToolFatalError("It broke.", id=7) from KeyError("fuse")
 
 
 async def hold(ctx: ToolContext) -> str:

@@ -35,7 +35,7 @@ async def test_a_failure_is_a_result_and_an_error_has_its_causes(s, team):
     assert (failed["result"]["ok"], failed["result"]["error"]["status"]) == (False, 500)
     raised = await settled(team, await send(team, "explode"))
     assert (list(raised), raised["state"]) == (["state", "error"], "failed")
-    assert raised["error"]["code"] == "TOOL_FATAL_ERROR"
+    assert (raised["error"]["code"], raised["error"]["id"]) == ("TOOL_FATAL_ERROR", 7)
     assert "fuse" in raised["error"]["cause"]["message"]
 
 

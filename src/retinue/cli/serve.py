@@ -1,5 +1,6 @@
 """`retinue serve`: hosting a team behind HTTP."""
 
+import gc
 import logging
 import os
 import secrets
@@ -61,11 +62,12 @@ def serve(
 
     async def run(target: Target) -> Exit:
         from retinue.serve import create_app
-        from retinue.serve.server import Server
+        from retinue.serve.server import GC_THRESHOLD, Server
 
         server = Server(await _listen(host, port))
 
         def start(s: Supervisor) -> None:
+            gc.set_threshold(GC_THRESHOLD)
             nursery.start_soon(server.run, create_app(s, token=token))
             say(f"{server.url}/" if given else f"{server.url}/#token={token}")
 

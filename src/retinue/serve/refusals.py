@@ -37,8 +37,8 @@ class Error(msgspec.Struct, frozen=True):
 
     name: str
     message: str
-    code: str | None = None
-    id: str | None = None
+    code: Any = None  # text, unless a user's code raised it with something else
+    id: Any = None
     details: Any = None
     cause: "Error | None" = None
 

@@ -15,6 +15,8 @@ from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 
 WRITE_TIMEOUT = 60.0
+# For a process of our own. Python's default spends half the time of 1,000 streams collecting.
+GC_THRESHOLD = 50_000
 
 _CHUNK = 2**16
 _MAX_HEAD = 2**17  # the longest kind and id, escaped, and headers
