@@ -35,7 +35,7 @@ export class Conversation {
 
   /** Of a send that never began, we show what we wrote ourselves, or how it failed. */
   get turns() {
-    const isTelling = ({ state, messages }) => state === "failed" || (state !== "done" && messages[0]);
+    const isTelling = (t) => t.state === "failed" || (t.state !== "done" && t.messages.length > 0);
     return [...this.#begun, ...this.#unbegun.filter(isTelling)];
   }
 
@@ -107,7 +107,8 @@ export class Conversation {
   // running one, the next in the queue, and one of those that have ended.
   #follow() {
     const { signal } = this.#closing;
-    const live = [this.#begun, this.#unbegun].map((turns) => turns.find((t) => !isSettled(t.state)));
+    const isLive = (turn) => !isSettled(turn.state);
+    const live = [this.#begun.find(isLive), this.#unbegun.find(isLive)];
     for (const turn of live.filter((each) => each && !each.isFollowed)) {
       turn.isFollowed = true;
       turn.follow(signal, () => this.refresh()).then(() => this.refresh());

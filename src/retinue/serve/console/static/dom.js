@@ -3,7 +3,7 @@
 
 export const byId = (id) => document.getElementById(id);
 
-/** `h("div.a.b", {key, onclick, style, ...attributes}, ...children)`. Falsy children are skipped. */
+/** `h("div.a.b", {key, onclick, style, ...attributes}, ...children)`. It skips falsy children. */
 export function h(selector, props, ...children) {
   return { selector, props: props ?? {}, children };
 }

@@ -26,7 +26,7 @@ export const tokens = (usage) => usage.input_tokens + usage.output_tokens;
 export const spent = (usage) =>
   [count(tokens(usage), "token"), dollars(usage)].filter(Boolean).join(" · ");
 
-/** Characters that hide or reorder text are spelt out, so that what is approved is what was seen. */
+/** Characters that hide or reorder text are spelt out, so one sees what one approves. */
 export const visible = (text) =>
   text.replace(/[^\P{C}\n\t]/gu, (mark) => `\\u{${mark.codePointAt(0).toString(16)}}`);
 

@@ -18,7 +18,7 @@ export function targetOf(name) {
   return parts.length === 2 ? { kind: parts[0], id: parts[1] } : null;
 }
 
-/** Each has a tree node's fields, a `key` and a `label`, and a `kind` or `target` if it is hosted. */
+/** Each has a tree node's fields, a `key` and a `label`, and a `kind` or `target` if hosted. */
 export function nodesOf(tree, { kinds, conversations }, approvals) {
   const groups = new Map(kinds.map((kind) => [kind, null]));
   const spawned = [];
