@@ -12,15 +12,20 @@ CONFIG = """
 [parameters]
 "path.kind" = "echo"
 
-# Whether `output` is a JSON Schema, or a key is free, is more than the document can say.
 [[operations]]
-include-operation-id = "send"
-checks.positive_data_acceptance.expected-statuses = ["202", "400", "404", "409"]
+include-path-regex = "^/handles/"
+parameters = { "path.id" = "HANDLE" }
+
+# The document does not say that `output` must be a JSON Schema, or what each AG-UI role may hold.
+[[operations]]
+include-name = ["POST /agents/{kind}/{id}/messages", "POST /ag-ui/{kind}"]
+checks.positive_data_acceptance.expected-statuses = ["2xx", "400", "404", "409"]
 """
 
 
 async def test_schemathesis_finds_no_fault(team, tmp_path):
-    (tmp_path / "schemathesis.toml").write_text(CONFIG)
+    await settled(team, handle := await send(team, "Hi"))
+    (tmp_path / "schemathesis.toml").write_text(CONFIG.replace("HANDLE", handle.split("/")[-1]))
     arguments = [
         *(sys.executable, "-m", "schemathesis.cli", "run", str(team.base_url.join("openapi.json"))),
         *("--header", f"Authorization: Bearer {TOKEN}", "--checks", "all", "--no-color"),
