@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection, enable_ki_protection
@@ -56,7 +56,8 @@ class Actor(Generic[M, R]):
 
     async def ask(self, message: M) -> R:
         """Send and wait. Cancelling the caller aborts the work, and waits until it has unwound."""
-        return cast(R, await self._ask(message))
+        reply: R = await self._ask(message)
+        return reply
 
     def clear(self, reason: object = None, *, keep_running: bool = False) -> int:
         """Abort every unsettled handle, and return how many. The actor carries on."""

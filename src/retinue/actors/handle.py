@@ -1,9 +1,9 @@
 """What a sender holds."""
 
 from collections.abc import AsyncIterator
-from typing import Any, Generic, Protocol, TypeVar, cast, final
+from typing import Any, Generic, Protocol, TypeVar, final
 
-from trio.lowlevel import checkpoint
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from retinue.actors.job import JobState
 from retinue.actors.signal import Signal
@@ -11,6 +11,9 @@ from retinue.messages.events import Event
 from retinue.messages.usage import Usage
 
 R_co = TypeVar("R_co", covariant=True)
+
+# A trip through the scheduler costs a third of a streamed delta, so a backlog shares them.
+_PER_YIELD = 16
 
 
 class Ticket(Protocol):
@@ -67,7 +70,8 @@ class Handle(Generic[R_co]):
             await checkpoint()
         while not job.settled:
             await job.wait(job.finished)
-        return cast(R_co, job.outcome())
+        reply: R_co = job.outcome()
+        return reply
 
     def cancel(self, reason: object = None) -> bool:
         """Abort this handle. After `True` it raises `AbortError`, even if the work finishes.
@@ -95,7 +99,9 @@ class _Events(AsyncIterator[Event]):
 
     async def __anext__(self) -> Event:
         job = self._job
-        if self._position < len(job.events) or job.settled:
+        if self._position < len(job.events):
+            await (checkpoint_if_cancelled() if self._position % _PER_YIELD else checkpoint())
+        elif job.settled:
             await checkpoint()
         while self._position == len(job.events):
             if job.settled:

@@ -21,6 +21,7 @@ from retinue.messages.usage import NO_USAGE, Usage
 if TYPE_CHECKING:
     from retinue.actors.caller import Caller
     from retinue.actors.cell import Cell
+    from retinue.actors.root import Root
 
 JobState: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
 
@@ -101,14 +102,14 @@ class Job:
     def emit(self, event: Event) -> None:
         """Give an event to this job, to each job above it, and once to each one's supervisor."""
         job: Job | None = self
-        listening = []
+        listening: tuple[Root, ...] = ()
         while job is not None:
             job.events.append(event)
             if job.changed:
                 job.changed.notify()
             root = job.cell.root
             if root.on_event is not None and root not in listening:
-                listening.append(root)
+                listening += (root,)
             job = job.parent
         for root in listening:
             root.publish(event)

@@ -5,7 +5,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from threading import get_ident
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -71,7 +71,8 @@ class Root:
         """This supervisor's one `kind`, made on first use. Its `aclose` is called at the end."""
         if kind not in self._services:
             self._services[kind] = kind()
-        return cast(T, self._services[kind])
+        service: T = self._services[kind]
+        return service
 
     def publish(self, event: Event) -> None:
         try:

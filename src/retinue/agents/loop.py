@@ -43,12 +43,12 @@ async def run_turn(agent: Agent, turn: ActiveTurn) -> Answer | Failure:
 
 def _reason_to_stop(turn: ActiveTurn) -> StopReason | None:
     """Why the turn may not make another request."""
-    limits, step = turn.agent._limits, turn.progress.step
-    if turn.stopping or step is None:
-        return turn.stopping
-    if step.finish == "max-output":
+    limits, progress = turn.agent._limits, turn.progress
+    if progress.stopping or progress.step is None:
+        return progress.stopping
+    if progress.step.finish == "max-output":
         return "max-output"
-    if turn.progress.steps >= limits.max_steps:
+    if progress.steps >= limits.max_steps:
         return "max-steps"
     if limits.max_context_tokens and turn.conversation.context_tokens >= limits.max_context_tokens:
         return "token-limit"

@@ -18,7 +18,7 @@ def admit(response: ModelResponse, step_id: str) -> Message:
             calls += 1
             part = _call(part, f"{step_id}.{calls}", cut=response.finish == "max-output")
         elif isinstance(part, (Text, Thinking)):
-            part = type(part)(clean(part.text), _native(part.native))
+            part = type(part)(clean(part.text), part.native and _native(part.native))
         elif not isinstance(part, File):
             raise TypeError(f"A model's response cannot hold {type(part).__name__}.")
         parts.append(part)
@@ -34,14 +34,15 @@ def _call(call: ToolCall, call_id: str, *, cut: bool) -> ToolCall:
             raise ValueError("they are not a JSON object")
     except ValueError as error:
         arguments, malformed = {}, str(error)
-    wire_id = clean(call.wire_id or call.id) or None
+    wire_id = clean(given) if (given := call.wire_id or call.id) else None
     malformed = malformed and clean(malformed)
-    return ToolCall(call_id, clean(call.name), arguments, wire_id, malformed, _native(call.native))
+    native = call.native and _native(call.native)
+    return ToolCall(call_id, clean(call.name), arguments, wire_id, malformed, native)
 
 
-def _native(data: dict[str, Any] | None) -> Any:
+def _native(data: dict[str, Any]) -> Any:
     try:
-        return data and _storable(data)
+        return _storable(data)
     except ValueError:
         return None  # it could never have been sent back
 

@@ -56,7 +56,8 @@ async def _respond(turn: ActiveTurn, request: ModelRequest, stream: ModelStream)
         raise
     finally:
         usage = stream._bank()
-        release_requests(turn.meters, usage.requests)
+        if turn.meters:
+            release_requests(turn.meters, usage.requests)
         turn.job.spend(usage)
     return _take_reply(turn, reply, stream, usage)
 
