@@ -65,16 +65,16 @@ async def follow(client, handle, on_event=None, after=None):
     return events
 
 
-async def raw_request(client, path, *headers):
+async def raw_request(client, path, *headers, body=b""):
     """A connection that has asked for `path`, and reads only if the test does."""
     sock = trio.socket.socket()
     sock.setsockopt(trio.socket.SOL_SOCKET, trio.socket.SO_RCVBUF, 4096)
     await sock.connect(("127.0.0.1", client.base_url.port))
     stream = trio.SocketStream(sock)
     token = f"Authorization: {client.headers['authorization']}"
-    await stream.send_all(
-        "\r\n".join([f"GET {path} HTTP/1.1", "Host: x", token, *headers, "", ""]).encode()
-    )
+    method, length = ("POST", [f"Content-Length: {len(body)}"]) if body else ("GET", [])
+    head = [f"{method} {path} HTTP/1.1", "Host: x", token, *length, *headers, "", ""]
+    await stream.send_all("\r\n".join(head).encode() + body)
     return stream
 
 

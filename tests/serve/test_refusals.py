@@ -10,6 +10,7 @@ from tests.serve.crew import echo
 from tests.serve.kit import TOKEN, raw_request, send, serving, settled
 
 MESSAGES = "/agents/echo/1/messages"
+RUN = b'"threadId": "t", "runId": "r", "messages": [{"id": "1", "role": "user", "content": "Hi"}]'
 
 
 async def test_every_route_but_health_needs_the_token_which_is_never_logged(team, caplog):
@@ -50,6 +51,7 @@ async def test_every_route_but_health_needs_the_token_which_is_never_logged(team
         ("/agents/echo/%FF/messages", b'{"input": "x"}', "id"),
         (f"/agents/echo/{'i' * 4097}/messages", b'{"input": "x"}', "id"),
         ("/agents/echo/1/steer", b"{}", "text"),
+        ("/ag-ui/echo", b'{%b, "state": %b}' % (RUN, b"[" * 100 + b"]" * 100), "body"),
         ("/approvals/1", b'{"allow": "yes"}', "allow"),
     ],
     ids=lambda value: repr(value[-30:]),
@@ -104,6 +106,13 @@ async def test_a_body_may_reach_the_limit_and_not_pass_it(team):
         assert response.status_code == 413
         assert "16 MiB" in response.json()["error"]["message"]
     assert (await team.post(MESSAGES, content=full)).status_code == 202
+
+
+@pytest.mark.parametrize("path", [MESSAGES, "/ag-ui/echo", "/mcp"])
+async def test_a_body_of_too_many_values_gets_413(team, path):
+    response = await team.post(path, content=b'{"input": [%b0]}' % (b"[]," * 500_000))
+    assert response.status_code == 413
+    assert "1,000,000" in response.json()["error"]["message"]
 
 
 async def test_a_body_that_never_ends_gets_408(team, monkeypatch):

@@ -5,11 +5,13 @@ from typing import Annotated, Any
 import msgspec
 import trio
 
+from retinue.actors.handle import Handle
 from retinue.errors import RetinueError
 from retinue.messages.parts import Message
 from retinue.runtime.hosted.names import MAX_LENGTH
-from retinue.serve.operations import Call, Operation
-from retinue.serve.refusals import bad_request
+from retinue.serve.operations import UNKNOWN_KIND, Call, Operation
+from retinue.serve.refusals import checking
+from retinue.serve.schemas import check_cost
 
 STEER_TIMEOUT = 30.0
 
@@ -51,14 +53,11 @@ class Cleared(msgspec.Struct, frozen=True):
 async def send(call: Call) -> Accepted:
     """Send a message. The same `key` again gives the same handle, and runs nothing."""
     address, body = call.address(), await call.body(Send)
-    try:
+    with checking("output"):  # `Send` has checked all the rest
+        check_cost(body.output or {})
         handle = address.send(body.input, key=body.key, context=body.context, output=body.output)
-    except RetinueError as error:
-        if error.code == "INVALID_OPTIONS":  # `Send` has checked all the rest
-            raise bad_request("output", error.message) from None
-        raise
     await handle.accepted()
-    return Accepted(handle.id)
+    return _accepted(call, handle)
 
 
 async def history(call: Call) -> tuple[Message, ...]:
@@ -76,8 +75,7 @@ async def steer(call: Call) -> Accepted:
     """Add text to the running turn, or send it if none is running."""
     address, body = call.address(), await call.body(Steer)
     with trio.move_on_after(STEER_TIMEOUT):
-        handle = await address.steer(body.text, interrupt=body.interrupt)
-        return Accepted(handle.id)
+        return _accepted(call, await address.steer(body.text, interrupt=body.interrupt))
     raise RetinueError(
         f"No worker took the text within {STEER_TIMEOUT:g} seconds. It stays in the inbox for the "
         "next one, so do not send it again.",
@@ -85,8 +83,12 @@ async def steer(call: Call) -> Accepted:
     )
 
 
+def _accepted(call: Call, handle: Handle[Any]) -> Accepted:
+    call.hosting.tracker.hold(handle.id)  # or the text that streams before its reader comes is lost
+    return Accepted(handle.id)
+
+
 _PATH = "/agents/{kind}/{id}"
-_UNKNOWN = {404: "The kind is not hosted here."}
 _NOT_SENT = {409: "The key was used with other input.", 429: "The inbox is full."}
 
 OPERATIONS = [
@@ -97,16 +99,16 @@ OPERATIONS = [
         body=Send,
         reply=Accepted,
         status=202,
-        refusals=_UNKNOWN | _NOT_SENT,
+        refusals=UNKNOWN_KIND | _NOT_SENT,
     ),
-    Operation("GET", f"{_PATH}/messages", history, reply=list[Message], refusals=_UNKNOWN),
-    Operation("POST", f"{_PATH}/clear", clear, body=Clear, reply=Cleared, refusals=_UNKNOWN),
+    Operation("GET", f"{_PATH}/messages", history, reply=list[Message], refusals=UNKNOWN_KIND),
+    Operation("POST", f"{_PATH}/clear", clear, body=Clear, reply=Cleared, refusals=UNKNOWN_KIND),
     Operation(
         "POST",
         f"{_PATH}/steer",
         steer,
         body=Steer,
         reply=Accepted,
-        refusals=_UNKNOWN | {504: "The running turn has no worker. The text waits for one."},
+        refusals=UNKNOWN_KIND | {504: "The running turn has no worker. The text waits for one."},
     ),
 ]

@@ -6,6 +6,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from retinue.errors import RetinueError
 
 MAX_BODY = 16 * 2**20
+MAX_VALUES = 1_000_000  # decoding stalls every agent, and its cost goes by values, not bytes
 BODY_TIMEOUT = 60.0
 _LINGER = 5.0
 
@@ -30,6 +31,9 @@ class Exchange:
         if not self._is_read:
             message = f"The request's body did not arrive within {BODY_TIMEOUT:g} seconds."
             raise RetinueError(message, code="REQUEST_TIMEOUT")
+        if sum(map(body.count, b",[{")) > MAX_VALUES:
+            message = f"A request's body may have {MAX_VALUES:,} commas and opening brackets."
+            raise RetinueError(f"{message} Send less at once.", code="BODY_TOO_LARGE")
         self._body = bytes(body)
 
     async def skip_body(self) -> None:

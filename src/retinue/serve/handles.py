@@ -9,6 +9,7 @@ import msgspec
 import trio
 from msgspec import UNSET, UnsetType
 
+from retinue.actors.handle import Handle
 from retinue.actors.job import JobState
 from retinue.agents.results import Err, Ok
 from retinue.errors import RetinueError
@@ -73,9 +74,11 @@ async def cancel(call: Call) -> Cancelled:
 
 async def events(call: Call) -> sse.EventStream:
     """Follow a handle's events until it settles. Leaving does not cancel the turn."""
-    after = call.parameter(_LAST_EVENT) or 0
-    handle = await call.supervisor.handle(call.segment("id"))
-    return sse.EventStream(_Frames(NumberedEvents(handle, after)))
+    id, after = call.segment("id"), call.parameter(_LAST_EVENT)
+    # A reader that resumes has had some deltas, and cannot say which, so none is repeated for it.
+    first = call.hosting.tracker.first_view(id) if after is None else None
+    handle: Handle[Any] = Handle(first) if first else await call.supervisor.handle(id)
+    return sse.EventStream(_Frames(NumberedEvents(handle, after or 0)))
 
 
 @attrs.frozen

@@ -10,7 +10,7 @@ import msgspec
 
 from retinue.runtime.hosted.names import MAX_LENGTH
 from retinue.serve import sse
-from retinue.serve.exchange import MAX_BODY
+from retinue.serve.exchange import MAX_BODY, MAX_VALUES
 from retinue.serve.operations import Call, Operation
 from retinue.serve.refusals import Refusal
 
@@ -20,7 +20,7 @@ _ANY_ROUTE = {
     400: "The request is malformed. `error.details.field` says where.",
     401: "The token is missing or wrong.",
     408: "The body came too slowly.",
-    413: f"The body is larger than {MAX_BODY >> 20} MiB.",
+    413: f"The body is larger than {MAX_BODY >> 20} MiB, or has over {MAX_VALUES:,} values.",
     503: "The store is unavailable, or the supervisor is shutting down.",
 }
 _SEGMENT = {"type": "string", "minLength": 1, "maxLength": MAX_LENGTH}

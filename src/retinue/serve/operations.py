@@ -12,11 +12,14 @@ from starlette.types import ASGIApp
 
 from retinue.messages.text import from_json
 from retinue.runtime.hosted.address import Address
+from retinue.runtime.hosted.hosting import Hosting
 from retinue.runtime.hosted.names import MAX_LENGTH
 from retinue.runtime.supervisor import Supervisor
 from retinue.serve.refusals import bad_request, json_response, not_found
 
 T = TypeVar("T")
+
+UNKNOWN_KIND = {404: "The kind is not hosted here."}
 
 _FIELD = re.compile(r"(?:field `(?P<name>.*?)`)?(?: - at `\$\.?(?P<path>.*)`)?$", re.DOTALL)
 
@@ -38,6 +41,10 @@ class Call:
     supervisor: Supervisor
     request: Request
 
+    @property
+    def hosting(self) -> Hosting:
+        return self.supervisor._open_hosting()
+
     def segment(self, name: str) -> str:
         """A parameter of the path, decoded."""
         try:
@@ -52,7 +59,7 @@ class Call:
         kind, kinds = self.segment("kind"), self.supervisor._hosted_kinds()
         if kind not in kinds:
             hosted = ", ".join(map(repr, kinds)) or "none"
-            raise not_found(f"There is no kind {kind!r}. This server hosts: {hosted}.")
+            raise not_found(f"This server does not host the kind {kind!r}. It hosts: {hosted}.")
         return kind
 
     def address(self) -> Address:

@@ -1,5 +1,7 @@
 """From an error to its status and body."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -51,6 +53,17 @@ class Refusal(msgspec.Struct, frozen=True):
 
 def bad_request(field: str, message: str) -> RetinueError:
     return RetinueError(message, code="INVALID_REQUEST", details={"field": field})
+
+
+@contextmanager
+def checking(field: str) -> Iterator[None]:
+    """Whatever the library finds invalid in here is the fault of the request's `field`."""
+    try:
+        yield
+    except RetinueError as error:
+        if error.code == "INVALID_OPTIONS":
+            raise bad_request(field, error.message) from None
+        raise
 
 
 def not_found(message: str) -> RetinueError:

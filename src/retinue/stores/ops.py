@@ -15,6 +15,7 @@ State: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
 
 INBOX_CAPACITY = 65_536
 RECENT_AGENTS = 2000
+PAST_EVERY_EVENT = 2**31  # for a `Read` of the outcome alone
 
 # A batch or a claim takes no more once it has this much. A server refuses a request of 512 MiB,
 # and no lease is renewed while a batch is under way.

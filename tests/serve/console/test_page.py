@@ -1,6 +1,7 @@
 """The console in a real browser."""
 
 import re
+import time
 
 import pytest
 
@@ -133,6 +134,8 @@ def test_each_way_to_fail_shows_its_cause(site, page):
     write(page, "overload")
     expect(turn(page, 2)).to_contain_text(re.compile("ModelFailure.*Overloaded.*529"))
     expect(turn(page, 2)).to_have_attribute("data-state", "failed")
+    site.send("desk", "bo", "overload")
+    expect(row(page, "bo")).to_contain_text("error")
 
     site.call(site.s.host, "broken", lambda id: 1 / 0)
     site.send("broken", "cy", "hello")
@@ -165,13 +168,42 @@ def test_it_reconnects_in_mid_sentence_and_keeps_what_was_typed(site, puppet, pa
 
     site.listen()
     expect(page.get_by_role("status")).to_have_text("live")
-    expect(turn(page).locator(".draft")).to_have_text("")
     site.call(puppet.open, "b")
-    expect(turn(page).locator(".draft[data-late=true]")).to_have_text("b")
+    expect(turn(page).locator(".draft:not([data-late=true])")).to_have_text("a b")
     site.call(puppet.open, "c")
     button(page, "Send").click()
     texts = ["stammer a b c", "Echo: stammer a b c", "unsent", "Echo: unsent"]
     expect(page.locator(".turn .text")).to_have_text(texts)
+
+
+def test_another_workers_turn_is_shown_from_where_it_is_and_cannot_be_sent_to(
+    puppet, blank, tmp_path
+):
+    store = f"sqlite:///{tmp_path}/agents.db"
+    with served(store=store) as worker, served(store=store) as site:
+        worker.call(worker.s.host, "desk", puppet.agent)
+        worker.call(puppet.open, "a")
+        events = worker.send("desk", "ana", "stammer a b c").events()
+        for _ in ("turn_started", "text_delta"):
+            worker.run(events.__anext__)
+        time.sleep(0.25)  # at least: a reader that comes sooner is not taken for late
+        blank.goto(site.url + FRAGMENT)
+        row(blank, "ana").click()
+        expect(blank.locator(".timeline .label")).to_have_text(["model"])
+        worker.call(puppet.open, "b")
+        expect(turn(blank).locator(".draft[data-late=true]")).to_have_text("b")
+        expect(blank.get_by_text("This server does not host")).to_be_visible()
+        expect(button(blank, "Send")).to_be_hidden()
+        expect(button(blank, "Clear")).to_be_hidden()
+
+
+def test_nothing_is_cut_off_in_a_narrow_window(site, page):
+    page.set_viewport_size({"width": 780, "height": 700})
+    site.send("desk", "bo", "overload")
+    write(page, "pay rent")
+    expect(page.locator("#totals")).to_contain_text(re.compile("1 error.*1 to approve"))
+    for part in "#totals", ".hint":
+        assert page.locator(part).evaluate("each => each.scrollWidth <= each.clientWidth")
 
 
 def test_a_send_whose_answer_was_lost_runs_once(site, puppet, page):

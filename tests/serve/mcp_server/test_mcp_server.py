@@ -21,10 +21,12 @@ from retinue import (
     subagent,
     tool,
 )
+from retinue.serve import server
 from retinue.serve.exchange import MAX_BODY
+from retinue.serve.mcp.route import _Sessions
 from retinue.stores import ops
 from retinue.testing import ScriptedModel, call
-from tests.serve.kit import BEARER, serving
+from tests.serve.kit import BEARER, raw_request, serving
 
 # The SDK returns from inside its loop over an HTTP response, which drops httpx2's generators.
 pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http:ResourceWarning")
@@ -191,6 +193,39 @@ async def test_an_agent_uses_the_server_through_mcp(s, client):
     remote = MCP(url=str(client.base_url.join("/mcp")), headers=BEARER)
     agent = s.spawn(Agent(ScriptedModel(script), tools=[remote]))
     assert (await agent.ask("Go.")).response == "One. Two."
+
+
+@pytest.mark.parametrize("version", ["2025-06-18", "2026-07-28"])
+async def test_a_caller_that_stops_reading_holds_up_nobody_and_is_dropped(
+    s, client, monkeypatch, version
+):
+    monkeypatch.setattr(server, "WRITE_TIMEOUT", 1)
+    host(s, lambda request: "x" * int(request.messages[-1].text))
+    headers = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+    params = {"name": "lead", "arguments": {"message": "5000000", "conversation": "c"}}
+    if version < "2026":
+        info = {"name": "test", "version": "1"}
+        hello = {"protocolVersion": version, "capabilities": {}, "clientInfo": info}
+        opened = await client.post("/mcp", json=rpc("initialize", hello), headers=headers)
+        headers["Mcp-Session-Id"] = opened.headers["mcp-session-id"]
+    else:
+        meta = {"protocolVersion": version, "clientCapabilities": {}}
+        params["_meta"] = {f"io.modelcontextprotocol/{name}": each for name, each in meta.items()}
+        headers |= {"Mcp-Method": "tools/call", "Mcp-Name": "lead"}
+    lines = [f"{name}: {each}" for name, each in headers.items()]
+    lines.append(f"Mcp-Protocol-Version: {version}")
+    body = json.dumps(rpc("tools/call", params)).encode()
+    async with await raw_request(client, "/mcp", *lines, body=body) as stalled:
+        assert (await stalled.receive_some()).startswith(b"HTTP/1.1 200")
+        async with connected(client, "auto") as mcp:
+            assert (await ask(mcp, "2", conversation="c"))["response"] == "xx"
+            while s._root.service(_Sessions)._requests:
+                await trio.sleep(0.05)
+        assert sum([len(chunk) async for chunk in stalled]) < 10_000_000  # it has the text twice
+
+
+def rpc(method, params):
+    return {"jsonrpc": "2.0", "id": method, "method": method, "params": params}
 
 
 async def test_requests_that_are_refused(client):

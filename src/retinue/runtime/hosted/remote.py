@@ -39,6 +39,7 @@ class RemoteJob:
         self.events: list[Event] = []
         self.position = 0  # how many of the events are stored ones
         self.is_accepted = self.settled = False
+        self.is_first = False  # its post made the send
         self.is_keyed = False  # if so, its id may turn out to be another send's
         self.may_be_old = False  # its id is from a key, or from a call that may be a resumed one
         self.asker: Asker | None = None

@@ -21,8 +21,6 @@ from retinue.runtime.hosted.waits import Waits
 from retinue.stores import ops
 from retinue.stores.link import Call, Link
 
-_PAST_EVERY_EVENT = 2**31
-
 
 class Tracker:
     cell_of: Callable[[str], Cell | None]
@@ -35,6 +33,7 @@ class Tracker:
         self._jobs: WeakValueDictionary[str, WeakSet[RemoteJob]] = WeakValueDictionary()
         # With no store nobody else will finish a send, so the supervisor waits for these.
         self._owed: set[RemoteJob] = set()
+        self._held: set[RemoteJob] = set()  # followed until they settle, for readers to come
         self._unread: set[RemoteJob] = set()  # they had a notice before they were accepted
         self._unaccepted: dict[str, int] = {}  # how many, by agent
 
@@ -45,8 +44,18 @@ class Tracker:
         job.twins = self._jobs.setdefault(job.id, job.twins)
         job.twins.add(job)
 
+    def first_view(self, handle: str) -> RemoteJob | None:
+        """The view that made an unsettled send. Deltas are not stored, so it alone has them all."""
+        return next((job for job in self._jobs.get(handle, ()) if job.is_first), None)
+
+    def hold(self, handle: str) -> None:
+        """Keep the first view, if it is here, even when nobody has its handle."""
+        if job := self.first_view(handle):
+            self._held.add(job)
+
     def forget(self, job: RemoteJob) -> None:
         job.twins.discard(job)
+        self._held.discard(job)
         self._unread.discard(job)
         if job in self._owed:
             self._owed.remove(job)
@@ -81,7 +90,7 @@ class Tracker:
             return
         job.offered_to = call.answer.running
         job.accept()
-        is_new = call.answer.status == "new"
+        job.is_first = is_new = call.answer.status == "new"
         if job.is_keyed and job.asker and not job.asker.is_first_sender(job.id, is_new):
             job.asker = None
         if not is_new:
@@ -107,7 +116,7 @@ class Tracker:
         return job
 
     async def has_ended(self, handle: str) -> bool:
-        status = await self._link.do(ops.Read(handle, _PAST_EVERY_EVENT))
+        status = await self._link.do(ops.Read(handle, ops.PAST_EVERY_EVENT))
         return status is not None and status.outcome is not None
 
     async def refresh(self, job: RemoteJob) -> None:

@@ -13,8 +13,8 @@ from retinue.serve.ag_ui import wire
 from retinue.serve.ag_ui.inputs import RunAgentInput, RunMessage
 from retinue.serve.ag_ui.run import Run
 from retinue.serve.ag_ui.thread import Thread
-from retinue.serve.operations import Call, Operation
-from retinue.serve.refusals import bad_request
+from retinue.serve.operations import UNKNOWN_KIND, Call, Operation
+from retinue.serve.refusals import bad_request, checking
 
 
 async def ag_ui(call: Call) -> Run:
@@ -41,7 +41,8 @@ async def _ask(
             f"The thread waits for the approval {waiting[0]!r}. Answer it in `resume` first. "
             "A run with no messages shows it again.",
         )
-    handle = thread.address.send(prompt, key=thread.key(question), context=body.turn_context())
+    with checking("body"):
+        handle = thread.address.send(prompt, key=thread.key(question), context=body.turn_context())
     try:
         await handle.accepted()
     except trio.Cancelled:
@@ -68,7 +69,7 @@ OPERATIONS = [
         reply=dict[str, Any],
         media_type=sse.MEDIA_TYPE,
         refusals={
-            404: "The kind is not hosted here.",
+            **UNKNOWN_KIND,
             409: "The message's id was used with other content.",
             429: "The inbox is full.",
         },

@@ -7,9 +7,9 @@ import msgspec
 
 from retinue.runtime.hosted.names import id_in, kind_of, readable, unescaped
 from retinue.runtime.hosted.survey import event_times, turns_of
+from retinue.serve.console.failures import Failures
 from retinue.serve.operations import Call, Operation, Parameter
 from retinue.stores import ops
-from retinue.stores.link import Link
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _LAST = Parameter("last", "query", _Count, "How many turns to give, from the end.")
@@ -18,26 +18,24 @@ _SINCE = Parameter("since", "query", _Count, "How many events to pass over.")
 
 async def agents(call: Call) -> dict[str, object]:
     """The kinds hosted here, and the store's recent conversations."""
-    recent = await _link(call).do(ops.Recent())
+    link, failures = call.hosting.link, call.hosting._root.service(Failures)
+    recent = await failures.marked(link, await link.do(ops.Recent()))
     listed = [_conversation(activity) for activity in recent]
     return {"kinds": call.supervisor._hosted_kinds(), "conversations": listed}
 
 
 async def turns(call: Call) -> dict[str, object]:
     """The end of a conversation, and how many turns come before it."""
-    every = await turns_of(_link(call), call.segment("kind"), call.segment("id"))
+    every = await turns_of(call.hosting.link, call.segment("kind"), call.segment("id"))
     earlier = max(0, len(every) - (call.parameter(_LAST) or 0))
     return {"earlier": earlier, "turns": every[earlier:]}
 
 
 async def times(call: Call) -> dict[str, object]:
-    """The times of a handle's events, and our clock, since a browser's may differ."""
-    found = await event_times(_link(call), call.segment("id"), call.parameter(_SINCE) or 0)
-    return {"now": time.time(), "times": found}
-
-
-def _link(call: Call) -> Link:
-    return call.supervisor._open_hosting().link
+    """The times of a handle's events, our clock, and whether its stream replays earlier text."""
+    id, hosting = call.segment("id"), call.hosting
+    found = await event_times(hosting.link, id, call.parameter(_SINCE) or 0)
+    return {"now": time.time(), "times": found, "replays": bool(hosting.tracker.first_view(id))}
 
 
 def _conversation(activity: ops.Activity) -> dict[str, object]:

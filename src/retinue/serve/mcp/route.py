@@ -62,8 +62,7 @@ class _Sessions:
 
 
 async def mcp(call: Call) -> ASGIApp:
-    root = call.supervisor._open_hosting()._root
-    return partial(root.service(_Sessions).handle, call.supervisor)
+    return partial(call.hosting._root.service(_Sessions).handle, call.supervisor)
 
 
 # With no GET, no client holds a stream open for news that would never come.

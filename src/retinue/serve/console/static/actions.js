@@ -39,7 +39,7 @@ export async function decide(id, allow, reason) {
 
 export function askToClear() {
   const { conversation } = state;
-  if (!conversation) return;
+  if (!conversation || conversation.isElsewhere) return;
   byId("clearing-title").textContent = `Clear ${conversation.name}?`;
   byId("clearing").onsubmit = async () => {
     const answer = await act(`agents/${conversation.address}/clear`, {});

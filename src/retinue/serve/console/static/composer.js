@@ -15,7 +15,8 @@ const draftOf = (text) => ({ text, key: crypto.getRandomValues(new Uint32Array(4
 export function drawComposer() {
   const { conversation } = state;
   const isRunning = Boolean(conversation?.turns.some((turn) => turn.state === "running"));
-  byId("composer").hidden = !conversation;
+  byId("composer").hidden = !conversation || conversation.isElsewhere;
+  byId("elsewhere").hidden = !conversation?.isElsewhere;
   byId("steer").disabled = !isRunning;
   byId("interrupting").hidden = !isRunning;
   if (conversation?.address === shown) return;

@@ -29,6 +29,11 @@ export class Conversation {
     return state.listed.get(this.address);
   }
 
+  /** Another worker's kind can be read, but takes nothing from this server. */
+  get isElsewhere() {
+    return Boolean(this.listing) && !state.kinds.includes(this.kind);
+  }
+
   get name() {
     return this.listing?.name ?? `${this.kind}/${this.id}`;
   }

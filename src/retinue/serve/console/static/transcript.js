@@ -53,7 +53,7 @@ function heading(conversation, node) {
     title(conversation.name, node),
     node?.queued > 0 && h("span.tally", null, `${number(node.queued)} queued`),
     h("span.spent", null, usage.requests > 0 && spent(usage) + scope),
-    h("button", { onclick: askToClear }, "Clear"),
+    !conversation.isElsewhere && h("button", { onclick: askToClear }, "Clear"),
   ];
 }
 

@@ -22,6 +22,7 @@ export class Turn {
   #id; // the handle, as in a URL
   #skew = 0; // how far the server's clock is ahead of ours
   #joinedAt = 0;
+  #replays = null; // whether the stream has the text from before we joined, once that is known
   #isTiming = false;
 
   constructor(handle) {
@@ -42,7 +43,8 @@ export class Turn {
 
   /** Whether we began to listen so long after this event that we may have missed some text. */
   joinedAfter(number) {
-    return this.#joinedAt + this.#skew > this.timeOf(number) + FIRST_WORD_SECONDS;
+    const isLate = this.#joinedAt + this.#skew > this.timeOf(number) + FIRST_WORD_SECONDS;
+    return isLate && this.#replays === false;
   }
 
   get isTimed() {
@@ -67,10 +69,11 @@ export class Turn {
     changed();
   }
 
-  // Each reading tells the story afresh, since text that streamed in an outage is not replayed.
+  // Each reading tells the story afresh, since text that streamed in an outage may be gone.
   async #read(signal, onStep) {
     const story = new Story();
     this.#joinedAt = Date.now() / 1000;
+    this.#replays = null;
     for await (const batch of serverSentEvents(`handles/${this.#id}/events`, signal)) {
       const asked = story.top?.asked;
       for (const { data, number } of batch) story.apply(data, number);
@@ -84,14 +87,15 @@ export class Turn {
   async #keepTimes(signal) {
     if (this.#isTiming) return;
     this.#isTiming = true;
-    while (this.times.length < this.story.events && !signal.aborted) {
+    while ((this.times.length < this.story.events || this.#replays === null) && !signal.aborted) {
       const path = `console/api/times/${this.#id}?since=${this.times.length}`;
       const answer = await get(path).catch(() => null);
-      if (answer?.times.length === 0) break;
       if (answer) {
         this.times = this.times.concat(answer.times);
         this.#skew = answer.now - Date.now() / 1000;
+        this.#replays = answer.replays;
         changed();
+        if (answer.times.length === 0) break;
       }
       await pause(answer ? TIMES_MILLISECONDS : RETRY_MILLISECONDS);
     }

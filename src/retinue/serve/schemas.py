@@ -1,0 +1,79 @@
+"""Limits on a client's `output` schema.
+
+An answer is checked against it on the loop that every agent shares, and nothing can interrupt
+that. A schema of 40 bytes can take hours, so only those whose cost has a bound are let in.
+"""
+
+import re
+from typing import Any
+
+from referencing import Registry, Resource
+from referencing.exceptions import Unresolvable
+
+from retinue.checks import invalid
+from retinue.errors import RetinueError
+
+MAX_VALUES = 2000
+
+_UNBOUNDED = {"$dynamicRef", "$recursiveRef", "unevaluatedItems", "unevaluatedProperties"}
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)
+_VARYING_REPEAT = re.compile(r"[*+?]|\{\d*,\d*\}")
+
+
+def check_cost(schema: dict[str, Any]) -> None:
+    """Any object may be the target of a `$ref`, so each is read as if it were a schema."""
+    left = MAX_VALUES
+    waiting: list[tuple[object, bool]] = [(schema, False)]
+    while waiting:
+        value, has_own_base = waiting.pop()
+        children, patterns = value if isinstance(value, list) else [], []
+        if isinstance(value, dict):
+            if unbounded := _UNBOUNDED.intersection(value):
+                raise _refused(f"may not use {min(unbounded)}")
+            has_own_base |= value is not schema and bool(_texts(value, "$id", "id"))
+            targets = [_target(schema, ref, has_own_base) for ref in _texts(value, "$ref")]
+            children, patterns = [*value.values(), *targets], _patterns(value)
+        left -= len(children) + sum(map(len, patterns))
+        if left < 0:
+            raise _refused(
+                f"may have {MAX_VALUES:,} values once each `$ref` is written out, and so may not "
+                "refer to itself"
+            )
+        for pattern in filter(_may_backtrack, patterns):
+            raise _refused(
+                f"may not have the pattern {pattern!r}: a pattern may have no group, and one "
+                "repeat whose length varies"
+            )
+        waiting += [(child, has_own_base) for child in children]
+
+
+def _texts(part: dict[str, Any], *keywords: str) -> list[str]:
+    return [part[each] for each in keywords if isinstance(part.get(each), str)]
+
+
+def _patterns(part: dict[str, Any]) -> list[str]:
+    of_names = part.get("patternProperties")
+    return [*_texts(part, "pattern"), *(of_names if isinstance(of_names, dict) else ())]
+
+
+def _may_backtrack(pattern: str) -> bool:
+    shape = _ESCAPE_OR_CLASS.sub("x", pattern)
+    return "(" in shape or len(_VARYING_REPEAT.findall(shape)) > 1
+
+
+def _target(schema: dict[str, Any], ref: str, has_own_base: bool) -> object:
+    if has_own_base:
+        raise _refused("may not have a `$ref` in a part with an `$id` of its own")
+    try:
+        return Registry().resolver_with_root(Resource.opaque(schema)).lookup(ref).contents
+    except (Unresolvable, TypeError, ValueError):
+        raise invalid(
+            f"output refers to {ref!r}, which is not inside it. The server fetches nothing, so "
+            "use a pointer such as '#/$defs/name'."
+        ) from None
+
+
+def _refused(rule: str) -> RetinueError:
+    return invalid(
+        f"Over HTTP, output {rule}. Simplify it, or make it the agent's `output` in the team file."
+    )
