@@ -108,6 +108,8 @@ class Cell:
         return job
 
     def clear(self, reason: object, *, keep_running: bool = False) -> int:
+        if not (self.mailbox or self.running):
+            return 0
         jobs = list(self.mailbox)
         if self.running is not None and not keep_running:
             jobs.append(self.running)

@@ -34,7 +34,7 @@ class Job:
     """A job that `ask` made on behalf of another has it as `parent`: events and usage flow up."""
 
     __slots__ = (
-        "_id", "_traceback", "_value", "aborted", "call_id", "cell", "changed", "error", "events",
+        "_id", "_listeners", "_traceback", "_value", "aborted", "call_id", "cell", "changed", "error", "events",
         "finished", "message", "parent", "path", "reason", "scope", "settled", "state", "tallies",
         "trace", "usage", "work",
     )  # fmt: skip
@@ -61,7 +61,10 @@ class Job:
         self.path: tuple[str, ...] = cell.path
         self._id: str | None = None
         self.trace = current_trace()
+        self._listeners: tuple[Root, ...] = () if cell.root.on_event is None else (cell.root,)
         if caller is not None:
+            if above := caller.job._listeners:
+                self._listeners = tuple(dict.fromkeys(self._listeners + above))
             self.parent = caller.job
             self.call_id = caller.call_id or caller.job.call_id
             self.path = (*caller.job.path, cell.name)
@@ -102,16 +105,12 @@ class Job:
     def emit(self, event: Event) -> None:
         """Give an event to this job, to each job above it, and once to each one's supervisor."""
         job: Job | None = self
-        listening: tuple[Root, ...] = ()
         while job is not None:
             job.events.append(event)
             if job.changed:
                 job.changed.notify()
-            root = job.cell.root
-            if root.on_event is not None and root not in listening:
-                listening += (root,)
             job = job.parent
-        for root in listening:
+        for root in self._listeners:
             root.publish(event)
 
     def spend(self, usage: Usage) -> None:
@@ -120,7 +119,7 @@ class Job:
             tally.add(usage)
         job: Job | None = self
         while job is not None:
-            job.usage += usage
+            job.usage = usage if job.usage is NO_USAGE else job.usage + usage
             job = job.parent
 
     @enable_ki_protection
@@ -148,7 +147,8 @@ class Job:
         self.settled = True
         self.message = self.scope = self.work = self.trace = None
         self.finished.notify()
-        self.changed.notify()
+        if self.changed:
+            self.changed.notify()
         self.cell.root.job_settled()
 
     def outcome(self) -> Any:

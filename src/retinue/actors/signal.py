@@ -24,7 +24,6 @@ class Signal(dict[Task, None]):
     async def wait(self) -> None:
         task = current_task()
         self[task] = None
-
         await wait_task_rescheduled(MethodType(self._leave, task))
 
     @enable_ki_protection

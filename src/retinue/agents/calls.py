@@ -25,7 +25,7 @@ from retinue.tools.tool import CallFailed, Tool
 
 def run_calls(turn: ActiveTurn, toolset: Toolset) -> Awaitable[object]:
     """Answer every call that the turn waits for, unless one of them ends it."""
-    calls = list(turn.progress.waiting.values())
+    calls = [*turn.progress.waiting.values()]
     if len(calls) == 1:
         return run_call(turn, toolset, calls[0])
     return each(calls, partial(run_call, turn, toolset), turn.agent._limits.max_parallel_tools)
@@ -87,7 +87,9 @@ async def _invoke(
         raise (group.split(Exception)[1] or group) from None
     finally:
         CALLER.reset(token)
-        await context._close()
+        context._open = False
+        if context._children:
+            await context._end_children()
 
 
 def _failed(

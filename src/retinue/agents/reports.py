@@ -18,6 +18,8 @@ from retinue.messages.secrets import redact
 from retinue.messages.text import clean, from_json, shorten, to_json
 from retinue.tools.tool import CallFailed
 
+_SCALARS = {int, float, bool, type(None)}
+
 
 def report(call: ToolCall, value: object, limit: int) -> ToolResult:
     """The result for what a tool returned: a string as it is, files apart, the rest as JSON."""
@@ -29,7 +31,7 @@ def report(call: ToolCall, value: object, limit: int) -> ToolResult:
         failed, value = bool(value.is_error), value.content
     if type(value) is not str:
         try:
-            value = _plain(value, files)
+            value = value if type(value) in _SCALARS else _plain(value, files)
             value = value if isinstance(value, str) else to_json(value)
         except (ValueError, RecursionError) as error:
             raise CallFailed(f"The call ran, but its result cannot be shown: {error}") from None

@@ -67,7 +67,7 @@ class Conversation:
         return [reset] if self.link is None else [reset, self.link]
 
     def apply(self, record: records.Record) -> None:
-        _EFFECTS[type(record)](self, record)
+        EFFECTS[type(record)](self, record)
 
     def _begin(self, record: records.Began) -> None:
         self.turn_id, self.progress = record.turn_id, Progress(record.at)
@@ -111,10 +111,12 @@ class Conversation:
         if progress.waiting.pop(call_id, None) and not progress.waiting:
             assert progress.step is not None
             message = progress.step.message
-            results = [progress.results[p.id] for p in message.parts if type(p) is ToolCall]
+            results: tuple[ToolResult, ...] = (record.result,)
+            if len(progress.results) > 1:
+                results = tuple([progress.results[call.id] for call in message.calls])
             progress.results.clear()
             progress.interrupted = False
-            self._add(message, Message("tool", tuple(results)))
+            self._add(message, Message("tool", results))
             self.speaker, progress.successor = progress.successor or self.speaker, None
 
     def _transfer(self, record: records.Transferred) -> None:
@@ -147,7 +149,7 @@ class Conversation:
         self._digests: dict[Hashable, Any] = {}
 
 
-_EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
+EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
     records.Began: Conversation._begin,
     records.Steered: Conversation._steer,
     records.Heard: Conversation._hear,

@@ -111,8 +111,8 @@ def _take_reply(
     job = turn.job
     if isinstance(reply, ModelResponse):
         message = admit(reply, f"{job.id}.{turn.progress.steps + 1}")
-        if not stream._shown:
-            stream.text(message.text)
+        if not stream._shown and (text := message.text):
+            stream.text(text)
         turn.commit(records.Stepped(message, reply.finish, stream._context_tokens))
         job.emit(StepCompleted(job.path, job.call_id, message, usage))
         return None

@@ -13,6 +13,7 @@ from retinue.agents import records
 from retinue.agents.budgets import Budget, Meters, meters_for
 from retinue.agents.journal import Journal
 from retinue.agents.sends import Send
+from retinue.agents.state import EFFECTS
 from retinue.agents.work import Work
 from retinue.messages.events import ToolFinished, ToolStarted, TurnEnded, TurnStarted
 from retinue.messages.parts import Message, ToolCall, ToolResult
@@ -57,7 +58,7 @@ class ActiveTurn(Work):
         self.commit(records.Stopping(reason))
 
     def commit(self, record: records.Record) -> None:
-        self.conversation.apply(record)
+        EFFECTS[type(record)](self.conversation, record)
         if self.journal is not None:
             self.journal.append(self.job.id, record)
 

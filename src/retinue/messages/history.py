@@ -30,11 +30,21 @@ class Checker:
     def __init__(self) -> None:
         self._count = 0
         self._fault: str | None = None
-        self._open: dict[str, None] = {}
+        self._open: dict[str, bool] = {}
 
     def add(self, message: Message) -> None:
-        if self._fault is None and (fault := self._check(message)):
-            self._fault = f"message {self._count} {fault}"
+        waiting, role = self._open, message.role
+        if waiting and role != "tool":
+            self._refuse(f"comes before the result of tool call {min(waiting)!r}")
+        for part in message.parts:
+            if type(part) not in _PARTS_BY_ROLE.get(role, ()):
+                self._refuse(f"has the role {role!r}, which cannot hold {type(part).__name__}")
+            elif type(part) is ToolCall:
+                if part.id in waiting:
+                    self._refuse(f"has two tool calls with the id {part.id!r}")
+                waiting[part.id] = True
+            elif type(part) is ToolResult and not waiting.pop(part.call_id, False):
+                self._refuse(f"has a result for {part.call_id!r}, and no such call is waiting")
         self._count += 1
 
     @property
@@ -43,23 +53,8 @@ class Checker:
             return f"tool call {min(self._open)!r} has no result"
         return self._fault
 
-    def _check(self, message: Message) -> str | None:
-        waiting = self._open
-        if waiting and message.role != "tool":
-            return f"comes before the result of tool call {min(waiting)!r}"
-        allowed = _PARTS_BY_ROLE.get(message.role, ())
-        for part in message.parts:
-            if type(part) not in allowed:
-                return f"has the role {message.role!r}, which cannot hold {type(part).__name__}"
-            if type(part) is ToolCall:
-                if part.id in waiting:
-                    return f"has two tool calls with the id {part.id!r}"
-                waiting[part.id] = None
-            elif type(part) is ToolResult:
-                if part.call_id not in waiting:
-                    return f"has a result for {part.call_id!r}, and no such call is waiting"
-                del waiting[part.call_id]
-        return None
+    def _refuse(self, reason: str) -> None:
+        self._fault = self._fault or f"message {self._count} {reason}"
 
 
 def checked(messages: Iterable[Message]) -> tuple[Message, ...]:
@@ -101,7 +96,7 @@ class Snapshot(Sequence[Message]):
         return islice(self._messages, self._length)
 
     def __reversed__(self) -> Iterator[Message]:
-        return map(self._messages.__getitem__, range(self._length - 1, -1, -1))
+        return islice(reversed(self._messages), len(self._messages) - self._length, None)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and tuple(self) == tuple(other)
@@ -114,9 +109,6 @@ class Snapshot(Sequence[Message]):
 
     def __repr__(self) -> str:
         return repr(tuple(self))
-
-    def since(self, start: int) -> list[Message]:
-        return self._messages[start : self._length]
 
 
 class _Reader(Protocol):
@@ -131,16 +123,14 @@ def digest(messages: Sequence[Message], key: Hashable, new_reader: Callable[[], 
 
     A conversation keeps its reader under `key`, so that a step pays only for its new messages.
     """
+    if type(messages) is not Snapshot:
+        messages = Snapshot(list(messages), {})
     reader: R
-    if type(messages) is Snapshot:
-        reader, seen = messages.digests.pop(key, (None, -1))
-        if not 0 <= seen <= len(messages):
-            reader, seen = new_reader(), 0
-        for message in messages.since(seen):
-            reader.add(message)
-        messages.digests[key] = reader, len(messages)
-    else:
-        reader = new_reader()
-        for message in messages:
-            reader.add(message)
+    length = messages._length
+    reader, seen = messages.digests.pop(key, (None, -1))
+    if not 0 <= seen <= length:
+        reader, seen = new_reader(), 0
+    for message in messages._messages[seen:length]:
+        reader.add(message)
+    messages.digests[key] = reader, length
     return reader

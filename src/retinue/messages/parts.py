@@ -83,6 +83,8 @@ class Message(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, repr_om
     @property
     def text(self) -> str:
         """The visible text, without thinking, calls or results."""
+        if len(self.parts) == 1:
+            return part.text if type(part := self.parts[0]) is Text else ""
         return "".join([part.text for part in self.parts if type(part) is Text])
 
     @property

@@ -46,7 +46,7 @@ class ModelStream:
 
     def report_usage(self, usage: Usage) -> None:
         """Say what this request has used so far. Each report replaces the one before."""
-        self._latest, self._context_tokens = usage, usage.total_tokens
+        self._latest, self._context_tokens = usage, usage.input_tokens + usage.output_tokens
 
     # The rest is for Retinue's own models and turn loop.
 

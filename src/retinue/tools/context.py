@@ -98,9 +98,8 @@ class ToolContext(TurnContext):
         self._children += (child,)
         child.start()
 
-    async def _close(self) -> None:
-        """End the call, and wait until its children have gone (G2)."""
-        self._open = False
+    async def _end_children(self) -> None:
+        """The call has ended, so wait until they have gone (G2)."""
         for child in self._children:
             child.close("the tool call that spawned it ended")
         for child in reversed(self._children):

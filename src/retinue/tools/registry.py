@@ -65,7 +65,7 @@ class ToolRegistry:
             return self._fixed
         tools: dict[str, Tool] = {}
         varies = False
-        for entry in self:
+        for entry in [*self._entries.values()]:
             if isinstance(entry, Tool):
                 _put(tools, entry)
             else:
@@ -84,11 +84,11 @@ def _as_entry(tool: ToolLike) -> Tool | ToolSource:
 
 
 def _put(entries: dict[str, Any], entry: Tool | ToolSource) -> None:
-    if entry.name in entries:
+    if (name := entry.name) in entries:
         raise RetinueError(
-            f"There is already a tool named {entry.name!r}. Rename one with tool(name=...), or "
+            f"There is already a tool named {name!r}. Rename one with tool(name=...), or "
             "give an MCP server its own name= and prefix=.",
             code="TOOL_REGISTRY_DUPLICATE",
-            details={"name": entry.name},
+            details={"name": name},
         )
-    entries[entry.name] = entry
+    entries[name] = entry
