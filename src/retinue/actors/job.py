@@ -34,9 +34,9 @@ class Job:
     """A job that `ask` made on behalf of another has it as `parent`: events and usage flow up."""
 
     __slots__ = (
-        "_id", "_listeners", "_traceback", "_value", "aborted", "call_id", "cell", "changed", "error", "events",
-        "finished", "message", "parent", "path", "reason", "scope", "settled", "state", "tallies",
-        "trace", "usage", "work",
+        "_id", "_listeners", "_traceback", "_value", "aborted", "call_id", "cell", "changed",
+        "error", "events", "finished", "message", "parent", "path", "reason", "scope", "settled",
+        "state", "tallies", "trace", "usage", "work",
     )  # fmt: skip
 
     def __init__(self, cell: Cell, message: Any, caller: Caller | None) -> None:
