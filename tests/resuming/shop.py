@@ -104,7 +104,7 @@ def contents(write):
     for data in filter(None, [write.entry, write.note]):
         yield from json.loads(re.sub(rb'"at":[\d.]+', b'"at":0', data))
     for event in write.events:
-        yield json.loads(event) | {"turn_id": None}  # a compactor's is random
+        yield json.loads(event) | {"at": 0, "turn_id": None}  # a compactor's id is random
 
 
 def serve_until_killed(url, log, tried):
