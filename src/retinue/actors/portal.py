@@ -57,6 +57,14 @@ class Portal:
             self._scopes.remove(scope)
 
 
+def settle(outcome: Future[T], act: Callable[[], T]) -> None:
+    """Give another thread what `act` returns or raises."""
+    try:
+        outcome.set_result(act())
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
 def closed() -> NotRunningError:
     return NotRunningError("The bridge is closed. Use it inside its `with` or `async with`.")
 

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import trio
 
 from retinue.actors.elsewhere import wrong_loop
-from retinue.actors.portal import PORTAL, Portal, closed
+from retinue.actors.portal import PORTAL, Portal, closed, settle
 from retinue.tools.loops import HOST_LOOP
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class TrioThread:
     def run_sync(self, act: Callable[[], T]) -> T:
         """With the thread gone, nothing else touches its objects, so `act` runs right here."""
         outcome: Future[T] = Future()
-        if self.is_current or not self.soon(_settle, outcome, act):
+        if self.is_current or not self.soon(settle, outcome, act):
             return act()
         return outcome.result()
 
@@ -131,10 +131,3 @@ class Call(Generic[T]):
                 loop.call_soon_threadsafe(act)
 
         self.outcome.add_done_callback(tell)
-
-
-def _settle(outcome: Future[T], act: Callable[[], T]) -> None:
-    try:
-        outcome.set_result(act())
-    except BaseException as error:
-        outcome.set_exception(error)

@@ -15,14 +15,12 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from types import FrameType
-from typing import TypeVar
 
 import trio
 
+from retinue.actors.portal import settle
 from retinue.cli.exits import Exit
 from retinue.cli.terminal import is_live, say
-
-T = TypeVar("T")
 
 PATIENCE = 3.0  # a Ctrl-C this long after an unanswered one ends the process
 
@@ -53,7 +51,7 @@ class Foreground:
             raise KeyboardInterrupt
 
         def run_trio() -> None:
-            _settle(outcome, lambda: trio.run(cancellable))
+            settle(outcome, lambda: trio.run(cancellable))
             self._errands.put(None)
 
         context = contextvars.copy_context()
@@ -70,7 +68,7 @@ class Foreground:
     async def read(self, reader: Callable[[], str]) -> str | None:
         """Call `reader` on the main thread. Ctrl-C raises, and the end of input gives `None`."""
         line: Future[str | None] = Future()
-        self._errands.put(lambda: _settle(line, lambda: self._read(reader)))
+        self._errands.put(lambda: settle(line, lambda: self._read(reader)))
         return await trio.to_thread.run_sync(line.result, abandon_on_cancel=True)
 
     def _next_errand(self) -> Callable[[], None] | None:
@@ -106,10 +104,3 @@ class Foreground:
     def _tell(self, callback: Callable[[], None]) -> None:
         with suppress(trio.RunFinishedError):
             self._token.result().run_sync_soon(callback)
-
-
-def _settle(future: Future[T], function: Callable[[], T]) -> None:
-    try:
-        future.set_result(function())
-    except BaseException as error:
-        future.set_exception(error)
