@@ -67,7 +67,7 @@ class Conversation:
         return [reset] if self.link is None else [reset, self.link]
 
     def apply(self, record: records.Record) -> None:
-        EFFECTS[type(record)](self, record)
+        _EFFECTS[type(record)](self, record)
 
     def _begin(self, record: records.Began) -> None:
         self.turn_id, self.progress = record.turn_id, Progress(record.at)
@@ -149,7 +149,7 @@ class Conversation:
         self._digests: dict[Hashable, Any] = {}
 
 
-EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
+_EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
     records.Began: Conversation._begin,
     records.Steered: Conversation._steer,
     records.Heard: Conversation._hear,

@@ -13,7 +13,6 @@ from retinue.agents import records
 from retinue.agents.budgets import Budget, Meters, meters_for
 from retinue.agents.journal import Journal
 from retinue.agents.sends import Send
-from retinue.agents.state import EFFECTS
 from retinue.agents.work import Work
 from retinue.messages.events import ToolFinished, ToolStarted, TurnEnded, TurnStarted
 from retinue.messages.parts import Message, ToolCall, ToolResult
@@ -58,7 +57,7 @@ class ActiveTurn(Work):
         self.commit(records.Stopping(reason))
 
     def commit(self, record: records.Record) -> None:
-        EFFECTS[type(record)](self.conversation, record)
+        self.conversation.apply(record)
         if self.journal is not None:
             self.journal.append(self.job.id, record)
 
