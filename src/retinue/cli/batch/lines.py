@@ -30,8 +30,7 @@ def stamp_of(line: bytes) -> Stamp | None:
         return None
 
 
-def line_for(row: Row, outcome: Result[Any] | Exception, usage: Usage) -> bytes:
-    error = error_for(row, outcome)
+def line_for(row: Row, outcome: object, error: TaskError | None, usage: Usage) -> bytes:
     fields: dict[str, object] = {**_identity(row), "ok": error is None}
     if error is not None:
         fields["error"] = error.to_dict()

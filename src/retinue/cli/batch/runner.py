@@ -125,8 +125,9 @@ class Runner:
             self._progress.is_out_of_budget = True
             if not usage.requests:
                 return  # it never began
-        self._results.add(row, line_for(row, outcome, usage))
-        self._progress.add(error_for(row, outcome), stopped_early=stopped is not None)
+        error = error_for(row, outcome)
+        self._results.add(row, line_for(row, outcome, error, usage))
+        self._progress.add(error, stopped_early=stopped is not None)
         match outcome:
             case Err(error=ModelFailure(type="authentication")):
                 self._rejected_keys += 1
