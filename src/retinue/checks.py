@@ -1,6 +1,6 @@
 """Checks of the options that users give. Each says what to change."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from retinue.errors import RetinueError
@@ -10,6 +10,18 @@ from retinue.messages.text import from_json, to_json
 def invalid(message: str) -> RetinueError:
     """The error for an impossible option."""
     return RetinueError(message, code="INVALID_OPTIONS")
+
+
+def did_you_mean(word: str, names: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing if no name is near. Case does not count."""
+    from difflib import get_close_matches
+
+    def plain(name: str) -> str:
+        return name.strip()[:100].casefold()  # comparing takes time by the square of the length
+
+    by_plain = {plain(name): name for name in names}
+    nearest = get_close_matches(plain(word), by_plain, n=1)
+    return f" Did you mean {by_plain[nearest[0]]!r}?" if nearest else ""
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

@@ -109,7 +109,7 @@ def test_a_failed_turn_is_reported_and_the_chat_goes_on(terminal):
 def test_piped_lines_are_messages_and_commands(piped):
     result = piped("chat", TEAM, input="a\n\n/tmp/b is?\n/rest\n/reset\nc\n/usage\n/help\n")
     assert (result.exit_code, result.stdout) == (0, "Heard 1: a\nHeard 2: /tmp/b is?\nHeard 1: c\n")
-    for told in ["Try /reset.", "Spent 3 requests", "Forget the conversation"]:
+    for told in ["Did you mean '/reset'?", "Spent 3 requests", "Forget the conversation"]:
         assert told in result.stderr
 
 

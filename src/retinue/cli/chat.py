@@ -2,11 +2,11 @@
 
 import re
 import sys
-from difflib import get_close_matches
 
 import click
 
 from retinue import RetinueError
+from retinue.checks import did_you_mean
 from retinue.cli.conversation import Conversation, conversation_id, converse
 from retinue.cli.exits import Exit, call_and_exit
 from retinue.cli.figures import count, spent
@@ -112,8 +112,8 @@ class _Chat:
             for key, meaning in _HELP.items():
                 say(f"{click.style(f'{key:8}', fg='cyan')}{meaning}", err=True)
         else:
-            (nearest,) = get_close_matches(command, _HELP, n=1) or ["/help"]
-            note(f"There is no command {command}. Try {nearest}.")
+            hint = did_you_mean(command, _HELP) or " /help lists the commands."
+            note(f"There is no command {command}.{hint}")
 
     async def _say(self, message: str) -> Exit:
         is_drawn = is_live(sys.stdout) and is_live(sys.stderr)

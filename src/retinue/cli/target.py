@@ -7,14 +7,13 @@ import re
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, nullcontext, suppress
-from difflib import get_close_matches
 from typing import Any
 
 import attrs
 
 from retinue.agents.base import BaseAgent
 from retinue.agents.hooks import Approver, call_back
-from retinue.checks import invalid
+from retinue.checks import did_you_mean, invalid
 from retinue.models.names import check_name
 from retinue.runtime.supervisor import Supervisor
 from retinue.teams import Team
@@ -110,7 +109,6 @@ def _import(module: str, attribute: str) -> object:
             raise  # the module is there, and lacks something that it imports
         raise invalid(f"There is no module {module!r} in this folder or installed.") from None
     if not hasattr(loaded, attribute):
-        nearest = get_close_matches(attribute, dir(loaded), n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        hint = did_you_mean(attribute, dir(loaded))
         raise invalid(f"The module {module!r} has no {attribute!r}.{hint}")
     return getattr(loaded, attribute)

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 
 import attrs
 
+from retinue.checks import did_you_mean
 from retinue.errors import RetinueError
 from retinue.messages.secrets import redact
 
@@ -34,9 +34,7 @@ class Place:
         )
 
     def unknown(self, what: str, word: str, valid: Collection[str]) -> RetinueError:
-        by_lower_case = {each.lower(): each for each in valid}
-        nearest = get_close_matches(word.strip().lower(), by_lower_case, n=1)
-        hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+        hint = did_you_mean(word, valid)
         choices = ", ".join(list(valid)[:20]) + (", and more" if len(valid) > 20 else "")
         return self.error(f"Unknown {what} {word[:80]!r}.{hint} Choose from: {choices}.")
 

@@ -1,10 +1,10 @@
 """From the cells of a row to its input and its prompt."""
 
 from collections.abc import Sequence
-from difflib import get_close_matches
 from typing import NamedTuple
 
-from retinue.cli.batch.template import Template, listed, loosely
+from retinue.checks import did_you_mean
+from retinue.cli.batch.template import Template, listed
 
 
 class Entry(NamedTuple):
@@ -50,10 +50,7 @@ class Columns:
 
 
 def _lacking(missing: Sequence[str], found: Sequence[str]) -> str:
-    by_loose_name = {loosely(name): name for name in found}
-    nearest = get_close_matches(loosely(missing[0]), by_loose_name, n=1)
-    hint = f" Did you mean {by_loose_name[nearest[0]]!r}?" if nearest else ""
     return (
         f"--prompt uses {listed(missing)}, but there is no such column. "
-        f"Found: {listed(found) or 'none'}.{hint}"
+        f"Found: {listed(found) or 'none'}.{did_you_mean(missing[0], found)}"
     )
