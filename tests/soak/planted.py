@@ -1,76 +1,111 @@
-"""Run the soak on a Retinue that has been broken on purpose, to show that its checks can fail.
+"""Break Retinue on purpose, in one way after another, and see that the soak says so each time.
 
-python -m tests.soak.planted FAULT [the soak's options]
+python -m tests.soak.planted
 """
 
+import os
 import subprocess
 import sys
 import threading
 import time
-from functools import partial
+import traceback
+from importlib import import_module
+from unittest.mock import patch
 
 import trio
 
 from retinue import Handle, Supervisor, ToolContext
-from retinue.actors import waits
-from retinue.agents import calls
 from retinue.agents.turn import ActiveTurn
 from retinue.models.http.connections import Connections
 from tests.soak.__main__ import main
 
-_kept = []
-
 
 def cancel_is_ignored():
-    return Handle, "cancel", lambda self: False
+    patch.object(Handle, "cancel", lambda self: False).start()
 
 
-def waiter_is_stranded():
-    return Handle, "result", lambda self: trio.sleep_forever()
+def subagent_is_left_running():
+    patch.object(ToolContext, "_end_children", lambda self: trio.sleep(0)).start()
 
 
-def thread_is_abandoned():
-    run_sync = trio.to_thread.run_sync
-    return trio.to_thread, "run_sync", lambda *a, **_: run_sync(*a, abandon_on_cancel=True)
-
-
-def cut_step_is_dropped():
-    return ActiveTurn, "cut_calls", lambda self, why: None
+def aborted_step_is_dropped():
+    cut = ActiveTurn.cut_calls
+    patch.object(ActiveTurn, "cut_calls", lambda t, why: t.job.aborted or cut(t, why)).start()
 
 
 def childs_messages_are_told():
-    return calls, "error_text", lambda error: repr(vars(error))
+    patch("retinue.agents.calls.error_text", lambda error: repr(vars(error))).start()
 
 
 def tokens_are_lost():
-    return ToolContext, "report_usage", lambda self, usage: None
+    patch.object(ToolContext, "report_usage", lambda self, usage: None).start()
 
 
 def cycle_is_missed():
-    return waits, "_find_cycle", lambda *_: None
+    patch("retinue.actors.waits._find_cycle", lambda *_: None).start()
 
 
 def everything_leaks():
     """Each removed agent, the connections, and one task, thread and process."""
-    remove = Supervisor.remove
+    kept, remove = [], Supervisor.remove
 
     async def leak(self, actor):
-        if not _kept:
+        if not kept:
             trio.lowlevel.spawn_system_task(trio.sleep_forever)
-            threading.Thread(target=partial(time.sleep, 600), daemon=True).start()
-            _kept.append(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
-        _kept.append((actor, bytearray(b"x" * 2**18)))
+            threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+            kept.append(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+        kept.append((actor, b"x" * 400_000, [[] for _ in range(200)]))
         await remove(self, actor)
 
     async def keep_open(self):
-        _kept.append(self)
+        kept.append(self)
 
-    Connections.aclose = keep_open
-    return Supervisor, "remove", leak
+    patch.object(Supervisor, "remove", leak).start()
+    patch.object(Connections, "aclose", keep_open).start()
+
+
+# Each fault, the turns in which it must be found, and what the soak must then say.
+PLANTED = (
+    (cancel_is_ignored, 20_000, ["G1"]),
+    (subagent_is_left_running, 20_000, ["G2"]),
+    (aborted_step_is_dropped, 20_000, ["G3"]),
+    (childs_messages_are_told, 20_000, ["G4"]),
+    (tokens_are_lost, 20_000, ["G5"]),
+    (cycle_is_missed, 20_000, ["G6"]),
+    (
+        everything_leaks,
+        1200,
+        [
+            *(f"Not flat: {what}" for what in ("resident", "blocks", "objects")),
+            *(f"Left over: {what}" for what in ("task", "thread", "file socket", "process")),
+        ],
+    ),
+)
+
+
+def _soak_with(plant, turns):
+    """Its exit status and its output. A fork, so that each is spared the seconds of imports."""
+    reader, writer = os.pipe()
+    if (pid := os.fork()) == 0:
+        os.dup2(writer, sys.stdout.fileno())
+        try:
+            plant()
+            os._exit(main(["--turns", str(turns), "--rounds", "4"]))
+        finally:
+            traceback.print_exc()
+            os._exit(2)
+    os.close(writer)
+    with open(reader) as pipe:
+        output = pipe.read()
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), output
 
 
 if __name__ == "__main__":
-    owner, name, broken = globals()[sys.argv[1]]()
-    assert hasattr(owner, name), f"{owner} no longer has {name}"
-    setattr(owner, name, broken)
-    sys.exit(main(sys.argv[2:]))
+    for module in ("retinue.tools.mcp.session", "retinue.models.http.exchange", "jsonschema"):
+        import_module(module)
+    for plant, turns, expected in PLANTED:
+        status, output = _soak_with(plant, turns)
+        missed = [fault for fault in expected if f"FAULT {fault}" not in output]
+        if missed or status != 1:
+            sys.exit(f"{plant.__name__}: exit status {status}, missed {missed}, in:\n{output}")
+        print(f"{plant.__name__}: found", flush=True)
