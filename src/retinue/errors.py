@@ -65,10 +65,12 @@ class RetinueError(Exception):
 
     @property
     def name(self) -> str:
+        """The class's name, except that both abort errors say `"AbortError"`."""
         return type(self).__name__
 
     @property
     def cause(self) -> BaseException | None:
+        """The same as `__cause__`."""
         return self.__cause__
 
     def to_dict(self) -> dict[str, Any]:
@@ -93,7 +95,11 @@ class RetinueError(Exception):
 
 
 class AbortError(RetinueError):
-    """A handle was aborted: by `cancel()`, `clear()`, a timeout, a restart or a shutdown."""
+    """A handle was aborted: by `cancel()`, `clear()`, a timeout, a restart or a shutdown.
+
+    For an agent, `messages` is what the turn added, and `partial` the message that was cut short,
+    which is not in the history. `usage` is all that was spent.
+    """
 
     code = "ABORTED"
     _logged = ("reason",)

@@ -51,7 +51,10 @@ class Actor(Generic[M, R]):
         raise NotImplementedError(f"{type(self).__name__} must define `async def receive`.")
 
     def send(self, message: M) -> Handle[R]:
-        """Queue a message. The work goes on whatever becomes of the sender."""
+        """Queue a message. The work goes on whatever becomes of the sender.
+
+        Raises `MailboxFullError` at capacity, and `NotRunningError` unless the actor is running.
+        """
         return Handle(self._send(message))
 
     async def ask(self, message: M) -> R:
@@ -60,7 +63,10 @@ class Actor(Generic[M, R]):
         return reply
 
     def clear(self, reason: object = None, *, keep_running: bool = False) -> int:
-        """Abort every unsettled handle, and return how many. The actor carries on."""
+        """Abort every unsettled handle, and return how many. The actor carries on.
+
+        `keep_running` spares the handle that is running.
+        """
         self._check_thread()
         return 0 if self._cell is None else self._cell.clear(reason, keep_running=keep_running)
 

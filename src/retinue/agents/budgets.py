@@ -11,7 +11,10 @@ from retinue.models.model import Model
 
 @attrs.frozen
 class Budget:
-    """`requests` and `tool_calls` are exact. Requests in flight can overshoot the other two."""
+    """A bound on work and on all that it causes. A turn that runs out stops with `"budget"`.
+
+    `requests` and `tool_calls` are exact. Requests in flight can overshoot the other two.
+    """
 
     requests: int | None = None
     tokens: int | None = None

@@ -23,10 +23,11 @@ Approver: TypeAlias = Callable[[ApprovalRequest], _Gives[Decision]] | Literal["d
 
 @attrs.frozen
 class Hooks:
-    """Returning `None` from any but `approve` changes nothing. A sync hook must not block.
+    """Functions that a turn calls, each sync or async. A sync one must not block.
 
     `approve` allows a call by returning `True`, and also serves the children that have none.
-    With `"defer"`, the call waits for `Supervisor.decide`.
+    With `"defer"`, the call waits for `Supervisor.decide`. The other four may return a
+    replacement for their last argument, or a `Deny`, as their types show. `None` changes nothing.
     """
 
     approve: Approver | None = None

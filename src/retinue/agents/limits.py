@@ -12,6 +12,7 @@ class Limits:
     A turn stops after `max_steps` requests, or once a step's input and output reach
     `max_context_tokens`. It is aborted after `timeout` seconds. Delegation goes at most
     `max_depth` levels below this agent. A tool's result is cut at `max_result_chars`.
+    Calls past `max_parallel_tools` wait, and invalid output gets `output_retries` more tries.
     """
 
     max_steps: int = 100

@@ -41,3 +41,4 @@ class Err(msgspec.Struct, frozen=True, tag="err"):
 
 
 Result: TypeAlias = Ok[T] | Err
+"""What a turn gives. `if result.ok:` tells the two apart, for a type checker too."""

@@ -57,12 +57,12 @@ class _Parent(Proxy[Mode, G]):
 
 @final
 class GroupProxy(_Parent[Mode, Group]):
-    """A `Group`. What it makes is a proxy too."""
+    """Stands for a `Group`. What it makes is a proxy too."""
 
 
 @final
 class SupervisorProxy(_Parent[Mode, Supervisor]):
-    """The `Supervisor` that a `Bridge` runs."""
+    """Stands for the `Supervisor` that a `Bridge` runs, and takes the same arguments."""
 
     host = at_once(Supervisor.host)
     approvals = waits(Supervisor.approvals)

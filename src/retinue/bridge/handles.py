@@ -17,7 +17,7 @@ _BURST = 64  # how many waiting events an asyncio task takes before the loop's o
 
 @final
 class HandleProxy(Proxy[Mode, Handle[R_co]], Generic[Mode, R_co]):
-    """A `Handle`. Once it has settled it can be read even after the bridge has closed."""
+    """Stands for a `Handle`. Once settled, it can be read even after the bridge has closed."""
 
     def __init__(self, mode: Mode, real: Handle[R_co]) -> None:
         super().__init__(mode, real)

@@ -25,7 +25,7 @@ Real = TypeVar("Real", BaseAgent, Address)
 
 @final
 class ActorProxy(Proxy[Mode, Actor[M, R]], Generic[Mode, M, R]):
-    """A plain `Actor`."""
+    """Stands for a plain `Actor`."""
 
     clear = at_once(Actor.clear)
 
@@ -97,7 +97,7 @@ class _TurnTaker(Proxy[Mode, Real]):
 
 @final
 class AgentProxy(_TurnTaker[Mode, BaseAgent]):
-    """An `Agent` or a `ClaudeCode`. What the real one lacks raises `AttributeError`."""
+    """Stands for an `Agent` or a `ClaudeCode`. What the real one lacks raises `AttributeError`."""
 
     clear = at_once(Agent.clear)
     stop = at_once(Agent.stop)
@@ -122,7 +122,7 @@ class AgentProxy(_TurnTaker[Mode, BaseAgent]):
 
 @final
 class AddressProxy(_TurnTaker[Mode, Address]):
-    """An `Address`."""
+    """Stands for an `Address`."""
 
     stop = waits(Address.stop)
     clear = waits(Address.clear)

@@ -9,11 +9,11 @@ from retinue.messages.text import clean
 
 
 class _Part(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, repr_omit_defaults=True):
-    """`native`, on the parts that have it, is what their provider wants back: a signature, say."""
+    """The settings that all parts share."""
 
 
 class Text(_Part, frozen=True, tag="text"):
-    """Visible text."""
+    """Visible text. `native`, on any part, is what its provider wants back: a signature, say."""
 
     text: str
     native: dict[str, Any] | None = None
@@ -61,7 +61,7 @@ class ToolCall(_Part, frozen=True, tag="tool_call"):
 
 
 class ToolResult(_Part, frozen=True, tag="tool_result"):
-    """The answer to one `ToolCall`."""
+    """The answer to one `ToolCall`. `files` are those that the tool returned."""
 
     call_id: str
     name: str

@@ -47,7 +47,7 @@ Reply: TypeAlias = ModelResponse | ModelFailure | RefusalFailure
 
 
 class Model(ABC):
-    """Anything that answers requests. One instance may serve many agents at once."""
+    """Subclass this and define `respond`. One instance may serve many agents at once."""
 
     name: str = "custom"
     """The key of this model in `Usage.by_model`."""

@@ -12,7 +12,7 @@ Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh",
 
 @attrs.frozen(kw_only=True)
 class ModelOptions:
-    """`None` leaves a setting to the provider.
+    """The settings of a request. `None` leaves one to the provider.
 
     `reasoning` is an effort, or a number of tokens. `tool_choice` is `"auto"`, `"none"`,
     `"required"` or a tool's name; the last two bind only a turn's first step, so that the turn

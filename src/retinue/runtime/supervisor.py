@@ -49,7 +49,7 @@ class Group:
     def spawn(
         self, actor: A, *, restart: Restart | None = None, capacity: int = DEFAULT_CAPACITY
     ) -> A:
-        """Start an actor and return it, ready for `send`."""
+        """Start an actor and return it, ready for `send`. `capacity` bounds its mailbox."""
         check_type("What spawn() starts", actor, Actor)
         self._branch.spawn(actor, restart, capacity)
         return actor

@@ -24,6 +24,8 @@ class Tool:
     """Something that a model can call. `@tool` and builders such as `subagent` make one."""
 
     idempotent = False
+    """Whether a call that a crash cut short may run again."""
+
     _approval: Approval = False
     _is_batch = False
 

@@ -68,7 +68,8 @@ class HTTPModel(Model):
         """`api_key` and `base_url` default to the vendor's variables; `api_key=""` sends no key.
 
         `retries` counts the attempts after the first. `max_concurrency` limits this object's
-        requests in flight. `timeout` is how many seconds the server may stay silent.
+        requests in flight. `timeout` is how many seconds the server may stay silent. `proxy` is a
+        URL, and `ca_bundle` a file of PEM certificates.
         """
         check_type("model", model, str)
         if not model.strip():
