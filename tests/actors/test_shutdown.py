@@ -109,7 +109,8 @@ trio.run(main)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGINT to one process")
-@pytest.mark.parametrize("work", ["await trio.sleep(99)", "time.sleep(99)"])
+# Short sleeps, since Python puts off a signal that comes just before a sleep until its end.
+@pytest.mark.parametrize("work", ["await trio.sleep(99)", "while True: time.sleep(0.01)"])
 @pytest.mark.parametrize("body", ["await trio.sleep(99)", "pass"])
 def test_ctrl_c_aborts_every_handle_and_comes_out_as_itself(work, body):
     # A shell starts its background jobs with SIGINT ignored.
