@@ -70,7 +70,11 @@ def test_the_code_runs_and_prints_what_the_page_shows(page, offline, monkeypatch
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", CODE.sub("", read(page)), re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return [
+        f"{slug}-{repeats}" if (repeats := slugs[:index].count(slug)) else slug
+        for index, slug in enumerate(slugs)
+    ]
 
 
 @each_of(PAGES)

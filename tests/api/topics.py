@@ -1,0 +1,52 @@
+"""The order of the API reference. Each topic has its pages in the manual, and its names."""
+
+TOPICS = {
+    "Agents": ("agents", "Agent generate stream Instruct Limits ModelOptions"),
+    "Results": ("agents", "Result Ok Err Turn Usage ModelFailure RefusalFailure ParseFailure"),
+    "Messages": ("agents", "Message Text Thinking File ToolCall ToolResult"),
+    "Tools": (
+        "tools mcp",
+        "tool Tool TurnContext ToolContext ToolRegistry MCP web_search ProviderTool",
+    ),
+    "Delegation": ("subagents teams", "subagent peer handoff parallelize"),
+    "Controlling a turn": (
+        "budgets hooks compaction",
+        "Budget Price Hooks ApprovalRequest Deny PromptCompactor",
+    ),
+    "Supervision and hosting": (
+        "actors durability team-files",
+        "Supervisor Group Handle Actor Restart TreeNode Address Team",
+    ),
+    "Events": (
+        "agents actors",
+        "Event TurnStarted TurnEnded TextDelta ThinkingDelta RequestRetried StepCompleted "
+        "ToolStarted ToolProgress ToolFinished ApprovalRequested HandedOff Compacted "
+        "CompactionFailed ResultMessage ActorStarted ActorCrashed ActorStopped",
+    ),
+    "Errors": (
+        "errors",
+        "RetinueError AbortError AgentAbortError ToolFatalError InstructVariableError FailureError "
+        "DeadlockError MailboxFullError NotRunningError RestartLimitError SuspendedError "
+        "ProcessError ResultError TaskError",
+    ),
+    "Models": (
+        "models",
+        "OpenAI Gemini ChatCompletions Anthropic Fallback Model ModelRequest ModelResponse "
+        "ModelStream ToolSpec",
+    ),
+    "Claude Code": ("claude-code", "ClaudeCode query"),
+    "asyncio and plain code": (
+        "asyncio",
+        "Bridge Async Blocking SupervisorProxy GroupProxy ActorProxy AgentProxy AddressProxy "
+        "HandleProxy",
+    ),
+    "Serving": ("serving", "create_app"),
+    "Testing": ("testing", "ScriptedModel call override tool_context"),
+}
+NAMES = [name for _, names in TOPICS.values() for name in names.split()]
+
+# Only Retinue makes these, and events and proxies, so their constructors are no promise.
+MADE_BY_RETINUE = {
+    "Address", "ApprovalRequest", "Async", "Blocking", "Err", "Group", "Handle", "ModelStream",
+    "Ok", "Team", "Tool", "ToolContext", "TreeNode", "Turn", "TurnContext",
+}  # fmt: skip
