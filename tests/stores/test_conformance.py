@@ -119,7 +119,7 @@ async def test_a_released_turn_resumes_with_all_that_it_stored(one, two):
     )
     got = await two.claim()
     assert (got.lease.handle, got.crashed, got.generation) == ("h", False, lease.token)
-    assert (got.length, got.events, got.notes, got.controls) == (2, 3, [b"n2", b"n1"], [Y, X])
+    assert (got.length, got.notes, got.controls) == (2, [b"n2", b"n1"], [Y, X])
     assert await one.batch(ReadJournal("a", 1), Read("h", 1), Pending(), Renew(lease)) == [
         Entries(lease.token, [b""]),
         Status("a", "running", [b"", b"3"]),
@@ -179,7 +179,7 @@ async def test_a_settled_turn_leaves_only_its_outcome_and_events(one):
     await one.do(Write(lease, events=[b"e"], settlement=DONE))
     assert await one.batch(Read("h"), Pending()) == [Status("a", "done", [b"e"], DONE.outcome), []]
     claimed = await one.claim()
-    assert (claimed.notes, claimed.controls, claimed.events) == ([], [], 0)
+    assert (claimed.notes, claimed.controls) == ([], [])
 
 
 async def test_a_settled_handle_expires_and_the_journal_stays(url):

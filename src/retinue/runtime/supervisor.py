@@ -33,6 +33,7 @@ from retinue.runtime.hosted.address import Address
 from retinue.runtime.hosted.hosting import Hosting
 from retinue.runtime.hosted.names import unescaped
 from retinue.runtime.hosted.residents import Factory
+from retinue.stores.store import RETENTION
 
 A = TypeVar("A", bound=Actor[Any, Any])
 T = TypeVar("T")
@@ -111,7 +112,7 @@ class Supervisor(Group):
         drain_timeout: float | None = None,
         budget: Budget | None = None,
         store: str | None = None,
-        retention: float = 7 * 24 * 3600,
+        retention: float = RETENTION,
     ) -> None:
         check_amount("retention", retention, zero=False)
         self._root = Root(strategy, restart, on_event, drain_timeout)

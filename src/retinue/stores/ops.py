@@ -185,7 +185,7 @@ class Claimed(_Data, frozen=True):
     """A turn to run. `crashed` says that its last lease ran out, and was not given back.
 
     The journal has `length` entries. Its `generation` is the token of the lease that began or
-    last rewrote it. The handle has `events` events so far.
+    last rewrote it.
     """
 
     lease: Lease
@@ -193,7 +193,6 @@ class Claimed(_Data, frozen=True):
     crashed: bool
     generation: int
     length: int
-    events: int
     notes: list[bytes]
     controls: list[Control]
 

@@ -12,6 +12,7 @@ from retinue.errors import RetinueError
 from retinue.stores.ops import Notice, Op
 
 FORMAT = 1
+RETENTION = 7 * 24 * 3600
 
 
 @attrs.frozen
@@ -20,7 +21,7 @@ class Timing:
 
     lease: float = 10.0
     patience: float = 30.0
-    retention: float = 7 * 24 * 3600.0
+    retention: float = RETENTION
 
 
 class Store(ABC):

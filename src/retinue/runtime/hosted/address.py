@@ -135,7 +135,7 @@ class Address(Addressee):
     def _job(
         self, output: Output | None = None, key: str | None = None, asker: Asker | None = None
     ) -> RemoteJob:
-        self._hosting._root.check_thread()
+        self._hosting.tracker.root.check_thread()
         id: str | None = None
         if key is not None:
             id = names.handle_for(self._agent, key)

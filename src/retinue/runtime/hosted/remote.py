@@ -100,7 +100,7 @@ class RemoteJob:
     def abort(self, reason: object) -> bool:
         if self.settled or self._abort is not None:
             return False
-        self._tracker._root.check_thread()
+        self._tracker.root.check_thread()
         self._abort = Abort(self.agent, self.id, abort_outcome(reason))
         if self.is_accepted or not self.is_keyed:
             self._tracker.insist(self._abort)

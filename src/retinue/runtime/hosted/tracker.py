@@ -28,7 +28,7 @@ class Tracker:
     def __init__(self, root: Root, link: Link) -> None:
         self.waits = Waits(root, link)
         self._link = link
-        self._root = root
+        self.root = root
         # A send may wait for days, so a job is followed only while someone holds its handle.
         self._jobs: WeakValueDictionary[str, WeakSet[RemoteJob]] = WeakValueDictionary()
         # With no store nobody else will finish a send, so the supervisor waits for these.
@@ -59,7 +59,7 @@ class Tracker:
         self._unread.discard(job)
         if job in self._owed:
             self._owed.remove(job)
-            self._root.job_settled()
+            self.root.job_settled()
 
     def output_of(self, handle: str) -> Output | None:
         """The type that this process reads an unsettled handle as, if any."""
@@ -78,7 +78,7 @@ class Tracker:
         self._watch(job)
         if not self._link.store.durable:
             self._owed.add(job)
-            self._root.unsettled += 1
+            self.root.unsettled += 1
 
     def _posted(self, job: RemoteJob, call: Call[ops.Posted]) -> None:
         if waiting := self._unaccepted.pop(job.agent) - 1:

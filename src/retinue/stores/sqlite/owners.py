@@ -36,11 +36,10 @@ def _lease(
 ) -> Claimed:
     if running is None:
         sql = "SELECT handle FROM handles WHERE agent = ? AND state = 'queued' ORDER BY seq LIMIT 1"
-        handle, events, notes, controls = t.row(sql, agent)[0], 0, [], []
+        handle, notes, controls = t.row(sql, agent)[0], [], []
         t.run("UPDATE handles SET state = 'running' WHERE handle = ?", (handle,))
     else:
         handle, controls = running, _controls(t, running)
-        (events,) = t.row("SELECT events FROM handles WHERE handle = ?", handle)
         notes = [note for _, note in t.items(handle, "note")]
         t.drop(handle, "wait")
     generation = generation or token
@@ -51,7 +50,7 @@ def _lease(
     )
     payload, crashed = t.items(handle, "payload")[0][1], old_token is not None
     lease = Lease(agent, handle, token)
-    return Claimed(lease, payload, crashed, generation, length, events, notes, controls)
+    return Claimed(lease, payload, crashed, generation, length, notes, controls)
 
 
 def _controls(t: Tables, handle: str) -> list[Control]:

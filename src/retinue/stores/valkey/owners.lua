@@ -21,7 +21,6 @@ local function lease(agent)
     crashed = old_token ~= false,
     generation = generation,
     length = call('XLEN', key('journal', agent)),
-    events = call('LLEN', key('events', handle)),
     notes = map(call('LRANGE', key('notes', handle), 0, -1), bytes),
     controls = list_items(key('controls', handle)),
   }
