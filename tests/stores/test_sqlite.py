@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import trio
 
-from retinue.stores.ops import Posted, Read, Write
+from retinue.stores.ops import Missed, Posted, Read, Write
 from tests.stores.processes import DONE, Process, error_of, post, refusal, running
 
 
@@ -132,3 +132,13 @@ async def test_expired_handles_leave_the_file(sqlite_url, path):
     async with running(sqlite_url) as process:
         await process.batch()
     assert sql(path, "SELECT seq FROM handles UNION SELECT seq FROM events") == []
+
+
+@pytest.mark.parametrize("notice", ["x'c1'", "'text'"])
+async def test_a_notice_that_cannot_be_read_counts_as_missed(sqlite_url, path, notice):
+    async with running(sqlite_url) as process:
+        with closing(sqlite3.connect(path, timeout=60)) as db, db:
+            db.execute(
+                f"INSERT INTO notices VALUES (NULL, ?, 9e9, {notice})", [process.store.process]
+            )
+        await process.hears(Missed())

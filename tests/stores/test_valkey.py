@@ -296,3 +296,16 @@ def test_without_coredis_the_error_names_the_extra():
     code = "import sys; sys.modules['coredis'] = None; import retinue.stores.valkey.store"
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "RetinueError" in ran.stderr and "retinue[valkey]" in ran.stderr
+
+
+async def test_a_notice_that_cannot_be_read_counts_as_missed(server, valkey_url):
+    async with running(valkey_url) as process:
+        server.command("PUBLISH", f"{valkey_url.rpartition('=')[2]}:0:{process.store.process}", "x")
+        await process.hears(Missed())
+
+
+async def test_a_value_that_cannot_be_read_is_reported_as_corrupt(server, valkey_url):
+    async with running(valkey_url) as process:
+        await process.do(post("h"))
+        server.command("HSET", f"{valkey_url.rpartition('=')[2]}:handle:h", "state", "lost")
+        await error_of(process.do(Read("h")), "STORE_CORRUPT")

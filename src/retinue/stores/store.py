@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import msgspec
 import trio
 
 from retinue.errors import RetinueError
-from retinue.stores.ops import Notice, Op
+from retinue.stores.ops import Missed, Notice, Op
 
 FORMAT = 1
 RETENTION = 7 * 24 * 3600
@@ -48,6 +49,15 @@ class Store(ABC):
         After `unavailable`, the same batch may be tried again under the same `number`. It then
         takes effect once, and never after a batch with a higher number.
         """
+
+
+def read_notice(data: bytes) -> Notice:
+    """A notice is only a hint, so one that cannot be read is made up for by reading the store."""
+    try:
+        notice: Notice = msgspec.msgpack.decode(data, type=Notice)
+    except (ValueError, TypeError, RecursionError):
+        return Missed()
+    return notice
 
 
 def unavailable(store: str, cause: object) -> RetinueError:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import msgspec
 import trio
 
 from retinue.errors import RetinueError
@@ -14,7 +13,7 @@ from retinue.stores import ops
 from retinue.stores.ops import Missed, Notice, Op, Ready
 from retinue.stores.sqlite import file, owners, senders
 from retinue.stores.sqlite.tables import Tables
-from retinue.stores.store import FORMAT, Store, Timing, too_new
+from retinue.stores.store import FORMAT, Store, Timing, read_notice, too_new
 
 T = TypeVar("T")
 
@@ -112,7 +111,7 @@ class SQLiteStore(Store):
             (self.process, seen, newest),
         ).fetchall()
         self._version, self._last_notice = version, newest
-        ours = [msgspec.msgpack.decode(row[0], type=Notice) for row in rows if row[0]]
+        ours = [read_notice(row[0]) for row in rows if row[0]]
         return [*ours, Ready()] if len(rows) == newest - seen else [*ours, Missed()]
 
     def _newest_notice(self) -> int:

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, cast
 
-import msgspec
 import trio
 
 from retinue.checks import invalid
 from retinue.errors import RetinueError
 from retinue.stores import ops
 from retinue.stores.ops import Missed, Notice, Op, Ready
-from retinue.stores.store import FORMAT, Store, Timing
+from retinue.stores.store import FORMAT, Store, Timing, read_notice, unreadable
 from retinue.stores.valkey import script
 from retinue.stores.valkey.server import NoScriptError, Server
 
@@ -77,7 +76,10 @@ class ValkeyStore(Store):
                 if self._connection is not None:
                     self._connection.invalidate()
                 raise
-        answers, notices = script.decode(reply, ops)
+        try:
+            answers, notices = script.decode(reply, ops)
+        except ValueError as error:
+            raise unreadable(self._server.name, error) from None
         if number > self._answered + 1:  # a batch that was given up may have had notices for us
             notices.append(Missed())
         self._answered = number
@@ -140,7 +142,7 @@ class ValkeyStore(Store):
         if sort != b"message":
             return
         if channel != self._channel.encode():
-            self.notify(msgspec.msgpack.decode(data, type=Notice))
+            self.notify(read_notice(data))
         elif data != self.process.encode():  # our own came with the reply
             self.notify(Ready())
 
