@@ -186,3 +186,9 @@ async def test_a_sender_that_leaves_during_an_outage_claims_nothing(tmp_path):
             handle = s.address("parrot", "1").send("hi")
     with raises_code("STORE_UNAVAILABLE"):
         await handle.accepted()
+
+
+async def test_a_send_that_would_stall_valkey_is_refused(valkey):
+    async with Supervisor(store=f"{valkey.url}?prefix=large") as s:
+        with raises_code("INVALID_OPTIONS", "32 MiB"):
+            s.address("parrot", "1").send("x" * 32 * 2**20)

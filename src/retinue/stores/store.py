@@ -29,6 +29,7 @@ class Store(ABC):
     """One process's connection. It runs one batch at a time."""
 
     durable = True
+    max_send_mib = 200
 
     def __init__(self, timing: Timing, notify: Callable[[Notice], None]) -> None:
         self.timing = timing

@@ -31,8 +31,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MAX_SEND_BYTES = 200 * 2**20
-
 
 class KeyedOptions(SendOptions, total=False):
     key: str | None
@@ -157,8 +155,9 @@ class Address(Addressee):
     ) -> None:
         kind = names.kind_of(self._agent)
         self._hosting.check_reachable(kind)
-        if len(payload := encode(order)) > MAX_SEND_BYTES:
-            raise invalid(f"A stored send may have {MAX_SEND_BYTES >> 20} MiB. Send less at once.")
+        limit = self._hosting.link.store.max_send_mib
+        if len(payload := encode(order)) > limit * 2**20:
+            raise invalid(f"A send to this store may have {limit} MiB. Send less at once.")
         content = encode(order.message) if isinstance(order, TurnOrder) else b""
         fingerprint = sha256(content).hexdigest()[:32]
         op = ops.Post(self._agent, kind, job.id, payload, fingerprint, bounded, waiter, control)

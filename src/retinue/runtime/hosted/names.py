@@ -11,7 +11,9 @@ MAX_LENGTH = 4096
 def escaped(what: str, text: str) -> str:
     check_type(what, text, str)
     if len(text) > MAX_LENGTH:
-        raise invalid(f"{what} has {len(text):,} characters, and may have {MAX_LENGTH:,}.")
+        raise invalid(
+            f"{what} has {len(text):,} characters, and may have {MAX_LENGTH:,}. Use a hash of it."
+        )
     return quote(text, safe="", errors="surrogatepass")
 
 

@@ -25,6 +25,9 @@ _CENTURY = 100 * 365 * 24 * 3600.0  # stands for infinity
 
 
 class ValkeyStore(Store):
+    # The server copies a send many times over, and answers nobody else meanwhile.
+    max_send_mib = 32
+
     def __init__(
         self,
         base_url: str,
