@@ -54,7 +54,7 @@ def run(name, arguments):
         case "die":
             sys.exit("out of luck")
         case "flood":
-            os.write(1, b"x" * 65 * 2**20)
+            os.write(1, b"x" * (64 * 2**20 + 1) + b"\n")
         case "grow":
             TOOLS.append("grown")
             send(method="notifications/tools/list_changed")

@@ -1,5 +1,6 @@
 """HTTP servers that misbehave."""
 
+import gzip
 import logging
 
 import pytest
@@ -93,3 +94,13 @@ async def test_a_server_that_hangs_on_cancellations_too_holds_up_no_abort():
             await aborted(handle)
         released.set()
         await until(lambda: got(server, "notifications/cancelled") == 3)  # so none was given up
+
+
+@pytest.mark.parametrize("status", [200, 500])
+async def test_an_answer_past_the_limit_tells_the_model_why(status):
+    body = gzip.compress(b" " * (64 * 2**20 + 1), compresslevel=1)
+    answer = Response(body, status, "application/json", {"content-encoding": "gzip"})
+    async with site(answer) as server, Supervisor() as s:
+        result = await use(s.spawn(caller(MCP(url=server.url))), "pay")
+    assert result.is_error and "over 64 MiB" in result.content and "unknown" in result.content
+    assert got(server, "tools/call") == 1

@@ -149,7 +149,7 @@ async def test_rubbish_on_either_stream_is_passed_over_in_silence(s, stub, caplo
     assert (caplog.text, capfd.readouterr().err) == ("", "")
 
 
-async def test_a_message_without_end_costs_only_the_session(s, stub, caplog):
+async def test_a_message_past_the_limit_costs_only_the_session(s, stub, caplog):
     agent = s.spawn(caller(stub(env={"TOOLS": "flood pid"})))
     assert (await use(agent, "flood")).is_error and "over 64 MiB" in caplog.text
     assert not (await use(agent, "pid")).is_error

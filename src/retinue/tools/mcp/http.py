@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -17,7 +17,7 @@ from mcp.types import INTERNAL_ERROR
 from retinue.errors import RetinueError
 from retinue.tools.mcp.address import Site
 from retinue.tools.mcp.logs import blank_logs
-from retinue.tools.mcp.transport import MAX_MESSAGE_BYTES, Transport
+from retinue.tools.mcp.transport import MAX_MESSAGE_BYTES, TOO_LARGE, Transport
 
 # The specification says 404, but many servers answer 400 for a session that they do not know.
 _SESSION_GONE = (400, 404)
@@ -67,17 +67,42 @@ class Http(Transport):
 
 
 class _Client(httpx2.AsyncClient):
-    """Gives a call that fails with a bare HTTP status an error that names it. The SDK would not."""
+    """Limits an answer's size, and names the bare HTTP status of a call. The SDK does neither."""
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         response = await super().send(request, **options)
-        if not (response.is_error and _is_call(request)) or b'"jsonrpc"' in await response.aread():
+        if not (_is_stream(response) or response.is_redirect):
+            response = await _read_within_limit(response)
+        if not (response.is_error and _is_call(request)) or b'"jsonrpc"' in response.content:
             return response
         message = f"HTTP {response.status_code} {response.reason_phrase}."
         if response.is_server_error:  # such as a gateway that gave up waiting
             message += " The outcome is unknown: the call may or may not have taken effect."
         body = {"jsonrpc": "2.0", "id": None, "error": {"code": INTERNAL_ERROR, "message": message}}
         return httpx2.Response(response.status_code, json=body, request=request)
+
+
+def _is_stream(response: httpx2.Response) -> bool:
+    kind: str = response.headers.get("content-type", "")
+    return response.is_success and kind.lower().startswith("text/event-stream")
+
+
+async def _read_within_limit(response: httpx2.Response) -> httpx2.Response:
+    """The limit is on what it decompresses to. Past it, the connection counts as cut."""
+    body = bytearray()
+    async with aclosing(response):
+        async for chunk in response.aiter_bytes():
+            body += chunk
+            if len(body) > MAX_MESSAGE_BYTES:
+                raise httpx2.ReadError(TOO_LARGE, request=response.request)
+    response.headers.pop("content-encoding", None)
+    return httpx2.Response(
+        response.status_code,
+        headers=response.headers,
+        content=bytes(body),
+        request=response.request,
+        extensions=response.extensions,
+    )
 
 
 def _is_call(request: httpx2.Request) -> bool:

@@ -102,8 +102,9 @@ class Session:
         except ConnectionClosedError as error:
             self._transport.lose(_reason(error))
             raise CallFailed(
-                "The connection to the MCP server was lost during this call. Its outcome is "
-                "unknown: it may or may not have taken effect."
+                "The connection to the MCP server was lost during this call. "
+                f"{self._address.blanked(self._transport.reason)}. The call's outcome is unknown: "
+                "it may or may not have taken effect."
             ) from None
         except MCPError as error:
             if error.code == types.PARSE_ERROR:  # which is how a transport reports one
@@ -124,7 +125,9 @@ class Session:
                 break
             if not (cursor := page.next_cursor):
                 return tools
-        raise ValueError(f"the list has over {MAX_TOOLS:,} tools or {MAX_PAGES:,} pages")
+        raise ValueError(
+            f"the list has over {MAX_TOOLS:,} tools or {MAX_PAGES:,} pages. Have it offer fewer"
+        )
 
     async def _check_pulse(self, timeout: float) -> None:
         while self.alive:

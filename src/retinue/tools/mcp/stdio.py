@@ -24,7 +24,7 @@ from mcp.types import PARSE_ERROR, JSONRPCMessage, jsonrpc_message_adapter
 from retinue.errors import ProcessError
 from retinue.messages.text import to_json
 from retinue.tools.mcp.address import Program
-from retinue.tools.mcp.transport import MAX_MESSAGE_BYTES, Transport
+from retinue.tools.mcp.transport import MAX_MESSAGE_BYTES, TOO_LARGE, Transport
 
 # Seconds that a server gets to exit: once after its input ends, and once after SIGTERM.
 _PATIENCE = 1.0
@@ -92,14 +92,14 @@ class Stdio(Transport):
     ) -> None:
         pending = bytearray()
         async for chunk in stdout:
+            if len(pending) + len(chunk.partition(b"\n")[0]) > MAX_MESSAGE_BYTES:
+                self.lose(TOO_LARGE)
+                return
             pending += chunk
             if b"\n" in chunk:
                 *lines, pending = pending.split(b"\n")
                 for line in lines:
                     await self._deliver(line, received)
-            elif len(pending) > MAX_MESSAGE_BYTES:
-                self.lose(f"It sent a message of over {MAX_MESSAGE_BYTES // 2**20} MiB")
-                return
         await trio.sleep(_PATIENCE)  # an exit status would tell more
         self.lose("It closed its output")
 

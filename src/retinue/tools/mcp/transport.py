@@ -9,6 +9,7 @@ import trio
 from retinue.errors import RetinueError
 
 MAX_MESSAGE_BYTES = 64 * 2**20
+TOO_LARGE = f"It sent a message of over {MAX_MESSAGE_BYTES >> 20} MiB. Ask it for less at once"
 
 
 class Transport(ABC):
