@@ -30,7 +30,7 @@ class Exchange:
                     raise RetinueError(message, code="BODY_TOO_LARGE")
         if not self._is_read:
             message = f"The request's body did not arrive within {BODY_TIMEOUT:g} seconds."
-            raise RetinueError(message, code="REQUEST_TIMEOUT")
+            raise RetinueError(f"{message} Send it again.", code="REQUEST_TIMEOUT")
         if sum(map(body.count, b",[{")) > MAX_VALUES:
             message = f"A request's body may have {MAX_VALUES:,} commas and opening brackets."
             raise RetinueError(f"{message} Send less at once.", code="BODY_TOO_LARGE")

@@ -14,6 +14,7 @@ from retinue.checks import invalid
 from retinue.errors import RetinueError
 
 MAX_VALUES = 2000
+MAX_CHARACTERS = 1_000_000  # a provider's dialect may have each `$ref` written out
 
 _UNBOUNDED = {"$dynamicRef", "$recursiveRef", "unevaluatedItems", "unevaluatedProperties"}
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)
@@ -22,7 +23,7 @@ _VARYING_REPEAT = re.compile(r"[*+?]|\{\d*,\d*\}")
 
 def check_cost(schema: dict[str, Any]) -> None:
     """Any object may be the target of a `$ref`, so each is read as if it were a schema."""
-    left = MAX_VALUES
+    left, characters = MAX_VALUES, 0
     waiting: list[tuple[object, bool]] = [(schema, False)]
     while waiting:
         value, has_own_base = waiting.pop()
@@ -39,12 +40,24 @@ def check_cost(schema: dict[str, Any]) -> None:
                 f"may have {MAX_VALUES:,} values once each `$ref` is written out, and so may not "
                 "refer to itself"
             )
+        characters += _characters_in(value)
+        if characters > MAX_CHARACTERS:
+            raise _refused(
+                f"may have {MAX_CHARACTERS:,} characters once each `$ref` is written out"
+            )
         for pattern in filter(_may_backtrack, patterns):
             raise _refused(
                 f"may not have the pattern {pattern!r}: a pattern may have no group, and one "
                 "repeat whose length varies"
             )
         waiting += [(child, has_own_base) for child in children]
+
+
+def _characters_in(value: object) -> int:
+    """Those of a text, or of an object's keys."""
+    if isinstance(value, dict):
+        return sum(map(len, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def _texts(part: dict[str, Any], *keywords: str) -> list[str]:
