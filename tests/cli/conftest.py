@@ -17,11 +17,13 @@ def retinue(monkeypatch):
     clock = MockClock(autojump_threshold=0)
     monkeypatch.setattr(trio, "run", functools.partial(trio.run, clock=clock))
 
-    def run(*arguments, script=None, color=False, **runner):
+    def run(*arguments, script=None, color=False, input=None, **runner):
         if script is not None:
             arguments += ("--model", "chat:any")
         with override(None if script is None else ScriptedModel(script)):
-            return CliRunner(**runner).invoke(main, arguments, color=color, catch_exceptions=False)
+            return CliRunner(**runner).invoke(
+                main, arguments, input, color=color, catch_exceptions=False
+            )
 
     return run
 

@@ -4,6 +4,8 @@ import importlib
 import sys
 from contextlib import suppress
 
+from retinue.agents.instruct import MAX_FILE_BYTES
+from retinue.checks import invalid
 from retinue.cli.terminal import is_live, say
 
 
@@ -13,6 +15,7 @@ class Keyboard:
     def __init__(self) -> None:
         self.is_interactive = sys.stdin.isatty()
         self._style = "{}"
+        self._room = 0  # characters, for the rest of this message
         if self.is_interactive and sys.stdout.isatty():
             with suppress(ImportError):
                 readline = importlib.import_module("readline")
@@ -23,6 +26,7 @@ class Keyboard:
 
     def read_message(self) -> str:
         """A line, and the next for as long as one ends in a backslash. Raises `EOFError`."""
+        self._room = MAX_FILE_BYTES + 1  # for the last line's ending too
         lines = [self._read_line("> ")]
         while lines[-1].endswith("\\"):
             lines[-1] = lines[-1][:-1]
@@ -37,4 +41,10 @@ class Keyboard:
             return input(self._style.format(prompt))
         if self.is_interactive:
             say(prompt, err=True, end="")
-        return input()
+        if not (line := sys.stdin.readline(self._room + 1)):
+            raise EOFError
+        line = line.removesuffix("\n")
+        self._room -= len(line) + 1
+        if self._room < 0:
+            raise invalid(f"A message on stdin is over {MAX_FILE_BYTES >> 20} MiB. Send less.")
+        return line
