@@ -6,6 +6,9 @@ from typing import NamedTuple
 from retinue.checks import did_you_mean
 from retinue.cli.batch.template import Template, listed
 
+# More than a spreadsheet has. A short row is filled up to the header's width, and costs as much.
+MAX_COLUMNS = 20_000
+
 
 class Entry(NamedTuple):
     input: dict[str, object]
@@ -18,6 +21,8 @@ class Columns:
     """One header, or the keys of one JSON object. `ValueError` if the template does not fit."""
 
     def __init__(self, header: Sequence[str], template: Template) -> None:
+        if len(header) > MAX_COLUMNS:
+            raise ValueError(f"A row may have {MAX_COLUMNS:,} columns. Remove the unused ones.")
         header = [name.strip() for name in header]
         if missing := template.missing_from(header):
             raise ValueError(_lacking(missing, [name for name in header if name]))

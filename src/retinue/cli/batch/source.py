@@ -42,7 +42,7 @@ class Source:
                 number = 0
                 while line := file.readline(MAX_ROW_CHARACTERS + 1):
                     number += 1
-                    if len(line) > MAX_ROW_CHARACTERS:
+                    if is_too_long(line):
                         raise self.too_long(number)
                     yield line.removeprefix("\ufeff")
         except UnicodeError:
@@ -57,6 +57,11 @@ class Source:
 
     def too_long(self, line: int) -> RetinueError:
         return self.error(f"A row may have {MAX_ROW_CHARACTERS:,} characters. Split it.", line)
+
+
+def is_too_long(last_line: str, above: int = 0) -> bool:
+    """Whether a row is, with `above` characters in its earlier lines. Its ending is not counted."""
+    return above + len(last_line) - last_line.endswith("\n") > MAX_ROW_CHARACTERS
 
 
 def _sample(file: BinaryIO) -> bytes:

@@ -4,16 +4,19 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from heapq import merge
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from retinue.cli.batch.columns import Columns, Entry
-from retinue.cli.batch.source import FENCE, MAX_ROW_CHARACTERS, Source
+from retinue.cli.batch.source import FENCE, MAX_ROW_CHARACTERS, Source, is_too_long
 from retinue.cli.batch.template import Template
 from retinue.cli.terminal import note
 
 HEADER_WITHIN_LINES = 1000
 
+_WHERE = f"The header must be in the first {HEADER_WITHIN_LINES:,} lines."
 _SEPARATORS = ",;\t"
 _DECLARED = re.compile(r'sep=([^\w"\n])\s*', re.IGNORECASE)  # a first line that Excel obeys
 _NO_SEPARATOR = "\x1f"
@@ -37,7 +40,10 @@ def table_rows(source: Source, template: Template) -> Iterator[Entry]:
     try:
         columns = Columns(header.cells, template)
     except ValueError as error:
-        raise source.error(str(error), header.line) from None
+        may_be_lower = header.filled == 1 and any(islice(source.lines(), HEADER_WITHIN_LINES, None))
+        raise source.error(
+            f"{error} {_WHERE}" if may_be_lower else str(error), header.line
+        ) from None
     if next(_top(source, header.separator, 1 if declared else 0), header).line < header.line:
         note(f"The header is on line {header.line}. The lines above it are skipped.")
     width = len(header.cells)
@@ -64,8 +70,9 @@ def _records(
     def lines() -> Iterator[str]:
         nonlocal size
         for line in islice(source.lines(), after, until):
-            if (size := size + len(line)) > MAX_ROW_CHARACTERS:
+            if is_too_long(line, size):
                 raise source.too_long(start)
+            size += len(line)
             yield line
 
     reader = csv.reader(lines(), delimiter=separator, **dialect)
@@ -81,11 +88,10 @@ def _records(
 
 def _find_header(source: Source, template: Template, separators: str) -> _Record:
     """The first row that holds every name, by any separator, or else the one most like it."""
-    found = [each for one in separators if (each := _likeliest(source, template, one))]
-    if not found:
-        raise source.error(f"There is no header in its first {HEADER_WITHIN_LINES:,} lines.")
-    header = min(found, key=lambda record: _unlikeness(record, template))
-    if header.filled == 1 and not template.missing_from(header.cells):
+    header = _first_to_fit(source, template, separators)
+    if header is None:
+        return _likeliest(source, template, separators)
+    if header.filled == 1:
         for separator in separators:
             below = next(_top(source, separator, header.end), None)
             if below and below.filled > 1 and not template.missing_from(below.cells):
@@ -95,17 +101,28 @@ def _find_header(source: Source, template: Template, separators: str) -> _Record
     return header
 
 
-def _likeliest(source: Source, template: Template, separator: str) -> _Record | None:
-    widths: Counter[int] = Counter()
-    by_width: dict[int, _Record] = {}
-    for record in _top(source, separator):
-        if not template.missing_from(record.cells):
-            return record
-        widths[width := len(record.cells)] += 1
-        best = by_width.get(width, record)
-        by_width[width] = min(best, record, key=lambda each: _unlikeness(each, template))
-    # No row will do. For the message, the header is likely to be as wide as most rows.
-    return by_width[max(widths, key=lambda width: (widths[width], width))] if widths else None
+def _first_to_fit(source: Source, template: Template, separators: str) -> _Record | None:
+    """All separators go down the file together, so that a wrong one does not read on for long."""
+    line_of = attrgetter("line")
+    records = merge(*(_top(source, separator) for separator in separators), key=line_of)
+    for _, readings in groupby(records, line_of):
+        if fitting := [each for each in readings if not template.missing_from(each.cells)]:
+            return max(fitting, key=lambda record: len(record.cells))
+    return None
+
+
+def _likeliest(source: Source, template: Template, separators: str) -> _Record:
+    """No row will do. For the message, the header is likely to be as wide as most rows."""
+    found = []
+    for separator in separators:
+        if widths := Counter(len(record.cells) for record in _top(source, separator)):
+            usual = max(widths, key=lambda width: (widths[width], width))
+            alike = (record for record in _top(source, separator) if len(record.cells) == usual)
+            found.append(min(alike, key=lambda record: _unlikeness(record, template)))
+    header = min(found, key=lambda record: _unlikeness(record, template), default=None)
+    if header is None:
+        raise source.error(f"There is no header. {_WHERE}")
+    return header
 
 
 def _unlikeness(record: _Record, template: Template) -> tuple[int, bool, int, int]:

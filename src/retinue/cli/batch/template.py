@@ -11,6 +11,7 @@ from retinue.messages.text import clean, to_json
 _NAME = re.compile(r'\{\{[ \t]*+([^\s{}"][^{}\n]{0,200}+)\}\}')
 _IGNORED = re.compile(r"[\s_\-\u200b\ufeff]+")
 _SHOWN = 30
+_LONGEST = 2000  # ten times a name in the template. A longer cell is data, and slow to compare
 
 
 def loosely(name: str) -> str:
@@ -34,7 +35,7 @@ class Template:
             )
 
     def missing_from(self, columns: Iterable[str]) -> list[str]:
-        found = {loosely(column) for column in columns}
+        found = {loosely(column) for column in columns if len(column) <= _LONGEST}
         return [name for name, loose in self.names.items() if loose not in found]
 
     def positions_in(self, columns: Sequence[str]) -> dict[str, int]:
