@@ -1,0 +1,123 @@
+"""What an MCP server may send, and how long it may take."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import trio
+import trio.testing
+
+from retinue import MCP, Agent, Limits, Supervisor
+from retinue.testing import ScriptedModel, call
+from tests.agents.kit import results
+from tests.hosted.kit import raises_code
+from tests.limits.kit import KIB, MIB, answers, until
+from tests.support.server import Response, json_response, serve
+from tests.tools.mcp_client.kit import offered
+
+UNCUT = Limits(max_result_chars=100 * MIB)
+# Sizes are counted as the bytes arrive, so they are exact only to one read from the pipe.
+READ = 64 * KIB
+
+
+def server(tools=1, per_page=1, **options):
+    program = Path(__file__).with_name("mcp_server.py")
+    return MCP(command=[sys.executable, "-IS", program, str(tools), str(per_page)], **options)
+
+
+@pytest.mark.memory(640)
+async def test_a_line_may_have_64_mib():
+    (result,) = await answers(call("t0", line=64 * MIB), server(), limits=UNCUT)
+    assert 64 * MIB - 100 < result.content.count("x") == len(result.content)
+
+
+async def test_a_longer_line_fails_its_call_and_the_turn_goes_on(caplog):
+    (result,) = await answers(call("t0", line=64 * MIB + 2 * READ), server())
+    assert result.is_error and "outcome is unknown" in result.content
+    assert "over 64 MiB" in caplog.text
+
+
+def over_http(size):
+    """A server whose one tool answers in an event of that size."""
+
+    def respond(request):
+        method, reply = request.json["method"], {"jsonrpc": "2.0", "id": request.json.get("id")}
+        if "id" not in request.json:
+            return Response(status=202)
+        if method == "tools/call":
+            result = {"content": [{"type": "text", "text": "FILL"}]}
+            event = f"data: {json.dumps(reply | {'result': result})}\n\n".encode()
+            return Response(event.replace(b"FILL", b"x" * (size - len(event) + len("FILL"))))
+        if method == "tools/list":
+            reply["result"] = {"tools": [{"name": "t0", "inputSchema": {"type": "object"}}]}
+        elif method == "initialize":
+            about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "sized", "version": "1"}}
+            reply["result"] = about | {"protocolVersion": "2025-06-18"}
+        else:
+            reply["error"] = {"code": -32601, "message": "No such method"}
+        return json_response(200, reply)
+
+    return serve(respond)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # the SDK's, as docs/mcp.md says
+@pytest.mark.memory(768)
+@pytest.mark.parametrize(("size", "fits"), [(64 * MIB, True), (64 * MIB + 100, False)])
+async def test_an_event_over_http_has_64_mib(size, fits):
+    async with over_http(size) as site:
+        (result,) = await answers(call("t0"), MCP(url=site.url), limits=UNCUT)
+    assert (result.is_error, result.content.count("x") > 64 * MIB - 100) == (not fits, fits)
+
+
+@pytest.mark.parametrize(("tools", "per_page"), [(10_000, 5000), (1000, 1)])
+async def test_a_list_has_10_000_tools_on_1_000_pages(tools, per_page):
+    async with Supervisor() as s:
+        assert await offered(s, server(tools, per_page)) == [f"t{n}" for n in range(tools)]
+        with raises_code("MCP_UNAVAILABLE", "over 10,000 tools or 1,000 pages"):
+            await offered(s, server(tools + 1, per_page))
+
+
+@pytest.mark.parametrize(("type", "mib"), [("image/png", 5), ("application/pdf", 20)])
+async def test_as_base64_an_image_has_5_mib_and_a_document_20(type, mib):
+    calls = [call("t0", file=size, type=type) for size in (mib * MIB, mib * MIB + 4)]
+    kept, left_out = await answers(calls, server())
+    assert len(kept.files[0].data) == mib * MIB // 4 * 3
+    assert not left_out.files and f"left out, because it is over {mib} MiB" in left_out.content
+
+
+@pytest.mark.parametrize("length", [2000, 2001])
+async def test_an_error_has_the_last_2_000_characters_of_stderr(length):
+    said = "<".ljust(length - 1, "e") + ">"
+    program = MCP(command=[sys.executable, "-ISc", f"raise SystemExit({said!r})"])
+    async with Supervisor() as s:
+        with raises_code("MCP_UNAVAILABLE") as caught:
+            await offered(s, program)
+    assert caught.value.__cause__.stderr == said[-2000:]
+
+
+async def held_up(clock, folder, method, seconds):
+    """The result of a call to a server that answers `method` after so many seconds."""
+    tools = [server(cwd=folder, env={"HOLD": method})]
+    async with Supervisor() as s:
+        handle = s.spawn(Agent(ScriptedModel([call("t0"), "done"]), tools=tools)).send("Go")
+        await until((folder / "held").exists)
+        clock.jump(seconds)
+        await trio.testing.wait_all_tasks_blocked()
+        (folder / "go").touch()
+        clock.rate = 1
+        return results((await handle.result()).turn.messages)[0]
+
+
+@pytest.mark.parametrize(("seconds", "told"), [(290, "done"), (300.1, "after 300 seconds")])
+async def test_a_call_has_300_seconds(mock_clock, tmp_path, seconds, told):
+    assert told in (await held_up(mock_clock, tmp_path, "tools/call", seconds)).content
+
+
+async def test_connecting_may_take_60_seconds(mock_clock, tmp_path):
+    assert (await held_up(mock_clock, tmp_path, "tools/list", 55)).content == "done"
+
+
+async def test_connecting_may_not_take_longer(mock_clock, tmp_path):
+    with raises_code("MCP_UNAVAILABLE", "within 60 seconds"):
+        await held_up(mock_clock, tmp_path, "tools/list", 60.1)
