@@ -26,7 +26,7 @@ def connect(path: str) -> sqlite3.Connection:
         # Conversations are private, and SQLite gives its other files this one's mode.
         with suppress(FileExistsError):
             Path(path).touch(0o600, exist_ok=False)
-    db = sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
     try:
         _is_new(db, path)  # before anything is changed
         db.execute("PRAGMA journal_mode = WAL")
