@@ -1,0 +1,117 @@
+"""The manual's shell and JavaScript examples run as written, but for their hosts and ports."""
+
+import json
+import os
+import re
+import subprocess
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+
+from retinue import Supervisor
+from tests.manual.kit import ANSWER, ROOT, block, blocks, first_line, output_of, started, text_of
+from tests.models.anthropic import protocol as anthropic
+from tests.support.needs import path_from
+from tests.support.server import sse
+from tests.support.valkey import Valkey
+
+
+def test_no_other_page_has_such_examples():
+    pages = ["README.md", *(path.name for path in (ROOT / "docs").glob("*.md"))]
+    found = {page for page in pages if re.search("```(?!py|text)[a-z]", text_of(page))}
+    here = {"README.md", "team-files.md", "command.md", "serving.md", "ag-ui-and-mcp.md"}
+    elsewhere = {"tutorial.md", "batch.md"}  # test_tutorial.py, and tests/cli/batch
+    assert found == here | elsewhere | {"operations.md", "benchmarks.md"}
+
+
+@pytest.mark.parametrize("page", ["README.md", "team-files.md"])
+async def test_a_team_file_answers(page, provider):
+    Path("team.yaml").write_text(blocks(page, "yaml")[0])
+    assert await output_of(block(page, "sh", "retinue run")) == f"{ANSWER}\n"
+
+
+async def test_run_takes_a_prompt_a_pipe_and_a_file(provider):
+    Path("invoice.pdf").write_bytes(b"%PDF-1.4\n")
+    git = "git() { echo '+ a new line'; }\n"
+    plain, as_json = (await output_of(git + block("command.md", "sh", "retinue run"))).splitlines()
+    assert plain == json.loads(as_json)["response"] == Path("review.md").read_text().strip()
+    _, piped, attached = (json.dumps(each.json["messages"]) for each in provider.requests)
+    assert "+ a new line" in piped
+    assert "application/pdf" in attached
+
+
+async def test_chat_keeps_a_conversation(provider):
+    for line in block("command.md", "sh", "retinue chat").splitlines():
+        assert ANSWER in await output_of(f"echo Hello | {line}")
+    async with Supervisor(store="sqlite:///chats.db") as s:
+        history = await s.address("lead", "taxes").history()
+    assert [message.text for message in history] == ["Hello", ANSWER]
+
+
+async def test_the_demo_runs_on_its_script_and_on_a_model(provider):
+    await output_of(block("command.md", "sh", "retinue demo"))
+    assert {request.json["model"] for request in provider.requests} == {"qwen3"}
+
+
+async def test_a_worker_answers_through_a_server_with_the_manuals_settings(provider):
+    settings = [f"--{line}".split() for line in block("operations.md", "ini").splitlines()]
+    with Valkey("valkey", *(word for setting in settings for word in setting)) as server:
+        script = block("command.md", "sh", "retinue worker")
+        script = script.replace("localhost:6379", f"127.0.0.1:{server.port}")
+        assert server.url in script
+        async with started(script), Supervisor(store=server.url) as s:
+            assert (await s.address("lead", "1").ask("Hello")).response == ANSWER
+
+
+async def test_the_agents_that_have_work_are_listed(needs):
+    needs("sqlite3")
+    with Valkey("valkey") as server:
+        for store in ["sqlite:///agents.db", server.url]:
+            async with Supervisor(store=store) as s:
+                await s.address("support", "customer-42").send("Hello").accepted()
+        client = Path(os.environ["RETINUE_VALKEY_SERVER"]).with_name("valkey-cli")
+        alias = f"valkey-cli() {{ '{client}' -h 127.0.0.1 -p {server.port} \"$@\"; }}\n"
+        output = await output_of(alias + block("operations.md", "sh"))
+    assert output.splitlines().count("support/customer-42") == 2
+
+
+@asynccontextmanager
+async def serving(page):
+    """Start the page's server on a free port. Gives a function that aims a client's code at it."""
+    script = block(page, "sh", "retinue serve")
+    free_port = 'retinue() { echo "$RETINUE_TOKEN" >token; command retinue "$@" --port 0; }\n'
+    async with started(f"{free_port}{script}wait", stdout=subprocess.PIPE) as process:
+        url = (await first_line(process.stdout)).rstrip("/")
+
+        def aimed(code):
+            assert "http://127.0.0.1:8000" in code
+            return code.replace("http://127.0.0.1:8000", url)
+
+        yield aimed
+
+
+async def test_curl_sends_follows_and_reads(provider, needs):
+    needs("curl", "openssl")
+    async with serving("serving.md") as aimed:
+        script = aimed(block("serving.md", "sh", "curl"))
+        *events, status = (await output_of(f"RETINUE_TOKEN=$(<token)\n{script}")).splitlines()
+    assert '"type":"turn_ended"' in "".join(events)
+    assert json.loads(status)["result"]["response"] == ANSWER
+
+
+async def test_the_ag_ui_client_approves_a_call_and_prints_the_answer(provider, needs):
+    needs("node", "openssl")
+    modules = path_from("RETINUE_AG_UI_MODULES", "a node_modules with @ag-ui/client")
+    Path("node_modules").symlink_to(modules)
+    Path("team.yaml").write_text(block("README.md", "yaml").replace("list_files", "write_file"))
+    write = anthropic.block(
+        0,
+        {"type": "tool_use", "id": "toolu_1", "name": "write_file"},
+        {"type": "input_json_delta", "partial_json": '{"path": "refund", "content": "7"}'},
+    )
+    provider.replies.append(sse(anthropic.START, *write, *anthropic.ending("tool_use")))
+    async with serving("ag-ui-and-mcp.md") as aimed:
+        Path("client.mjs").write_text(aimed(block("ag-ui-and-mcp.md", "js")))
+        assert await output_of("RETINUE_TOKEN=$(<token) node client.mjs") == f"{ANSWER}\n"
+    assert Path("refund").read_text() == "7"
