@@ -2,12 +2,14 @@
 
 import json
 import logging
+import re
 from dataclasses import replace
 
 import msgspec
 import pytest
 
 from retinue import Agent, FailureError, File, Instruct, Message, Supervisor, generate
+from retinue.models import Price
 from tests.models.protocols import PROTOCOLS, model_of
 from tests.support.server import Response, json_response, serve, sse
 
@@ -84,6 +86,16 @@ async def test_unknown_events_are_skipped(protocol):
     events = protocol.says("Hello").body.replace(b"\n\n", b"\n\n" + unknown)
     result, _ = await ask(protocol, Response(unknown + events))
     assert (result.response, result.usage.total_tokens) == ("Hello", 10)
+
+
+@pytest.mark.parametrize(
+    ("count", "read"), [(10**12, 10**12), (10**12 + 1, 0), (10**400, 0), (-7, 0)], ids=range(4)
+)
+async def test_a_count_of_tokens_that_cannot_be_true_is_none(protocol, count, read):
+    body, changes = re.subn(rb'(?<=": )7\b', b"%d" % count, protocol.says("Hello").body)
+    result, _ = await ask(protocol, Response(body), model={"price": Price(1, 0)})
+    assert changes and result.response == "Hello"
+    assert (result.usage.input_tokens, result.usage.usd) == (read, pytest.approx(read / 1e6))
 
 
 @pytest.mark.parametrize(

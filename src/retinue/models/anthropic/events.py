@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from retinue.messages.usage import Usage
+from retinue.models.wire.reading import tokens
 
 
 class OutputDetails(msgspec.Struct):
@@ -25,13 +26,15 @@ class Tokens(msgspec.Struct):
                 setattr(self, name, value)
 
     def usage(self) -> Usage:
-        read, written = self.cache_read_input_tokens or 0, self.cache_creation_input_tokens or 0
+        read = tokens(self.cache_read_input_tokens)
+        written = tokens(self.cache_creation_input_tokens)
+        details = self.output_tokens_details or OutputDetails()
         return Usage(
-            input_tokens=(self.input_tokens or 0) + read + written,
-            output_tokens=self.output_tokens or 0,
+            input_tokens=tokens(self.input_tokens) + read + written,
+            output_tokens=tokens(self.output_tokens),
             cache_read_tokens=read,
             cache_write_tokens=written,
-            reasoning_tokens=(self.output_tokens_details or OutputDetails()).thinking_tokens or 0,
+            reasoning_tokens=tokens(details.thinking_tokens),
         )
 
 
@@ -71,7 +74,6 @@ class Delta(Ending):
 
 
 class Event(msgspec.Struct):
-    type: str = ""
     index: int = 0
     message: Opening | None = None
     content_block: dict[str, Any] | None = None

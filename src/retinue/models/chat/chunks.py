@@ -6,6 +6,7 @@ import msgspec
 
 from retinue.messages.usage import Usage
 from retinue.models.openai.fields import TokenDetails
+from retinue.models.wire.reading import tokens
 
 
 class Function(msgspec.Struct):
@@ -60,17 +61,17 @@ class Tokens(msgspec.Struct):
     completion_tokens_details: TokenDetails | None = None
 
     def usage(self) -> Usage:
-        prompt, completion = self.prompt_tokens or 0, self.completion_tokens or 0
+        prompt, completion = tokens(self.prompt_tokens), tokens(self.completion_tokens)
         read = self.prompt_tokens_details or TokenDetails()
         written = self.completion_tokens_details or TokenDetails()
         # xAI and Gemini count reasoning in the total alone.
-        uncounted = max(0, (self.total_tokens or 0) - prompt - completion)
+        uncounted = max(0, tokens(self.total_tokens) - prompt - completion)
         return Usage(
             input_tokens=prompt,
             output_tokens=completion + uncounted,
-            cache_read_tokens=read.cached_tokens or self.prompt_cache_hit_tokens or 0,
-            cache_write_tokens=read.cache_write_tokens or 0,
-            reasoning_tokens=written.reasoning_tokens or uncounted,
+            cache_read_tokens=tokens(read.cached_tokens or self.prompt_cache_hit_tokens),
+            cache_write_tokens=tokens(read.cache_write_tokens),
+            reasoning_tokens=tokens(written.reasoning_tokens) or uncounted,
         )
 
 

@@ -10,6 +10,7 @@ from retinue.models.chat.transcript import Transcript
 from retinue.models.model import ModelRequest
 from retinue.models.openai.fields import TOOL_MODES, effort_of, schema_fields
 from retinue.models.options import ModelOptions
+from retinue.models.wire.content import without_none
 
 
 def encode_request(request: ModelRequest, dialect: Dialect) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def _settings(options: ModelOptions, dialect: Dialect) -> dict[str, Any]:
         "temperature": options.temperature,
         **_reasoning(options.reasoning, dialect),
     }
-    return {name: value for name, value in settings.items() if value is not None}
+    return without_none(settings)
 
 
 def _reasoning(amount: str | int | None, dialect: Dialect) -> dict[str, Any]:

@@ -25,9 +25,8 @@ class Transcript:
 
     def add(self, message: Message) -> None:
         if message.role == "tool":
-            for part in message.parts:
-                if type(part) is ToolResult:
-                    self._add_result(part)
+            for result in message.results:
+                self._add_result(result)
             return
         if self._files:
             self._encoded += self._user(self._files)

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from retinue.messages.usage import Usage
+from retinue.models.wire.reading import tokens
 
 
 class _Shape(msgspec.Struct, rename="camel"):
@@ -88,11 +89,11 @@ class Tokens(_Shape):
     thoughts_token_count: int | None = None
 
     def usage(self) -> Usage:
-        thoughts = self.thoughts_token_count or 0
+        thoughts = tokens(self.thoughts_token_count)
         return Usage(
-            input_tokens=(self.prompt_token_count or 0) + (self.tool_use_prompt_token_count or 0),
-            output_tokens=(self.candidates_token_count or 0) + thoughts,
-            cache_read_tokens=self.cached_content_token_count or 0,
+            input_tokens=tokens(self.prompt_token_count) + tokens(self.tool_use_prompt_token_count),
+            output_tokens=tokens(self.candidates_token_count) + thoughts,
+            cache_read_tokens=tokens(self.cached_content_token_count),
             reasoning_tokens=thoughts,
         )
 

@@ -11,7 +11,7 @@ from retinue.models.gemini.thinking import thinking_config
 from retinue.models.gemini.transcript import Transcript
 from retinue.models.model import ModelRequest
 from retinue.models.options import ModelOptions
-from retinue.models.wire.content import asking_for_json
+from retinue.models.wire.content import asking_for_json, without_none
 
 
 def encode_request(request: ModelRequest, dialect: Dialect) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def _settings(options: ModelOptions, dialect: Dialect) -> dict[str, Any]:
         "temperature": options.temperature,
         "thinkingConfig": options.reasoning and thinking_config(options.reasoning, dialect),
     }
-    return {name: value for name, value in settings.items() if value is not None}
+    return without_none(settings)
 
 
 def _tools(request: ModelRequest, dialect: Dialect) -> dict[str, Any]:

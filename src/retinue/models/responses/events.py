@@ -6,6 +6,7 @@ import msgspec
 
 from retinue.messages.usage import Usage
 from retinue.models.openai.fields import TokenDetails
+from retinue.models.wire.reading import tokens
 
 
 class Block(msgspec.Struct):
@@ -34,11 +35,11 @@ class Tokens(msgspec.Struct):
         read = self.input_tokens_details or TokenDetails()
         written = self.output_tokens_details or TokenDetails()
         return Usage(
-            input_tokens=self.input_tokens or 0,
-            output_tokens=self.output_tokens or 0,
-            cache_read_tokens=read.cached_tokens or 0,
-            cache_write_tokens=read.cache_write_tokens or 0,
-            reasoning_tokens=written.reasoning_tokens or 0,
+            input_tokens=tokens(self.input_tokens),
+            output_tokens=tokens(self.output_tokens),
+            cache_read_tokens=tokens(read.cached_tokens),
+            cache_write_tokens=tokens(read.cache_write_tokens),
+            reasoning_tokens=tokens(written.reasoning_tokens),
         )
 
 

@@ -10,6 +10,7 @@ from retinue.messages.text import clean
 from retinue.models.model import ModelRequest
 from retinue.models.openai.fields import TOOL_MODES, effort_of, schema_fields
 from retinue.models.responses.transcript import Transcript
+from retinue.models.wire.content import without_none
 
 # A name that fits neither, such as an Azure deployment's, reasons if the options ask it to.
 _REASONS = re.compile(r"(ft:|.*/)?(o\d|codex|gpt-([5-9]|[12]\d))")
@@ -46,7 +47,7 @@ def encode_request(request: ModelRequest, model: str, origin: str) -> dict[str, 
         body["tool_choice"] = _tool_choice(options.tool_choice, tools)
     if request.output_schema is not None:
         body["text"] = {"format": {"type": "json_schema", **schema_fields(request.output_schema)}}
-    return {name: value for name, value in body.items() if value is not None}
+    return without_none(body)
 
 
 def _included(tools: Sequence[ToolSpec | ProviderTool], reasons: bool) -> list[str]:

@@ -1,6 +1,7 @@
-"""Text and files, in the forms that requests carry them."""
+"""Fields, text and files, in the forms that requests carry them."""
 
 from base64 import b64encode
+from typing import Any
 
 import msgspec
 
@@ -14,6 +15,10 @@ EMPTY = "(empty)"
 def encoded(value: object) -> msgspec.Raw:
     """JSON that is written once, and copied into every later request."""
     return msgspec.Raw(to_json(value).encode())
+
+
+def without_none(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def asking_for_json(schema: object) -> str:

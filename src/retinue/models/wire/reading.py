@@ -8,6 +8,8 @@ from retinue.messages.text import from_json, to_json
 
 T = TypeVar("T")
 
+MAX_COUNT = 10**12  # above any true count or cost, and far from overflowing a sum
+
 
 def decode_event(decoder: msgspec.json.Decoder[T], data: str) -> T:
     """Decode `data`, or raise `ValueError`. Lone surrogates become U+FFFD."""
@@ -34,6 +36,11 @@ def json_or_text(text: str) -> Any:
         return from_json(text)
     except ValueError:
         return text
+
+
+def tokens(count: int | None) -> int:
+    """A count that cannot be true is none. It would refill a budget, or overflow a price."""
+    return count if count and 0 < count <= MAX_COUNT else 0
 
 
 def storable(native: dict[str, Any]) -> dict[str, Any]:
