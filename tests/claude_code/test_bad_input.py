@@ -21,19 +21,18 @@ from retinue import (
 )
 from retinue.claude_code import ClaudeCode, frames, query, run
 from retinue.messages.history import checked
-from tests.claude_code.scripts import END, GREETING, OPENING, PROMPT, exits, hears, result, writes
-
-CALL = {"type": "tool_use", "id": "t1", "name": "Bash", "input": {"command": "ls"}}
-USAGE = {"input_tokens": 7, "output_tokens": 1}
-DELTA = {"type": "content_block_delta", "delta": {"text": "Hi"}}
-TURN = [
-    writes("stream_event", event={"type": "message_start", "message": {"id": "m1"}}),
-    writes("stream_event", event=DELTA),
-    writes("assistant", message={"id": "m1", "content": [CALL], "usage": USAGE}),
-    writes("stream_event", event={"type": "message_stop"}),
-    writes("user", message={"content": [{"tool_use_id": "t1", "content": "a.txt"}]}),
-    result(usage=USAGE, total_cost_usd=0.5),
-]
+from tests.claude_code.scripts import (
+    END,
+    GREETING,
+    OPENING,
+    PROMPT,
+    TURN,
+    USAGE,
+    exits,
+    hears,
+    result,
+    writes,
+)
 
 
 async def ask(options, prompt="Hi", **more):
@@ -201,6 +200,22 @@ async def test_cost_falls_back_on_the_running_total_across_processes(fake):
         agent = s.spawn(ClaudeCode(**fake(*scripts), limits=Limits(output_retries=0)))
         results = [await agent.ask("One"), await agent.ask("Two", output=int)]
     assert [each.usage.usd for each in results] == [0.5, 0.25]
+
+
+@pytest.mark.parametrize("number", [-1, 10**12 + 1, 1e308])
+async def test_a_count_or_cost_that_cannot_be_true_is_none(fake, number):
+    usage = {"input_tokens": number, "output_tokens": 1}
+    answer = await ask(fake([*OPENING, result(usage=usage, total_cost_usd=number), END]))
+    assert (answer.usage.total_tokens, answer.usage.usd or 0) == (1, 0)
+
+
+@pytest.mark.parametrize("id", ["a\0b", "x" * 200_000], ids=["nul", "long"])
+async def test_a_session_id_that_fits_no_command_line_is_not_kept(fake, id):
+    dying = [*GREETING, hears("user"), writes("system", subtype="init", session_id=id), exits(1)]
+    async with Supervisor() as s:
+        agent = s.spawn(ClaudeCode(**fake(dying, [*OPENING, *TURN, END])))
+        agent.send("One")
+        assert (await agent.ask("Two")).response == "Hi."
 
 
 async def test_the_programs_own_subagent_is_counted_but_stays_out_of_the_history(fake):

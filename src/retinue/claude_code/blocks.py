@@ -6,6 +6,7 @@ import contextlib
 from retinue.claude_code.frames import Frame, child, children, text
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
 from retinue.messages.text import shorten, to_json
+from retinue.models.wire.content import base64_of
 
 _FORMAT = (
     "Your final answer must be JSON that fits the schema below. Give it through the "
@@ -28,13 +29,9 @@ def prompt_frame(message: Message, schema: Frame | None) -> Frame:
 
 def _file_block(file: File) -> Frame:
     if file.media_type.startswith("image/") or file.media_type == "application/pdf":
-        source = {"type": "base64", "media_type": file.media_type, "data": encoded(file)}
+        source = {"type": "base64", "media_type": file.media_type, "data": base64_of(file)}
         return {"type": "image" if file.media_type[0] == "i" else "document", "source": source}
     return {"type": "text", "text": as_text(file)}
-
-
-def encoded(file: File) -> str:
-    return base64.b64encode(file.data).decode()
 
 
 def as_text(file: File) -> str:

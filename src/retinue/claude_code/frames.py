@@ -1,11 +1,11 @@
 """Bytes to frames, and their fields. A field of the wrong type reads as an empty one."""
 
-import math
 import re
 from collections import deque
 from typing import Any, TypeAlias
 
 from retinue.messages.text import from_json
+from retinue.models.wire.reading import MAX_COUNT, tokens
 
 MAX_LINE_BYTES = 128 * 2**20
 
@@ -45,12 +45,12 @@ def text(frame: Frame, name: str) -> str:
 
 def count(frame: Frame, name: str) -> int:
     value = frame.get(name)
-    return value if type(value) is int and 0 <= value < 2**53 else 0
+    return tokens(value) if type(value) is int else 0
 
 
 def amount(frame: Frame, name: str) -> float:
     value = frame.get(name)
-    return value if isinstance(value, float) and 0 <= value < math.inf else count(frame, name)
+    return value if isinstance(value, float) and 0 <= value <= MAX_COUNT else count(frame, name)
 
 
 def child(frame: Frame, name: str) -> Frame:

@@ -1,10 +1,15 @@
 """What a conversation keeps from one process to the next. It is all in the agent's records."""
 
+import re
+
 from msgspec.structs import replace
 
 from retinue.agents.records import Linked
 from retinue.agents.turn import ActiveTurn
 from retinue.claude_code.frames import Frame
+
+# Any other id might not fit on a command line, and then no later process could start.
+_ID = re.compile(r"[ -~]{1,1000}")
 
 
 class Session:
@@ -34,7 +39,7 @@ class Session:
         return [f"--resume={self._origin}", *(["--fork-session"] if self._shared else [])]
 
     def adopt(self, id: str) -> None:
-        if id:
+        if _ID.fullmatch(id):
             self.record(session_id=id, saved=self.link.saved or id == self._origin)
 
     async def announce_prompt(self) -> None:

@@ -1,8 +1,9 @@
 """The MCP server through which the program sees Python tools. It travels in control requests."""
 
-from retinue.claude_code.blocks import as_text, encoded
+from retinue.claude_code.blocks import as_text
 from retinue.claude_code.frames import Frame, child, text
 from retinue.messages.parts import File, ToolResult
+from retinue.models.wire.content import base64_of
 from retinue.tools.registry import Toolset
 
 SERVER = "retinue"
@@ -45,7 +46,7 @@ def answer_call(message: Frame, result: ToolResult) -> Frame:
 
 def _attachment(file: File) -> Frame:
     if file.media_type.startswith("image/"):
-        return {"type": "image", "data": encoded(file), "mimeType": file.media_type}
+        return {"type": "image", "data": base64_of(file), "mimeType": file.media_type}
     return {"type": "text", "text": as_text(file)}
 
 
