@@ -34,8 +34,7 @@ def read_outcome(data: bytes) -> Outcome:
 
 def _reason(abort: Control) -> object:
     raised = read_outcome(abort.data).result
-    assert isinstance(raised, Raised)
-    return vars(unpack(raised.chain))["reason"]
+    return vars(unpack(raised.chain)).get("reason") if isinstance(raised, Raised) else None
 
 
 class Controls:

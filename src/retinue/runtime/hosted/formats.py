@@ -20,7 +20,7 @@ from retinue.messages.secrets import redact
 from retinue.messages.text import from_json, to_json
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.options import ModelOptions
-from retinue.runtime.hosted.packing import PackedError
+from retinue.runtime.hosted.packing import Chain
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class Decided(_Stored, frozen=True, tag="decided"):
 
 
 class Raised(_Stored, frozen=True, tag="raised"):
-    chain: list[PackedError]
+    chain: Chain
 
 
 class Done(_Stored, frozen=True, tag="done"):
@@ -113,7 +113,7 @@ class Doomed(_Stored, frozen=True, tag="doomed"):
     """This error is ending the turn. `tool_name` is set if it is a tool's fatal one."""
 
     turn_id: str
-    chain: list[PackedError]
+    chain: Chain
     tool_name: str | None = None
 
 

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from retinue.agents.records import Record
+from retinue.agents.records import Record, Settled
+from retinue.agents.state import Conversation
 from retinue.messages.approvals import ApprovalRequest
 from retinue.runtime.hosted.formats import (
     Asked,
@@ -15,6 +16,7 @@ from retinue.runtime.hosted.formats import (
     Spent,
     decode,
 )
+from retinue.runtime.hosted.replay import replay
 
 
 class Notes:
@@ -29,6 +31,11 @@ class Notes:
         for entry in entries:
             for note in decode(entry, list[Note]):
                 self._recall(note)
+        for records in self.children.values():  # or damage would show as a subagent's crash
+            trial = Conversation(())
+            for record in records:
+                if not isinstance(record, Settled):  # which a resume skips too
+                    replay(trial, record)
 
     def _recall(self, note: Note) -> None:
         match note:

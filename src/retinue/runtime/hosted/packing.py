@@ -1,13 +1,13 @@
 """Errors as data, so that they cross processes with their class, fields and causes."""
 
 import inspect
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
 from retinue import errors
 from retinue.errors import ResultError, RetinueError, causes, plain_data, text_of
-from retinue.messages.failures import Failure
+from retinue.messages.failures import Failure, ModelFailure
 from retinue.messages.parts import Message
 from retinue.messages.turn import Turn
 from retinue.messages.usage import Usage
@@ -34,7 +34,10 @@ class PackedError(msgspec.Struct, frozen=True):
     fields: dict[str, Any]
 
 
-def pack(error: BaseException) -> list[PackedError]:
+Chain: TypeAlias = Annotated[list[PackedError], msgspec.Meta(min_length=1)]
+
+
+def pack(error: BaseException) -> Chain:
     """The error, then its causes. A cause may be a child's, so it has no conversation (G4)."""
     return [_pack(link, is_cause=link is not error) for link in causes(error)]
 
@@ -60,19 +63,28 @@ def _pack(error: BaseException, *, is_cause: bool) -> PackedError:
     return PackedError(known.__name__, fields)
 
 
-def unpack(chain: list[PackedError]) -> RetinueError:
+def unpack(chain: Chain) -> RetinueError:
     cause = None
     for packed in reversed(chain):
         kind = _CLASSES.get(packed.name, RetinueError)
-        error = kind.__new__(kind, packed.fields.get("message"))
-        typed = _typed_fields(kind)
+        error, typed = _blank(kind), _typed_fields(kind)
         for name, value in packed.fields.items():
-            vars(error)[name] = _convert(value, typed[name]) if name in typed else value
+            if name == "code" or not hasattr(RetinueError, name):  # no field may hide a method
+                vars(error)[name] = _convert(value, typed[name]) if name in typed else value
+        error.args = (error.message,)
         if isinstance(error, ResultError):
             error.original_error = cause if isinstance(cause, errors.ProcessError) else None
         error.__cause__, cause = cause, error
     assert cause is not None
     return cause
+
+
+def _blank(kind: type[RetinueError]) -> RetinueError:
+    """An error that has every field of its class, whichever of them the store lacks."""
+    message = "The stored error has no message."
+    if kind is errors.FailureError:
+        return errors.FailureError(failure=ModelFailure(message))
+    return kind(message)
 
 
 def _typed_fields(kind: type[RetinueError]) -> dict[str, Any]:

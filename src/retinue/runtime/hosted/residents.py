@@ -16,6 +16,7 @@ from retinue.checks import check_type
 from retinue.errors import RetinueError
 from retinue.runtime.hosted.formats import corrupt, decode
 from retinue.runtime.hosted.names import id_in, readable
+from retinue.runtime.hosted.replay import replay
 from retinue.stores.link import Link
 from retinue.stores.ops import Claimed, ReadJournal
 
@@ -55,10 +56,7 @@ class Resident:
     def catch_up(self, entries: list[bytes]) -> None:
         for entry in entries:
             for record in decode(entry, list[Record]):
-                try:
-                    self.conversation.apply(record)
-                except (AttributeError, LookupError):
-                    raise corrupt("the journal is out of order") from None
+                replay(self.conversation, record)
             self.length += 1
             self.conversation.was_replaced &= self.length > 1  # the first entry replaces nothing
 

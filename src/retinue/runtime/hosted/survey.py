@@ -8,6 +8,7 @@ from retinue.messages.parts import Message
 from retinue.messages.turn import TurnStatus
 from retinue.runtime.hosted.formats import Stamp, decode
 from retinue.runtime.hosted.names import agent_name, escaped
+from retinue.runtime.hosted.replay import replay
 from retinue.stores import ops
 from retinue.stores.link import Link
 
@@ -30,7 +31,7 @@ async def turns_of(link: Link, kind: str, id: str) -> list[JournalTurn]:
     turns: list[JournalTurn] = []
     for entry in journal.entries:
         for record in decode(entry, list[records.Record]):
-            conversation.apply(record)
+            replay(conversation, record)
             match record:
                 case records.Reset():
                     turns = _split(record.messages)
