@@ -21,7 +21,8 @@ _PATIENCE = 60
 def environment(**settings):
     unwanted = {"NO_COLOR", "FORCE_COLOR", "COLUMNS", "LINES"}
     kept = {name: value for name, value in os.environ.items() if name not in unwanted}
-    ours = {"PYTHONPATH": str(ROOT), "PYTHONUTF8": "1", "TERM": "xterm", "INPUTRC": os.devnull}
+    path = os.pathsep.join([str(ROOT / "src"), str(ROOT)])
+    ours = {"PYTHONPATH": path, "PYTHONUTF8": "1", "TERM": "xterm", "INPUTRC": os.devnull}
     return kept | ours | settings
 
 
