@@ -1,10 +1,11 @@
 import os
 import signal
+import subprocess
 
 import pytest
 
 from tests.cli.crew import command, script
-from tests.cli.screen import CTRL_C, CTRL_D, LEFT, TEAM, UP
+from tests.cli.screen import CTRL_C, CTRL_D, LEFT, RETINUE, TEAM, UP, environment
 
 SLEEPER = command("echo $$ > new; mv new pid; exec sleep 600")
 
@@ -12,6 +13,12 @@ SLEEPER = command("echo $$ > new; mv new pid; exec sleep 600")
 def started(person, folder):
     person.until((folder / "pid").exists)
     return int((folder / "pid").read_text())
+
+
+def chat_from(data):
+    """In a process of its own, since click's runner would translate the line endings."""
+    command = [*RETINUE, "chat", TEAM]
+    return subprocess.run(command, input=data, env=environment(), capture_output=True)
 
 
 def test_lines_can_be_edited_recalled_and_continued(terminal):
@@ -111,6 +118,19 @@ def test_piped_lines_are_messages_and_commands(piped):
     assert (result.exit_code, result.stdout) == (0, "Heard 1: a\nHeard 2: /tmp/b is?\nHeard 1: c\n")
     for told in ["Did you mean '/reset'?", "Spent 3 requests", "Forget the conversation"]:
         assert told in result.stderr
+
+
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8", "\r"), ("utf-8-sig", "\r\n")])
+def test_a_piped_file_reads_the_same_however_it_was_saved(folder, encoding, ending):
+    done = chat_from("/reset\ncrème\\\nbrûlée\n".replace("\n", ending).encode(encoding))
+    assert (done.returncode, done.stdout.decode()) == (0, "Heard 1: crème\nbrûlée\n")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_piped_file_in_another_encoding_is_refused(folder, encoding):
+    done = chat_from("crème\n".encode(encoding))
+    assert (done.returncode, done.stdout) == (2, b"")
+    assert b"Save them as UTF-8" in done.stderr
 
 
 def test_piped_lines_end_at_the_first_failure(piped):

@@ -5,12 +5,12 @@ import sys
 import click
 
 from retinue import Instruct, Ok, RetinueError
-from retinue.agents.instruct import MAX_FILE_BYTES
 from retinue.checks import invalid
 from retinue.cli.conversation import conversation_id, converse
 from retinue.cli.exits import Exit, call_and_exit
 from retinue.cli.figures import spent
 from retinue.cli.foreground import Foreground
+from retinue.cli.keyboard import read_stdin
 from retinue.cli.options import TEAM_HELP, id_option, team_options
 from retinue.cli.outcome import explain, explain_error
 from retinue.cli.target import load_target
@@ -18,7 +18,6 @@ from retinue.cli.terminal import as_prose, is_live, note, say, say_json
 from retinue.cli.views.live import LiveTree
 from retinue.cli.views.markdown import print_markdown
 from retinue.cli.views.view import EventLines, Narration, View
-from retinue.messages.decoding import decode
 
 
 @click.command(epilog=TEAM_HELP)
@@ -77,14 +76,7 @@ def run(
 
 def _read_prompt(prompt: str, files: tuple[str, ...]) -> str | Instruct:
     if prompt == "-":
-        if sys.stdin.isatty():
-            note("Type the prompt, then Ctrl-D on a line of its own.")
-        if len(data := sys.stdin.buffer.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
-            raise invalid(f"The prompt on stdin is over {MAX_FILE_BYTES >> 20} MiB. Send less.")
-        try:
-            prompt = decode(data, "stdin")
-        except ValueError:
-            raise invalid("The prompt on stdin is not text. Attach it with --file.") from None
+        prompt = read_stdin()
     if not prompt.strip():
         raise invalid("The prompt is empty. Say what the team should do.")
     return Instruct(prompt, files=files, vars="optional") if files else prompt
