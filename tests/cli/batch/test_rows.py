@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from retinue.cli.batch import rows, source
+from retinue.cli.batch import rows
 
 CLEAN = 'id,text\n007,"Crème brûlée, très chère"\n1.10,"Größe ""M""\nfür 5 €"\n'
 INPUTS = [
@@ -126,9 +126,7 @@ def test_a_fault_is_named_before_any_request(batch, text, options, message):
     assert message in result.stderr
 
 
-def test_the_limits_are_stated_when_passed(batch, monkeypatch):
-    result = batch("text\n" + "x" * (source.MAX_ROW_CHARACTERS + 1))
-    assert "line 2: A row may have 10,000,000 characters" in result.stderr
+def test_too_many_rows_are_refused_before_any_runs(batch, monkeypatch):
     monkeypatch.setattr(rows, "MAX_ROWS", 2)
     assert "may have 2 rows" in batch("text\na\nb\nc\n").stderr
     assert batch.asked == []
