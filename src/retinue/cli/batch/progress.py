@@ -55,8 +55,12 @@ class Progress:
             while True:
                 await trio.sleep(_FRAME_SECONDS if is_drawn else _PLAIN_SECONDS)
                 figures = self._figures(trio.current_time() - start)
-                if not self.canvas.is_paused:
-                    self._draw(figures) if is_drawn else say(figures, err=True)
+                if self.canvas.is_paused:
+                    continue
+                if is_drawn:
+                    self._draw(figures)
+                else:
+                    say(figures, err=True)
         finally:
             self.canvas.erase()
 

@@ -4,6 +4,7 @@ import codecs
 import os
 import shutil
 import sqlite3
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -74,7 +75,7 @@ class Results:
     def _retire(self, unused: IO[bytes]) -> None:
         if not unused.tell():
             return
-        old, reasons = _beside(self.path, "old"), dict[str, int]()
+        old, reasons = _beside(self.path, "old"), Counter[str]()
         old.touch(self.path.stat().st_mode)
         with old.open("a+b") as file:
             if file.tell():
@@ -84,7 +85,7 @@ class Results:
                 file.write(line)
                 stamp = stamp_of(line)
                 reason = "damaged" if stamp is None else "outdated" if stamp.ok else "failed"
-                reasons[reason] = reasons.get(reason, 0) + 1
+                reasons[reason] += 1
             _sync(file)
         moved = ", ".join(count(number, f"{reason} result") for reason, number in reasons.items())
         note(f"Moved {moved} to {as_text(old.name)}.")
