@@ -48,7 +48,7 @@ def chat(team: str, model: str | None, store: str | None, yes: bool, id: str | N
             async with converse(target, store, name, yes) as conversation:
                 status = await _Chat(conversation, foreground, keyboard).run()
                 if store is not None:
-                    note(f"To continue this conversation later, add --id {as_text(name)}")
+                    conversation.say_how_to_continue()
                 return status
 
         return foreground.run(talk)

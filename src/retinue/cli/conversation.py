@@ -14,7 +14,7 @@ from retinue.cli.approver import TerminalApprover
 from retinue.cli.deferred import Deferred
 from retinue.cli.foreground import PATIENCE
 from retinue.cli.target import Target
-from retinue.cli.terminal import note
+from retinue.cli.terminal import as_text, note
 from retinue.cli.views.view import View
 from retinue.messages.approvals import Decision
 from retinue.runtime.hosted import names
@@ -38,6 +38,9 @@ class Conversation:
         self._approver = TerminalApprover(yes)
         self._interrupted = trio.Event()
         self._deferred = Deferred(supervisor, self._is_ours, self._ask)
+
+    def say_how_to_continue(self) -> None:
+        note(f"To continue this conversation later, add --id {as_text(self.address.id)}")
 
     def interrupt(self) -> None:
         """Clear the agent, if it is taking a turn."""

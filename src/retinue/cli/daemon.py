@@ -11,7 +11,7 @@ import trio
 from retinue import ActorCrashed, ApprovalRequested, Event, RequestRetried, TurnEnded, TurnStarted
 from retinue.cli.exits import Exit
 from retinue.cli.figures import spent
-from retinue.cli.target import Target
+from retinue.cli.target import DEFAULT_CONCURRENCY, Target
 from retinue.cli.terminal import as_text, excerpt, say
 from retinue.runtime.supervisor import Supervisor
 
@@ -19,7 +19,7 @@ concurrency_option = click.option(
     "--concurrency",
     metavar="N",
     type=click.IntRange(min=1),
-    default=1000,
+    default=DEFAULT_CONCURRENCY,
     show_default=True,
     help="Turns at work at once, for each agent.",
 )

@@ -3,12 +3,11 @@
 import enum
 import logging
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import NoReturn
 
 import click
-import trio
 
 from retinue.cli.terminal import as_text, note, say
 from retinue.errors import RetinueError, leaves, text_of
@@ -46,13 +45,9 @@ debug_option = click.option(
 )
 
 
-def run_and_exit(work: Callable[[], Awaitable[Exit]]) -> NoReturn:
-    """Run a command's work under trio, and exit with its status or with that of its error."""
-    call_and_exit(lambda: trio.run(work))
-
-
 def call_and_exit(work: Callable[[], Exit]) -> NoReturn:
-    if not is_debugging():
+    """Do a command's work, and exit with its status or with that of its error."""
+    if not _DEBUGGING.get():
         # With no handler at all, logging would print each crash's traceback.
         logging.getLogger("retinue").addHandler(_SILENCE)
     guesses.addHandler(_NOTES)
@@ -67,14 +62,10 @@ def call_and_exit(work: Callable[[], Exit]) -> NoReturn:
     click.get_current_context().exit(status)
 
 
-def is_debugging() -> bool:
-    return _DEBUGGING.get()
-
-
 def report(error: BaseException) -> Exit:
     """Say what went wrong, and return the status that goes with it."""
     status, message = _explain(leaves(error)[0])
-    details = "".join(traceback.format_exception(error)) if is_debugging() else ""
+    details = "".join(traceback.format_exception(error)) if _DEBUGGING.get() else ""
     for line in (details + message).splitlines():
         say(as_text(line), err=True)
     return status

@@ -52,7 +52,7 @@ def run(
             async with converse(target, store, name, yes) as conversation:
                 foreground.on_interrupt = conversation.interrupt
                 if store is not None and id is None:
-                    note(f"To continue this conversation later, add --id {name}")
+                    conversation.say_how_to_continue()
                 view = EventLines() if events else _progress_view(target.team.main)
                 handle = await conversation.take_turn(input, view)
                 if not events and not is_live(sys.stderr):

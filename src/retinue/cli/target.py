@@ -20,6 +20,8 @@ from retinue.teams import Team
 from retinue.teams.roles import Role
 from retinue.testing import override
 
+DEFAULT_CONCURRENCY = 1000
+
 _REFERENCE = re.compile(r"(\w[\w.]*):(\w+)")
 _PYTHON_FILE = re.compile(r"(?:\./)?(.+)\.py(?::(\w+))?")
 
@@ -60,7 +62,7 @@ class Target:
 
     @asynccontextmanager
     async def hosted(
-        self, *, approve: Approver = "defer", max_running: int = 1000, **options: Any
+        self, *, approve: Approver = "defer", max_running: int = DEFAULT_CONCURRENCY, **options: Any
     ) -> AsyncIterator[Supervisor]:
         """A supervisor with these `options` that hosts the team."""
         with nullcontext() if self._model is None else override(self._model):

@@ -1,11 +1,10 @@
 """`retinue demo`: a small team, in three scenes."""
 
-import functools
-
 import click
+import trio
 
 from retinue.cli.demo.scenes import play
-from retinue.cli.exits import debug_option, run_and_exit
+from retinue.cli.exits import call_and_exit, debug_option
 
 
 @click.command()
@@ -16,4 +15,4 @@ def demo(model: str | None) -> None:
 
     With no --model, the team runs on a scripted model and needs no key or network.
     """
-    run_and_exit(functools.partial(play, model))
+    call_and_exit(lambda: trio.run(play, model))

@@ -59,7 +59,7 @@ class Progress:
 
     def apply(self, event: events.Event, now: float) -> None:
         if isinstance(event, events.TurnStarted):
-            self._start(self._member(event.path[1:], now), event.parent_call_id, now)
+            _start(self._member(event.path[1:], now), event.parent_call_id, now)
         elif member := self.members.get(event.path[1:]):
             _update(member, event, now)
 
@@ -72,11 +72,12 @@ class Progress:
             insort(parent.children, self.members[path], key=_place)
         return self.members[path]
 
-    def _start(self, member: Member, call_id: str | None, now: float) -> None:
-        member.status, member.doing, member.since = "running", "thinking", now
-        if member.parent and (call := member.parent.calls.pop(call_id or "", None)):
-            member.task, member.problem = summary(call), ""
-            member.parent.delegated[call.id] = member
+
+def _start(member: Member, call_id: str | None, now: float) -> None:
+    member.status, member.doing, member.since = "running", "thinking", now
+    if member.parent and (call := member.parent.calls.pop(call_id or "", None)):
+        member.task, member.problem = summary(call), ""
+        member.parent.delegated[call.id] = member
 
 
 def _place(member: Member) -> int:
