@@ -9,7 +9,7 @@ from retinue.actors.handle import Handle
 from retinue.errors import RetinueError
 from retinue.messages.parts import Message
 from retinue.runtime.hosted.names import MAX_LENGTH
-from retinue.serve.operations import UNKNOWN_KIND, Call, Operation
+from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Call, Operation
 from retinue.serve.refusals import checking
 from retinue.serve.schemas import check_cost
 
@@ -89,7 +89,6 @@ def _accepted(call: Call, handle: Handle[Any]) -> Accepted:
 
 
 _PATH = "/agents/{kind}/{id}"
-_NOT_SENT = {409: "The key was used with other input.", 429: "The inbox is full."}
 
 OPERATIONS = [
     Operation(
@@ -99,7 +98,7 @@ OPERATIONS = [
         body=Send,
         reply=Accepted,
         status=202,
-        refusals=UNKNOWN_KIND | _NOT_SENT,
+        refusals=UNKNOWN_KIND | FULL_INBOX | {409: "The key was used with other input."},
     ),
     Operation("GET", f"{_PATH}/messages", history, reply=list[Message], refusals=UNKNOWN_KIND),
     Operation("POST", f"{_PATH}/clear", clear, body=Clear, reply=Cleared, refusals=UNKNOWN_KIND),

@@ -20,7 +20,7 @@ _ANY_ROUTE = {
     400: "The request is malformed. `error.details.field` says where.",
     401: "The token is missing or wrong.",
     408: "The body came too slowly.",
-    413: f"The body is larger than {MAX_BODY >> 20} MiB, or has over {MAX_VALUES:,} values.",
+    413: f"The body has over {MAX_BODY >> 20} MiB, or {MAX_VALUES:,} commas and opening brackets.",
     503: "The store is unavailable, or the supervisor is shutting down.",
 }
 _SEGMENT = {"type": "string", "minLength": 1, "maxLength": MAX_LENGTH}

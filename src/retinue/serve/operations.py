@@ -20,6 +20,7 @@ from retinue.serve.refusals import bad_request, json_response, not_found
 T = TypeVar("T")
 
 UNKNOWN_KIND = {404: "The kind is not hosted here."}
+FULL_INBOX = {429: "The inbox is full."}
 
 _FIELD = re.compile(r"(?:field `(?P<name>.*?)`)?(?: - at `\$\.?(?P<path>.*)`)?$", re.DOTALL)
 

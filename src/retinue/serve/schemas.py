@@ -23,7 +23,7 @@ _VARYING_REPEAT = re.compile(r"[*+?]|\{\d*,\d*\}")
 
 def check_cost(schema: dict[str, Any]) -> None:
     """Any object may be the target of a `$ref`, so each is read as if it were a schema."""
-    left, characters = MAX_VALUES, 0
+    values = characters = 0
     waiting: list[tuple[object, bool]] = [(schema, False)]
     while waiting:
         value, has_own_base = waiting.pop()
@@ -34,8 +34,8 @@ def check_cost(schema: dict[str, Any]) -> None:
             has_own_base |= value is not schema and bool(_texts(value, "$id", "id"))
             targets = [_target(schema, ref, has_own_base) for ref in _texts(value, "$ref")]
             children, patterns = [*value.values(), *targets], _patterns(value)
-        left -= len(children) + sum(map(len, patterns))
-        if left < 0:
+        values += len(children) + sum(map(len, patterns))
+        if values > MAX_VALUES:
             raise _refused(
                 f"may have {MAX_VALUES:,} values once each `$ref` is written out, and so may not "
                 "refer to itself"

@@ -13,7 +13,7 @@ from retinue.serve.ag_ui import wire
 from retinue.serve.ag_ui.inputs import RunAgentInput, RunMessage
 from retinue.serve.ag_ui.run import Run
 from retinue.serve.ag_ui.thread import Thread
-from retinue.serve.operations import UNKNOWN_KIND, Call, Operation
+from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Call, Operation
 from retinue.serve.refusals import bad_request, checking
 
 
@@ -68,10 +68,6 @@ OPERATIONS = [
         body=RunAgentInput,
         reply=dict[str, Any],
         media_type=sse.MEDIA_TYPE,
-        refusals={
-            **UNKNOWN_KIND,
-            409: "The message's id was used with other content.",
-            429: "The inbox is full.",
-        },
+        refusals=UNKNOWN_KIND | FULL_INBOX | {409: "The message's id was used with other content."},
     )
 ]

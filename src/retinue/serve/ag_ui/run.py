@@ -67,7 +67,7 @@ class Run:
                 if self._screen.is_wrong:
                     await self._flush(self._snapshot(await self._thread.turns()))
             except RetinueError as error:
-                last = wire.typed("RUN_ERROR", message=error.to_dict()["message"], code=error.code)
+                last = wire.run_error(error)
             self._owns_turn = False
             await self._flush(last)
 
@@ -130,8 +130,7 @@ class Run:
             why = {"message": error.to_dict()["message"]}
             return self._finished("cancelled") | usage | {"metadata": why}
         except RetinueError as error:
-            message, code = error.to_dict()["message"], error.code
-            return wire.typed("RUN_ERROR", message=message, code=code, **usage)
+            return wire.run_error(error) | usage
         if not isinstance(result, Ok):
             message, code = result.error.message, f"{result.error.kind.upper()}_FAILURE"
             return wire.typed("RUN_ERROR", message=message, code=code, **usage)

@@ -99,7 +99,7 @@ class Speaker:
                 messageId=wire.result_id(result.call_id),
                 toolCallId=result.call_id,
                 content=result.content,
-                metadata={"isError": True} if result.is_error else None,
+                metadata=wire.result_metadata(result),
             )
 
     def pause(self) -> None:

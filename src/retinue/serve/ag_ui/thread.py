@@ -57,7 +57,7 @@ def _messages(turn: JournalTurn, turn_id: str) -> Iterator[Json]:
                 role="tool",
                 toolCallId=result.call_id,
                 content=result.content,
-                metadata={"isError": True} if result.is_error else None,
+                metadata=wire.result_metadata(result),
             )
 
 

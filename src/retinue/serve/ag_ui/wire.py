@@ -5,8 +5,9 @@ Ids derive from a turn's, so a message has the same one in every run and in ever
 
 from typing import Any, TypeAlias
 
+from retinue.errors import RetinueError
 from retinue.messages.approvals import ApprovalRequest
-from retinue.messages.parts import Message, Thinking
+from retinue.messages.parts import Message, Thinking, ToolResult
 from retinue.messages.usage import Usage
 
 Json: TypeAlias = dict[str, Any]
@@ -61,6 +62,14 @@ def interrupt(request: ApprovalRequest, subagent: str | None) -> Json:
         subagentRunId=subagent,
         metadata={"tool": request.tool, "arguments": request.arguments},
     )
+
+
+def run_error(error: RetinueError) -> Json:
+    return typed("RUN_ERROR", message=error.to_dict()["message"], code=error.code)
+
+
+def result_metadata(result: ToolResult) -> Json | None:
+    return {"isError": True} if result.is_error else None
 
 
 def token_usage(usage: Usage) -> list[Json]:
