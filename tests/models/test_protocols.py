@@ -99,6 +99,23 @@ async def test_a_count_of_tokens_that_cannot_be_true_is_none(protocol, count, re
 
 
 @pytest.mark.parametrize(
+    ("draft", "keywords"),
+    [
+        (3, {"properties": {"total": {"type": "object", "properties": {}, "required": False}}}),
+        (7, {"$defs": 1, "properties": {"total": {"$ref": "#/$defs/a"}}}),
+        (7, {"$defs": {"a": {"anyOf": 1}}, "properties": {"total": {"$ref": "#/$defs/a"}}}),
+    ],
+)
+async def test_a_schema_in_an_older_drafts_shapes_still_reaches_the_model(
+    protocol, draft, keywords
+):
+    schema = {"$schema": f"http://json-schema.org/draft-0{draft}/schema#", "type": "object"}
+    result, [request] = await ask(protocol, protocol.says("{}"), output=schema | keywords)
+    assert result.response == {}
+    assert "total" in json.dumps(request.json)
+
+
+@pytest.mark.parametrize(
     ("status", "advice", "attempts"),
     [(503, None, 2), (503, "false", 1), (429, "false", 1), (409, "true", 1)],
 )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from retinue.messages.text import to_json
+from retinue.models.wire.strict import MISSHAPEN
 
 # The provider's limits on one request.
 _MAX_OPTIONAL = 24
@@ -28,7 +29,7 @@ def accepted_schema(schema: dict[str, Any]) -> dict[str, Any] | None:
     """
     try:
         return _Narrowing(schema).narrow(schema, ())
-    except (_Unsupported, RecursionError):
+    except (_Unsupported, RecursionError, *MISSHAPEN):
         return None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from retinue.messages.text import to_json
-from retinue.models.wire.strict import JSON_TYPES
+from retinue.models.wire.strict import JSON_TYPES, MISSHAPEN
 
 _KEPT = {
     "$id", "$anchor", "$defs", "$ref", "type", "format", "title", "description", "enum", "anyOf",
@@ -19,9 +19,12 @@ _RENAMED = {"definitions": "$defs", "oneOf": "anyOf"}
 
 
 def adapt_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    root = _adapt(schema)
-    named = {f"#/$defs/{name}": child for name, child in root.get("$defs", {}).items()}
-    _loosen_cycles({"#": root, **named})
+    try:
+        root = _adapt(schema)
+        named = {f"#/$defs/{name}": child for name, child in root.get("$defs", {}).items()}
+        _loosen_cycles({"#": root, **named})
+    except MISSHAPEN:
+        return {"type": "object", "description": to_json(schema)}
     return root
 
 

@@ -11,6 +11,10 @@ _KEPT = {
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
+# What rewriting a schema raises if a keyword has another shape than today's JSON Schema gives it.
+# Older drafts allow that, and nothing checks the schemas of an MCP server.
+MISSHAPEN = (AttributeError, TypeError)
+
 
 class _NotStrict(Exception):
     pass
@@ -23,7 +27,7 @@ def strict_schema(schema: dict[str, Any]) -> dict[str, Any] | None:
     """
     try:
         return None if "anyOf" in schema else _narrow(schema)
-    except _NotStrict:
+    except (_NotStrict, *MISSHAPEN):
         return None
 
 
