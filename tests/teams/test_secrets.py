@@ -54,6 +54,11 @@ def test_a_mistake_shows_no_value(lead):
     assert VALUE not in "".join(traceback.format_exception(error)) + repr(error.to_dict())
 
 
+def test_a_name_that_is_no_tool_does_not_show_its_value():
+    error = mistake(team_of(lead={"model": MODEL, "tools": ["os:environ"]}))
+    assert error.message.endswith("A tool is a function, but 'os:environ' is of type _Environ.")
+
+
 def test_a_syntax_error_does_not_quote_its_line(tmp_path):
     (tmp_path / "team.yaml").write_text(f"api_key: {VALUE}: oops")
     assert VALUE not in "".join(traceback.format_exception(mistake(tmp_path / "team.yaml")))

@@ -14,6 +14,7 @@ from retinue.teams.syntax import not_valid
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # with each alias counted as all that it stands for
+MAX_NUMBER = 1e308  # so that each is also a float
 
 TOO_DEEP = f"The nesting is deeper than {MAX_DEPTH} levels. Flatten it, as with $defs in a schema."
 TOO_MANY = f"There are over {MAX_VALUES:,} values, counting what aliases repeat. Split the team."
@@ -37,7 +38,7 @@ def read(path: Path, place: Place) -> Any:
         return parse(text, place) if text.strip() else None
     except RecursionError:
         raise place.error(TOO_DEEP) from None
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:  # the second for an escape beyond Unicode
         line = int(found[1]) if (found := re.search(r"line (\d+),? column", str(error))) else None
         problem = not_valid(path.suffix[1:].upper(), str(error), text, line)
         raise place.error(problem, line) from None
@@ -51,6 +52,8 @@ def check_size(data: object, place: Place) -> None:
         for value in level:
             if isinstance(value, Mapping | list | tuple):
                 below += value.values() if isinstance(value, Mapping) else value
+            elif isinstance(value, int) and abs(value) > MAX_NUMBER:
+                raise place.error(f"A number is beyond {MAX_NUMBER:g}. Use a smaller one.")
             if count + len(below) > MAX_VALUES:
                 raise place.error(TOO_MANY)
         level, count = below, count + len(below)

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 
 from retinue.agents.summaries import PromptCompactor
 from retinue.errors import text_of
+from retinue.messages.specs import ProviderTool
 from retinue.models.model import Model
 from retinue.models.names import check_name, model_named
 from retinue.teams.definition import Compaction, ModelSettings, ServerSettings
@@ -89,6 +90,9 @@ class Supplies:
                 known = [each for each, _ in inspect.getmembers(found, callable) if each[0] != "_"]
                 raise place.unknown("function", attribute, known)
             found = getattr(found, attribute)
+        if not (callable(found) or isinstance(found, Tool | ToolSource | ProviderTool)):
+            kind = type(found).__name__  # and never its value, which may be a secret
+            raise place.error(f"A tool is a function, but {name!r} is of type {kind}.")
         return found
 
 
