@@ -47,10 +47,12 @@ _OUTPUT = {
     "required": ["label"],
     "$defs": {"step": {"properties": {"day": {"type": "string", "format": "date"}}}},
 }
+_DRAFT_7 = "http://json-schema.org/draft-07/schema#"  # which leaves `$defs` unchecked
 _READER = {"description": "Reads.", "model": "ollama:small", "tools": ["read_file", "shop:lookup"]}
 _AGENTS = [
     {"model": _MODEL, "system": "Lead.", "subagents": ["reader"], "budget": {"requests": 5}},
     {"model": "ollama:small", "output": _OUTPUT, "handoffs": ["reader"]},
+    {"model": "ollama:small", "output": _OUTPUT | {"$schema": _DRAFT_7}},
     {
         "model": "ollama:small",
         "peers": ["reader"],

@@ -17,7 +17,7 @@ from tests.fuzz.team_files import sealed
 PASSES = {
     "anthropic": (400, "retinue.models.anthropic.events.tokens", lambda count: count or 0),
     "responses": (400, "retinue.models.openai.errors.error_in", lambda body: body["error"]),
-    "gemini": (400, "retinue.models.gemini.errors._objects", lambda value: value or []),
+    "gemini": (400, "retinue.models.gemini.chunks.tokens", lambda count: count or 0),
     "chat": (400, "retinue.models.wire.errors._text", lambda value: value),
     "frames": (100, "retinue.claude_code.process.parse", lambda line: json_or_text(line.decode())),
     "records": (150, "retinue.runtime.hosted.formats.corrupt", lambda cause: cause),
@@ -25,10 +25,10 @@ PASSES = {
 }
 
 
-def outcomes(name):
+def outcomes(name, inputs):
     target, chance = load(name), random.Random(1)
     mutate = Mutator(target)
-    for _ in range(PASSES[name][0]):
+    for _ in range(inputs):
         data = mutate(chance.choice(target.seeds), chance)
         try:
             yield target.run(data)
@@ -39,14 +39,14 @@ def outcomes(name):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_only_declared_outcomes_come_out(name):
-    assert len(set(outcomes(name))) >= 3
+    assert len(set(outcomes(name, PASSES[name][0]))) >= 3
 
 
 @pytest.mark.parametrize("name", MODULES)
 def test_a_planted_fault_is_found(name):
-    _, guard, fault = PASSES[name]
+    inputs, guard, fault = PASSES[name]
     with patch(guard, fault), pytest.raises(Exception, match="The input was"):
-        list(outcomes(name))
+        list(outcomes(name, 20 * inputs))  # the inputs change with the source, so leave a margin
 
 
 def test_a_fuzzed_team_file_can_import_no_real_module():
