@@ -3,22 +3,15 @@
 import json
 import re
 import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from retinue.messages.decoding import decode
 from retinue.teams.places import Place
-from retinue.teams.syntax import not_valid
+from retinue.teams.sizes import TOO_DEEP
+from retinue.teams.syntax import DUPLICATE, not_valid
 
 MAX_BYTES = 2**20
-MAX_DEPTH = 64
-MAX_VALUES = 100_000  # with each alias counted as all that it stands for
-MAX_NUMBER = 1e308  # so that each is also a float
-
-TOO_DEEP = f"The nesting is deeper than {MAX_DEPTH} levels. Flatten it, as with $defs in a schema."
-TOO_MANY = f"There are over {MAX_VALUES:,} values, counting what aliases repeat. Split the team."
-DUPLICATE = "The key {!r} appears twice. Remove or rename one."
 
 
 def read(path: Path, place: Place) -> Any:
@@ -42,23 +35,6 @@ def read(path: Path, place: Place) -> Any:
         line = int(found[1]) if (found := re.search(r"line (\d+),? column", str(error))) else None
         problem = not_valid(path.suffix[1:].upper(), str(error), text, line)
         raise place.error(problem, line) from None
-
-
-def check_size(data: object, place: Place) -> None:
-    """Bounds the work of all that follows. It also finds a mapping that holds itself."""
-    level, count = [data], 0
-    for _ in range(MAX_DEPTH + 1):
-        below: list[object] = []
-        for value in level:
-            if isinstance(value, Mapping | list | tuple):
-                below += value.values() if isinstance(value, Mapping) else value
-            elif isinstance(value, int) and abs(value) > MAX_NUMBER:
-                raise place.error(f"A number is beyond {MAX_NUMBER:g}. Use a smaller one.")
-            if count + len(below) > MAX_VALUES:
-                raise place.error(TOO_MANY)
-        level, count = below, count + len(below)
-    if level:
-        raise place.error(TOO_DEEP)
 
 
 def _yaml(text: str, place: Place) -> Any:

@@ -2,6 +2,8 @@
 
 import re
 
+DUPLICATE = "The key {!r} appears twice. Remove or rename one."
+
 _CAUSES = [
     (r"^\s*```", "Remove the ``` lines of Markdown."),
     ("\xa0", "The line has a no-break space, as copied from a web page. Type a plain one."),

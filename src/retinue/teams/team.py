@@ -16,9 +16,10 @@ from retinue.runtime.supervisor import Supervisor
 from retinue.teams.definition import MAX_AGENTS, Definition
 from retinue.teams.links import check_links, linked
 from retinue.teams.places import Place
-from retinue.teams.reading import check_size, read
+from retinue.teams.reading import read
 from retinue.teams.roles import Role, role_of
 from retinue.teams.shapes import shaped
+from retinue.teams.sizes import check_size
 from retinue.teams.supplies import Supplies
 from retinue.teams.workspace.tools import Workspace
 from retinue.tools.registry import ToolLike
