@@ -278,3 +278,17 @@ async def test_a_steer_that_no_worker_has_read_leads_to_its_turn_after_a_shutdow
     async with Supervisor(store=durable) as s:
         s.host("gate", gate.agent)
         assert (await (await s.handle(steered[0].id)).result()).response == "left"
+
+
+async def test_a_cancel_that_is_stored_together_with_the_claim_reaches_the_turn(store):
+    """The lease is long, or its next renewal would bring the cancel too."""
+    async with Supervisor(store=store and f"{store}&lease=3600", drain_timeout=0) as s:
+        s.host("gate", Gate().agent)
+        for steps in [0, 1, 2, 3] * 8:
+            handle = s.address("gate", "1").send("hold")
+            await handle.accepted()
+            for _ in range(steps):
+                await trio.lowlevel.checkpoint()
+            handle.cancel()
+            with trio.fail_after(60):
+                await aborted(handle)

@@ -31,6 +31,7 @@ class Worker:
         self._room = Room()
         self._closing = False
         self._claiming = False  # a claim is on its way, and may bring turns
+        self._told: set[str | None] = set()  # what `read_controls` was given meanwhile
         self._nudged = False
         self._changed = Signal()
 
@@ -89,6 +90,8 @@ class Worker:
                 self.root.fail(error)
         finally:
             self._claiming = False
+            while self._told:  # news of a control can overtake the claim of its turn
+                self.read_controls(self._told.pop())
             self._changed.notify()
 
     def _start(self, kind: Kind, claimed: Claimed, leased_at: float) -> None:
@@ -127,6 +130,8 @@ class Worker:
 
     def read_controls(self, agent: str | None) -> None:
         """Those of one agent's turn, or of all."""
+        if self._claiming:
+            self._told.add(agent)
         for name in list(self._runners) if agent is None else [agent]:
             if runner := self._runners.get(name):
                 runner.tenure.renew()
