@@ -22,8 +22,8 @@ class SendOptions(TypedDict, total=False):
     options: ModelOptions | None
 
 
-class Send(msgspec.Struct, frozen=True, gc=False):
-    """The request for one turn."""
+class Send(msgspec.Struct, frozen=True):
+    """The request for one turn. Its journal leads back to it, so the collector must see it."""
 
     message: Message
     output: Output | None
