@@ -107,12 +107,12 @@ def counted_once(ledger, entry, usage):
 # G6: the wait that closes a cycle raises and names it. The watchdog finds those that do not.
 
 
-def real_cycle(ledger, waiter, target, cycle):
+def real_cycle(ledger, waiter, target, cycle, restart_waits=()):
     delegated = [e for e in ledger.entries.values() if e.is_delegated and not e.ended]
     delegations = [(e.owner.actor, e.actor) for e in delegated]
     named = set(zip(cycle, cycle[1:] + cycle[:1], strict=True))
     ledger.expect(
-        (waiter, target) in named and named <= {*ledger.waits, *delegations},
+        (waiter, target) in named and named <= {*ledger.waits, *delegations, *restart_waits},
         f"G6: {cycle} is not a cycle that {waiter} closed by waiting for {target}",
     )
 

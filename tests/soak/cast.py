@@ -165,7 +165,7 @@ class Cast:
         except DeadlockError as error:
             ledger.counts["deadlock"] += 1
             entry.crew.cycle = error.cycle
-            checks.real_cycle(ledger, entry.actor, agent.name, error.cycle)
+            checks.real_cycle(ledger, entry.actor, agent.name, error.cycle, ledger.restart_waits())
             raise
         finally:
             ledger.waits.remove((entry.actor, agent.name))

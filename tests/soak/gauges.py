@@ -17,6 +17,7 @@ FEWEST_SAMPLES = 4
 
 def sample():
     """`blocks` are Python's allocations, which include the objects that `gc` does not track."""
+    trio._core._run.GLOBAL_RUN_CONTEXT.runner.deadlines._prune()  # it keeps 1,000 spent ones
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {

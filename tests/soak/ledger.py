@@ -45,6 +45,7 @@ class Ledger(ledger.Ledger):
     counts: Counter = Factory(Counter)
     open_turns: set = Factory(set)  # the ids of those that have started and not ended
     awaited: dict = Factory(dict)  # each entry that has no owner, and since when it is waited for
+    held: dict = Factory(dict)  # the crew of each agent with no turn since a crash in that crew
     _ended: deque = Factory(deque)
     _serials: itertools.count = Factory(itertools.count)
     _lock: threading.Lock = Factory(threading.Lock)
@@ -79,6 +80,16 @@ class Ledger(ledger.Ledger):
             for member in entry.family():
                 del self.entries[member.prompt]
 
+    def restart_waits(self):
+        """Agents that restart together take no message until the last of them has unwound."""
+        return {
+            (name, mate.name)
+            for name, crew in self.held.items()
+            if name not in self.current
+            for mate in crew.agents
+            if mate.name != name
+        }
+
     @contextmanager
     def running(self, entry):
         """Sync tools call this from their threads."""
@@ -98,4 +109,4 @@ class Ledger(ledger.Ledger):
             print(f"FAULT {fault[:5000]}", flush=True)
 
     def actors_quoted_in(self, thing):
-        return set(re.findall(r"secret\(([\w#]+)\)", repr(thing)))
+        return set(re.findall(r"secret\(([\w#/]+)\)", repr(thing)))

@@ -17,6 +17,7 @@ import trio
 from retinue import Handle, Supervisor, ToolContext
 from retinue.agents.turn import ActiveTurn
 from retinue.models.http.connections import Connections
+from tests.soak import gauges
 from tests.soak.__main__ import main
 
 
@@ -46,15 +47,15 @@ def cycle_is_missed():
 
 
 def everything_leaks():
-    """Each removed agent, the connections, and one task, thread and process."""
+    """Each removed agent with a task and a pipe, the connections, one thread and one process."""
     kept, remove = [], Supervisor.remove
 
     async def leak(self, actor):
         if not kept:
-            trio.lowlevel.spawn_system_task(trio.sleep_forever)
             threading.Thread(target=time.sleep, args=[600], daemon=True).start()
             kept.append(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
-        kept.append((actor, b"x" * 400_000, [[] for _ in range(200)]))
+        trio.lowlevel.spawn_system_task(trio.sleep_forever)
+        kept.append((actor, os.pipe(), b"x" * 400_000, [[] for _ in range(200)]))
         await remove(self, actor)
 
     async def keep_open(self):
@@ -74,9 +75,9 @@ PLANTED = (
     (cycle_is_missed, 20_000, ["G6"]),
     (
         everything_leaks,
-        1200,
+        2400,
         [
-            *(f"Not flat: {what}" for what in ("resident", "blocks", "objects")),
+            *(f"Not flat: {what}" for what in gauges.ALLOWED),
             *(f"Left over: {what}" for what in ("task", "thread", "file socket", "process")),
         ],
     ),

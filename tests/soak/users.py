@@ -73,7 +73,7 @@ class User:
             case "send":
                 await self._send(crew, agent)
             case "ask":
-                await self._ask(crew, agent)
+                await self._ask(crew, agent, agent.name)
             case "burst":
                 await self._send(crew, agent, times=4)
             case "visit":
@@ -92,11 +92,11 @@ class User:
                 break
         await world.supervisor.remove(agent)
 
-    def post(self, crew, agent, steps=None):
+    def post(self, crew, agent, steps=None, name=None):
         """Send a turn of these `steps`, or else a random one that may have a budget."""
         budget = self._dice.budget() if steps is None else None
         steps = self._dice.turn() if steps is None else steps
-        entry = self._ledger.open(steps, crew, agent.name, budget=budget)
+        entry = self._ledger.open(steps, crew, name or agent.name, budget=budget)
         entry.handle = agent.send(entry.prompt, budget=budget)
         return entry
 
@@ -154,9 +154,9 @@ class User:
             times = sum(message.text == text for message in messages)
             self._ledger.expect(times == 1, f"Steering: a turn has {text} {times} times")
 
-    async def _ask(self, crew, agent):
+    async def _ask(self, crew, agent, name):
         ledger, budget = self._ledger, self._dice.budget()
-        entry = ledger.open(self._dice.turn(), crew, agent.name, budget=budget)
+        entry = ledger.open(self._dice.turn(), crew, name, budget=budget)
         async with trio.open_nursery() as nursery:
             if self._dice.random() < 0.2:
                 nursery.start_soon(self._give_up, nursery.cancel_scope)

@@ -18,13 +18,13 @@ from retinue import (
     TurnStarted,
 )
 from tests.guarantees import checks
-from tests.soak import gauges, plans
+from tests.soak import customers, gauges, plans
 from tests.soak.cast import Cast
 from tests.soak.provider import RECEIPT, TOKENS, Provider
 from tests.soak.users import User, follow
 
 _STRATEGIES = ("one_for_one", "one_for_all", "rest_for_one")
-_CREWS, _CREW_SIZE, _USERS = 12, 4, 48
+_CREWS, _CREW_SIZE, _USERS, _CUSTOMERS = 12, 4, 48, 12
 
 # A run in which one of these never happened has proved less than it claims.
 EXPECTED = (
@@ -34,6 +34,7 @@ EXPECTED = (
     *("outcome: stopped by budget", "outcome: stopped by stop", "outcome: timeout"),
     *("cancel", "cancelled asker", "clear", "removal at work", "abort at shutdown", "crash"),
     *("deadlock", "ring", "steer", "reset", "compaction", "deferred approval", "retry"),
+    *("hosted send: done", "hosted send: aborted"),
     *plans.RARE,
     *(f"call: {name}" for name in ("work_batch", "blocking", "reply", "hang", "die")),
 )
@@ -50,7 +51,12 @@ class World:
         self._provider = Provider(ledger.counts)
         self.cast = Cast(ledger, self._provider, folder, self._follow)
         self.crews = [self.cast.crew(f"crew{n}", _CREW_SIZE) for n in range(_CREWS)]
-        self._users = [User(self, plans.Dice(f"{options.seed} {n}")) for n in range(_USERS)]
+        roles = [User] * _USERS + [customers.Customer] * _CUSTOMERS
+        self._users = [
+            role(self, plans.Dice(f"{options.seed} {n}")) for n, role in enumerate(roles)
+        ]
+        # No lease runs out on a busy machine, since the ledger knows nothing of resuming.
+        self._store = f"sqlite:///{folder}/soak.db?lease=3600&patience=3600"
 
     async def run(self, on_sample):
         """Run until enough turns have started, or until the first broken guarantee."""
@@ -65,8 +71,11 @@ class World:
 
     async def _supervise(self, on_sample):
         endless = Restart(max_restarts=10**6, within=0.1, backoff=0)
-        async with Supervisor(restart=endless, on_event=self._on_event, drain_timeout=0) as s:
+        async with Supervisor(
+            restart=endless, on_event=self._on_event, drain_timeout=0, store=self._store
+        ) as s:
             self.supervisor = s
+            customers.host(s, self.cast, self.crews)
             for n, (crew, _) in enumerate(self.crews):
                 escalating = Restart(max_restarts=1, within=0.2, backoff=0.001)
                 group = s.group(f"crew{n}", strategy=_STRATEGIES[n % 3], restart=escalating)
@@ -136,6 +145,7 @@ class World:
             case TurnStarted():
                 self.turns += 1
                 ledger.open_turns.add(event.turn_id)
+                ledger.held.pop(event.path[-1], None)
             case TurnEnded():
                 self._turn_ended(event)
             case ToolFinished(result=result) if not result.name.startswith("crew"):
@@ -144,6 +154,9 @@ class World:
                 ledger.entries[text.removeprefix(RECEIPT)].add_tokens(TOKENS)
             case ActorCrashed(path=(*_, actor)):
                 counts["crash of an MCP server" if actor.startswith("mcp") else "crash"] += 1
+                for crew, _ in self.crews:
+                    if actor in (names := [agent.name for agent in crew.agents]):
+                        ledger.held |= dict.fromkeys(names, crew)
             case ApprovalRequested(request=request):
                 counts["deferred approval"] += 1
                 self._background.start_soon(self.supervisor.decide, request.id, True)
