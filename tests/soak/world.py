@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+from contextlib import suppress
 
 import trio
 
@@ -9,6 +10,7 @@ from retinue import (
     ActorCrashed,
     ApprovalRequested,
     Compacted,
+    NotRunningError,
     RequestRetried,
     Restart,
     Supervisor,
@@ -122,6 +124,10 @@ class World:
     def _follow(self, entry):
         self._background.start_soon(follow, self.ledger, entry)
 
+    async def _approve(self, request):
+        with suppress(NotRunningError):  # it was asked as the supervisor shut down
+            await self.supervisor.decide(request.id, True)
+
     async def _watch(self, scope, task_status):
         task_status.started()
         ledger = self.ledger
@@ -159,7 +165,7 @@ class World:
                         ledger.held |= dict.fromkeys(names, crew)
             case ApprovalRequested(request=request):
                 counts["deferred approval"] += 1
-                self._background.start_soon(self.supervisor.decide, request.id, True)
+                self._background.start_soon(self._approve, request)
             case Compacted():
                 counts["compaction"] += 1
             case RequestRetried():
