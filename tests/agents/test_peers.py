@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 import trio
 
@@ -99,3 +100,18 @@ async def test_a_fatal_error_has_one_link_for_each_level_of_peers_and_batches(s)
 def test_peer_needs_an_actor_with_a_message_type(actor):
     with pytest.raises(RetinueError, match=r"peer\(\)"):
         peer(actor, description="Ask.")
+
+
+async def test_an_actor_that_edits_its_message_leaves_the_callers_history_as_it_was(s):
+    class Order(msgspec.Struct):
+        notes: dict
+
+    class Clerk(Actor[Order, str]):
+        async def receive(self, message):
+            message.notes["seen"].append("clerk")
+            return "filed"
+
+    lead = s.spawn(asker(s.spawn(Clerk("clerk")), notes={"seen": []}))
+    await lead.ask("go")
+    assert outcomes(lead.messages) == [("filed", False)]
+    assert lead.messages[1].calls[0].arguments == {"notes": {"seen": []}}

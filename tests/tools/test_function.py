@@ -3,7 +3,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import pydantic
@@ -217,3 +217,18 @@ async def test_a_huge_result_is_cut_and_says_so():
     result = await returned("x" * 20_000_000)
     assert len(result.content) < 2_000_000
     assert result.content.endswith("more characters are not shown.]")
+
+
+async def test_a_tool_that_edits_its_arguments_leaves_the_history_as_it_was():
+    async def edit(anything: Any, rows: list[Any], table: dict, thing: object) -> str:
+        for each in (anything, rows[0], table["key"], thing):
+            each.append(threading.Lock())
+        return "edited"
+
+    def arguments():
+        return {"anything": [], "rows": [[]], "table": {"key": []}, "thing": []}
+
+    result = await generate(ScriptedModel([call(edit, **arguments()), "done"]), "go", tools=[edit])
+    _, step, answer, _ = result.turn.messages
+    assert answer.results[0].content == "edited"
+    assert step.calls[0].arguments == arguments()

@@ -69,7 +69,7 @@ class FunctionTool(Tool, Generic[P, R]):
         return self._function(*args, **kwargs)  # type: ignore[no-any-return]
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return self._signature.defaults | self._signature.bind(super()._checked(arguments))
+        return self._signature.defaults | self._signature.bind(arguments)
 
     @trio.lowlevel.disable_ki_protection  # so that Ctrl-C can stop a tool that never yields
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from retinue.messages.text import to_json
 from retinue.tools import adapters
 from retinue.tools.adapters import Adapted, adapt
 from retinue.tools.polish import mark_times, parts_of, polish
@@ -47,8 +48,14 @@ def schema_of(kind: Any) -> Schema:
 
 
 def convert(data: object, kind: Any) -> Any:
-    """Build a `kind`, or raise `ValueError`. Lax, since models write `3.0` or `"3"` for `3`."""
-    return msgspec.convert(data, _adapted(kind), strict=False, str_keys=True, dec_hook=_build)
+    """Build a `kind`, or raise `ValueError`. It shares nothing with `data`, which is history."""
+    return _decoder(kind).decode(to_json(data))
+
+
+@functools.lru_cache(maxsize=256)
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    """Lax, since models write `3.0` or `"3"` for `3`."""
+    return msgspec.json.Decoder(_adapted(kind), strict=False, dec_hook=_build)
 
 
 def _build(kind: Any, data: Any) -> Any:
