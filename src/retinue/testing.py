@@ -64,16 +64,20 @@ class ScriptedModel(Model):
         reply = self._script(request)
         if inspect.isawaitable(reply):
             reply = await reply
-        if isinstance(reply, (ModelFailure, RefusalFailure, ModelResponse)):
-            return reply
-        items = reply if isinstance(reply, (list, tuple)) else (reply,)
-        return ModelResponse([_say(item, stream) for item in items])
+        if isinstance(reply, (list, tuple)):
+            return ModelResponse([_say(item, stream) for item in reply])
+        if isinstance(reply, str) or not isinstance(reply, Reply):
+            return ModelResponse([_say(reply, stream)])
+        return reply
 
     def _next_reply(self, _: ModelRequest) -> object:
         return next(self._replies, _EXHAUSTED)
 
 
 def _say(item: object, stream: ModelStream) -> Part:
+    if isinstance(item, str):
+        stream.text(item)
+        return Text(item)
     if isinstance(item, (ToolCall, File)):
         return item
     if isinstance(item, Thinking):
@@ -84,9 +88,7 @@ def _say(item: object, stream: ModelStream) -> Part:
             f"The script put {item!r} in a step. A step holds a str, a Struct or call()s, and a "
             "failure is a reply of its own."
         )
-    part = (
-        item if isinstance(item, Text) else Text(item if isinstance(item, str) else to_json(item))
-    )
+    part = item if isinstance(item, Text) else Text(to_json(item))
     stream.text(part.text)
     return part
 

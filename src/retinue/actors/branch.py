@@ -75,18 +75,18 @@ class Branch:
     @enable_ki_protection
     async def remove(self, child: Cell | Branch) -> None:
         child.close("it was removed")
-        cells = child.cells()
         try:
-            for cell in reversed(cells):
-                await cell.leave()
+            for cell in reversed(child.cells()):
+                if not cell.gone:
+                    await cell.leave()
         finally:
             self.drop(child)
 
     def drop(self, child: Cell | Branch) -> None:
         """Forget a closed child, without waiting for it to leave."""
         for cell in child.cells():
-            cell.dismiss()
             if not cell.gone:
+                cell.dismiss()
                 self.root.departing[cell] = None
         self._forget(child)
 

@@ -38,6 +38,9 @@ DEFAULT_CAPACITY = 65_536
 # Seconds. A lifespan that never ends would hang each restart, removal and shutdown in silence.
 LEAVE_LIMIT = 60
 
+# A trip through the scheduler costs as much as a small message, so a backlog shares them.
+_MESSAGES_PER_YIELD = 8
+
 logger = logging.getLogger("retinue")
 
 
@@ -132,7 +135,7 @@ class Cell:
 
     def _start_task(self) -> None:
         self._life = trio.CancelScope()
-        self._context.run(lambda: self.root.nursery.start_soon(self._live, name=self.name))
+        self._context.run(self.root.nursery.start_soon, self._live, name=self.name)
 
     def begin_restart(self) -> list[Cell]:
         if not self.holds and self.closed is None:
@@ -222,10 +225,14 @@ class Cell:
         if not self._ready:
             self._ready = True
             self._announce(ActorStarted, self.restarts)
+        handled = 0
         while self._staying:
             if self.mailbox and not self.holds:
                 await checkpoint_if_cancelled()  # a failed lifespan must not cost a queued message
                 await self._handle(self.mailbox.popitem(last=False)[0])
+                handled += 1
+                if self.mailbox and handled % _MESSAGES_PER_YIELD == 0:
+                    await checkpoint()
             elif self._rests:
                 return
             else:
@@ -249,8 +256,6 @@ class Cell:
             job.settle(value, failure)
         if failure is not None and not isinstance(failure, RetinueError):
             self._crash(failure)
-        if self.mailbox:
-            await checkpoint()
 
     def _crash(self, error: Exception) -> None:
         logger.error("Actor %s crashed", "/".join(self.path), exc_info=error)

@@ -34,8 +34,8 @@ class Job:
     """A job that `ask` made on behalf of another has it as `parent`: events and usage flow up."""
 
     __slots__ = (
-        "_id", "_listeners", "_traceback", "_value", "aborted", "call_id", "cell", "changed",
-        "error", "events", "finished", "message", "parent", "path", "reason", "scope", "settled",
+        "_listeners", "_traceback", "_value", "aborted", "call_id", "cell", "changed", "error",
+        "events", "finished", "id", "message", "parent", "path", "reason", "scope", "settled",
         "state", "tallies", "trace", "usage", "work",
     )  # fmt: skip
 
@@ -59,7 +59,7 @@ class Job:
         self.parent: Job | None = None
         self.call_id: str | None = None
         self.path: tuple[str, ...] = cell.path
-        self._id: str | None = None
+        self.id: str = (caller and caller.next_id()) or f"{_process}{next(_serials):x}"
         self.trace = current_trace()
         self._listeners: tuple[Root, ...] = () if cell.root.on_event is None else (cell.root,)
         if caller is not None:
@@ -68,17 +68,6 @@ class Job:
             self.parent = caller.job
             self.call_id = caller.call_id or caller.job.call_id
             self.path = (*caller.job.path, cell.name)
-            self._id = caller.next_id()
-
-    @property
-    def id(self) -> str:
-        if self._id is None:
-            self._id = f"{_process}{next(_serials):x}"
-        return self._id
-
-    @id.setter
-    def id(self, id: str) -> None:
-        self._id = id
 
     def lineage(self) -> Iterator[Job]:
         """This job, then each one above it."""

@@ -26,10 +26,10 @@ class Answer(msgspec.Struct, frozen=True):
 async def conclude(turn: ActiveTurn, stop: StopReason | None) -> Answer | ParseFailure | None:
     """Read the model's answer, or ask it for a better one unless there is a reason to `stop`."""
     progress, text = turn.progress, _last_text(turn)
-    response = await _read(turn, text)
-    if not isinstance(response, Deny):
-        unfinished = stop == "max-output" or progress.steers
-        return Answer(response.response, stop if unfinished else None)
+    unfinished = stop == "max-output" or progress.steers
+    response = await _read(turn, text, stop if unfinished else None)
+    if isinstance(response, Answer):
+        return response
     if stop or progress.repairs >= turn.agent._limits.output_retries:
         return _unusable(text, response.reason, stop)
     form = ", with only JSON that fits the schema" if turn.send.output else ""
@@ -42,10 +42,8 @@ async def stopped(turn: ActiveTurn, stop: StopReason) -> Answer | ParseFailure:
     text = _last_text(turn)
     if turn.send.output is not None:
         return _unusable(text, f"The turn stopped: {stop}.", stop)
-    response = await _read(turn, text) if text else None
-    return (
-        _unusable(text, response.reason, stop) if isinstance(response, Deny) else Answer(text, stop)
-    )
+    response = await _read(turn, text, stop) if text else Answer(text, stop)
+    return response if isinstance(response, Answer) else _unusable(text, response.reason, stop)
 
 
 def _last_text(turn: ActiveTurn) -> str:
@@ -53,16 +51,17 @@ def _last_text(turn: ActiveTurn) -> str:
     return step.message.text if step else ""
 
 
-async def _read(turn: ActiveTurn, text: str) -> Answer | Deny:
+async def _read(turn: ActiveTurn, text: str, stop: StopReason | None) -> Answer | Deny:
     output, check = turn.send.output, turn.agent._hooks.check_output
     try:
         response = text if output is None else _parse(turn, output, text)
     except ValueError as error:
         return Deny(text_of(error))
-    denial: Any = await call_back(check, turn.context, response) if check else None
-    if expect("check_output", denial, Deny) is not None:
-        return Deny(text_of(denial.reason))
-    return Answer(response)
+    if check is not None:
+        denial = await call_back(check, turn.context, response)
+        if expect("check_output", denial, Deny) is not None:
+            return Deny(text_of(denial.reason))
+    return Answer(response, stop)
 
 
 def _parse(turn: ActiveTurn, output: Output, text: str) -> Any:

@@ -18,25 +18,29 @@ from retinue.messages.secrets import redact
 from retinue.messages.text import clean, from_json, shorten, to_json
 from retinue.tools.tool import CallFailed
 
-_SCALARS = {int, float, bool, type(None)}
+_SCALARS = {str, int, float, bool, type(None)}
 
 
 def report(call: ToolCall, value: object, limit: int) -> ToolResult:
     """The result for what a tool returned: a string as it is, files apart, the rest as JSON."""
-    failed = isinstance(value, Err)
+    failed = False
     files: list[File] = []
-    if isinstance(value, ToolResult):  # from a hook or a batch
-        check_type("A result's content", value.content, str)
-        files = [file for file in value.files if isinstance(file, File)]
-        failed, value = bool(value.is_error), value.content
-    if type(value) is not str:
-        try:
-            value = value if type(value) in _SCALARS else _plain(value, files)
-            value = value if isinstance(value, str) else to_json(value)
-        except (ValueError, RecursionError) as error:
-            raise CallFailed(f"The call ran, but its result cannot be shown: {error}") from None
-    content = shorten(redact(clean(value)), limit)
-    return ToolResult(call.id, call.name, content, failed, tuple(files))
+    try:
+        if type(value) not in _SCALARS:
+            value, failed = _unwrapped(value, files)
+        text = clean(value) if isinstance(value, str) else to_json(value)
+    except (ValueError, RecursionError) as error:
+        raise CallFailed(f"The call ran, but its result cannot be shown: {error}") from None
+    return ToolResult(call.id, call.name, shorten(redact(text), limit), failed, tuple(files))
+
+
+def _unwrapped(value: object, files: list[File]) -> tuple[Any, bool]:
+    """What to show of a value, and whether it is a failure."""
+    if not isinstance(value, ToolResult):
+        return _plain(value, files), isinstance(value, Err)
+    check_type("A result's content", value.content, str)  # from a hook or a batch
+    files += [file for file in value.files if isinstance(file, File)]
+    return value.content, bool(value.is_error)
 
 
 def _plain(value: object, files: list[File]) -> Any:

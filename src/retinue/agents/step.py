@@ -33,7 +33,18 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
         await turn.journal.sync()
         await turn.journal.proceed()
     model = persona.model_under(job.cell.root)
-    request = await _request(turn, persona)
+    registry, output = persona.registry, turn.send.output
+    turn.toolset = registry._fixed or await registry._toolset(job.cell.root, model.native_search)
+    request = ModelRequest(
+        turn.conversation.snapshot(),
+        None if persona.system is None else await persona.system_prompt(turn.context),
+        turn.toolset.offers,
+        _options(turn, persona.options),
+        output.schema if output else None,
+    )
+    if hook := turn.agent._hooks.before_request:
+        request = await _rewritten(turn, hook, request)
+
     # No request follows an abort, and a model that never waits does not hog the thread.
     due = (turn.progress.steps + 1) % _STEPS_PER_YIELD == 0
     await (checkpoint() if due else checkpoint_if_cancelled())
@@ -60,21 +71,6 @@ async def _respond(turn: ActiveTurn, request: ModelRequest, stream: ModelStream)
             release_requests(turn.meters, usage.requests)
         turn.job.spend(usage)
     return _take_reply(turn, reply, stream, usage)
-
-
-async def _request(turn: ActiveTurn, persona: Persona) -> ModelRequest:
-    registry, output = persona.registry, turn.send.output
-    turn.toolset = registry._fixed or await persona.toolset(turn)
-    request = ModelRequest(
-        turn.conversation.snapshot(),
-        None if persona.system is None else await persona.system_prompt(turn.context),
-        turn.toolset.offers,
-        _options(turn, persona.options),
-        output.schema if output else None,
-    )
-    if hook := turn.agent._hooks.before_request:
-        return await _rewritten(turn, hook, request)
-    return request
 
 
 async def _rewritten(

@@ -11,11 +11,7 @@ from retinue.messages.text import from_json, to_json
 
 _ENVELOPE = 3  # the levels of JSON around a call's arguments: message, parts, part
 
-_PARTS_BY_ROLE: dict[str, set[type]] = {
-    "user": {Text, File},
-    "assistant": {Text, Thinking, File, ToolCall},
-    "tool": {ToolResult},
-}
+_CONTENT_BY_ROLE: dict[str, set[type]] = {"user": {Text, File}, "assistant": {Text, Thinking, File}}
 
 
 class Checker:
@@ -37,14 +33,15 @@ class Checker:
         if waiting and role != "tool":
             self._refuse(f"comes before the result of tool call {min(waiting)!r}")
         for part in message.parts:
-            if type(part) not in _PARTS_BY_ROLE.get(role, ()):
-                self._refuse(f"has the role {role!r}, which cannot hold {type(part).__name__}")
-            elif type(part) is ToolCall:
+            if type(part) is ToolResult and role == "tool":
+                if not waiting.pop(part.call_id, False):
+                    self._refuse(f"has a result for {part.call_id!r}, and no such call is waiting")
+            elif type(part) is ToolCall and role == "assistant":
                 if part.id in waiting:
                     self._refuse(f"has two tool calls with the id {part.id!r}")
                 waiting[part.id] = True
-            elif type(part) is ToolResult and not waiting.pop(part.call_id, False):
-                self._refuse(f"has a result for {part.call_id!r}, and no such call is waiting")
+            elif type(part) not in _CONTENT_BY_ROLE.get(role, ()):
+                self._refuse(f"has the role {role!r}, which cannot hold {type(part).__name__}")
         self._count += 1
 
     @property

@@ -35,7 +35,10 @@ class Signature:
             checked = convert(arguments, self._arguments)
         except ValueError as error:
             raise misfit(error) from None
-        return {name: getattr(checked, name) for name in arguments}
+        keywords = msgspec.structs.asdict(checked)
+        if len(keywords) == len(arguments):
+            return keywords
+        return {name: keywords[name] for name in arguments}
 
 
 # Reading a signature takes as long as ten turns, and programs build many agents alike.

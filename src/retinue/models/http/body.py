@@ -35,7 +35,7 @@ class _Meter(httpx2.AsyncByteStream):
         self.scope = trio.CancelScope()
         self.limit = limit
         self.size = 0
-        self.tail = b""
+        self.tail = bytearray()
         response.stream = self
 
     def __aiter__(self) -> Self:
@@ -44,7 +44,8 @@ class _Meter(httpx2.AsyncByteStream):
     async def __anext__(self) -> bytes:
         async for chunk in self._chunks:
             self.size += len(chunk)
-            self.tail = (self.tail + chunk)[-_TAIL:]
+            self.tail += chunk[-_TAIL:]
+            del self.tail[:-_TAIL]
             if self.size <= self.limit:
                 return chunk
             self.scope.cancel()
