@@ -135,7 +135,7 @@ class Cell:
 
     def _start_task(self) -> None:
         self._life = trio.CancelScope()
-        self._context.run(self.root.nursery.start_soon, self._live, name=self.name)
+        self._context.run(lambda: self.root.nursery.start_soon(self._live, name=self.name))
 
     def begin_restart(self) -> list[Cell]:
         if not self.holds and self.closed is None:
