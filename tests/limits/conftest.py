@@ -5,19 +5,30 @@ The values are written out as docs/limits.md states them. None is imported or pa
 
 import gc
 import re
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.limits.kit import MIB
+from tests.limits.kit import MIB, RUNS_SLOW
 from tests.support.needs import missing
 
 ROOM_MIB = 256
+PATIENCE = 3600 if RUNS_SLOW else 180  # seconds
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", f"memory(mib): the test may add this much, not {ROOM_MIB}")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """So that each test's collections pass over what is there already, and are quick."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
@@ -33,5 +44,10 @@ def cap(request):
     held = int(re.search(r"VmData:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
     before = resource.getrlimit(resource.RLIMIT_DATA)
     resource.setrlimit(resource.RLIMIT_DATA, (held + room, before[1]))
+    # Work that runs out of memory may be retried for ever.
+    usual = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("It hangs under the cap."))
+    signal.alarm(PATIENCE)
     yield
+    signal.alarm(0)
+    signal.signal(signal.SIGALRM, usual)
     resource.setrlimit(resource.RLIMIT_DATA, before)

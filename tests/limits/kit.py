@@ -13,10 +13,9 @@ from tests.agents.kit import results
 
 KIB, MIB = 2**10, 2**20
 
-slow = pytest.mark.skipif(
-    not os.environ.get("RETINUE_SLOW_LIMITS"),
-    reason="is too slow for CI: set RETINUE_SLOW_LIMITS=1",
-)
+RUNS_SLOW = bool(os.environ.get("RETINUE_SLOW_LIMITS"))
+
+slow = pytest.mark.skipif(not RUNS_SLOW, reason="is too slow for CI: set RETINUE_SLOW_LIMITS=1")
 
 
 def nested(levels):

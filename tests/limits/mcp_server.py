@@ -13,9 +13,7 @@ from pathlib import Path
 TOOLS, PER_PAGE = map(int, sys.argv[1:])
 
 
-def content(line=0, file=0, type=None, stderr=None):
-    if stderr:
-        sys.exit(stderr)
+def content(line=0, file=0, type=None):
     if file:
         blob = "iVBORw0K".ljust(file, "A")  # a PNG's first bytes
         return {"type": "resource", "resource": {"uri": "a:/b", "mimeType": type, "blob": blob}}

@@ -21,6 +21,5 @@ def test_a_test_may_ask_for_more():
 
 def test_a_program_that_a_test_starts_is_capped_too():
     code = "[bytes(2**28) for _ in range(64)]"
-    assert (
-        b"MemoryError" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr
-    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert b"MemoryError" in done.stderr

@@ -16,6 +16,8 @@ from tests.limits.kit import KIB, MIB, answers, until
 from tests.support.server import Response, json_response, serve
 from tests.tools.mcp_client.kit import offered
 
+pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http:ResourceWarning")  # the SDK's
+
 UNCUT = Limits(max_result_chars=100 * MIB)
 # Sizes are counted as the bytes arrive, so they are exact only to one read from the pipe.
 READ = 64 * KIB
@@ -38,8 +40,8 @@ async def test_a_longer_line_fails_its_call_and_the_turn_goes_on(caplog):
     assert "over 64 MiB" in caplog.text
 
 
-def over_http(size):
-    """A server whose one tool answers in an event of that size."""
+def over_http(size, form, type):
+    """A server whose one tool answers with a body of that size."""
 
     def respond(request):
         method, reply = request.json["method"], {"jsonrpc": "2.0", "id": request.json.get("id")}
@@ -47,8 +49,9 @@ def over_http(size):
             return Response(status=202)
         if method == "tools/call":
             result = {"content": [{"type": "text", "text": "FILL"}]}
-            event = f"data: {json.dumps(reply | {'result': result})}\n\n".encode()
-            return Response(event.replace(b"FILL", b"x" * (size - len(event) + len("FILL"))))
+            body = form % json.dumps(reply | {"result": result}).encode()
+            fill = b"x" * (size - len(body) + len("FILL"))
+            return Response(body.replace(b"FILL", fill), 200, type)
         if method == "tools/list":
             reply["result"] = {"tools": [{"name": "t0", "inputSchema": {"type": "object"}}]}
         elif method == "initialize":
@@ -61,11 +64,15 @@ def over_http(size):
     return serve(respond)
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")  # the SDK's, as docs/mcp.md says
+@pytest.mark.parametrize(
+    ("form", "type", "spare"),
+    [(b"%b", "application/json", 0), (b"data: %b\n\n", "text/event-stream", len("data: \n\n"))],
+    ids=["plain", "an event"],
+)
 @pytest.mark.memory(768)
-@pytest.mark.parametrize(("size", "fits"), [(64 * MIB, True), (64 * MIB + 100, False)])
-async def test_an_event_over_http_has_64_mib(size, fits):
-    async with over_http(size) as site:
+@pytest.mark.parametrize("fits", [True, False])
+async def test_an_answer_over_http_has_64_mib(form, type, spare, fits):
+    async with over_http(64 * MIB + (0 if fits else spare + 1), form, type) as site:
         (result,) = await answers(call("t0"), MCP(url=site.url), limits=UNCUT)
     assert (result.is_error, result.content.count("x") > 64 * MIB - 100) == (not fits, fits)
 
@@ -96,7 +103,7 @@ async def test_an_error_has_the_last_2_000_characters_of_stderr(length):
     assert caught.value.__cause__.stderr == said[-2000:]
 
 
-async def held_up(clock, folder, method, seconds):
+async def held_up(clock, folder, method, seconds, limit):
     """The result of a call to a server that answers `method` after so many seconds."""
     tools = [server(cwd=folder, env={"HOLD": method})]
     async with Supervisor() as s:
@@ -105,19 +112,21 @@ async def held_up(clock, folder, method, seconds):
         clock.jump(seconds)
         await trio.testing.wait_all_tasks_blocked()
         (folder / "go").touch()
+        if seconds < limit:  # the clock stands still, however long the server takes
+            await until(lambda: handle.state != "running")
         clock.rate = 1
         return results((await handle.result()).turn.messages)[0]
 
 
-@pytest.mark.parametrize(("seconds", "told"), [(290, "done"), (300.1, "after 300 seconds")])
+@pytest.mark.parametrize(("seconds", "told"), [(299.9, "done"), (300.1, "after 300 seconds")])
 async def test_a_call_has_300_seconds(mock_clock, tmp_path, seconds, told):
-    assert told in (await held_up(mock_clock, tmp_path, "tools/call", seconds)).content
+    assert told in (await held_up(mock_clock, tmp_path, "tools/call", seconds, 300)).content
 
 
 async def test_connecting_may_take_60_seconds(mock_clock, tmp_path):
-    assert (await held_up(mock_clock, tmp_path, "tools/list", 55)).content == "done"
+    assert (await held_up(mock_clock, tmp_path, "tools/list", 59.9, 60)).content == "done"
 
 
 async def test_connecting_may_not_take_longer(mock_clock, tmp_path):
     with raises_code("MCP_UNAVAILABLE", "within 60 seconds"):
-        await held_up(mock_clock, tmp_path, "tools/list", 60.1)
+        await held_up(mock_clock, tmp_path, "tools/list", 60.1, 60)

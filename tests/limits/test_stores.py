@@ -51,6 +51,18 @@ async def test_a_larger_send_is_refused():
         assert (await address.ask("four")).response == "4"
 
 
+@pytest.mark.memory(1024)
+async def test_on_valkey_a_send_has_32_mib(tmp_path):
+    size = 32 * MIB - KIB
+    with Valkey(tmp_path, "--appendfsync", "no") as server:  # the shared one has a smaller cap
+        async with Supervisor(store=server.url) as s:
+            s.host("measurer", measurer)
+            address = s.address("measurer", "1")
+            with raises_code("INVALID_OPTIONS", "32 MiB. Send less"):
+                address.send("x" * 32 * MIB)
+            assert (await address.ask("x" * size)).response == str(size)
+
+
 @pytest.mark.parametrize(
     "store",
     ["memory", pytest.param("sqlite", marks=slow), pytest.param("valkey", marks=slow)],
@@ -75,8 +87,7 @@ async def test_an_inbox_holds_65_536_sends(store):
         assert {handle.state for handle in handles} == {"queued"}
 
 
-@pytest.mark.parametrize("count", [1000, 1001])
-async def test_1_000_turns_of_a_kind_run_at_once_and_the_rest_wait(autojump_clock, count):
+async def test_1_000_turns_of_a_kind_run_at_once_and_the_next_waits(autojump_clock):
     started = []
 
     async def reply(request):
@@ -86,10 +97,10 @@ async def test_1_000_turns_of_a_kind_run_at_once_and_the_rest_wait(autojump_cloc
 
     async with Supervisor() as s:
         s.host("slow", lambda id: Agent(ScriptedModel(reply)))
-        handles = [s.address("slow", str(n)).send(str(n)) for n in range(count)]
+        handles = [s.address("slow", str(n)).send(str(n)) for n in range(1001)]
         await trio.sleep(4)
         assert len(started) == 1000
-        assert [int((await each.result()).response) for each in handles] == list(range(count))
+        assert [int((await each.result()).response) for each in handles] == list(range(1001))
 
 
 async def test_a_settled_handle_lasts_seven_days_and_its_history_for_good(autojump_clock):
