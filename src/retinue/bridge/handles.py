@@ -19,16 +19,12 @@ _BURST = 64  # how many waiting events an asyncio task takes before the loop's o
 class HandleProxy(Proxy[Mode, Handle[R_co]], Generic[Mode, R_co]):
     """Stands for a `Handle`. Once settled, it can be read even after the bridge has closed."""
 
-    def __init__(self, mode: Mode, real: Handle[R_co]) -> None:
-        super().__init__(mode, real)
-        self._id = real.id  # made on first use, so proxies are made in the trio thread
-
     accepted = waits(Handle.accepted)
     cancel = at_once(Handle.cancel)
 
     @property
     def id(self) -> str:
-        return self._id
+        return self._real.id
 
     @property
     def state(self) -> JobState:
