@@ -6,6 +6,8 @@ from typing import Any
 from retinue.errors import RetinueError
 from retinue.messages.text import from_json, to_json
 
+MAX_NUMBER = 10**308
+
 
 def invalid(message: str) -> RetinueError:
     """The error for an impossible option."""
@@ -25,15 +27,23 @@ def did_you_mean(word: str, names: Iterable[str]) -> str:
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
+    _check_fits_a_float(name, value)
     if type(value) is not int or value < least:
         raise invalid(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def check_amount(name: str, value: Any, *, zero: bool = True) -> None:
+    _check_fits_a_float(name, value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not (is_number and (value >= 0 if zero else value > 0)):
         bound = "of at least 0" if zero else "above 0"
         raise invalid(f"{name} must be a number {bound}, not {value!r}.")
+
+
+def _check_fits_a_float(name: str, value: object) -> None:
+    """Counts and amounts meet floats in sums of time and money, where a larger one overflows."""
+    if isinstance(value, int) and abs(value) > MAX_NUMBER:
+        raise invalid(f"{name} is out of range: a whole number may be up to {MAX_NUMBER:g}.")
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -10,6 +10,7 @@ import trio.testing
 from retinue import (
     Agent,
     AgentAbortError,
+    Budget,
     Instruct,
     Limits,
     ParseFailure,
@@ -19,6 +20,7 @@ from retinue import (
     subagent,
     tool,
 )
+from retinue.models import Price
 from retinue.testing import ScriptedModel, call
 from tests.hosted.kit import raises_code
 from tests.limits.kit import MIB, answers, nested, until
@@ -139,6 +141,28 @@ async def test_parallelize_takes_50_items_and_runs_8_at_once(autojump_clock):
     assert [item["result"] for item in json.loads(done.content)] == [str(n) for n in range(50)]
     assert refused.is_error and "at most 50, not 51" in refused.content
     assert crowd.most == 8
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (Limits, "timeout"),
+        (Limits, "max_parallel_tools"),
+        (Budget, "usd"),
+        (Budget, "tokens"),
+    ],
+)
+async def test_a_whole_number_in_an_option_may_be_10_to_the_308(kind, name):
+    model = ScriptedModel([call(repeat, times=1), "done"])
+    model.price = Price(1, 1)
+    async with Supervisor() as s:
+        options = {kind.__name__.lower(): kind(**{name: 10**308})}
+        s.host("lead", lambda id: Agent(model, tools=[repeat], **options))
+        result = await s.address("lead", "1").ask("Go", budget=options.get("budget"))
+    assert result.response == "done"
+    for number in (10**308 + 1, -(10**5000)):  # Python refuses even to print the second
+        with raises_code("INVALID_OPTIONS", r"up to 1e\+308"):
+            kind(**{name: number})
 
 
 def test_a_tools_name_has_64_characters():
