@@ -53,6 +53,13 @@ def test_a_row_has_20_000_columns(batch, name):
     assert (batch.column("response"), len(batch.column("input")[0])) == (["A"], 20_000)
 
 
+def test_a_json_row_that_is_too_wide_fails_alone(batch):
+    wide = json.dumps({"text": "a"} | {f"c{n}": "b" for n in range(20_000)})
+    assert batch(f'{wide}\n{{"text": "b"}}\n', name="rows.jsonl").exit_code == 1
+    assert batch.column("response") == [None, "B"]
+    assert "may have 20,000 columns" in batch.column("error")[0]["message"]
+
+
 def test_the_header_is_in_the_first_1_000_lines(batch):
     assert_refused(batch, batch("Notes\n" * 1000 + "id,text\n1,a\n"), "first 1,000 lines")
     assert_refused(batch, batch("\n" * 1000 + "id,text\n1,a\n"), "first 1,000 lines")

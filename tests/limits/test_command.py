@@ -1,12 +1,16 @@
 """What `retinue run` and `retinue chat` read."""
 
 import io
+import subprocess
 
 import pytest
 
 from retinue.testing import call
 from tests.cli.conftest import folder as folder
 from tests.cli.conftest import retinue as retinue
+from tests.cli.conftest import terminal as terminal
+from tests.cli.crew import script
+from tests.cli.screen import TEAM
 from tests.limits.kit import MIB, slow
 
 
@@ -79,3 +83,12 @@ def test_a_line_of_progress_shows_200_characters(retinue, team):
     for size, end in [(200, "x"), (201, "x...")]:
         result = retinue("run", team, "Go", script=[["x" * size, call("absent")], "done"])
         assert f" {'x' * 199}{end}\n" in result.stderr
+
+
+@pytest.mark.parametrize(("helpers", "last"), [(19, "helper#19"), (20, "and 2 more: 2 done")])
+def test_the_live_tree_has_20_lines(terminal, helpers, last):
+    prompt = script({"call": "helper", "task": "Hi", "times": helpers})
+    with terminal("run", TEAM, prompt, rows=40, stdout=subprocess.DEVNULL) as person:
+        assert person.finish() == 0
+    lines = person.text.splitlines()
+    assert len(lines) == 20 and last in lines[-1]

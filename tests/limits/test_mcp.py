@@ -103,6 +103,16 @@ async def test_an_error_has_the_last_2_000_characters_of_stderr(length):
     assert caught.value.__cause__.stderr == said[-2000:]
 
 
+@pytest.mark.parametrize(("secret", "is_shown"), [("1234567", True), ("12345678", False)])
+async def test_a_value_of_8_characters_is_blanked(secret, is_shown):
+    program = MCP(command=["sh", "-c", 'echo "Bad: $KEY" >&2'], env={"KEY": secret})
+    async with Supervisor() as s:
+        with raises_code("MCP_UNAVAILABLE") as caught:
+            await offered(s, program)
+    said = caught.value.__cause__.stderr
+    assert "Bad: " in said and (secret in said) == is_shown
+
+
 async def held_up(clock, folder, method, seconds, limit):
     """The result of a call to a server that answers `method` after so many seconds."""
     tools = [server(cwd=folder, env={"HOLD": method})]
