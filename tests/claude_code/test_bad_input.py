@@ -209,13 +209,16 @@ async def test_a_count_or_cost_that_cannot_be_true_is_none(fake, number):
     assert (answer.usage.total_tokens, answer.usage.usd or 0) == (1, 0)
 
 
-@pytest.mark.parametrize("id", ["a\0b", "x" * 200_000], ids=["nul", "long"])
-async def test_a_session_id_that_fits_no_command_line_is_not_kept(fake, id):
+@pytest.mark.parametrize(
+    ("id", "kept"), [("a\0b", False), ("x" * 1001, False), ("x" * 1000, True)], ids=range(3)
+)
+async def test_a_session_id_is_kept_only_if_it_fits_a_command_line(fake, tmp_path, id, kept):
     dying = [*GREETING, hears("user"), writes("system", subtype="init", session_id=id), exits(1)]
     async with Supervisor() as s:
         agent = s.spawn(ClaudeCode(**fake(dying, [*OPENING, *TURN, END])))
         agent.send("One")
         assert (await agent.ask("Two")).response == "Hi."
+    assert ("--resume" in (tmp_path / "script.started").read_text()) == kept
 
 
 async def test_the_programs_own_subagent_is_counted_but_stays_out_of_the_history(fake):

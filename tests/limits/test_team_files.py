@@ -69,6 +69,12 @@ def test_a_file_has_100_000_values(load):
         load(with_constant([0] * (100_001 - 6)))
 
 
+def test_a_whole_number_may_be_10_to_the_308(load):
+    assert load(with_constant(-(10**308))).main == "lead"
+    with raises_code("INVALID_DEFINITION", "A number is beyond"):
+        load(with_constant(-(10**308) - 1))
+
+
 def test_an_alias_counts_as_all_that_it_stands_for(tmp_path):
     lines = [f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]" for n in range(30)]
     (path := tmp_path / "team.yaml").write_text("\n".join(["a0: &a0 x", *lines]))

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+from retinue.checks import MAX_NUMBER
 from retinue.teams.places import Place
 
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # with each alias counted as all that it stands for
-MAX_NUMBER = 1e308  # so that each is also a float
 
 TOO_DEEP = f"The nesting is deeper than {MAX_DEPTH} levels. Flatten it, as with $defs in a schema."
 TOO_MANY = f"There are over {MAX_VALUES:,} values, counting what aliases repeat. Split the team."
