@@ -47,7 +47,7 @@ def holdings():
     return {
         *(f"task {task.name} at {id(task):#x}" for task in tasks),
         *(f"thread {thread.name}" for thread in threading.enumerate()),
-        *(f"file {name}" for name in _open_files()),
+        *(f"{'socket' if name.startswith('socket') else 'file'} {name}" for name in _open_files()),
         *(["process"] if _has_children() else []),
     }
 

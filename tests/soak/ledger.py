@@ -72,6 +72,7 @@ class Ledger(ledger.Ledger):
         self.forget(keep=_KEPT)
 
     def forget(self, keep=0):
+        self.steers.clear()  # merely looking there adds the agent's name
         while len(self._ended) > keep:
             entry = self._ended.popleft()
             checks.nothing_runs(self, entry)

@@ -4,6 +4,7 @@ python -m tests.soak.planted
 """
 
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -16,7 +17,6 @@ import trio
 
 from retinue import Handle, Supervisor, ToolContext
 from retinue.agents.turn import ActiveTurn
-from retinue.models.http.connections import Connections
 from tests.soak import gauges
 from tests.soak.__main__ import main
 
@@ -47,22 +47,18 @@ def cycle_is_missed():
 
 
 def everything_leaks():
-    """Each removed agent with a task and a pipe, the connections, one thread and one process."""
+    """Each removed agent with a task and a pipe, and one thread, socket and process."""
     kept, remove = [], Supervisor.remove
 
     async def leak(self, actor):
         if not kept:
             threading.Thread(target=time.sleep, args=[600], daemon=True).start()
-            kept.append(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+            kept.extend([socket.socket(), subprocess.Popen(["cat"], stdin=subprocess.PIPE)])
         trio.lowlevel.spawn_system_task(trio.sleep_forever)
         kept.append((actor, os.pipe(), b"x" * 400_000, [[] for _ in range(200)]))
         await remove(self, actor)
 
-    async def keep_open(self):
-        kept.append(self)
-
     patch.object(Supervisor, "remove", leak).start()
-    patch.object(Connections, "aclose", keep_open).start()
 
 
 # Each fault, the turns in which it must be found, and what the soak must then say.
@@ -78,7 +74,7 @@ PLANTED = (
         2400,
         [
             *(f"Not flat: {what}" for what in gauges.ALLOWED),
-            *(f"Left over: {what}" for what in ("task", "thread", "file socket", "process")),
+            *(f"Left over: {what}" for what in ("task", "thread", "file", "socket", "process")),
         ],
     ),
 )

@@ -3,10 +3,12 @@
 import faulthandler
 import gc
 from contextlib import suppress
+from itertools import groupby
 
 import trio
 
 from retinue import (
+    AbortError,
     ActorCrashed,
     ApprovalRequested,
     Compacted,
@@ -115,6 +117,11 @@ class World:
         while self.ledger.awaited:
             await trio.sleep(0.01)
         self.ledger.forget()
+        for crew, _ in self.crews:  # or their lengths would blur the sample
+            for agent in crew.agents:
+                checks.history(self.ledger, agent.name, agent.messages)
+                with suppress(AbortError):  # by a restart that is still under way
+                    await agent.reset()
         self.ledger.expect(not self.ledger.open_turns, "G1: a turn started and never ended")
 
     async def _keep_busy(self, user, until):
@@ -194,8 +201,8 @@ class World:
         ledger = self.ledger
         ledger.forget()
         ledger.expect(not ledger.open_turns, "G1: a turn outlived the supervisor")
-        for name in sorted(left):
-            ledger.expect(False, f"Left over: {name}")
+        for kind, names in groupby(sorted(left), lambda name: name.split()[0]):
+            ledger.expect(False, f"Left over: {kind}, in {list(names)}")
         for name, grown in gauges.growth(self.samples).items():
             ledger.expect(grown <= gauges.ALLOWED[name], f"Not flat: {name} grew by {grown}")
         for kind in EXPECTED:
