@@ -29,6 +29,8 @@ class Progress(msgspec.Struct, gc=False):
     running: dict[str, records.CallStarted] = {}
     """Those that have started, and likewise the items of a batch."""
     results: dict[str, ToolResult] = {}
+    items: dict[str, dict[str, ToolResult]] = {}
+    """Those of a batch's items, by the batch's id and their number."""
     interrupted: bool = False
     """Whether a steer has cut the waiting calls short."""
     successor: str | None = None
@@ -36,9 +38,8 @@ class Progress(msgspec.Struct, gc=False):
 
     def items_done(self, batch_id: str) -> str:
         """What the model must know of a batch that was cut short: which items took effect."""
-        prefix = f"{batch_id}."
-        done = [r for r in self.results.values() if r.call_id.startswith(prefix)]
-        return "".join(f"\nItem {r.call_id.removeprefix(prefix)}: {r.content}" for r in done)
+        done = self.items.get(batch_id, {})
+        return "".join([f"\nItem {number}: {result.content}" for number, result in done.items()])
 
 
 class Conversation:
@@ -108,13 +109,17 @@ class Conversation:
         progress, call_id = self.progress, record.result.call_id
         progress.running.pop(call_id, None)
         progress.results[call_id] = record.result
-        if progress.waiting.pop(call_id, None) and not progress.waiting:
+        if progress.waiting.pop(call_id, None) is None:
+            batch_id, _, number = call_id.rpartition(".")
+            progress.items.setdefault(batch_id, {})[number] = record.result
+        elif not progress.waiting:
             assert progress.step is not None
             message = progress.step.message
             results: tuple[ToolResult, ...] = (record.result,)
             if len(progress.results) > 1:
                 results = tuple([progress.results[call.id] for call in message.calls])
             progress.results.clear()
+            progress.items.clear()
             progress.interrupted = False
             self._add(message, Message("tool", results))
             self.speaker, progress.successor = progress.successor or self.speaker, None
