@@ -67,7 +67,7 @@ def test_the_header_is_in_the_first_1_000_lines(batch):
     assert batch.column("response") == ["A"]
 
 
-@pytest.mark.parametrize(("column", "status"), [("id", 0), ("misspelt", 2)])
+@pytest.mark.parametrize(("column", "status"), [("id", 0), pytest.param("misspelt", 2, marks=slow)])
 def test_a_file_may_be_larger_than_memory(tmp_path, column, status):
     """By a separator that the file does not use, each of these rows has another width."""
     with (tmp_path / "rows.csv").open("w") as file:

@@ -6,7 +6,7 @@ import pytest
 
 from retinue.teams import Team
 from tests.hosted.kit import raises_code
-from tests.limits.kit import MIB, nested
+from tests.limits.kit import MIB, nested, slow
 
 MODEL = "ollama:any"
 
@@ -63,6 +63,7 @@ def test_a_file_nests_64_levels(load):
         load(with_constant(nested(65 - 3)))
 
 
+@pytest.mark.parametrize("load", [pytest.param("yaml", marks=slow), "json", "toml"], indirect=True)
 def test_a_file_has_100_000_values(load):
     assert load(with_constant([0] * (99_999 - 6))).main == "lead"
     with raises_code("INVALID_DEFINITION", "over 100,000 values.*Split the team"):
