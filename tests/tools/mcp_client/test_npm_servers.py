@@ -85,8 +85,9 @@ async def test_text_images_data_errors_progress_and_cancellation(everything, cap
         assert "demo://" in (await use(agent, "get-resource-links", count=1)).content
         assert (await use(agent, "get-sum", a="one")).is_error
 
-        slow = agent.send(order(SLOW, duration=100, steps=1000))
-        assert await first_progress(slow) == {"progress": 1, "total": 1000, "message": None}
+        # Progress comes so often that some arrives while the connection closes.
+        slow = agent.send(order(SLOW, duration=100, steps=50_000))
+        assert await first_progress(slow) == {"progress": 1, "total": 50_000, "message": None}
         slow.cancel()
         with pytest.raises(AgentAbortError):
             await slow.result()

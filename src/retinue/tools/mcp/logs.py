@@ -3,6 +3,8 @@
 import logging
 from contextvars import ContextVar
 
+import anyio
+
 from retinue.tools.mcp.address import Address
 
 _ADDRESS: ContextVar[Address] = ContextVar("address")
@@ -17,6 +19,8 @@ def blank_logs(address: Address) -> None:
 
 def _blank(record: logging.LogRecord) -> bool:
     if address := _ADDRESS.get(None):
+        if record.exc_info and isinstance(record.exc_info[1], anyio.BrokenResourceError):
+            return False  # a message came as we were closing, which the SDK calls a parse error
         record.msg, record.args = address.blanked(record.getMessage()), ()
         record.exc_info = None  # it quotes pieces of the answer, which may be pieces of a secret
     return True
