@@ -2,7 +2,7 @@
 
 import json
 import re
-from base64 import urlsafe_b64decode
+from base64 import b64decode
 
 import pytest
 
@@ -76,12 +76,17 @@ def echo(body):
         "text": "".join(part.get("text", "") for part in parts if not part.get("thought")),
         "calls": [(_issued(call.get("id")), call["name"], call["args"]) for call in calls],
         "results": [(_issued(result.get("id")), result["name"]) for result in results],
-        "signatures": [  # recorders use either alphabet of base64
-            (part.get("functionCall", {}).get("name"), urlsafe_b64decode(part["thoughtSignature"]))
+        "signatures": [
+            (part.get("functionCall", {}).get("name"), _decoded(part["thoughtSignature"]))
             for part in parts
             if "thoughtSignature" in part
         ],
     }
+
+
+def _decoded(signature):
+    """Recorders use either alphabet of base64."""
+    return b64decode(signature.replace("-", "+").replace("_", "/"))
 
 
 def _issued(wire_id):
