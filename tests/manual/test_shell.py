@@ -18,11 +18,17 @@ from tests.support.valkey import Valkey
 
 
 def test_no_other_page_has_such_examples():
+    """Commands that run the project's own tests or benchmarks are no examples."""
     pages = ["README.md", *(path.name for path in (ROOT / "docs").glob("*.md"))]
-    found = {page for page in pages if re.search("```(?!py|text)[a-z]", text_of(page))}
+    found = {
+        page
+        for page in pages
+        for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```$", text_of(page))
+        if language not in ("py", "python", "text") and not re.search(r"-m (py)?test", code)
+    }
     here = {"README.md", "team-files.md", "command.md", "serving.md", "ag-ui-and-mcp.md"}
-    elsewhere = {"tutorial.md", "batch.md"}  # test_tutorial.py, and tests/cli/batch
-    assert found == here | elsewhere | {"operations.md", "benchmarks.md"}
+    here |= {"operations.md"}
+    assert found == here | {"tutorial.md", "batch.md"}  # see test_tutorial.py and tests/cli/batch
 
 
 @pytest.mark.parametrize("page", ["README.md", "team-files.md"])
