@@ -18,6 +18,8 @@ FEWEST_SAMPLES = 4
 def sample():
     """`blocks` are Python's allocations, which include the objects that `gc` does not track."""
     trio._core._run.GLOBAL_RUN_CONTEXT.runner.deadlines._prune()  # it keeps 1,000 spent ones
+    # Python's cache of attributes keeps up to 4,096 names that are otherwise dead.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
