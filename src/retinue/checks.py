@@ -14,6 +14,13 @@ def invalid(message: str) -> RetinueError:
     return RetinueError(message, code="INVALID_OPTIONS")
 
 
+def shown(value: object) -> str:
+    """A wrong value, for its error. The repr of a whole object, such as a config, may hold keys."""
+    if value is None or isinstance(value, (str, int, float, type)):
+        return repr(value)
+    return f"a value of type {type(value).__name__}"
+
+
 def did_you_mean(word: str, names: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing if no name is near. Case does not count."""
     from difflib import get_close_matches
@@ -29,7 +36,7 @@ def did_you_mean(word: str, names: Iterable[str]) -> str:
 def check_count(name: str, value: object, least: int = 1) -> None:
     _check_fits_a_float(name, value)
     if type(value) is not int or value < least:
-        raise invalid(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        raise invalid(f"{name} must be a whole number of at least {least}, not {shown(value)}.")
 
 
 def check_amount(name: str, value: Any, *, zero: bool = True) -> None:
@@ -37,7 +44,7 @@ def check_amount(name: str, value: Any, *, zero: bool = True) -> None:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not (is_number and (value >= 0 if zero else value > 0)):
         bound = "of at least 0" if zero else "above 0"
-        raise invalid(f"{name} must be a number {bound}, not {value!r}.")
+        raise invalid(f"{name} must be a number {bound}, not {shown(value)}.")
 
 
 def _check_fits_a_float(name: str, value: object) -> None:
@@ -48,7 +55,7 @@ def _check_fits_a_float(name: str, value: object) -> None:
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise invalid(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise invalid(f"{name} must be one of {', '.join(map(repr, choices))}, not {shown(value)}.")
 
 
 def check_type(name: str, value: object, kind: type) -> None:

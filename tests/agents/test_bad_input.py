@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+import retinue
 from retinue import (
     Agent,
     File,
@@ -150,3 +151,24 @@ async def test_a_huge_result_is_cut_with_a_notice(s):
     await agent.ask("go")
     kept, notice = results(agent.messages)[0].content.split("\n")
     assert (len(kept), "600,000 more characters" in notice) == (400_000, True)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda config: Agent(ScriptedModel([]), tools=[config]),
+        lambda config: Agent(ScriptedModel([]), name=config),
+        lambda config: Agent(ScriptedModel([]), compactor=config),
+        lambda config: retinue.Hooks(approve=config),
+        lambda config: retinue.Limits(max_steps=config),
+        lambda config: retinue.Limits(timeout=config),
+        lambda config: retinue.Restart(then=config),
+        lambda config: retinue.peer(config, description="Ask."),
+        lambda config: retinue.subagent(config, description="Ask."),
+        lambda config: retinue.tool(lambda: 1, name="one", approval=config),
+    ],
+)
+def test_an_object_in_the_wrong_place_is_named_by_its_type_and_never_shown(misuse):
+    with pytest.raises(RetinueError, match="not a value of type dict") as caught:
+        misuse({"API_KEY": "hunter2"})
+    assert "hunter2" not in str(caught.value)

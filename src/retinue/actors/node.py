@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from retinue.checks import invalid
+from retinue.checks import invalid, shown
 
 NodeState: TypeAlias = Literal["starting", "idle", "running", "restarting", "stopped"]
 
@@ -21,4 +21,4 @@ class TreeNode(msgspec.Struct, frozen=True):
 
 def check_name(name: object) -> None:
     if not (isinstance(name, str) and name and name.isprintable()):
-        raise invalid(f"A name must be printable text, not {name!r}.")
+        raise invalid(f"A name must be printable text, not {shown(name)}.")

@@ -8,7 +8,7 @@ from retinue.agents import records
 from retinue.agents.hooks import call_back
 from retinue.agents.turn import ActiveTurn
 from retinue.agents.work import Work
-from retinue.checks import check_count, invalid
+from retinue.checks import check_count, invalid, shown
 from retinue.errors import RetinueError, describe
 from retinue.messages.events import Compacted, CompactionFailed
 from retinue.messages.failures import Failure, ModelFailure
@@ -27,7 +27,9 @@ _OVERFLOW = re.compile(
 
 def checked_compactor(compactor: Compactor | None) -> Compactor | None:
     if isinstance(compactor, type) or not (compactor is None or callable(compactor)):
-        raise invalid(f"A compactor is a function from messages to messages, not {compactor!r}.")
+        raise invalid(
+            f"A compactor is a function from messages to messages, not {shown(compactor)}."
+        )
     if (threshold := getattr(compactor, "threshold_tokens", None)) is not None:
         check_count("threshold_tokens", threshold)
     return compactor

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import attrs
 
 from retinue.actors.elsewhere import is_asyncio_on_trio
-from retinue.checks import invalid
+from retinue.checks import invalid, shown
 from retinue.errors import ToolFatalError, leaves
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.parts import ToolCall, ToolResult
@@ -42,7 +42,7 @@ class Hooks:
         for name, hook in attrs.asdict(self, recurse=False).items():
             if not (hook is None or callable(hook) or (name, hook) == ("approve", "defer")):
                 other = ' or "defer"' if name == "approve" else ""
-                raise invalid(f"The hook {name} must be a function{other}, not {hook!r}.")
+                raise invalid(f"The hook {name} must be a function{other}, not {shown(hook)}.")
 
 
 NO_HOOKS = Hooks()

@@ -9,7 +9,7 @@ from retinue.actors.actor import Actor
 from retinue.actors.portal import StandIn
 from retinue.agents.base import BaseAgent
 from retinue.agents.delegation import Delegation
-from retinue.checks import invalid
+from retinue.checks import invalid, shown
 from retinue.tools.context import ToolContext
 from retinue.tools.tool import Tool, as_tool_name
 
@@ -35,7 +35,7 @@ def peer(actor: Askable | StandIn[Askable], *, name: str | None = None, descript
     if isinstance(actor, Addressee):
         return _Peer(actor, name or as_tool_name(actor.kind), description, str, "task")
     if not isinstance(actor, Actor):
-        raise invalid(f"peer() takes an actor or an address, not {actor!r}.")
+        raise invalid(f"peer() takes an actor or an address, not {shown(actor)}.")
     if name is None:
         name = as_tool_name(actor.name or type(actor).__name__.lower())
     if isinstance(actor, BaseAgent):

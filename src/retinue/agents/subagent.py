@@ -10,7 +10,7 @@ from retinue.agents.budgets import Budget, checked_budget
 from retinue.agents.delegation import Delegation, prepare_once
 from retinue.agents.output import output_for
 from retinue.agents.sends import Send, user_message
-from retinue.checks import check_type, invalid
+from retinue.checks import check_type, invalid, shown
 from retinue.tools.context import ToolContext
 from retinue.tools.tool import Tool, as_tool_name
 
@@ -32,7 +32,9 @@ def subagent(
     the child's answer. `budget` bounds all of one turn's calls together.
     """
     if not isinstance(template, BaseAgent) and not callable(template):
-        raise invalid(f"subagent() takes an agent, or a function that makes one, not {template!r}.")
+        raise invalid(
+            f"subagent() takes an agent, or a function that makes one, not {shown(template)}."
+        )
     return _Subagent(template, name, description, input or str, output, checked_budget(budget))
 
 

@@ -25,7 +25,7 @@ from retinue.agents.budgets import Budget, checked_budget, meters_for
 from retinue.agents.output import output_for
 from retinue.agents.overrides import Overrides
 from retinue.agents.results import Result
-from retinue.checks import check_amount, check_type, invalid
+from retinue.checks import check_amount, check_type, invalid, shown
 from retinue.errors import NotRunningError
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.events import Event
@@ -159,7 +159,7 @@ class Supervisor(Group):
         """Answer a request with `True`, `False` or `Deny(reason)`. `False` if it is not waiting."""
         check_type("A request's id", id, str)
         if not isinstance(decision, bool | Deny):
-            raise invalid(f"A decision is True, False or Deny(reason), not {decision!r}.")
+            raise invalid(f"A decision is True, False or Deny(reason), not {shown(decision)}.")
         await checkpoint()
         if self._root.service(Approvals).decide(id, decision):
             return True

@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
-from retinue.checks import invalid
+from retinue.checks import invalid, shown
 
 Approval: TypeAlias = bool | Callable[..., object]
 
 
 def checked_approval(rule: Approval) -> Approval:
     if not (isinstance(rule, bool) or callable(rule)):
-        raise invalid(f"approval is True, False or a function of the arguments, not {rule!r}.")
+        raise invalid(f"approval is True, False or a function of the arguments, not {shown(rule)}.")
     return rule
 
 

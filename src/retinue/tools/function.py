@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypedDict, TypeVar, Unpack
 
 import trio
 
-from retinue.checks import check_amount, check_type, invalid
+from retinue.checks import check_amount, check_type, invalid, shown
 from retinue.tools.approval import Approval, checked_approval
 from retinue.tools.context import ToolContext
 from retinue.tools.signature import layers, signature_of
@@ -45,7 +45,7 @@ class FunctionTool(Tool, Generic[P, R]):
         asyncio: bool = False,
     ) -> None:
         if not callable(function) or isinstance(function, type):
-            raise invalid(f"A tool is a function, not {function!r}.")
+            raise invalid(f"A tool is a function, not {shown(function)}.")
         if timeout is not None:
             check_amount("timeout", timeout, zero=False)
         check_type("idempotent", idempotent, bool)

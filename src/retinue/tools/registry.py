@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from retinue.actors.root import Root
-from retinue.checks import invalid
+from retinue.checks import invalid, shown
 from retinue.errors import RetinueError
 from retinue.messages.specs import ProviderTool, ToolSpec
 from retinue.tools.function import from_function
@@ -31,7 +31,7 @@ class ToolRegistry:
 
     def __init__(self, tools: Iterable[ToolLike] = ()) -> None:
         if not hasattr(tools, "__iter__") or isinstance(tools, str):
-            raise invalid(f"tools must be a list, such as tools=[my_tool], not {tools!r}.")
+            raise invalid(f"tools must be a list, such as tools=[my_tool], not {shown(tools)}.")
         self._entries: dict[str, Tool | ToolSource] = {}
         self._fixed: Toolset | None = None  # kept while no source can change it
         for item in tools:

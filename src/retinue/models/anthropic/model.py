@@ -2,7 +2,7 @@
 
 from typing import Literal, Unpack
 
-from retinue.checks import invalid
+from retinue.checks import invalid, shown
 from retinue.models.http.endpoint import Vendor, checked_headers
 from retinue.models.http.model import HTTPModel, HTTPOptions
 from retinue.models.wire.codec import Codec
@@ -20,7 +20,7 @@ class Anthropic(HTTPModel):
     ) -> None:
         """`cache` keeps prompts at the provider for five minutes, for an hour, or not at all."""
         if not isinstance(cache, bool) and cache != "1h":
-            raise invalid(f"cache must be True, False or '1h', not {cache!r}.")
+            raise invalid(f"cache must be True, False or '1h', not {shown(cache)}.")
         self._cache = cache
         self._caches_for_an_hour = cache == "1h"
         # The user's betas join ours, where any other header would replace.
