@@ -44,8 +44,9 @@ def damaged(tmp_path):
             "out of order",
         ),
         ('"record":{"type":"began"', '"record":{"type":"heard"', "out of order"),
+        ('"arguments":{}', f'"arguments":{{"a":{"[" * 100}{"]" * 100}}}', "100 levels"),
     ],
-    ids=["wrong-role", "lost-result", "subagent-never-began"],
+    ids=["wrong-role", "lost-result", "subagent-never-began", "too-deep"],
 )
 async def test_records_that_would_break_a_history_are_corrupt_until_a_reset(
     damaged, old, new, cause
