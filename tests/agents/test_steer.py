@@ -42,6 +42,16 @@ async def test_a_steer_during_the_answer_gets_another_answer(s, autojump_clock, 
     assert [m.text for m in agent.messages] == ["go", "first", "a", "b", "second"]
 
 
+@pytest.mark.parametrize("during", ["request", "check_output"])
+async def test_a_steer_with_no_step_left_is_reported_as_a_stop(s, autojump_clock, during):
+    hooks = Hooks(check_output=lambda *_: trio.sleep(2))
+    agent = s.spawn(Agent(slowly("first"), hooks=hooks, limits=Limits(max_steps=1)))
+    agent.send("go")
+    await trio.sleep(1 if during == "request" else 3)
+    result = await agent.steer("more").result()
+    assert (result.response, result.stopped) == ("first", "max-steps")
+
+
 async def test_an_interrupt_cuts_the_request_and_counts_its_usage(s, autojump_clock):
     agent = s.spawn(Agent(InOrder(Stalling("wrong"), ScriptedModel(["right"]))))
     agent.send("go")

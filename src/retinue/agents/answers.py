@@ -26,10 +26,11 @@ class Answer(msgspec.Struct, frozen=True):
 async def conclude(turn: ActiveTurn, stop: StopReason | None) -> Answer | ParseFailure | None:
     """Read the model's answer, or ask it for a better one unless there is a reason to `stop`."""
     progress, text = turn.progress, _last_text(turn)
-    unfinished = stop == "max-output" or progress.steers
-    response = await _read(turn, text, stop if unfinished else None)
+    response = await _read(turn, text, None)
     if isinstance(response, Answer):
-        return response
+        # Only now, since a steer can come while a hook checks the answer.
+        unfinished = stop and (stop == "max-output" or progress.steers)
+        return Answer(response.response, stop) if unfinished else response
     if stop or progress.repairs >= turn.agent._limits.output_retries:
         return _unusable(text, response.reason, stop)
     form = ", with only JSON that fits the schema" if turn.send.output else ""
