@@ -29,7 +29,7 @@ async def conclude(turn: ActiveTurn, stop: StopReason | None) -> Answer | ParseF
     response = await _read(turn, text, None)
     if isinstance(response, Answer):
         # Only now, since a steer can come while a hook checks the answer.
-        unfinished = stop and (stop == "max-output" or progress.steers)
+        unfinished = stop and (stop == "max-output" or progress.unheard)
         return Answer(response.response, stop) if unfinished else response
     if stop or progress.repairs >= turn.agent._limits.output_retries:
         return _unusable(text, response.reason, stop)

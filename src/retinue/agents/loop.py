@@ -25,11 +25,11 @@ async def run_turn(agent: Agent, turn: ActiveTurn) -> Answer | Failure:
             await run_calls(turn, turn.toolset)
             continue
         stop = _reason_to_stop(turn)
-        if progress.steers and not stop:
+        if progress.unheard and not stop:
             turn.commit(records.Heard())
         elif progress.answered:
             outcome = await conclude(turn, stop)
-            if outcome and (stop or not progress.steers):
+            if outcome and (stop or not progress.unheard):
                 return outcome
         elif compactor and stop in (None, "token-limit") and is_due(turn, compactor):
             await compact_in_turn(turn, compactor)

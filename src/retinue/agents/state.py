@@ -18,7 +18,8 @@ class Progress(msgspec.Struct, gc=False):
     added: list[Message] = []
     steps: int = 0
     repairs: int = 0
-    steers: tuple[Message, ...] = ()
+    unheard: list[Message] = []
+    """The steering messages that wait for the step to end."""
     stopping: StopReason | None = None
     step: records.Stepped | None = None
     """The latest step."""
@@ -35,6 +36,10 @@ class Progress(msgspec.Struct, gc=False):
     """Whether a steer has cut the waiting calls short."""
     successor: str | None = None
     """The agent that takes over once they all have a result."""
+
+    @property
+    def steers(self) -> tuple[Message, ...]:
+        return tuple(self.unheard)
 
     def items_done(self, batch_id: str) -> str:
         """What the model must know of a batch that was cut short: which items took effect."""
@@ -75,15 +80,15 @@ class Conversation:
         self._add(record.message)
 
     def _steer(self, record: records.Steered) -> None:
-        self.progress.steers += (record.message,)
+        self.progress.unheard.append(record.message)
         self.progress.interrupted |= record.interrupt and bool(self.progress.waiting)
 
     def _stop(self, record: records.Stopping) -> None:
         self.progress.stopping = record.reason
 
     def _hear(self, _: object) -> None:
-        self._add(*self.progress.steers)
-        self.progress.steers, self.progress.answered = (), False
+        self._add(*self.progress.unheard)
+        self.progress.unheard, self.progress.answered = [], False
 
     def _reject(self, record: records.Rejected) -> None:
         self.progress.repairs += 1
@@ -138,7 +143,7 @@ class Conversation:
         self.link = record
 
     def _settle(self, _: records.Settled) -> None:
-        if self.progress.steers:
+        if self.progress.unheard:
             self._hear(None)  # too late for this turn, but not lost
         self.turn_id = None
         del self.progress

@@ -48,7 +48,7 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     # No request follows an abort, and a model that never waits does not hog the thread.
     due = (turn.progress.steps + 1) % _STEPS_PER_YIELD == 0
     await (checkpoint() if due else checkpoint_if_cancelled())
-    if turn.progress.steers:
+    if turn.progress.unheard:
         return None  # one came while the request was being built, so the loop builds it anew
     if meters and not reserve_request(meters, model):
         turn.stopping = "budget"

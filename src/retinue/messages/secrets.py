@@ -11,11 +11,14 @@ _SHORTEST = 8
 class Secret:
     """A value that `redact` blanks for as long as this object lives."""
 
-    __slots__ = ("__weakref__", "value")
+    __slots__ = ("__weakref__", "_first", "value")
 
     def __init__(self, value: str) -> None:
         self.value = value
-        if len(value) >= _SHORTEST:
+        # Each of a thousand agents may have a model of its own, yet their key is sought only once.
+        if (first := _by_value.setdefault(value, self)) is not self:
+            self._first = first
+        elif len(value) >= _SHORTEST:
             _live.add(weakref.ref(self, _live.discard))
 
     def __repr__(self) -> str:
@@ -23,6 +26,7 @@ class Secret:
 
 
 _live: set[weakref.ref[Secret]] = set()
+_by_value: weakref.WeakValueDictionary[str, Secret] = weakref.WeakValueDictionary()
 
 
 def redact(text: str) -> str:

@@ -61,7 +61,7 @@ class ToolContext(TurnContext):
         self._job, self.deps, self.context = turn._job, turn.deps, turn.context
         self.call_id = call_id
         self._caller = Caller(turn._job, call_id)
-        self._children: tuple[Cell, ...] = ()
+        self._children: list[Cell] = []
         self._open = True
 
     def emit(self, progress: object) -> None:
@@ -95,7 +95,7 @@ class ToolContext(TurnContext):
         actor._prepare(parent.root)
         child = Cell(actor, parent.root, owner=self._caller)
         parent.children[child] = None
-        self._children += (child,)
+        self._children.append(child)
         child.start()
 
     async def _end_children(self) -> None:
