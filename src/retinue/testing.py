@@ -36,7 +36,10 @@ class ScriptedModel(Model):
     A reply is a `str`, a Struct (sent as JSON), a `call(...)`, a list of those (one step), or a
     `ModelFailure` or `RefusalFailure`. Each request counts 10 input and 5 output tokens, and is
     kept in `requests` if `record` is true. An invalid history fails, as at a real provider.
+    A request holds the history's own messages, so a script must not edit them in place.
     """
+
+    _only_reads = True
 
     def __init__(
         self,

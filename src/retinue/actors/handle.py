@@ -7,6 +7,7 @@ from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from retinue.actors.job import JobState
 from retinue.actors.signal import Signal
+from retinue.messages.copies import copy_event
 from retinue.messages.events import Event
 from retinue.messages.usage import Usage
 
@@ -108,4 +109,4 @@ class _Events(AsyncIterator[Event]):
                 raise StopAsyncIteration
             await job.wait(job.changed)
         self._position += 1
-        return job.events[self._position - 1]
+        return copy_event(job.events[self._position - 1])

@@ -17,6 +17,7 @@ from retinue.actors.restart import Restart, Strategy
 from retinue.actors.signal import Signal
 from retinue.actors.waits import Wait
 from retinue.checks import check_amount, invalid
+from retinue.messages.copies import copy_event
 from retinue.messages.events import Event
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class Root:
     def publish(self, event: Event) -> None:
         try:
             if self.on_event is not None:
-                self.on_event(event)
+                self.on_event(copy_event(event))
         except Exception:
             logger.exception("on_event failed on %s", type(event).__name__)
 

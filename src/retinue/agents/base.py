@@ -18,6 +18,7 @@ from retinue.agents.turn import ActiveTurn
 from retinue.agents.work import Work
 from retinue.checks import check_type
 from retinue.errors import AgentAbortError, RetinueError, ToolFatalError
+from retinue.messages.copies import copy_message, copy_turn
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
 
@@ -54,8 +55,8 @@ class BaseAgent(Actor[Any, Result[Any]]):
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        """The history. It is valid at every moment."""
-        return tuple(self._conversation.messages)
+        """A copy of the history. It is valid at every moment."""
+        return tuple(map(copy_message, self._conversation.messages))
 
     @overload
     def send(
@@ -173,12 +174,13 @@ class BaseAgent(Actor[Any, Result[Any]]):
         turn = job.work
         if not isinstance(turn, ActiveTurn):
             return AgentAbortError(reason=job.reason, usage=job.usage)
+        summary = copy_turn(turn.summary)
         return AgentAbortError(
             reason=job.reason,
-            messages=turn.summary.messages,
+            messages=summary.messages,
             partial=turn.partial,
             usage=job.usage,
-            turn=turn.summary,
+            turn=summary,
         )
 
 

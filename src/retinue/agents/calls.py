@@ -12,10 +12,11 @@ from retinue.agents.fanout import each
 from retinue.agents.fatal import FatalCall
 from retinue.agents.hooks import call_back, expect
 from retinue.agents.overrides import raises_tool_errors
-from retinue.agents.reports import error_text, report, restate
+from retinue.agents.reports import error_text, report
 from retinue.agents.turn import ActiveTurn
 from retinue.agents.vetting import vet
 from retinue.errors import RetinueError, ToolFatalError, leaves
+from retinue.messages.copies import copy_call
 from retinue.messages.parts import ToolCall, ToolResult
 from retinue.messages.text import shorten
 from retinue.tools.context import ToolContext
@@ -50,7 +51,7 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
         result, ending = await (work if turn.spans is None else turn.spans.call(work, call))
         try:
             if ending is None and (hook := turn.agent._hooks.after_tool) and not tool._is_batch:
-                changed = await call_back(hook, turn.context, restate(call), result)
+                changed = await call_back(hook, turn.context, copy_call(call), result)
                 if expect("after_tool", changed, ToolResult):
                     result = report(asked, changed, turn.agent._limits.max_result_chars)
         except Exception as error:

@@ -26,7 +26,9 @@ _OVERFLOW = re.compile(
 
 
 def checked_compactor(compactor: Compactor | None) -> Compactor | None:
-    if isinstance(compactor, type) or not (compactor is None or callable(compactor)):
+    if compactor is None:
+        return None
+    if isinstance(compactor, type) or not callable(compactor):
         raise invalid(
             f"A compactor is a function from messages to messages, not {shown(compactor)}."
         )
@@ -90,7 +92,7 @@ async def compact_in_turn(turn: ActiveTurn, compactor: Compactor) -> bool:
 
 async def compact(work: Work, compactor: Compactor) -> bool:
     """Replace the history with what the compactor makes of it, if that is valid and different."""
-    before = work.agent.messages
+    before = tuple(work.conversation.messages)
     after = _valid(await call_back(compactor, checked(before)), work)
     if after == before:
         return False
@@ -105,7 +107,7 @@ def _valid(messages: Sequence[Message], work: Work) -> tuple[Message, ...]:
         if isinstance(work, ActiveTurn):
             if not history:
                 raise ValueError("it is empty, so the turn could not go on")
-            if history[-1].role == "assistant" != work.agent.messages[-1].role:
+            if history[-1].role == "assistant" != work.conversation.messages[-1].role:
                 raise ValueError("it ends with an assistant message, so there is nothing to answer")
     except ValueError as error:
         raise RetinueError(

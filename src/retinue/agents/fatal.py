@@ -2,6 +2,7 @@
 
 from retinue.agents.turn import ActiveTurn
 from retinue.errors import ToolFatalError
+from retinue.messages.copies import copy_turn
 
 
 class FatalCall(Exception):
@@ -14,11 +15,11 @@ class FatalCall(Exception):
 
 def claim(error: ToolFatalError, tool_name: str | None, turn: ActiveTurn) -> ToolFatalError:
     """Close `turn`, and return what it raises: `error`, rebuilt if it has ended another turn."""
-    turn.close("failed")
+    summary = copy_turn(turn.close("failed"))
     if error._claimed:
         error = ToolFatalError(
             error.message, code=error.code, id=error.id, details=error.details, cause=error
         )
     error.tool_name, error._claimed = tool_name, True
-    error.messages, error.partial, error.usage = turn.summary.messages, turn.partial, turn.job.usage
+    error.messages, error.partial, error.usage = summary.messages, turn.partial, turn.job.usage
     return error

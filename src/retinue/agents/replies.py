@@ -1,5 +1,6 @@
 """The gate between what a model produced and the history, which must encode for ever after."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall
@@ -18,11 +19,11 @@ def admit(response: ModelResponse, step_id: str) -> Message:
             calls += 1
             part = _call(part, f"{step_id}.{calls}", cut=response.finish == "max-output")
         elif isinstance(part, (Text, Thinking)):
-            part = type(part)(clean(part.text), part.native and _native(part.native))
+            part = type(part)(clean(part.text), _native(part.native) if part.native else None)
         elif not isinstance(part, File):
             raise TypeError(f"A model's response cannot hold {type(part).__name__}.")
         parts.append(part)
-    return Message("assistant", tuple(parts), response.origin and clean(response.origin))
+    return Message("assistant", tuple(parts), clean(response.origin) if response.origin else None)
 
 
 def _call(call: ToolCall, call_id: str, *, cut: bool) -> ToolCall:
@@ -35,14 +36,14 @@ def _call(call: ToolCall, call_id: str, *, cut: bool) -> ToolCall:
     except ValueError as error:
         arguments, malformed = {}, str(error)
     wire_id = clean(given) if (given := call.wire_id or call.id) else None
-    malformed = malformed and clean(malformed)
-    native = call.native and _native(call.native)
+    malformed = clean(malformed) if malformed else None
+    native = _native(call.native) if call.native else None
     return ToolCall(call_id, clean(call.name), arguments, wire_id, malformed, native)
 
 
 def _native(data: dict[str, Any]) -> Any:
     try:
-        return _storable(data)
+        return _storable(data) if isinstance(data, Mapping) else None
     except ValueError:
         return None  # it could never have been sent back
 

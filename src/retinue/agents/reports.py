@@ -10,7 +10,7 @@ import msgspec
 
 from retinue.actors.elsewhere import is_asyncio_on_trio
 from retinue.agents.results import Err, Ok
-from retinue.checks import check_type, json_object
+from retinue.checks import check_type
 from retinue.errors import AbortError, FailureError, leaves, text_of
 from retinue.messages.failures import Failure, ModelFailure
 from retinue.messages.parts import File, ToolCall, ToolResult
@@ -92,13 +92,6 @@ def _nested(result: ToolResult) -> str | msgspec.Raw:
             from_json(result.content)
             return msgspec.Raw(result.content.encode())
     return result.content
-
-
-def restate(call: ToolCall, **changes: str) -> ToolCall:
-    """A copy that shares no data with `call`, so that a hook cannot change the history."""
-    return msgspec.structs.replace(
-        call, arguments=json_object("arguments", call.arguments), **changes
-    )
 
 
 def _failure_text(failure: Failure) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 import attrs
 from msgspec.structs import replace
@@ -13,12 +12,10 @@ from retinue.agents.budgets import release_requests, reserve_request
 from retinue.agents.hooks import call_back, expect
 from retinue.agents.persona import Persona
 from retinue.agents.replies import admit
-from retinue.agents.reports import restate
 from retinue.agents.turn import ActiveTurn
 from retinue.messages.events import StepCompleted
 from retinue.messages.failures import Failure, ModelFailure, RefusalFailure
-from retinue.messages.history import Snapshot
-from retinue.messages.parts import Message, ToolCall
+from retinue.messages.history import Draft, Snapshot
 from retinue.messages.usage import Usage
 from retinue.models.model import ModelRequest, ModelResponse, Reply
 from retinue.models.options import ModelOptions, overlay
@@ -44,6 +41,8 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     )
     if hook := turn.agent._hooks.before_request:
         request = await _rewritten(turn, hook, request)
+    if not model._only_reads:
+        request = _editable(request)
 
     # No request follows an abort, and a model that never waits does not hog the thread.
     due = (turn.progress.steps + 1) % _STEPS_PER_YIELD == 0
@@ -76,21 +75,15 @@ async def _respond(turn: ActiveTurn, request: ModelRequest, stream: ModelStream)
 async def _rewritten(
     turn: ActiveTurn, hook: Callable[..., object], request: ModelRequest
 ) -> ModelRequest:
-    """The hook gets copies, since it could edit a call's arguments in place."""
-    copies = Snapshot([*map(_restated, request.messages)], {})
-    changed = await call_back(hook, turn.context, replace(request, messages=copies))
-    if expect("before_request", changed, ModelRequest) is None:
-        return request
-    if changed.messages is copies and copies == request.messages:
-        changed = replace(changed, messages=request.messages)  # whose encoding a model has kept
-    return cast(ModelRequest, changed)
+    changed = await call_back(hook, turn.context, _editable(request))
+    return expect("before_request", changed, ModelRequest) or request
 
 
-def _restated(message: Message) -> Message:
-    if not message.calls:
-        return message
-    parts = [restate(part) if isinstance(part, ToolCall) else part for part in message.parts]
-    return replace(message, parts=tuple(parts))
+def _editable(request: ModelRequest) -> ModelRequest:
+    """The request for user code, which could edit a call's arguments in place."""
+    if type(request.messages) is not Snapshot:
+        return request  # a hook has made it, out of copies
+    return replace(request, messages=Draft(request.messages))
 
 
 def _options(turn: ActiveTurn, options: ModelOptions) -> ModelOptions:

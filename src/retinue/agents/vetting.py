@@ -1,14 +1,16 @@
 """What a call must pass before it runs: `before_tool`, approval and the budgets."""
 
+from msgspec.structs import replace
 from trio.lowlevel import checkpoint_if_cancelled
 
 from retinue.agents.approvals import ask_approval
 from retinue.agents.budgets import has_tool_call, take_tool_call
 from retinue.agents.hooks import call_back, expect
-from retinue.agents.reports import restate
 from retinue.agents.turn import ActiveTurn
+from retinue.checks import json_object
 from retinue.errors import text_of
 from retinue.messages.approvals import Deny
+from retinue.messages.copies import copy_call
 from retinue.messages.parts import ToolCall
 from retinue.messages.text import shorten
 from retinue.tools.registry import Toolset
@@ -23,11 +25,12 @@ async def vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[Tool,
     if tool._is_batch:
         return tool, call  # its items come here one by one
     if hook := turn.agent._hooks.before_tool:
-        verdict = await call_back(hook, turn.context, restate(call))
+        verdict = await call_back(hook, turn.context, copy_call(call))
         if isinstance(verdict, Deny):
             raise _denied(verdict)
         if expect("before_tool", verdict, ToolCall, Deny):
-            call = restate(verdict, id=call.id)
+            arguments = json_object("arguments", verdict.arguments)
+            call = replace(verdict, id=call.id, arguments=arguments)
             tool = _find(toolset, call)
         await checkpoint_if_cancelled()
     if tool._approval and await tool._needs_approval(call.arguments):

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar, overload
 
 import msgspec
 
+from retinue.messages.copies import copy_message
 from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
 from retinue.messages.text import from_json, to_json
 
@@ -30,7 +31,7 @@ class Checker:
 
     def add(self, message: Message) -> None:
         waiting, role = self._open, message.role
-        if waiting and role != "tool":
+        if waiting and role != "tool" and not self._fault:
             self._refuse(f"comes before the result of tool call {min(waiting)!r}")
         for part in message.parts:
             if type(part) is ToolResult and role == "tool":
@@ -86,8 +87,11 @@ class Snapshot(Sequence[Message]):
     def __getitem__(self, index: slice) -> tuple[Message, ...]: ...
     def __getitem__(self, index: int | slice) -> Message | tuple[Message, ...]:
         if isinstance(index, slice):
-            return tuple(map(self._messages.__getitem__, range(self._length)[index]))
-        return self._messages[range(self._length)[index]]
+            return tuple(map(self._at, range(self._length)[index]))
+        return self._at(range(self._length)[index])
+
+    def _at(self, position: int) -> Message:
+        return self._messages[position]
 
     def __iter__(self) -> Iterator[Message]:
         return islice(self._messages, self._length)
@@ -108,6 +112,31 @@ class Snapshot(Sequence[Message]):
         return repr(tuple(self))
 
 
+class Draft(Snapshot):
+    """A snapshot for user code, which may edit it in place. A message is copied when first read."""
+
+    __slots__ = ("_copies",)
+
+    def __init__(self, source: Snapshot) -> None:
+        self._messages, self._length, self.digests = source._messages, len(source), source.digests
+        self._copies: dict[int, Message] = {}
+
+    @property
+    def is_edited(self) -> bool:
+        return any(copy != self._messages[at] for at, copy in self._copies.items())
+
+    def __iter__(self) -> Iterator[Message]:
+        return map(self._at, range(self._length))
+
+    def __reversed__(self) -> Iterator[Message]:
+        return map(self._at, reversed(range(self._length)))
+
+    def _at(self, position: int) -> Message:
+        if position not in self._copies:
+            self._copies[position] = copy_message(self._messages[position])
+        return self._copies[position]
+
+
 class _Reader(Protocol):
     def add(self, message: Message) -> None: ...
 
@@ -120,7 +149,7 @@ def digest(messages: Sequence[Message], key: Hashable, new_reader: Callable[[], 
 
     A conversation keeps its reader under `key`, so that a step pays only for its new messages.
     """
-    if type(messages) is not Snapshot:
+    if type(messages) is not Snapshot and (type(messages) is not Draft or messages.is_edited):
         messages = Snapshot(list(messages), {})
     reader: R
     length = messages._length

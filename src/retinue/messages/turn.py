@@ -11,7 +11,10 @@ StopReason: TypeAlias = Literal["max-steps", "token-limit", "max-output", "budge
 
 
 class Turn(msgspec.Struct, frozen=True, gc=False):
-    """One send to an agent: its handle's id, how it ended, and the messages that it added."""
+    """One send to an agent: its handle's id, how it ended, and the messages that it added.
+
+    In a result they are the history's own, so copy a call's `arguments` before you edit them.
+    """
 
     id: str
     status: TurnStatus

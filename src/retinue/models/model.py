@@ -59,6 +59,7 @@ class Model(ABC):
     """Whether the provider can search the web itself."""
 
     _provider = "custom"  # as OpenTelemetry names it
+    _only_reads = False  # whether it can be trusted with the history's own messages
 
     @abstractmethod
     async def respond(self, request: ModelRequest, stream: ModelStream) -> Reply:

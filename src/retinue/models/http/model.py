@@ -50,6 +50,7 @@ class HTTPModel(Model):
 
     _vendor: ClassVar[endpoint.Vendor]
     _caches_for_an_hour = False
+    _only_reads = True
 
     def __init__(
         self,
