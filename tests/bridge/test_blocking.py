@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from retinue import AgentAbortError, NotRunningError, RetinueError, TextDelta
+from retinue import Agent, AgentAbortError, NotRunningError, RetinueError, TextDelta, ToolStarted
 from retinue.bridge import Bridge
+from retinue.testing import ScriptedModel, call
 from tests.bridge.kit import Stuck, calling, echoing
 
 
@@ -89,3 +90,14 @@ def test_blocking_the_bridges_own_thread_is_refused():
 def test_bad_options_are_refused_before_a_thread_starts():
     with pytest.raises(RetinueError, match="drain_timeout"):
         Bridge(drain_timeout=-1)
+
+
+def test_editing_an_event_leaves_the_history_as_it_was():
+    async def count(items: list[str]) -> int:
+        return len(items)
+
+    with Bridge() as s:
+        agent = s.spawn(Agent(ScriptedModel([call(count, items=["a"]), "done"]), tools=[count]))
+        [started] = [e for e in agent.send("go").events() if isinstance(e, ToolStarted)]
+        started.call.arguments["items"].append("b")
+        assert agent.messages[1].calls[0].arguments == {"items": ["a"]}

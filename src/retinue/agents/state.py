@@ -37,10 +37,6 @@ class Progress(msgspec.Struct, gc=False):
     successor: str | None = None
     """The agent that takes over once they all have a result."""
 
-    @property
-    def steers(self) -> tuple[Message, ...]:
-        return tuple(self.unheard)
-
     def items_done(self, batch_id: str) -> str:
         """What the model must know of a batch that was cut short: which items took effect."""
         done = self.items.get(batch_id, {})

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar, final, overload
 from retinue.actors.handle import Handle
 from retinue.actors.job import JobState
 from retinue.bridge.proxy import Async, Blocking, Later, Mode, Proxy, at_once, waits
+from retinue.messages.copies import copy_event
 from retinue.messages.events import Event
 from retinue.messages.usage import Usage
 
@@ -71,7 +72,7 @@ class _Events:
         if self._position == len(self._job.events):
             raise end
         self._position += 1
-        return self._job.events[self._position - 1]
+        return copy_event(self._job.events[self._position - 1])
 
 
 class _AsyncEvents(_Events, AsyncIterator[Event]):

@@ -41,7 +41,7 @@ async def turns_of(link: Link, kind: str, id: str) -> list[JournalTurn]:
                 case records.Settled():
                     turns[-1].status = record.status
     if conversation.turn_id is not None:
-        turns[-1].steers = conversation.progress.steers
+        turns[-1].steers = tuple(conversation.progress.unheard)
     return turns
 
 
