@@ -54,6 +54,13 @@ async def test_a_number_may_be_spelled_in_any_plain_way(saved, two):
     assert (await ask(team)).usage.requests == 2
 
 
+async def test_an_escape_for_half_a_character_is_replaced(saved):
+    model = ScriptedModel(["Done."])
+    text = HEAD + '    tools: [read_file]\n    options: {tool_choice: "\\ud83d"}'
+    await ask(Team.load(saved(text), model=model))
+    assert model.requests[0].options.tool_choice == "\ufffd"
+
+
 def test_a_yaml_tag_is_not_obeyed(saved, tmp_path):
     text = HEAD + f"    system: !!python/object/apply:os.mkdir [{tmp_path / 'made'}]"
     assert "line 5, at agents.lead.system: A team file has no YAML tags" in str(

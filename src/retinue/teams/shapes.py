@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from msgspec import inspect
 
+from retinue.messages.text import clean
 from retinue.teams.places import Place
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ def _shaped(value: Any, kind: inspect.Type, place: Place) -> Any:
         case inspect.LiteralType(values=valid) if value not in valid:
             raise place.unknown("value", str(value), [str(each) for each in valid])
         case inspect.StrType():
-            return str(value)
+            return clean(str(value))  # an escape can spell half of a character
     return value
 
 
