@@ -8,7 +8,17 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from retinue import Agent, FailureError, File, Instruct, Message, Supervisor, generate
+from retinue import (
+    Agent,
+    FailureError,
+    File,
+    Instruct,
+    Message,
+    ModelOptions,
+    RetinueError,
+    Supervisor,
+    generate,
+)
 from retinue.models import Price
 from tests.models.protocols import PROTOCOLS, model_of
 from tests.support.server import Response, json_response, serve, sse
@@ -159,3 +169,11 @@ async def test_a_key_shows_nowhere_even_if_the_server_echoes_it(protocol, echo, 
     assert "Bad key [redacted]" in result.error.message
     shown = result, events, agent, model, vars(model), caught.value, caught.value.to_dict()
     assert KEY not in repr(shown) + caplog.text
+
+
+def test_a_name_that_no_request_could_hold_is_refused_at_once():
+    with pytest.raises(RetinueError, match="tool_choice is a mode or a tool's name"):
+        ModelOptions(tool_choice="\ud83d")
+    for each in PROTOCOLS.values():
+        with pytest.raises(RetinueError, match="must be printable"):
+            each.MODEL("\ud83d", api_key="")

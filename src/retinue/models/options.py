@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import attrs
 
-from retinue.checks import check_amount, check_choice, check_count, check_type, json_object
+from retinue.checks import check_amount, check_choice, check_count, check_type, invalid, json_object
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -36,6 +36,8 @@ class ModelOptions:
             check_choice("reasoning", self.reasoning, get_args(Effort))
         if self.tool_choice is not None:
             check_type("tool_choice", self.tool_choice, str)
+            if not self.tool_choice.isprintable():
+                raise invalid(f"tool_choice is a mode or a tool's name, not {self.tool_choice!r}.")
         if self.extra is not None:
             json_object("extra", self.extra)
 

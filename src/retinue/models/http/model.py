@@ -75,6 +75,8 @@ class HTTPModel(Model):
         check_type("model", model, str)
         if not model.strip():
             raise invalid("model is empty. Give the provider's name for the model.")
+        if not model.strip().isprintable():
+            raise invalid(f"A model's name must be printable text, not {model!r}.")
         check_count("retries", retries, least=0)
         check_amount("timeout", timeout, zero=False)
         if max_concurrency is not None:
