@@ -16,7 +16,7 @@ PANELS = {
 }
 
 
-def draw(medians, path):
+def draw(figures, path):
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -25,7 +25,7 @@ def draw(medians, path):
     panels = figure.subplots(3, 3, sharey=True).flat
     colours = ["#1f6feb" if name == "retinue" else "#afb8c1" for name in LIBRARIES]
     for axes, (metric, title) in zip(panels, PANELS.items(), strict=True):
-        values = [medians.get(metric, {}).get(name) for name in LIBRARIES]
+        values = [figures.get(metric, {}).get(name) for name in LIBRARIES]
         bars = axes.barh(LIBRARIES, [value or 0 for value in values], color=colours)
         axes.bar_label(bars, [*map(cell, values)], padding=3, fontsize=9)
         axes.set_title(title, loc="left", fontsize=10)

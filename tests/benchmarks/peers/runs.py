@@ -4,7 +4,6 @@ import importlib.metadata
 import itertools
 import json
 import platform
-import statistics
 import subprocess
 import sys
 
@@ -16,6 +15,7 @@ from tests.benchmarks.peers.frameworks.openai import OpenAIAgents, OpenAISDK
 from tests.benchmarks.peers.frameworks.pydantic_ai import PydanticAI
 from tests.benchmarks.peers.frameworks.retinue import Retinue
 from tests.benchmarks.peers.sandbox import isolated
+from tests.benchmarks.peers.targets import best
 from tests.benchmarks.peers.workloads import WORKLOADS
 
 FRAMEWORKS = {
@@ -52,7 +52,8 @@ def run_pair(framework, workload):
 def collect(frameworks, workloads, repeat):
     """Run the frameworks in turn, `repeat` processes each; the JSON lines go to stderr.
 
-    Returns ({metric: {framework: median}}, versions, number of failed processes).
+    Returns ({metric: {framework: its best}}, versions, number of failed processes). The best, as
+    the neighbours of a shared machine can halve its speed for minutes, and never raise it.
     """
     samples, versions, failures = {}, {}, 0
     for _, workload, framework in itertools.product(range(repeat), workloads, frameworks):
@@ -69,8 +70,8 @@ def collect(frameworks, workloads, repeat):
         versions |= result["versions"]
         for metric, value in result["metrics"].items():
             samples.setdefault(f"{workload} {metric}", {}).setdefault(framework, []).append(value)
-    medians = {
-        metric: {framework: statistics.median(values) for framework, values in row.items()}
+    figures = {
+        metric: {framework: best(metric, values) for framework, values in row.items()}
         for metric, row in samples.items()
     }
-    return medians, versions, failures
+    return figures, versions, failures

@@ -1,6 +1,6 @@
 """Results as Markdown tables."""
 
-from tests.benchmarks.peers.targets import advantage, standings
+from tests.benchmarks.peers.targets import COMPARED, advantage, standings
 
 
 def cell(value):
@@ -15,14 +15,14 @@ def print_table(head, rows):
     print()
 
 
-def print_medians(medians, frameworks, *, ratio=False):
+def print_figures(figures, frameworks, *, ratio=False):
     """With `ratio`, also the first framework's advantage over the second."""
     rows = []
-    for metric, row in medians.items():
+    for metric, row in figures.items():
         values = [row.get(framework) for framework in frameworks]
         rows.append([metric, *values, *([advantage(metric, *values)] if ratio else [])])
     print_table(["metric", *frameworks, *(["ratio"] if ratio else [])], rows)
 
 
-def print_standings(medians):
-    print_table(["metric", "peer", "target", "retinue", "floor"], standings(medians))
+def print_standings(figures):
+    print_table(["metric", "peer", "target", *COMPARED], standings(figures))

@@ -14,17 +14,25 @@ TARGETS = {
     "ask pipelined_per_cpu_s": ("pykka", 1),
 }
 
+COMPARED = "retinue", "floor", "floor-guarded"
+
+_RATES = "_per_cpu_s", "_per_wall_s"  # these are better high, and all else low
+
+
+def best(metric, values):
+    return max(values) if metric.endswith(_RATES) else min(values)
+
 
 def advantage(metric, a, b):
-    """How many times better `a` is than `b`. Rates are better high, everything else low."""
+    """How many times better `a` is than `b`."""
     if a is None or b is None or min(a, b) <= 0:
         return None
-    return a / b if metric.endswith(("_per_cpu_s", "_per_wall_s")) else b / a
+    return a / b if metric.endswith(_RATES) else b / a
 
 
-def standings(medians):
-    """Each metric with its peer and target, and the ratios of Retinue and of the floor."""
+def standings(figures):
+    """Each metric with its peer and target, and the ratio of each of `COMPARED`."""
     for metric, (peer, target) in TARGETS.items():
-        if row := medians.get(metric):
-            ours = row.get("retinue"), row.get("floor")
+        if row := figures.get(metric):
+            ours = map(row.get, COMPARED)
             yield metric, peer, target, *[advantage(metric, each, row.get(peer)) for each in ours]
