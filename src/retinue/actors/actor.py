@@ -136,7 +136,7 @@ class Actor(Generic[M, R]):
 
     @disable_ki_protection
     async def _work(self, job: Job) -> Any:
-        with job.new_scope():
+        with job.cell.scope as job.scope:
             return await self.receive(job.message)
 
     def _abort_error(self, job: Job) -> AbortError:

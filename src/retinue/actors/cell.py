@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, cast
@@ -20,6 +21,7 @@ from trio.lowlevel import (
 from retinue.actors.caller import CALLER, Caller, is_within
 from retinue.actors.job import Job
 from retinue.actors.node import NodeState, TreeNode
+from retinue.actors.scope import MessageScope
 from retinue.actors.signal import Signal
 from retinue.actors.traces import within
 from retinue.actors.waits import Wait
@@ -56,8 +58,10 @@ class Cell:
     __slots__ = (
         "_context", "_life", "_ready", "_rests", "_signal", "_staying", "actor", "branch",
         "capacity", "children", "closed", "holds", "lifespan_nurseries", "mailbox", "name",
-        "owner", "path", "restarts", "root", "running", "task", "waits",
+        "owner", "path", "restarts", "root", "running", "scope", "task", "waits",
     )  # fmt: skip
+
+    scope: MessageScope  # during a lifespan
 
     def __init__(
         self,
@@ -86,7 +90,7 @@ class Cell:
         self.holds: tuple[Hold, ...] = ()  # the cell takes no message until all are released
         self.closed: str | None = None
         self.task: Task | None = None
-        self._life: trio.CancelScope | None = None
+        self._life: object = None  # the scope around its lifespan, or a mere token if it rests
         self._ready = False
         self._rests = actor._rests()
         self._staying = False
@@ -134,8 +138,9 @@ class Cell:
             self._start_task()
 
     def _start_task(self) -> None:
-        self._life = trio.CancelScope()
-        self._context.run(lambda: self.root.nursery.start_soon(self._live, name=self.name))
+        self._life = object() if self._rests else trio.CancelScope()
+        start_soon: Callable[..., None] = self.root.nursery.start_soon
+        self._context.run(start_soon, self._live, name=self.name)
 
     def begin_restart(self) -> list[Cell]:
         if not self.holds and self.closed is None:
@@ -158,7 +163,7 @@ class Cell:
         was_staying, self._staying = self._staying, False
         if was_staying and self._life is not None:
             self._signal.notify()
-            if not self._ready:
+            if not self._ready and isinstance(self._life, trio.CancelScope):
                 self._life.cancel()
 
     async def leave(self) -> None:
@@ -205,14 +210,17 @@ class Cell:
         del self.actor  # so that neither a cycle nor an old handle keeps its state in memory
 
     async def _serve_in(self, lifespan: AbstractAsyncContextManager[object]) -> None:
-        assert self._life is not None
+        assert isinstance(self._life, trio.CancelScope)
         with self._life as life:
             async with lifespan:
                 self.lifespan_nurseries = tuple(current_task().child_nurseries)
+                self.scope = MessageScope()
                 try:
                     await self._serve()
                 finally:
                     life.relative_deadline = LEAVE_LIMIT
+                    self.scope.close()
+                    del self.scope
         if self._staying:
             raise RuntimeError(f"The lifespan of {self.name!r} cancelled its own actor.")
         if life.cancelled_caught and trio.current_time() >= life.deadline:

@@ -22,12 +22,13 @@ class Ticket(Protocol):
 
     @property
     def id(self) -> str: ...
+    @property
+    def changed(self) -> Signal: ...
 
     state: JobState
     settled: bool
     usage: Usage
     events: list[Event]
-    changed: Signal
     finished: Signal
 
     async def accepted(self) -> None: ...

@@ -34,7 +34,7 @@ class Job:
     """A job that `ask` made on behalf of another has it as `parent`: events and usage flow up."""
 
     __slots__ = (
-        "_listeners", "_traceback", "_value", "aborted", "call_id", "cell", "changed", "error",
+        "_changed", "_listeners", "_traceback", "_value", "aborted", "call_id", "cell", "error",
         "events", "finished", "id", "message", "parent", "path", "reason", "scope", "settled",
         "state", "tallies", "trace", "usage", "work",
     )  # fmt: skip
@@ -51,7 +51,7 @@ class Job:
         self.usage = NO_USAGE
         self.tallies: tuple[Tally, ...] = ()  # whoever else counts what this job spends
         self.events: list[Event] = []
-        self.changed = Signal()  # an event came, or the job settled
+        self._changed: Signal | None = None
         self.finished = Signal()
         self._value: Any = None
         self.error: BaseException | None = None
@@ -68,6 +68,13 @@ class Job:
             self.parent = caller.job
             self.call_id = caller.call_id or caller.job.call_id
             self.path = (*caller.job.path, cell.name)
+
+    @property
+    def changed(self) -> Signal:
+        """An event came, or the job settled. Made on first use, as most jobs have no reader."""
+        if self._changed is None:
+            self._changed = Signal()
+        return self._changed
 
     def lineage(self) -> Iterator[Job]:
         """This job, then each one above it."""
@@ -96,8 +103,8 @@ class Job:
         job: Job | None = self
         while job is not None:
             job.events.append(event)
-            if job.changed:
-                job.changed.notify()
+            if job._changed:
+                job._changed.notify()
             job = job.parent
         for root in self._listeners:
             root.publish(event)
@@ -136,8 +143,8 @@ class Job:
         self.settled = True
         self.message = self.scope = self.work = self.trace = None
         self.finished.notify()
-        if self.changed:
-            self.changed.notify()
+        if self._changed:
+            self._changed.notify()
         self.cell.root.job_settled()
 
     def outcome(self) -> Any:

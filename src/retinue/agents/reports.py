@@ -47,6 +47,8 @@ def _plain(value: object, files: list[File]) -> Any:
     """Take out the files and the children's conversations, however a tool has collected them."""
     if value is None or isinstance(value, (str, int, float)):
         return value
+    if isinstance(value, Ok):
+        return _answer(value, files)
     if isinstance(value, list | tuple):
         items = [_plain(item, files) for item in value]
         return items if isinstance(value, list) else tuple(items)
@@ -57,15 +59,17 @@ def _plain(value: object, files: list[File]) -> Any:
         return f"[Attached: {value.name or value.media_type}]"
     if isinstance(value, Err):
         return _failure_text(value.error)
-    if isinstance(value, Ok):
-        answer = _plain(value.response, files)
-        if value.stopped is None:
-            return answer
-        text = answer if isinstance(answer, str) else to_json(answer)
-        return f"{text}\n[The agent stopped early: {value.stopped}.]".lstrip()
     fields = {name: getattr(value, name) for name in _field_names(value)}
     plain = _plain(fields, files)
     return value if plain == fields else plain
+
+
+def _answer(result: Ok[Any], files: list[File]) -> Any:
+    answer = _plain(result.response, files)
+    if result.stopped is None:
+        return answer
+    text = answer if isinstance(answer, str) else to_json(answer)
+    return f"{text}\n[The agent stopped early: {result.stopped}.]".lstrip()
 
 
 def _field_names(value: Any) -> Iterable[str]:

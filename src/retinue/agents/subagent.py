@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from retinue.actors.root import Root
@@ -40,6 +41,10 @@ def subagent(
 
 class _Numbers(itertools.count):  # type: ignore[type-arg]
     """A supervisor's service, which tells the copies apart."""
+
+
+def _numbered(role: str, number: int) -> str:
+    return f"{role}#{number + 1}"
 
 
 class _Subagent(Delegation):
@@ -87,6 +92,6 @@ class _Subagent(Delegation):
         message = user_message(self._message(arguments))
         send = Send(message, self._output, meters=meters, journal=journal)
         child = self._fresh()
-        names = (f"{child._role}#{number + 1}" for number in job.cell.root.service(_Numbers))
+        names = map(partial(_numbered, child._role), job.cell.root.service(_Numbers))
         child.name = next(names) if journal is None else journal.name_child(context.call_id, names)
         return await context.spawn(child)._ask(send)
