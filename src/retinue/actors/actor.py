@@ -5,7 +5,6 @@ import itertools
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, Generic, TypeVar
 
-import trio
 from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection, enable_ki_protection
 
 from retinue.actors.caller import Caller, current_caller
@@ -13,8 +12,8 @@ from retinue.actors.cell import Cell
 from retinue.actors.handle import Handle
 from retinue.actors.job import Job
 from retinue.actors.node import check_name
+from retinue.actors.owning import OwnersWait
 from retinue.actors.root import Root
-from retinue.actors.waits import Wait
 from retinue.checks import invalid
 from retinue.errors import (
     AbortError,
@@ -90,19 +89,15 @@ class Actor(Generic[M, R]):
         # To wait for room is to queue behind those who have it, so capacity needs no check.
         caller = current_caller()
         job = self._open_cell().post(message, caller)
+        wait = OwnersWait(job)
         try:
-            with Wait(job, job.finished, owns=job):
-                try:
-                    await job.finished.wait()
-                except BaseException:
-                    job.abort("the caller was cancelled")
-                    with trio.CancelScope(shield=True):
-                        while not job.settled:
-                            await job.finished.wait()
-                    raise
+            with wait:
+                await wait.settled()
         except DeadlockError:
             job.abort("its wait would have deadlocked")
             raise
+        if wait.raise_cancel is not None:
+            wait.raise_cancel()
         if caller and job.error is not None and not isinstance(job.error, RetinueError):
             caller.crash = job.error, self.name.partition("#")[0]
         return job.outcome()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from retinue.actors import cascade
 from retinue.actors.signal import Signal
 from retinue.actors.traces import current_trace
 from retinue.actors.waits import Wait
@@ -129,7 +130,7 @@ class Job:
             del self.cell.mailbox[self]
             self.settle(None, None)
         elif self.scope is not None:
-            self.scope.cancel()
+            cascade.cancel(self.scope)
         return True
 
     def settle(self, value: Any, error: BaseException | None) -> None:

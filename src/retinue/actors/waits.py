@@ -12,7 +12,6 @@ from retinue.errors import DeadlockError
 
 if TYPE_CHECKING:
     from retinue.actors.cell import Cell
-    from retinue.actors.job import Job
     from retinue.actors.signal import Signal
 
 
@@ -25,17 +24,16 @@ class Wait:
     """An edge from the current actor, if any, for the length of a `with`. Raises on a cycle.
 
     The edge counts only while its task waits on `signal`, since a cancelled task is as good as
-    gone. The exception is a task that `owns` a running job, and so will stay until that unwinds.
+    gone.
     """
 
-    __slots__ = ("_awaited", "_owns", "_signal", "_waiter", "on_end", "task")
+    __slots__ = ("_awaited", "_signal", "_waiter", "on_end", "task")
 
-    def __init__(self, awaited: Awaited, signal: Signal, owns: Job | None = None) -> None:
+    def __init__(self, awaited: Awaited, signal: Signal) -> None:
         self._waiter = current_cell()
         self.task = current_task()
         self._awaited = awaited
         self._signal = signal
-        self._owns = owns
         self.on_end: Callable[[Wait], None] | None = None
 
     def __enter__(self) -> None:
@@ -53,8 +51,7 @@ class Wait:
             self.on_end(self)
 
     def needs(self) -> Iterable[Cell]:
-        stays = self._owns is not None and self._owns.state == "running"
-        return self._awaited.needs() if stays or self.task in self._signal else ()
+        return self._awaited.needs() if self.task in self._signal else ()
 
 
 def _find_cycle(waiter: Cell, awaited: Awaited) -> list[str] | None:

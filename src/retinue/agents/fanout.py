@@ -20,6 +20,9 @@ async def each(items: Sequence[T], do: Callable[[T], Awaitable[object]], width: 
         except Exception as error:
             errors.append(error)
             nursery.cancel_scope.cancel()
+        except trio.Cancelled as cancelled:
+            # The nursery keeps it until all have ended, and its frames would keep all they hold.
+            raise cancelled.with_traceback(None) from None
 
     try:
         async with trio.open_nursery() as nursery:

@@ -1,0 +1,66 @@
+"""An abort reaches all that a message has asked for, at once."""
+
+import gc
+from functools import partial
+
+import pytest
+import trio
+
+from retinue import Supervisor
+from tests.actors.puppets import Puppet, nap, outcome, shielded
+
+pytestmark = pytest.mark.usefixtures("watchdog")
+
+
+class Spinner:
+    def __init__(self):
+        self.steps, self.started = 0, trio.Event()
+
+    async def spin(self):
+        self.started.set()
+        while True:
+            await trio.lowlevel.checkpoint()
+            self.steps += 1
+
+
+def chain(supervisor, depth, work):
+    """An actor, and a message that reaches `work` through `depth` more."""
+    for _ in range(depth):
+        work = partial(supervisor.spawn(Puppet()).ask, work)
+    return supervisor.spawn(Puppet()), work
+
+
+@pytest.mark.parametrize("depth", [1, 5, 3000])
+async def test_nothing_below_takes_another_step_after_a_clear(depth):
+    spinner = Spinner()
+    async with Supervisor() as s:
+        top, message = chain(s, depth, spinner.spin)
+        handle = top.send(message)
+        await spinner.started.wait()
+        top.clear()
+        steps = spinner.steps
+        await outcome(handle)
+        assert {node.state for node in s.tree().children} == {"idle"}
+    assert (handle.state, spinner.steps) == ("aborted", steps)
+
+
+async def test_a_deadline_goes_down_a_deep_chain_and_waits_for_its_end(autojump_clock):
+    async with Supervisor() as s:
+        top, message = chain(s, 3000, shielded(nap(5)))
+        with trio.move_on_after(1) as scope:
+            await top.ask(message)
+        assert (scope.cancelled_caught, trio.current_time()) == (True, 5)
+
+
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+async def test_an_abort_leaves_the_collector_as_it_was(autojump_clock, switch):
+    async with Supervisor() as s:
+        top, message = chain(s, 2, nap(5))
+        top.send(message)
+        await trio.sleep(1)
+        switch()
+        try:
+            assert top.clear() == 1
+            assert gc.isenabled() == (switch is gc.enable)
+        finally:
+            gc.enable()
