@@ -1,6 +1,7 @@
 """Checks of the options that users give. Each says what to change."""
 
 from collections.abc import Iterable, Mapping
+from types import GenericAlias, UnionType
 from typing import Any
 
 from retinue.errors import RetinueError
@@ -16,9 +17,16 @@ def invalid(message: str) -> RetinueError:
 
 def shown(value: object) -> str:
     """A wrong value, for its error. The repr of a whole object, such as a config, may hold keys."""
-    if value is None or isinstance(value, (str, int, float, type)):
+    if isinstance(value, (str, int, float)) or is_type(value):
         return repr(value)
     return f"a value of type {type(value).__name__}"
+
+
+def is_type(value: object) -> bool:
+    """Whether it is a class, or something else that an annotation can hold, such as `list[int]`."""
+    if value is None or isinstance(value, (type, GenericAlias, UnionType)):
+        return True
+    return type(value).__module__ in ("typing", "typing_extensions")
 
 
 def did_you_mean(word: str, names: Iterable[str]) -> str:

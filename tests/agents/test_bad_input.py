@@ -1,5 +1,6 @@
 """Wrong options raise at once. Nothing that a model or tool produces spoils a history."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -52,7 +53,7 @@ def nested(depth):
         (lambda: Agent(MODEL).send("hi", options={}), "options"),
         (lambda: Agent(MODEL).send("hi", output={"type": "city"}), "JSON Schema"),
         (lambda: Agent(MODEL).send("hi", output="City"), "not 'City'"),
-        (lambda: Agent(MODEL).send("hi", output=City("Oslo", 1)), "not City"),
+        (lambda: Agent(MODEL).send("hi", output=City("Oslo", 1)), "not a value of type City"),
         (lambda: Agent(MODEL).send("hi", output=Agent), "output must be"),
         (lambda: Instruct("hi", vars="maybe"), "vars"),
         (lambda: Instruct("hi", files=["no/such/file"]), "Cannot attach"),
@@ -171,4 +172,25 @@ async def test_a_huge_result_is_cut_with_a_notice(s):
 def test_an_object_in_the_wrong_place_is_named_by_its_type_and_never_shown(misuse):
     with pytest.raises(RetinueError, match="not a value of type dict") as caught:
         misuse({"API_KEY": "hunter2"})
+    assert "hunter2" not in str(caught.value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    key: str
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda agent, settings: agent.send("Hello", output=settings),
+        lambda agent, settings: retinue.subagent(agent, description="Ask.", input=settings),
+        lambda agent, settings: retinue.subagent(agent, description="Ask.", output=settings),
+        lambda agent, settings: retinue.MCP(command=["server"], allow=settings),
+        lambda agent, settings: retinue.MCP(command=["server"], cwd=settings),
+    ],
+)
+def test_an_instance_in_the_place_of_a_type_or_a_name_is_never_shown(misuse):
+    with pytest.raises(RetinueError, match="not a value of type Settings") as caught:
+        misuse(Agent(ScriptedModel([]), name="reader"), Settings("hunter2"))
     assert "hunter2" not in str(caught.value)

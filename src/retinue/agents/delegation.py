@@ -8,7 +8,7 @@ import msgspec
 
 from retinue.actors.root import Root
 from retinue.agents.base import BaseAgent
-from retinue.checks import invalid
+from retinue.checks import invalid, is_type, shown
 from retinue.tools.schema import Schema, convert, schema_of
 from retinue.tools.tool import Tool, misfit
 
@@ -17,6 +17,8 @@ class Delegation(Tool):
     """Its arguments are the fields of `message`, or else one `argument` that holds it whole."""
 
     def __init__(self, name: str, description: str, message: Any, argument: str) -> None:
+        if not is_type(message):
+            raise invalid(f"The input of {name!r} must be a type, not {shown(message)}.")
         try:
             self._arguments, self._argument, schema = _arguments_for(message, argument)
         except (TypeError, NameError) as error:

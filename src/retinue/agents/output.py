@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from retinue.checks import invalid, json_object
+from retinue.checks import invalid, is_type, json_object, shown
 from retinue.errors import RetinueError, text_of
 from retinue.messages.text import from_json, to_json
 from retinue.tools.schema import Schema, convert, schema_of
@@ -60,6 +60,8 @@ def output_for(kind: Any) -> Output | None:
         return None
     if isinstance(kind, Mapping):
         return _for_schema(json_object("output", kind))
+    if not is_type(kind):
+        raise invalid(f"output must be a type or a JSON Schema, not {shown(kind)}.")
     try:
         return _for_type(kind)
     except (TypeError, NameError) as error:

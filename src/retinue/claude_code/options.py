@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import attrs
 
-from retinue.checks import check_count, check_type, invalid
+from retinue.checks import check_count, check_type, invalid, shown
 from retinue.claude_code.tool_server import SERVER
 from retinue.errors import ProcessError
 from retinue.messages.secrets import Secret
@@ -25,7 +25,7 @@ _KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
 
 def strings(name: str, values: Iterable[str]) -> tuple[str, ...]:
     if isinstance(values, str) or not isinstance(values, Iterable):
-        raise invalid(f"{name} must be a list of strings, not {values!r}.")
+        raise invalid(f"{name} must be a list of strings, not {shown(values)}.")
     return tuple(checked_text(f"Each of {name}", value) for value in values)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from retinue.checks import check_type, invalid
+from retinue.checks import check_type, invalid, shown
 from retinue.errors import text_of
 from retinue.messages.secrets import Secret
 
@@ -40,7 +40,7 @@ class Program(Address):
         if not (is_list and all(isinstance(word, str | os.PathLike) for word in command)):
             raise invalid('command is a list of strings, such as ["npx", "-y", "some-server"].')
         if not isinstance(cwd, str | os.PathLike | None):
-            raise invalid(f"cwd is the path of a folder, not {cwd!r}.")
+            raise invalid(f"cwd is the path of a folder, not {shown(cwd)}.")
         self.command = [os.fspath(word) for word in command]
         self.env = _strings("env", env)
         self.cwd = cwd

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from retinue.actors.node import check_name
 from retinue.actors.root import Root
-from retinue.checks import check_amount, check_type, invalid
+from retinue.checks import check_amount, check_type, invalid, shown
 from retinue.errors import RetinueError
 from retinue.tools.approval import Approval, checked_approval
 from retinue.tools.mcp.address import PathLike, Program, Site
@@ -117,5 +117,5 @@ class MCP(ToolSource):
 def _checked_names(allow: Collection[str]) -> frozenset[str]:
     is_list = isinstance(allow, Collection) and not isinstance(allow, str)
     if not (is_list and all(isinstance(name, str) for name in allow)):
-        raise invalid(f'allow is a list of names, such as ["read_file"], not {allow!r}.')
+        raise invalid(f'allow is a list of names, such as ["read_file"], not {shown(allow)}.')
     return frozenset(allow)
