@@ -1,7 +1,7 @@
 """A stdio MCP server. Its arguments are how many tools it lists, and how many on a page.
 
-Its tools answer with a line or a file of the size asked for. The method that `HOLD` names is
-answered only once the file `go` exists, and the file `held` says that it has come.
+Its tools answer with a line or a file of the size asked for, or die. The method that `HOLD` names
+is answered only once the file `go` exists, and the file `held` says that it has come.
 """
 
 import json
@@ -13,7 +13,9 @@ from pathlib import Path
 TOOLS, PER_PAGE = map(int, sys.argv[1:])
 
 
-def content(line=0, file=0, type=None):
+def content(line=0, file=0, type=None, die=False):
+    if die:
+        sys.exit(1)
     if file:
         blob = "iVBORw0K".ljust(file, "A")  # a PNG's first bytes
         return {"type": "resource", "resource": {"uri": "a:/b", "mimeType": type, "blob": blob}}

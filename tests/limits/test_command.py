@@ -2,6 +2,7 @@
 
 import io
 import subprocess
+import time
 
 import pytest
 
@@ -10,7 +11,7 @@ from tests.cli.conftest import folder as folder
 from tests.cli.conftest import retinue as retinue
 from tests.cli.conftest import terminal as terminal
 from tests.cli.crew import script
-from tests.cli.screen import TEAM
+from tests.cli.screen import CTRL_C, TEAM
 from tests.limits.kit import MIB, slow
 
 
@@ -92,3 +93,14 @@ def test_the_live_tree_has_20_lines(terminal, helpers, last):
         assert person.finish() == 0
     lines = person.text.splitlines()
     assert len(lines) == 20 and last in lines[-1]
+
+
+def test_a_second_ctrl_c_quits_only_after_3_seconds(terminal, folder):
+    with terminal("run", "tests.cli.crew:solo", script({"call": "hang"})) as person:
+        person.until((folder / "hanging").exists)
+        person.type(CTRL_C)
+        time.sleep(0.5)  # or the two signals would merge into one
+        person.type(CTRL_C)
+        person.expect("Ctrl-C again quits at once.")  # which it lives to say, after the 3 seconds
+        person.type(CTRL_C)
+        assert person.finish() == 130

@@ -21,11 +21,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http:ResourceWa
 UNCUT = Limits(max_result_chars=100 * MIB)
 # Sizes are counted as the bytes arrive, so they are exact only to one read from the pipe.
 READ = 64 * KIB
+PROGRAM = Path(__file__).with_name("mcp_server.py")
 
 
 def server(tools=1, per_page=1, **options):
-    program = Path(__file__).with_name("mcp_server.py")
-    return MCP(command=[sys.executable, "-IS", program, str(tools), str(per_page)], **options)
+    return MCP(command=[sys.executable, "-IS", PROGRAM, str(tools), str(per_page)], **options)
 
 
 @pytest.mark.memory(640)
@@ -140,3 +140,24 @@ async def test_connecting_may_take_60_seconds(mock_clock, tmp_path):
 async def test_connecting_may_not_take_longer(mock_clock, tmp_path):
     with raises_code("MCP_UNAVAILABLE", "within 60 seconds"):
         await held_up(mock_clock, tmp_path, "tools/list", 60.1, 60)
+
+
+async def after_failed_restarts(clock, folder, failures):
+    """The answer of a turn whose server dies, and then fails to start so many times."""
+    script = f'echo >>starts; n=$(wc -l <starts); [ $n = 1 -o $n -gt {failures + 1} ] && exec "$@"'
+    command = ["sh", "-c", script, "sh", sys.executable, "-IS", PROGRAM, "1", "1"]
+    tools = [MCP(command=command, cwd=folder, connect_timeout=10**6)]
+    clock.rate = 20  # the pauses between attempts add up to 25 seconds
+    async with Supervisor() as s:
+        agent = s.spawn(Agent(ScriptedModel([call("t0", die=True), "done"]), tools=tools))
+        return (await agent.ask("Go")).response
+
+
+async def test_the_8th_attempt_to_restart_a_server_is_made(mock_clock, tmp_path):
+    assert await after_failed_restarts(mock_clock, tmp_path, 7) == "done"
+
+
+async def test_a_9th_is_not(mock_clock, tmp_path):
+    with raises_code("MCP_UNAVAILABLE"):
+        await after_failed_restarts(mock_clock, tmp_path, 8)
+    assert (tmp_path / "starts").read_text().count("\n") == 1 + 8
