@@ -64,3 +64,21 @@ async def test_an_abort_leaves_the_collector_as_it_was(autojump_clock, switch):
             assert gc.isenabled() == (switch is gc.enable)
         finally:
             gc.enable()
+
+
+async def test_aborts_on_two_threads_leave_the_collector_on(autojump_clock, monkeypatch):
+    def another_abort_ends_just_after_the_look():
+        gc.enable()
+        return False
+
+    async with Supervisor() as s:
+        top, message = chain(s, 2, nap(5))
+        top.send(message)
+        await trio.sleep(1)
+        try:
+            with monkeypatch.context() as patch:
+                patch.setattr(gc, "isenabled", another_abort_ends_just_after_the_look)
+                top.clear()
+            assert gc.isenabled()
+        finally:
+            gc.enable()

@@ -17,8 +17,8 @@ def cancel(scope: trio.CancelScope) -> None:
     _under_way.set(scopes)
     # Each cancelled task gets an exception, and none is garbage before the tasks have run. The
     # collector would walk the whole tree in vain, for a third of the time that clearing takes.
-    was_collecting = gc.isenabled()
-    gc.disable()
+    if was_collecting := gc.isenabled():  # if not, another thread may be about to turn it on
+        gc.disable()
     try:
         while scopes:
             scopes.pop().cancel()
