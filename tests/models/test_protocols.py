@@ -17,9 +17,10 @@ from retinue import (
     ModelOptions,
     RetinueError,
     Supervisor,
+    Text,
     generate,
 )
-from retinue.models import Price
+from retinue.models import ModelRequest, Price
 from tests.models.protocols import PROTOCOLS, model_of
 from tests.support.server import Response, json_response, serve, sse
 
@@ -58,6 +59,19 @@ async def test_a_stored_history_continues_anywhere_and_thinking_only_at_home(sou
     assert sent.count("UE5H") == sent.count("JVBERg==") == 3  # the prompt's, and each result's
     assert ("c2lnbmVk" in sent) == (protocol is source)
     assert protocol is source or "secret plan" not in sent
+
+
+def values_in(body):
+    inner = body.values() if isinstance(body, dict) else body if isinstance(body, list) else ()
+    return 1 + sum(map(values_in, inner))
+
+
+def test_a_longer_history_gives_the_encoder_no_more_values_to_walk(protocol):
+    codec = model_of(protocol, "http://127.0.0.1", api_key="")._codec
+    pair = [Message("assistant", (Text("Hello"),)), Message("user", (Text("Hi"),))]
+    short, long = (codec.body(ModelRequest(pair * count)) for count in (2, 200))
+    assert values_in(long) == values_in(short)
+    assert msgspec.json.encode(long).count(b"Hello") == 200
 
 
 @pytest.mark.parametrize(

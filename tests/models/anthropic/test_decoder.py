@@ -142,6 +142,13 @@ async def test_a_turn_that_ended_in_a_pause_leaves_no_call_without_a_result():
     assert "container" not in later
 
 
+async def test_a_providers_call_is_dropped_even_from_before_the_last_tool_result():
+    both = sse(START, *block(0, SEARCH), *block(1, CALL), *ending("tool_use"))
+    result, _ = await ask(both, tools=[ping], limits=Limits(max_steps=1))
+    later = await body_of(history=result.turn.messages)
+    assert [block["type"] for block in later["messages"][1]["content"]] == ["text", "tool_use"]
+
+
 async def test_a_cited_document_has_a_title_and_goes_back_as_a_request_takes_it():
     cited = {"type": "char_location", "cited_text": "x", "document_title": "Atlas"}
     cited |= {"document_index": 0, "start_char_index": 0, "end_char_index": 1}

@@ -15,6 +15,7 @@ from retinue.models.anthropic.content import (
 )
 from retinue.models.wire.calls import WireIds, wire_name
 from retinue.models.wire.content import EMPTY, encoded
+from retinue.models.wire.joined import Joined
 
 _ACCEPTABLE_ID = re.compile(r"[a-zA-Z0-9_-]+")
 _THINKING = ("thinking", "redacted_thinking")
@@ -36,7 +37,8 @@ class Transcript:
         self._ids = WireIds(_ACCEPTABLE_ID)
         self._toolsets: dict[str, str] = {}
         self._unfinished: dict[str, _Place] = {}  # calls that the provider runs itself
-        self._messages: list[dict[str, Any]] = []
+        self._closed = Joined()
+        self._messages: list[dict[str, Any]] = []  # those that may still change
         self._blocks: list[msgspec.Raw] = []  # of the last message
         self._texts: list[str] = []  # of those blocks that are plain text
         self._role = self._last_type = ""
@@ -53,12 +55,13 @@ class Transcript:
             self._add_assistant(message, own)
         self._is_paused = own and message.role == "assistant"
 
-    def messages(self) -> list[dict[str, Any]]:
+    def messages(self) -> list[object]:
         """Newer models refuse to go on from an assistant message, unless they paused there."""
         self._fill_last()
+        messages: list[object] = [*self._closed.items(), *self._messages]
         if self._role == "user" or self._is_paused:
-            return self._messages
-        return [*self._messages, {"role": "user", "content": "Continue."}]
+            return messages
+        return [*messages, {"role": "user", "content": "Continue."}]
 
     def _add_user(self, message: Message) -> None:
         self._abandon_unfinished()
@@ -108,6 +111,9 @@ class Transcript:
             if self._last_type in _THINKING:  # which may not end a message
                 self._append("assistant", text_block(EMPTY))
             self._fill_last()
+            if not self._unfinished:
+                self._closed.add(*self._messages)
+                self._messages.clear()
             self._messages.append({"role": role})
             self._blocks, self._texts = [], []
         self._blocks.append(encoded(block))

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import msgspec
-
 from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
 from retinue.models.chat.dialect import Dialect
 from retinue.models.chat.reasoning import returned
 from retinue.models.openai.fields import call_fields, file_fields
 from retinue.models.wire.calls import WireIds
 from retinue.models.wire.content import EMPTY, as_text, base64_of, data_url, encoded
+from retinue.models.wire.joined import Joined
 
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 
@@ -18,7 +17,7 @@ class Transcript:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
         self._ids = WireIds(dialect.acceptable_id)
-        self._encoded: list[msgspec.Raw] = []
+        self._messages = Joined()
         self._after_tool = False
         # A tool message holds only text, so files follow the last result as a user message.
         self._files: list[Text | File] = []
@@ -29,33 +28,35 @@ class Transcript:
                 self._add_result(result)
             return
         if self._files:
-            self._encoded += self._user(self._files)
+            self._messages.add(*self._user(self._files))
             self._files, self._after_tool = [], False
         if message.role == "user":
-            self._encoded += self._user([p for p in message.parts if isinstance(p, Text | File)])
+            parts = [part for part in message.parts if isinstance(part, Text | File)]
+            self._messages.add(*self._user(parts))
         else:
-            self._encoded.append(encoded(self._assistant(message)))
+            self._messages.add(self._assistant(message))
         self._after_tool = False
 
-    def messages(self) -> list[msgspec.Raw]:
-        return self._encoded + self._user(self._files) if self._files else self._encoded
+    def messages(self) -> list[object]:
+        files = self._user(self._files) if self._files else []
+        return [*self._messages.items(), *map(encoded, files)]
 
     def _add_result(self, result: ToolResult) -> None:
         wire_id = self._ids.of(result.call_id)
         content = result.content or EMPTY
-        self._encoded.append(encoded({"role": "tool", "tool_call_id": wire_id, "content": content}))
+        self._messages.add({"role": "tool", "tool_call_id": wire_id, "content": content})
         self._after_tool = True
         if result.files:
             self._files += [Text(f"Files from {result.name} (call {wire_id}):"), *result.files]
 
-    def _user(self, parts: list[Text | File]) -> list[msgspec.Raw]:
+    def _user(self, parts: list[Text | File]) -> list[dict[str, Any]]:
         blocks = [_block(part) for part in parts if isinstance(part, File) or part.text.strip()]
         content: object = blocks
         if all(block["type"] == "text" for block in blocks):
             content = "\n\n".join(block["text"] for block in blocks) or EMPTY
-        message = encoded({"role": "user", "content": content})
+        message = {"role": "user", "content": content}
         if self._after_tool and not self._dialect.user_may_follow_tool:
-            return [encoded({"role": "assistant", "content": EMPTY}), message]
+            return [{"role": "assistant", "content": EMPTY}, message]
         return [message]
 
     def _assistant(self, message: Message) -> dict[str, Any]:

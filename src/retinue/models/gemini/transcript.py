@@ -7,6 +7,7 @@ from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall
 from retinue.models.gemini.dialect import Dialect
 from retinue.models.wire.calls import WireIds, wire_name
 from retinue.models.wire.content import EMPTY, as_text, base64_of, encoded
+from retinue.models.wire.joined import Joined
 
 Wire: TypeAlias = dict[str, Any]
 Kind: TypeAlias = Literal["user", "model", "results"]
@@ -26,7 +27,8 @@ class Transcript:
         self.has_calls = False
         self._dialect = dialect
         self._ids = WireIds(_ACCEPTABLE_ID)
-        self._contents: list[Wire] = []
+        self._closed = Joined()
+        self._open: Wire = _FILLER  # the last content, which more parts may join
         self._last: Kind | None = None
         self._waiting: dict[str, ToolResult | None] = {}
         self._unanswered = 0
@@ -41,16 +43,17 @@ class Transcript:
             self._waiting = dict.fromkeys(call.id for call in message.calls)
             self._unanswered = len(self._waiting)
 
-    def contents(self) -> list[Wire]:
-        return [*self._contents, _FILLER] if self._last in (None, "model") else self._contents
+    def contents(self) -> list[object]:
+        contents: list[object] = [*self._closed.items(), self._open]
+        return [*contents, _FILLER] if self._last == "model" else contents
 
     def _extend(self, kind: Kind, parts: list[Wire]) -> None:
-        if self._last is None and kind == "model":
-            self._contents.append(_FILLER)
         if kind != self._last:
-            self._contents.append({"role": "model" if kind == "model" else "user", "parts": []})
+            if self._last is not None or kind == "model":  # the filler stays only before the model
+                self._closed.add(self._open)
+            self._open = {"role": "model" if kind == "model" else "user", "parts": []}
             self._last = kind
-        self._contents[-1]["parts"] += map(encoded, parts or [{"text": EMPTY}])
+        self._open["parts"] += map(encoded, parts or [{"text": EMPTY}])
 
     def _model_parts(self, message: Message) -> list[Wire]:
         own = message.origin == self._dialect.origin

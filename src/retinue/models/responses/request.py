@@ -34,7 +34,7 @@ def encode_request(request: ModelRequest, model: str, origin: str) -> dict[str, 
     body: dict[str, Any] = {
         "model": model,
         "instructions": clean(request.system) if request.system else None,
-        "input": transcript.items,
+        "input": transcript.input.items(),
         "stream": True,
         "store": False,
         "include": _included(tools, reasons) or None,

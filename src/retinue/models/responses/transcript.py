@@ -8,12 +8,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import msgspec
-
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
 from retinue.models.openai.fields import call_fields, file_fields
 from retinue.models.wire.calls import WireIds
-from retinue.models.wire.content import EMPTY, as_text, data_url, encoded
+from retinue.models.wire.content import EMPTY, as_text, data_url
+from retinue.models.wire.joined import Joined
 
 _ACCEPTABLE_ID = re.compile(r"[!-~]{1,64}")
 
@@ -23,7 +22,7 @@ class Transcript:
         self._origin = origin
         self._may_reason = may_reason
         self._ids = WireIds(_ACCEPTABLE_ID)
-        self.items: list[msgspec.Raw] = []
+        self.input = Joined()
 
     def add(self, message: Message) -> None:
         if message.role == "user":
@@ -32,7 +31,7 @@ class Transcript:
             items = [self._result(result) for result in message.results]
         else:
             items = self._assistant(message) or [_said(EMPTY)]
-        self.items += map(encoded, items)
+        self.input.add(*items)
 
     def _result(self, result: ToolResult) -> dict[str, Any]:
         return {
