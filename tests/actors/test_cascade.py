@@ -1,15 +1,17 @@
 """An abort reaches all that a message has asked for, at once."""
 
 import gc
+import signal
 from functools import partial
 
 import pytest
 import trio
+from trio.testing import MockClock
 
 from retinue import Supervisor
 from tests.actors.puppets import Puppet, nap, outcome, shielded
 
-pytestmark = pytest.mark.usefixtures("watchdog")
+virtual = pytest.mark.usefixtures("watchdog")
 
 
 class Spinner:
@@ -31,6 +33,7 @@ def chain(supervisor, depth, work):
 
 
 @pytest.mark.parametrize("depth", [1, 5, 3000])
+@virtual
 async def test_nothing_below_takes_another_step_after_a_clear(depth):
     spinner = Spinner()
     async with Supervisor() as s:
@@ -44,6 +47,7 @@ async def test_nothing_below_takes_another_step_after_a_clear(depth):
     assert (handle.state, spinner.steps) == ("aborted", steps)
 
 
+@virtual
 async def test_a_deadline_goes_down_a_deep_chain_and_waits_for_its_end(autojump_clock):
     async with Supervisor() as s:
         top, message = chain(s, 3000, shielded(nap(5)))
@@ -53,6 +57,7 @@ async def test_a_deadline_goes_down_a_deep_chain_and_waits_for_its_end(autojump_
 
 
 @pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+@virtual
 async def test_an_abort_leaves_the_collector_as_it_was(autojump_clock, switch):
     async with Supervisor() as s:
         top, message = chain(s, 2, nap(5))
@@ -66,6 +71,7 @@ async def test_an_abort_leaves_the_collector_as_it_was(autojump_clock, switch):
             gc.enable()
 
 
+@virtual
 async def test_aborts_on_two_threads_leave_the_collector_on(autojump_clock, monkeypatch):
     def another_abort_ends_just_after_the_look():
         gc.enable()
@@ -82,3 +88,36 @@ async def test_aborts_on_two_threads_leave_the_collector_on(autojump_clock, monk
             assert gc.isenabled()
         finally:
             gc.enable()
+
+
+@trio.lowlevel.enable_ki_protection
+def press_ctrl_c():
+    """As it arrives while every task waits: trio passes it on to the main one."""
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_in_an_ask_comes_out_once_the_work_has_unwound(presses):
+    seen = []
+
+    async def slow_to_unwind():
+        with trio.CancelScope(shield=True):
+            for _ in range(presses):
+                press_ctrl_c()
+                await trio.sleep(1)
+        seen.append("unwound")
+
+    async def main():
+        async with Supervisor() as s:
+            actor = s.spawn(Puppet())
+            with pytest.raises(KeyboardInterrupt):
+                await actor.ask(slow_to_unwind)
+            seen.append("interrupted")
+            await actor.ask(trio.lowlevel.checkpoint)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        trio.run(main, clock=MockClock(autojump_threshold=0))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert seen == ["unwound", "interrupted"]
