@@ -1,0 +1,15 @@
+import pytest
+
+from retinue.errors import leaves
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """pytest-trio answers an async test's skip with one of its own, which has no reason."""
+    try:
+        return (yield)
+    except pytest.skip.Exception as skip:
+        if not skip.msg and skip.__context__:
+            skip.msg = str(leaves(skip.__context__)[0])
+            skip.args = (skip.msg,)
+        raise
