@@ -3,6 +3,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from trio.lowlevel import TrioToken
 
 from retinue import Agent, AgentAbortError, NotRunningError, RetinueError, TextDelta, ToolStarted
 from retinue.bridge import Bridge
@@ -56,6 +57,26 @@ def test_ctrl_c_aborts_the_turn_and_the_agent_carries_on():
             agent.ask("go")
         assert stuck.unwound.is_set()
         assert agent.messages[-1].results[0].is_error
+
+
+@pytest.mark.parametrize("is_handed_over", [False, True])
+def test_ctrl_c_while_an_ask_is_handed_over_leaves_no_turn_running(monkeypatch, is_handed_over):
+    stuck = Stuck()
+
+    def interrupted(token, *arguments):
+        monkeypatch.undo()
+        if is_handed_over:
+            token.run_sync_soon(*arguments)
+            assert stuck.started.wait(30)
+        raise KeyboardInterrupt
+
+    with Bridge() as s:
+        agent = s.spawn(calling(stuck.wait))
+        monkeypatch.setattr(TrioToken, "run_sync_soon", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            agent.ask("go")
+        assert stuck.unwound.is_set() == is_handed_over
+        assert agent.clear() == 0
 
 
 def test_a_sync_tool_owns_what_it_asks():

@@ -102,8 +102,8 @@ class Bridge:
     @contextmanager
     def _closing(self, error: BaseException | None) -> Iterator[None]:
         """Let the supervisor drain or, after an error, abort all its work."""
-        self._thread.soon(self._leaving.set if error is None else self._body_scope.cancel)
         try:
+            self._thread.soon(self._leaving.set if error is None else self._body_scope.cancel)
             yield
         finally:
             self._thread.stop(wait=self._life.outcome.done())

@@ -67,7 +67,7 @@ class Blocking(_Mode):
             )
         if self._is_sync_tool():
             return trio.from_thread.run(work)  # beneath the tool's call, which then owns the work
-        return self._thread.start(work).block()
+        return self._thread.run(work)
 
     def _give(self, read: Callable[[], R]) -> R:
         return read()

@@ -48,9 +48,20 @@ class TrioThread:
 
     def start(self, work: Callable[[], Awaitable[T]]) -> "Call[T]":
         call: Call[T] = Call(self)
-        if not self.soon(lambda: self._nearest_portal().start(work, call.scope, call.outcome)):
-            call.outcome.set_exception(closed())
+        self._hand_over(work, call)
         return call
+
+    def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Start and block. The work can begin, and Ctrl-C come, before the hand-over returns."""
+        call: Call[T] = Call(self)
+        try:
+            self._hand_over(work, call)
+            call.outcome.exception()
+        except BaseException:
+            if not call.outcome.cancel():  # too late: it has begun
+                call.cancel_and_block()
+            raise
+        return call.outcome.result()
 
     def soon(self, act: Callable[..., object], *arguments: object) -> bool:
         """Have the thread call `act`, with the caller's context variables."""
@@ -69,6 +80,14 @@ class TrioThread:
         self.soon(self._stopping.set)
         if wait:
             self._thread.join()
+
+    def _hand_over(self, work: Callable[[], Awaitable[T]], call: "Call[T]") -> None:
+        def begin() -> None:
+            if call.outcome.set_running_or_notify_cancel():
+                self._nearest_portal().start(work, call.scope, call.outcome)
+
+        if not self.soon(begin):
+            call.outcome.set_exception(closed())
 
     def _nearest_portal(self) -> Portal:
         """That of the asyncio tool which is asking, or else the bridge's own."""
@@ -119,11 +138,15 @@ class Call(Generic[T]):
     def block(self) -> T:
         try:
             self.outcome.exception()
-        except BaseException:  # Ctrl-C. A second one does not wait.
-            self.cancel()
-            self.outcome.exception()
+        except BaseException:
+            self.cancel_and_block()
             raise
         return self.outcome.result()
+
+    def cancel_and_block(self) -> None:
+        """After Ctrl-C. A second one does not wait."""
+        self.cancel()
+        self.outcome.exception()
 
     def when_done(self, loop: asyncio.AbstractEventLoop, act: Callable[[], object]) -> None:
         def tell(_: object) -> None:
