@@ -17,6 +17,7 @@ from retinue.agents.peer import peer
 from retinue.agents.results import Err, Ok, Result
 from retinue.agents.subagent import subagent
 from retinue.agents.summaries import PromptCompactor
+from retinue.durable.address import Address
 from retinue.errors import (
     AbortError,
     AgentAbortError,
@@ -61,9 +62,8 @@ from retinue.messages.turn import Turn
 from retinue.messages.usage import Usage
 from retinue.models.options import ModelOptions
 from retinue.models.prices import Price
-from retinue.runtime.hosted.address import Address
-from retinue.runtime.oneshot import generate, stream
-from retinue.runtime.supervisor import Group, Supervisor
+from retinue.oneshot import generate, stream
+from retinue.supervisor import Group, Supervisor
 from retinue.tools.context import ToolContext, TurnContext
 from retinue.tools.function import tool
 from retinue.tools.mcp.source import MCP

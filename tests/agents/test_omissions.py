@@ -20,9 +20,9 @@ from retinue import (
 )
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import aborted, assert_sound, results
-from tests.hosted.kit import events_of
+from tests.durable.kit import events_of
+from tests.durable.resuming.kit import CrashingSite, Site
 from tests.models.protocols import PROTOCOLS, model_of
-from tests.resuming.kit import CrashingSite, Site
 from tests.support.server import json_response, serve
 
 BAD, GOOD = File(b"bad", "image/png", "bad.png"), File(b"a good one", "image/png", "good.png")

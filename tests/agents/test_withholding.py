@@ -46,8 +46,8 @@ from tests.agents.kit import (
 )
 from tests.claude_code.conftest import fake  # noqa: F401
 from tests.claude_code.scripts import END, OPENING, PROMPT, result, writes
-from tests.hosted.kit import events_of
-from tests.resuming.kit import CrashingSite, Site
+from tests.durable.kit import events_of
+from tests.durable.resuming.kit import CrashingSite, Site
 from tests.serve.kit import serving
 from tests.tracing.conftest import spans  # noqa: F401
 

@@ -3,7 +3,7 @@
 import trio
 
 from retinue import Supervisor
-from retinue.runtime.hosted.formats import Resumes, encode
+from retinue.durable.formats import Resumes, encode
 from retinue.stores.ops import Claim, Write
 from tests.chaos.fleet import fleet_of
 from tests.chaos.log import until

@@ -21,7 +21,7 @@ from retinue.messages.history import checked
 from retinue.testing import ScriptedModel, call
 from tests.claude_code.real import options, running_in, says
 from tests.claude_code.scripts import END, GREETING, OPENING, hears, result, writes
-from tests.hosted.kit import first, until
+from tests.durable.kit import first, until
 from tests.support.server import serve
 
 ANSWERS = [*OPENING, result(), END]

@@ -10,7 +10,7 @@ import trio
 from retinue import ApprovalRequested, Supervisor
 from tests.cli.crew import command
 from tests.cli.screen import RETINUE, TEAM, environment
-from tests.hosted.kit import first as first_event
+from tests.durable.kit import first as first_event
 from tests.support.valkey import Valkey
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -106,7 +106,7 @@ def store(request, folder):
 
 # A sender hosts the team too. This one leaves the lead to the worker, and the answer shows that.
 SENDER = """
-from retinue.runtime.hosted.hosting import Hosting
+from retinue.durable.hosting import Hosting
 from tests.cli.crew import team
 host = Hosting.host
 Hosting.host = lambda s, name, *args, **more: name == "lead" or host(s, name, *args, **more)

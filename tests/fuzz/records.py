@@ -21,10 +21,10 @@ import trio
 
 from retinue import ApprovalRequest, Err, Ok, RetinueError, Supervisor
 from retinue.agents.records import Record
-from retinue.runtime.hosted import formats, survey
+from retinue.durable import formats, survey
+from tests.durable.resuming.test_format_1 import FOLDER, team
 from tests.fuzz.outcomes import check_encodable, check_history
 from tests.fuzz.target import Target, run_virtually
-from tests.resuming.test_format_1 import FOLDER, team
 
 _IDS = ["ana", "ben", "cy"]
 _READ = """
@@ -83,7 +83,7 @@ def target(name):
     seeds = [_dumped(id) for id in _IDS]
     seeds += [b"%b\n%b %b" % (seeds[0], at.encode(), json.dumps(v).encode()) for at, v in _MORE]
     files = ["controls", "formats", "notes", "packing", "replay", "residents", "survey"]
-    sources = [*(f"runtime/hosted/{file}.py" for file in files), "agents/state.py"]
+    sources = [*(f"durable/{file}.py" for file in files), "agents/state.py"]
     return Target(_run, seeds, b"\n", sources)
 
 

@@ -20,7 +20,7 @@ PASSES = {
     "gemini": (400, "retinue.models.gemini.chunks.tokens", lambda count: count or 0),
     "chat": (400, "retinue.models.wire.errors._text", lambda value: value),
     "frames": (100, "retinue.claude_code.process.parse", lambda line: json_or_text(line.decode())),
-    "records": (150, "retinue.runtime.hosted.formats.corrupt", lambda cause: cause),
+    "records": (150, "retinue.durable.formats.corrupt", lambda cause: cause),
     "teams": (200, "retinue.teams.shapes._fitting", lambda value, choices, place: choices[0]),
 }
 

@@ -22,7 +22,7 @@ from retinue import (
 )
 from retinue.models import Price
 from retinue.testing import ScriptedModel, call
-from tests.hosted.kit import raises_code
+from tests.durable.kit import raises_code
 from tests.limits.kit import MIB, answers, nested, until
 
 

@@ -11,7 +11,7 @@ import trio.testing
 from retinue import MCP, Agent, Limits, Supervisor
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import results
-from tests.hosted.kit import raises_code
+from tests.durable.kit import raises_code
 from tests.limits.kit import KIB, MIB, answers, until
 from tests.support.server import Response, json_response, serve
 from tests.tools.mcp_client.kit import offered

@@ -6,9 +6,9 @@ import trio.testing
 
 from retinue import Agent, MailboxFullError, Supervisor
 from retinue.testing import ScriptedModel
-from tests.hosted.conftest import store as store
-from tests.hosted.conftest import valkey as valkey
-from tests.hosted.kit import raises_code
+from tests.durable.conftest import store as store
+from tests.durable.conftest import valkey as valkey
+from tests.durable.kit import raises_code
 from tests.limits.kit import KIB, MIB, measurer, slow, until
 from tests.support.valkey import Valkey
 

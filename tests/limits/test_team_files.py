@@ -5,7 +5,7 @@ import json
 import pytest
 
 from retinue.teams import Team
-from tests.hosted.kit import raises_code
+from tests.durable.kit import raises_code
 from tests.limits.kit import MIB, nested, slow
 
 MODEL = "ollama:any"

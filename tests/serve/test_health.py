@@ -9,7 +9,7 @@ import trio
 
 from retinue import Supervisor
 from retinue.serve.team import PROBE_INTERVAL
-from tests.hosted.conftest import store, valkey  # noqa: F401
+from tests.durable.conftest import store, valkey  # noqa: F401
 from tests.serve.kit import serving
 from tests.support.needs import posix_only
 from tests.support.valkey import Valkey

@@ -4,7 +4,7 @@ import trio
 
 from retinue import Agent, Hooks, ModelFailure, Supervisor
 from retinue.testing import ScriptedModel
-from tests.hosted.conftest import durable, store, valkey  # noqa: F401
+from tests.durable.conftest import durable, store, valkey  # noqa: F401
 from tests.serve.crew import echo
 from tests.serve.kit import follow, send, serving, settled, until
 

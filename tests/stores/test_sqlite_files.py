@@ -15,7 +15,7 @@ import trio
 from retinue import Agent, Instruct, RetinueError, Supervisor, Team
 from retinue.models import ChatCompletions
 from retinue.testing import ScriptedModel, call
-from tests.hosted.kit import raises_code
+from tests.durable.kit import raises_code
 from tests.teams.kit import ask, results, user_of
 
 ROOT = Path(__file__).parents[2]
@@ -180,7 +180,7 @@ async def test_deleted_text_is_in_no_file_and_all_other_text_is_whole(path):
 
 async def test_text_that_the_last_release_freed_is_erased_too(path):
     with closing(sqlite3.connect(path)) as db:
-        db.executescript((ROOT / "tests/resuming/format_1/sqlite.sql").read_text())
+        db.executescript((ROOT / "tests/durable/resuming/format_1/sqlite.sql").read_text())
         db.execute("PRAGMA secure_delete = OFF")
         db.execute("INSERT INTO items VALUES ('h', 'payload', '', ?)", ["<mark 1>" * 50_000])
         db.commit()

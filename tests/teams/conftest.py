@@ -1,1 +1,1 @@
-from tests.hosted.conftest import durable, valkey  # noqa: F401
+from tests.durable.conftest import durable, valkey  # noqa: F401

@@ -8,7 +8,7 @@ import trio
 from retinue import ApprovalRequested, Supervisor, Team, TurnStarted
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import aborted
-from tests.hosted.kit import first, until
+from tests.durable.kit import first, until
 
 TEAM = "version: 1\nagents:\n  lead: {system: %s, tools: [write_file]}\n"
 

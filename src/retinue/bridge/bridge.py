@@ -14,7 +14,7 @@ from retinue.bridge.groups import SupervisorProxy
 from retinue.bridge.proxy import Async, Blocking
 from retinue.bridge.thread import Call, TrioThread
 from retinue.checks import invalid
-from retinue.runtime.supervisor import Supervisor
+from retinue.supervisor import Supervisor
 
 P = ParamSpec("P")
 

@@ -13,7 +13,7 @@ from retinue.agents.results import Result
 from retinue.bridge.handles import HandleProxy, handle_later
 from retinue.bridge.proxy import Async, Blocking, Later, Mode, Proxy, at_once, waits
 from retinue.bridge.senders import ActorProxy, AddressProxy, AgentProxy
-from retinue.runtime.supervisor import Group, Supervisor
+from retinue.supervisor import Group, Supervisor
 
 G = TypeVar("G", bound=Group)
 M = TypeVar("M")

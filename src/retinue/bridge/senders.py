@@ -11,8 +11,8 @@ from retinue.agents.base import BaseAgent
 from retinue.agents.results import Result
 from retinue.bridge.handles import HandleProxy, handle_later, handle_now
 from retinue.bridge.proxy import Async, Blocking, Later, Mode, Proxy, at_once, waits
+from retinue.durable.address import Address, KeyedOptions
 from retinue.messages.parts import Message
-from retinue.runtime.hosted.address import Address, KeyedOptions
 
 if TYPE_CHECKING:
     from retinue.claude_code import ClaudeCode

@@ -16,8 +16,8 @@ from retinue.cli.foreground import PATIENCE
 from retinue.cli.target import Target
 from retinue.cli.terminal import as_text, note, warnings_to
 from retinue.cli.views.view import View
+from retinue.durable import names
 from retinue.messages.approvals import Decision
-from retinue.runtime.hosted import names
 
 _DRAIN_SECONDS = 20.0  # for turns of other conversations, taken from a shared store
 

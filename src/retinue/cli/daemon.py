@@ -13,7 +13,7 @@ from retinue.cli.exits import Exit
 from retinue.cli.figures import spent
 from retinue.cli.target import DEFAULT_CONCURRENCY, Target
 from retinue.cli.terminal import as_text, excerpt, say, warnings_to
-from retinue.runtime.supervisor import Supervisor
+from retinue.supervisor import Supervisor
 
 concurrency_option = click.option(
     "--concurrency",

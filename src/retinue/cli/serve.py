@@ -15,7 +15,7 @@ from retinue.cli.exits import Exit, call_and_exit, report
 from retinue.cli.options import TEAM_HELP, team_options
 from retinue.cli.target import Target, load_target
 from retinue.cli.terminal import say
-from retinue.runtime.supervisor import Supervisor
+from retinue.supervisor import Supervisor
 
 _LAST_WRITES = 2.0  # seconds for readers to take what the shutdown gave them
 

@@ -16,7 +16,7 @@ from retinue.agents.hooks import Approver, call_back
 from retinue.agents.overrides import Override, overriding
 from retinue.checks import did_you_mean, invalid
 from retinue.models.names import check_name
-from retinue.runtime.supervisor import Supervisor
+from retinue.supervisor import Supervisor
 from retinue.teams import Team
 from retinue.teams.roles import Role
 from retinue.teams.workspace.tools import BUILT_IN

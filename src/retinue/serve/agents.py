@@ -6,9 +6,9 @@ import msgspec
 import trio
 
 from retinue.actors.handle import Handle
+from retinue.durable.names import MAX_LENGTH
 from retinue.errors import RetinueError
 from retinue.messages.parts import Message
-from retinue.runtime.hosted.names import MAX_LENGTH
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Call, Operation
 from retinue.serve.refusals import checking
 from retinue.serve.schemas import check_cost

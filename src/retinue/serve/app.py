@@ -11,12 +11,12 @@ from starlette.types import ASGIApp
 
 from retinue.checks import check_type
 from retinue.errors import RetinueError
-from retinue.runtime.supervisor import Supervisor
 from retinue.serve import ag_ui, agents, console, handles, mcp, openapi, team
 from retinue.serve.gate import Gate, Origins
 from retinue.serve.operations import Call, Operation
 from retinue.serve.refusals import on_error
 from retinue.serve.token import Token
+from retinue.supervisor import Supervisor
 
 
 def create_app(s: Supervisor, *, token: str, origins: Collection[str] = ()) -> ASGIApp:

@@ -12,9 +12,9 @@ from msgspec import UNSET, UnsetType
 from retinue.actors.handle import Handle
 from retinue.actors.job import JobState
 from retinue.agents.results import Err, Ok
+from retinue.durable.formats import AnyEvent, encode_event
+from retinue.durable.numbered import NumberedEvents
 from retinue.errors import RetinueError
-from retinue.runtime.hosted.formats import AnyEvent, encode_event
-from retinue.runtime.hosted.numbered import NumberedEvents
 from retinue.serve import sse
 from retinue.serve.operations import Call, Operation, Parameter
 from retinue.serve.refusals import Error

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from retinue.runtime.hosted.names import MAX_LENGTH
+from retinue.durable.names import MAX_LENGTH
 from retinue.serve import sse
 from retinue.serve.exchange import MAX_BODY, MAX_VALUES
 from retinue.serve.operations import Call, Operation

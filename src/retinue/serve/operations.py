@@ -10,12 +10,12 @@ import msgspec
 from starlette.requests import Request
 from starlette.types import ASGIApp
 
+from retinue.durable.address import Address
+from retinue.durable.hosting import Hosting
+from retinue.durable.names import MAX_LENGTH
 from retinue.messages.text import from_json
-from retinue.runtime.hosted.address import Address
-from retinue.runtime.hosted.hosting import Hosting
-from retinue.runtime.hosted.names import MAX_LENGTH
-from retinue.runtime.supervisor import Supervisor
 from retinue.serve.refusals import bad_request, json_response, not_found
+from retinue.supervisor import Supervisor
 
 T = TypeVar("T")
 

@@ -12,10 +12,10 @@ from retinue.agents.base import BaseAgent
 from retinue.agents.hooks import Approver, Hooks
 from retinue.agents.persona import check_model
 from retinue.checks import invalid
+from retinue.durable.names import NO_FOLDER
 from retinue.messages.text import clean
 from retinue.models.model import Model
-from retinue.runtime.hosted.names import NO_FOLDER
-from retinue.runtime.supervisor import Supervisor
+from retinue.supervisor import Supervisor
 from retinue.teams.definition import MAX_AGENTS, Definition
 from retinue.teams.links import check_links, linked
 from retinue.teams.places import Place

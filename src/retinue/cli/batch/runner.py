@@ -32,13 +32,13 @@ from retinue.cli.deferred import Deferred
 from retinue.cli.exits import Exit
 from retinue.cli.outcome import stop_of
 from retinue.cli.target import Target
+from retinue.durable.remote import RemoteJob
 from retinue.messages.approvals import Decision
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.anthropic import errors as anthropic
 from retinue.models.gemini import errors as gemini
 from retinue.models.openai import errors as openai
 from retinue.models.wire.errors import error_in
-from retinue.runtime.hosted.remote import RemoteJob
 
 MAX_REJECTED_KEYS = 20
 MAX_UNSERVED_ROWS = 5  # for want of a model or a quota

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from retinue.agents.instruct import Instruct
+from retinue.durable.names import MAX_LENGTH
 from retinue.messages.approvals import Decision, Deny
 from retinue.messages.parts import File
-from retinue.runtime.hosted.names import MAX_LENGTH
 from retinue.serve.refusals import bad_request
 
 _Id = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_LENGTH)]

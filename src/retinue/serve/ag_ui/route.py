@@ -5,10 +5,9 @@ from typing import Any
 import trio
 
 from retinue.actors.handle import Handle
+from retinue.durable.names import readable
 from retinue.errors import RetinueError
 from retinue.messages.approvals import ApprovalRequest
-from retinue.runtime.hosted.names import readable
-from retinue.runtime.supervisor import Supervisor
 from retinue.serve import sse
 from retinue.serve.ag_ui import wire
 from retinue.serve.ag_ui.inputs import RunAgentInput, RunMessage
@@ -16,6 +15,7 @@ from retinue.serve.ag_ui.run import Run
 from retinue.serve.ag_ui.thread import Thread
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Call, Operation
 from retinue.serve.refusals import bad_request, checking
+from retinue.supervisor import Supervisor
 
 
 async def ag_ui(call: Call) -> Run:

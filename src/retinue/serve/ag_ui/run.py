@@ -9,11 +9,10 @@ from starlette.types import Receive, Scope, Send
 
 from retinue.actors.handle import Handle
 from retinue.agents.results import Ok
+from retinue.durable.survey import JournalTurn
 from retinue.errors import AbortError, RetinueError
 from retinue.messages.events import ApprovalRequested
 from retinue.messages.text import to_json
-from retinue.runtime.hosted.survey import JournalTurn
-from retinue.runtime.supervisor import Supervisor
 from retinue.serve import sse
 from retinue.serve.ag_ui import wire
 from retinue.serve.ag_ui.inputs import RunAgentInput, RunMessage
@@ -21,6 +20,7 @@ from retinue.serve.ag_ui.speaker import Screen
 from retinue.serve.ag_ui.thread import Thread
 from retinue.serve.ag_ui.translator import Translator
 from retinue.serve.ag_ui.wire import Json
+from retinue.supervisor import Supervisor
 
 GATHERING = 0.1  # seconds for the other calls of a step to ask too, so that one form has them all
 

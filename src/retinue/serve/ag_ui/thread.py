@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from hashlib import sha256
 
+from retinue.durable.address import Address
+from retinue.durable.names import handle_for
+from retinue.durable.survey import JournalTurn, turns_of
 from retinue.messages.parts import File, Message
 from retinue.messages.text import to_json
-from retinue.runtime.hosted.address import Address
-from retinue.runtime.hosted.names import handle_for
-from retinue.runtime.hosted.survey import JournalTurn, turns_of
 from retinue.serve.ag_ui import wire
 from retinue.serve.ag_ui.inputs import RunMessage
 from retinue.serve.ag_ui.wire import Json

@@ -3,8 +3,8 @@
 import msgspec
 
 from retinue.agents.results import Err
-from retinue.runtime.hosted.controls import read_outcome
-from retinue.runtime.hosted.formats import earlier_try
+from retinue.durable.controls import read_outcome
+from retinue.durable.formats import earlier_try
 from retinue.stores import ops
 from retinue.stores.link import Link
 

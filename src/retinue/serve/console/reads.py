@@ -5,8 +5,8 @@ from typing import Annotated
 
 import msgspec
 
-from retinue.runtime.hosted.names import id_in, kind_of, readable, unescaped
-from retinue.runtime.hosted.survey import event_times, turns_of
+from retinue.durable.names import id_in, kind_of, readable, unescaped
+from retinue.durable.survey import event_times, turns_of
 from retinue.serve.console.failures import Failures
 from retinue.serve.operations import Call, Operation, Parameter
 from retinue.stores import ops

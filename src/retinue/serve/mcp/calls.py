@@ -13,11 +13,11 @@ from msgspec import Meta
 from retinue.actors.handle import Handle
 from retinue.agents.reports import error_text
 from retinue.agents.results import Result
+from retinue.durable.names import MAX_LENGTH
 from retinue.errors import RetinueError
 from retinue.messages import events
 from retinue.messages.text import from_json, to_json
-from retinue.runtime.hosted.names import MAX_LENGTH
-from retinue.runtime.supervisor import Supervisor
+from retinue.supervisor import Supervisor
 
 _Name = Annotated[str, Meta(max_length=MAX_LENGTH)]
 

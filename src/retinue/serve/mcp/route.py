@@ -8,10 +8,10 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from retinue.actors.signal import Signal
-from retinue.runtime.supervisor import Supervisor
 from retinue.serve.exchange import MAX_BODY
 from retinue.serve.mcp.tools import server_for
 from retinue.serve.operations import Call, Operation
+from retinue.supervisor import Supervisor
 
 _LAST_ANSWERS = 2.0  # seconds for callers to hear that a shutdown has ended their calls
 

@@ -8,11 +8,11 @@ from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 
+from retinue.durable.names import unescaped
+from retinue.durable.residents import Kind
 from retinue.messages.text import clean
-from retinue.runtime.hosted.names import unescaped
-from retinue.runtime.hosted.residents import Kind
-from retinue.runtime.supervisor import Supervisor
 from retinue.serve.mcp.calls import Answer, Arguments, call_agent
+from retinue.supervisor import Supervisor
 from retinue.tools.schema import schema_of
 from retinue.tools.tool import as_tool_name
 

@@ -1,0 +1,181 @@
+"""What a turn that asks an address passes on as data, and what comes back to it."""
+
+import itertools
+import math
+from hashlib import sha256
+
+import msgspec
+
+from retinue.actors.caller import Caller
+from retinue.actors.job import Job
+from retinue.agents.budgets import Budget, Meter, Meters
+from retinue.agents.records import CallStarted
+from retinue.agents.turn import ActiveTurn
+from retinue.agents.work import Work, nearest_work
+from retinue.durable.formats import Charged, Outcome, TurnOrder, encode
+from retinue.durable.journal import Account, TurnJournal
+from retinue.errors import RetinueError
+from retinue.messages.events import Event
+from retinue.stores.link import Link
+from retinue.stores.ops import PAST_EVERY_EVENT, Read, State
+
+_PAGE = 32
+
+
+class Asker:
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._journal = journal_above(caller.job)
+        self._is_named = False  # whether a resume would look for its send by the same id
+        meters = _meters_above(caller.job)
+        self._budgets = tuple(meter for meter in meters if not isinstance(meter, Account))
+        self._accounts = tuple(meter for meter in meters if isinstance(meter, Account))
+
+    @property
+    def will_resume(self) -> bool:
+        """Whether it works for a suspended turn, which will come back for the answer."""
+        return self._journal is not None and self._journal.detached
+
+    async def id_for(self, agent: str, order: TurnOrder, link: Link) -> str | None:
+        """For a hosted turn, an id by which the same call finds its send again after a resume."""
+        if self._journal is None or (started := self._stored_call()) is None:
+            return None
+        if started.rerun is None and (id := await self._id_by_position(agent, link)):
+            return id
+        journal, self._is_named = self._journal, True
+        # The first release looks for a call's sends by their numbers, and may share the store.
+        numbered = (f"{id}-{journal.nonce}" for id in iter(self._caller.next_id, None))
+        if started.rerun is not None and started.rerun.startswith("address"):
+            return next(numbered)  # A peer asks only once.
+        form = order.type_name or order.schema  # A deploy may change a type, and not its name.
+        what = sha256(encode([agent, order.message, form, order.context])).hexdigest()
+        id = journal.name_ask(started.call_id, what[:16])
+        if started.rerun == "repeating" and self._caller.call_id == started.call_id:
+            id = journal.name_child(id, numbered)
+            await journal.sync()
+        return id
+
+    def _stored_call(self) -> CallStarted | None:
+        """The call on record that the caller works for, perhaps through actors of its own."""
+        call_id = self._caller.call_id
+        for job in self._caller.job.lineage():
+            if isinstance(turn := job.work, ActiveTurn) and turn.journal is not None:
+                return turn.progress.running.get(call_id) if call_id else None
+            call_id = job.call_id
+        return None
+
+    async def _id_by_position(self, agent: str, link: Link) -> str | None:
+        """A call that the first release started has numbered its sends. Take the next to `agent`.
+
+        The numbers have gaps, so they are read a page at a time.
+        """
+        assert self._journal is not None
+        call_id, nonce, taken = self._caller.call_id, self._journal.nonce, self._journal.rejoined
+        for first in itertools.count(1, _PAGE):
+            ids = [f"{call_id}-{number}-{nonce}" for number in range(first, first + _PAGE)]
+            calls = [link.submit(Read(id, PAST_EVERY_EVENT)) for id in ids]
+            found = [await call.get() for call in calls]
+            for id, status in zip(ids, found, strict=True):
+                if status is not None and status.agent == agent and id not in taken:
+                    taken.add(id)
+                    return id
+            if not any(found):
+                break
+        return None
+
+    def answer_to(self, handle: str) -> Charged | None:
+        return None if self._journal is None else self._journal.answer_to(handle)
+
+    def bequeath(self, order: TurnOrder) -> TurnOrder:
+        """The order, with what its turn inherits from the caller's."""
+        job = self._caller.job
+        work = nearest_work(job)
+        return msgspec.structs.replace(
+            order,
+            path=job.path,
+            call_id=self._caller.call_id or job.call_id,
+            context={**(work.context.context if work else {}), **(order.context or {})},
+            depth_left=work.depth_left - 1 if work else None,
+            allowance=self._allowance(),
+        )
+
+    def _allowance(self) -> Budget | None:
+        """What is left now of the tightest budgets above."""
+        if not self._budgets:
+            return None
+        left = {
+            name: max(0, min(getattr(meter, name) for meter in self._budgets))
+            for name in ("requests", "tokens", "tool_calls", "usd")
+        }
+        return Budget(**{name: amount for name, amount in left.items() if amount < math.inf})
+
+    def lend_meters(self) -> Meters:
+        """The callee runs in this process, and will draw on the budgets itself."""
+        lent, self._budgets = self._budgets, ()
+        return lent
+
+    def is_first_sender(self, handle: str, is_new: bool) -> bool:
+        """Only the first to use a key counts what its send spends (G5), after a resume too."""
+        sent_before = not self._is_news(f"{handle}#sent")
+        if is_new or sent_before:
+            return True
+        self._is_news(handle)  # so that it is not counted after a resume either
+        return False
+
+    def count_anew(self, handle: str) -> None:
+        """The send runs once more, so what was taken from its earlier try says nothing of this."""
+        if self._journal is not None:
+            self._journal.charges_once(Charged(handle, anew=True))
+
+    def relay(self, handle: str, number: int | None, event: Event) -> None:
+        """Pass a callee's event up. `number` is `None` for a delta."""
+        if self.will_resume or (number is not None and not self._is_news(f"{handle}#{number}")):
+            return
+        for job in self._caller.job.lineage():
+            job.events.append(event)
+            job.changed.notify()
+
+    def charge(self, handle: str, state: State, outcome: Outcome) -> None:
+        """Count what a callee spent at every level above it, once (G5)."""
+        mark = Charged(handle, state, outcome) if self._is_named else Charged(handle)
+        if self._journal is not None and not self._journal.charges_once(mark):
+            return
+        for meter in self._budgets + self._accounts:
+            meter.add(outcome.usage)
+            meter.add_calls(outcome.tool_calls)
+        for job in self._caller.job.lineage():
+            job.usage += outcome.usage
+
+    def _is_news(self, mark: str) -> bool:
+        """A resumed turn hears its callee from the start, so what it has taken is on record."""
+        return self._journal is None or self._journal.charges_once(Charged(mark))
+
+    def note_failure(self, name: str, error: RetinueError) -> None:
+        """The model is told of a crash as such."""
+        if error.code == "REMOTE_ERROR":
+            self._caller.crash = error, name
+
+
+def journal_above(job: Job) -> TurnJournal | None:
+    """That of the hosted turn which `job` works for, if any."""
+    for link in job.lineage():
+        if isinstance(link.work, ActiveTurn) and isinstance(link.work.journal, TurnJournal):
+            return link.work.journal
+    return None
+
+
+def journal_of(job: Job | None) -> TurnJournal | None:
+    """That of `job`, if it is a hosted turn itself."""
+    return journal_above(job) if job is not None and job.parent is None else None
+
+
+def _meters_above(job: Job) -> Meters:
+    """The nearest turn's, and those of the groups of the plain actors in between."""
+    meters: list[Meter] = []
+    for link in job.lineage():
+        if isinstance(link.work, Work):
+            meters += link.work.meters
+            break
+        if link.cell.branch is not None:
+            meters += link.cell.branch.tallies
+    return tuple(dict.fromkeys(meters))

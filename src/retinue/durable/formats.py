@@ -1,0 +1,241 @@
+"""What goes into a store: JSON, with explicit tags. A change here is a change of `FORMAT`."""
+
+import functools
+import operator
+import time
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any, Self, TypeAlias, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from retinue.agents.budgets import Budget
+from retinue.agents.records import Record
+from retinue.agents.results import Err, Ok
+from retinue.durable.packing import Chain
+from retinue.errors import RetinueError, text_of
+from retinue.messages.approvals import ApprovalRequest
+from retinue.messages.events import Event, ToolProgress
+from retinue.messages.failures import ModelFailure, is_retryable
+from retinue.messages.parts import Message
+from retinue.messages.secrets import redact
+from retinue.messages.text import from_json, to_json
+from retinue.messages.usage import NO_USAGE, Usage
+from retinue.models.options import ModelOptions
+from retinue.stores.ops import State
+
+T = TypeVar("T")
+
+
+class _Stored(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class TurnOrder(_Stored, frozen=True, tag="turn"):
+    """A send. The fields from `path` on are what it inherits from the turn that asked."""
+
+    nonce: str
+    message: Message
+    schema: dict[str, Any] | None = None
+    context: dict[str, Any] | None = None
+    budget: Budget | None = None
+    options: ModelOptions | None = None
+    path: tuple[str, ...] = ()
+    call_id: str | None = None
+    depth_left: int | None = None
+    allowance: Budget | None = None
+    trace: dict[str, str] = {}
+    place: str | None = None
+    """That of the sender, if it hosts the kind too."""
+    type_name: Any = None
+    """What the type behind `schema` is called, as `outputs.py` writes it."""
+    wants_text: bool = False
+
+
+class ResetOrder(_Stored, frozen=True, tag="reset"):
+    history: tuple[Message, ...]
+
+
+Order: TypeAlias = TurnOrder | ResetOrder
+
+
+class Steer(_Stored, frozen=True, tag="steer"):
+    text: str
+    interrupt: bool
+
+
+class Stop(_Stored, frozen=True, tag="stop"):
+    pass
+
+
+class Decided(_Stored, frozen=True, tag="decided"):
+    allow: bool
+    reason: str = ""
+
+
+class Raised(_Stored, frozen=True, tag="raised"):
+    chain: Chain
+
+
+class Done(_Stored, frozen=True, tag="done"):
+    """The end of a reset, or of a steer that the turn `taken_by` took."""
+
+    taken_by: str | None = None
+
+
+class Outcome(_Stored, frozen=True):
+    result: Ok[Any] | Err | Raised | Done
+    usage: Usage = NO_USAGE
+    tool_calls: int = 0
+
+
+class EarlierTry(_Stored, frozen=True):
+    """The messages that a send added before it failed in a way that lets its key run it again."""
+
+    count: int
+    digest: str
+
+    @classmethod
+    def of(cls, messages: Sequence[Message]) -> Self:
+        return cls(len(messages), sha256(encode(messages)).hexdigest()[:32])
+
+    def find(self, first: Message, history: Sequence[Message]) -> tuple[int, int] | None:
+        """Their slice of a history, unless a compaction or a reset has removed them."""
+        for start in range(len(history) - self.count, -1, -1):
+            end = start + self.count
+            is_unanswered = end == len(history) or history[end].role == "user"
+            if is_unanswered and history[start] == first and self.of(history[start:end]) == self:
+                return start, end
+        return None
+
+
+def earlier_try(outcome: Outcome) -> EarlierTry | None:
+    """Only a turn that met a passing failure before any call may run again."""
+    result = outcome.result
+    if not (isinstance(result, Err) and is_retryable(result.error)):
+        return None
+    has_called = any(message.role == "tool" for message in result.turn.messages)
+    return None if has_called else EarlierTry.of(result.turn.messages)
+
+
+# A turn's notes last only until it settles.
+
+
+class ChildRecord(_Stored, frozen=True, tag="child"):
+    turn_id: str
+    record: Record
+
+
+class Named(_Stored, frozen=True, tag="named"):
+    """The name of the subagent that works for this call.
+
+    Under the turn's own id it is its place, and under the name of an ask it is that send's id.
+    """
+
+    call_id: str
+    name: str
+
+
+class Spent(_Stored, frozen=True, tag="spent"):
+    key: str
+    usage: Usage = NO_USAGE
+    tool_calls: int = 0
+
+
+class Charged(_Stored, frozen=True, tag="charged"):
+    """What this send to an address spent has been counted.
+
+    With `#` in it, `handle` marks another thing that counts once, such as one of the send's events
+    or a lease that a live worker lost.
+    """
+
+    handle: str
+    state: State = "done"
+    outcome: Outcome | None = None
+    """What the send gave, if the call that made it would look for it again after a resume."""
+    anew: bool = False
+    """Takes back the send's marks, because its key has run it once more."""
+
+
+class Doomed(_Stored, frozen=True, tag="doomed"):
+    """This error is ending the turn. `tool_name` is set if it is a tool's fatal one."""
+
+    turn_id: str
+    chain: Chain
+    tool_name: str | None = None
+
+
+class Asked(_Stored, frozen=True, tag="asked"):
+    request: ApprovalRequest
+
+
+class Resumes(_Stored, frozen=True, tag="resumes"):
+    """How often the turn has been resumed after a crash, since it last made progress.
+
+    It already leaves out `excused` leases, which were lost by workers that lived on.
+    """
+
+    count: int
+    excused: int = 0
+
+
+Note: TypeAlias = ChildRecord | Named | Spent | Charged | Doomed | Asked | Resumes
+
+AnyEvent: Any = functools.reduce(operator.or_, Event.__subclasses__())
+
+
+def encode(value: object) -> bytes:
+    return to_json(value).encode()
+
+
+def encode_event(event: Event) -> bytes:
+    if isinstance(event, ToolProgress):
+        event = replace(event, progress=_storable(event.progress))
+    return encode(event)
+
+
+class Stamp(_Stored, frozen=True):
+    """The Unix time that is stored inside each event."""
+
+    at: float | None = None
+
+
+def stamped(event: bytes) -> bytes:
+    return b'%b,"at":%.3f}' % (event[:-1], time.time())
+
+
+def encode_outcome(outcome: Outcome) -> bytes:
+    result = outcome.result
+    if isinstance(result, Err) and isinstance(failure := result.error, ModelFailure):
+        failure = replace(failure, message=text_of(failure.message), raw=_storable(failure.raw))
+        outcome = replace(outcome, result=replace(result, error=failure))
+    return encode(outcome)
+
+
+def _storable(value: object) -> object:
+    """For the fields in which a user's tool or model can put anything, a key included."""
+    try:
+        return from_json(redact(to_json(value)))
+    except ValueError:
+        return text_of(value)
+
+
+def decode(data: bytes, kind: Any) -> Any:
+    try:
+        return _decoder(kind).decode(data)
+    except (ValueError, RecursionError) as error:
+        raise corrupt(error) from None
+
+
+def corrupt(cause: object) -> RetinueError:
+    return RetinueError(
+        f"The store holds a record that cannot be read: {cause}. Restore a backup, or reset() or "
+        "delete() the conversation.",
+        code="STORE_CORRUPT",
+    )
+
+
+@functools.cache
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind)

@@ -1,0 +1,217 @@
+"""Joins a supervisor to its store, from opening to shutdown."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+
+from retinue.actors.restart import Restart
+from retinue.actors.root import GRACE, Root
+from retinue.agents.output import Output
+from retinue.agents.state import Conversation
+from retinue.checks import check_count, check_type, invalid
+from retinue.durable.controls import abort_outcome
+from retinue.durable.formats import Decided, decode, encode
+from retinue.durable.names import escaped, kind_of, unescaped
+from retinue.durable.remote import RemoteJob
+from retinue.durable.residents import Factory, Kind, Resident
+from retinue.durable.tracker import Tracker
+from retinue.durable.worker import Worker
+from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError, leaves
+from retinue.messages.approvals import ApprovalRequest, Decision, Deny
+from retinue.stores import ops
+from retinue.stores.link import Call, Link
+from retinue.stores.urls import store_for
+
+# A crash ends the agent in memory. Its next message makes a new one from the journal.
+_NEVER_ESCALATE = Restart(max_restarts=0, then="stop")
+
+_UNFINISHED = "The supervisor ended before the deletion was complete. Call delete() again."
+
+
+class Hosting:
+    def __init__(self, root: Root, url: str | None, retention: float) -> None:
+        self.link = Link(store_for(url, retention, self._notice))
+        self.tracker = Tracker(root, self.link)
+        self.worker = Worker(root, self.link, self.tracker)
+        self.tracker.cell_of = self.worker.cell_of
+        self._root = root
+        self._serving = trio.CancelScope()
+        self._suspended = False
+
+    @asynccontextmanager
+    @enable_ki_protection
+    async def connected(self) -> AsyncIterator[None]:
+        """Connect to the store, or raise what is wrong with it. On leaving, hand the turns on."""
+        try:
+            await self._root.nursery.start(self.serve)
+        except BaseExceptionGroup as group:
+            error = leaves(group)[0]
+            raise error from error.__cause__
+        try:
+            yield
+        except BaseException:
+            with trio.CancelScope(shield=True):
+                await self._suspend(0)
+            raise
+        await self._suspend(self._root.drain_time_left())
+
+    @enable_ki_protection
+    async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        try:
+            with self._serving:
+                async with trio.open_nursery() as nursery:
+                    await nursery.start(self._listen)
+                    task_status.started()
+                    if self.link.store.durable:  # or else every wait is in this process's graph
+                        nursery.start_soon(self.tracker.waits.detours.run)
+                    await self.link.run()
+                    nursery.cancel_scope.cancel()  # A shutdown has given up on the store.
+        finally:
+            self._close()  # even if a fault of ours ends it, every handle settles (G1)
+
+    @enable_ki_protection
+    async def _listen(self, task_status: trio.TaskStatus[None]) -> None:
+        await self.link.store.run(task_status)
+
+    def _notice(self, notice: ops.Notice) -> None:
+        if self._serving.cancel_called:
+            return
+        if isinstance(notice, ops.Changed):
+            self.tracker.changed(notice)
+        elif isinstance(notice, ops.Told):
+            self.worker.read_controls(notice.agent)
+        else:
+            self.worker.nudge()
+            if isinstance(notice, ops.Missed):
+                self.worker.residents.evict_all()
+                self.tracker.read_all()
+                self.worker.read_controls(None)
+
+    @enable_ki_protection
+    def host(
+        self,
+        kind: str,
+        factory: Factory,
+        max_running: int,
+        description: str | None,
+        place: str | None = None,
+    ) -> None:
+        name = escaped("kind", kind)
+        check_count("max_running", max_running)
+        if description is not None:
+            check_type("description", description, str)
+        if not callable(factory):
+            raise invalid("host() takes a function from an id to an agent: lambda id: Agent(...).")
+        if name in self.worker.kinds:
+            raise invalid(f"This supervisor already hosts {kind!r}.")
+        branch = self._root.top.group(f"{name}/*", "one_for_one", _NEVER_ESCALATE)
+        self.worker.host(Kind(name, factory, max_running, branch, description, place))
+
+    def check_reachable(self, kind: str) -> None:
+        """Raise if a send to this kind could never be answered."""
+        is_hosted = kind in self.worker.kinds
+        if self.link.store.durable:
+            if is_hosted and self._suspended:
+                raise NotRunningError(
+                    f"The supervisor is shutting down, and no longer hosts {unescaped(kind)!r}."
+                )
+        elif not self._root.open:
+            raise NotRunningError("The supervisor has ended. Use it inside its `async with`.")
+        elif not is_hosted:
+            raise NotRunningError(
+                f"This supervisor does not host {unescaped(kind)!r}, and has no store through "
+                "which another could. Call host() first."
+            )
+
+    async def find(self, id: str, output: Output | None) -> RemoteJob:
+        return await self.tracker.find(escaped("id", id), output)
+
+    async def conversation(self, agent: str) -> Conversation:
+        journal = await self.link.do(ops.ReadJournal(agent))
+        resident = Resident(agent, journal.generation)
+        resident.catch_up(journal.entries)
+        return resident.conversation
+
+    @enable_ki_protection
+    async def delete(self, agent: str) -> None:
+        """It has a task of its own, since the caller may be one of the turns that it aborts."""
+        await checkpoint_if_cancelled()
+        abort = ops.Abort(agent, None, abort_outcome("the conversation was deleted"))
+        aborting, errors, ended = self.link.submit(abort), [], trio.Event()
+
+        @enable_ki_protection
+        async def run() -> None:
+            try:
+                await self._delete(agent, aborting)
+            except RetinueError as error:
+                errors.append(error)
+            except trio.Cancelled:
+                errors.append(RetinueError(_UNFINISHED, code="STORE_UNAVAILABLE"))
+                raise
+            finally:
+                ended.set()
+
+        self._root.nursery.start_soon(run)
+        await ended.wait()
+        if errors:
+            raise errors[0]
+
+    async def _delete(self, agent: str, aborting: Call[list[str]]) -> None:
+        aborted = await aborting.get()
+        # What runs gets time to unwind: the oldest send, or a turn that was aborted before.
+        with suppress(RetinueError), trio.move_on_after(self.link.store.timing.lease):
+            turn_id = (await self.conversation(agent)).turn_id
+            for id in filter(None, [turn_id, *aborted[:1]]):
+                await (await self.tracker.find(id, None)).wait_until_settled()
+        await self.link.do(ops.Delete(agent))
+        self.worker.residents.evict(agent)
+        await self.link.store.erase()
+
+    async def approvals(self) -> list[ApprovalRequest]:
+        return [decode(data, ApprovalRequest) for data in await self.link.do(ops.Pending())]
+
+    async def decide(self, id: str, decision: Decision) -> bool:
+        decided = Decided(decision is True, decision.reason if isinstance(decision, Deny) else "")
+        return await self.link.do(ops.Decide(ops.Control(escaped("id", id), encode(decided))))
+
+    async def _suspend(self, drain_timeout: float) -> None:
+        """The first part of a shutdown with a store: hand the hosted turns to the next owner."""
+        self.link.hurry(trio.current_time() + drain_timeout)
+        try:
+            await self.worker.suspend_all(drain_timeout)
+        except BaseException:
+            self.link.hurry(trio.current_time())
+            raise
+        finally:
+            with trio.move_on_after(self.link.store.timing.patience if drain_timeout else 0):
+                await self.link.flush()
+            self._suspended = True
+            for job in self.tracker.jobs():
+                if job.is_accepted and kind_of(job.agent) in self.worker.kinds:
+                    self._give_up(job)
+
+    async def finish(self) -> None:
+        """The last part of any shutdown, once the actors have stopped."""
+        with trio.move_on_after(GRACE):
+            await self.worker.wait_until_idle()
+            await self.link.flush()
+        self._close()
+
+    def _close(self) -> None:
+        self._serving.cancel()
+        message = "The supervisor ended before the store answered, so the outcome is unknown."
+        self.link.close(RetinueError(message, code="STORE_UNAVAILABLE"))
+        for job in self.tracker.jobs():
+            self._give_up(job)
+
+    def _give_up(self, job: RemoteJob) -> None:
+        if not self.link.store.durable:
+            job.fail(AgentAbortError(reason="the supervisor shut down", usage=job.usage))
+            return
+        message = (
+            "The supervisor shut down, but the send is stored and its next owner will finish it. "
+            f"Find it again with `await s.handle({job.id!r})`."
+        )
+        job.fail(SuspendedError(message, id=job.id), job.state)

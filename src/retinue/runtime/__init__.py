@@ -1,1 +1,0 @@
-"""What a program opens to run agents: the supervisor, and shortcuts for a single turn."""

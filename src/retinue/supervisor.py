@@ -1,0 +1,209 @@
+"""The public face of the supervision tree."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from types import TracebackType
+from typing import Any, Self, TypeVar, overload
+
+from trio.lowlevel import (
+    cancel_shielded_checkpoint,
+    checkpoint,
+    checkpoint_if_cancelled,
+    enable_ki_protection,
+)
+
+from retinue.actors.actor import Actor
+from retinue.actors.branch import Branch
+from retinue.actors.cell import DEFAULT_CAPACITY
+from retinue.actors.handle import Handle
+from retinue.actors.node import TreeNode
+from retinue.actors.portal import StandIn
+from retinue.actors.restart import Restart, Strategy
+from retinue.actors.root import Root
+from retinue.agents.approvals import Approvals
+from retinue.agents.budgets import Budget, checked_budget, meters_for
+from retinue.agents.output import output_for
+from retinue.agents.overrides import adopt_override
+from retinue.agents.results import Result
+from retinue.checks import check_amount, check_type, invalid, shown
+from retinue.durable.address import Address
+from retinue.durable.hosting import Hosting
+from retinue.durable.names import unescaped
+from retinue.durable.residents import Factory
+from retinue.errors import NotRunningError
+from retinue.messages.approvals import ApprovalRequest, Decision, Deny
+from retinue.messages.events import Event
+from retinue.stores.store import RETENTION
+
+A = TypeVar("A", bound=Actor[Any, Any])
+T = TypeVar("T")
+
+_DEFAULT_RESTART = Restart()
+
+
+class Group:
+    """A part of a supervision tree, with its own strategy. `Supervisor.group` makes one."""
+
+    def __init__(self, branch: Branch) -> None:
+        self._branch = branch
+
+    def spawn(
+        self, actor: A, *, restart: Restart | None = None, capacity: int = DEFAULT_CAPACITY
+    ) -> A:
+        """Start an actor and return it, ready for `send`. `capacity` bounds its mailbox."""
+        check_type("What spawn() starts", actor, Actor)
+        self._branch.spawn(actor, restart, capacity)
+        return actor
+
+    def group(
+        self,
+        name: str,
+        *,
+        strategy: Strategy = "one_for_one",
+        restart: Restart | None = None,
+        budget: Budget | None = None,
+    ) -> "Group":
+        """Add a child supervisor. Its children follow `restart`, by default the same as here."""
+        meters = meters_for(checked_budget(budget))
+        branch = self._branch.group(name, strategy, restart)
+        branch.tallies += meters
+        return Group(branch)
+
+    async def remove(
+        self, actor: "Actor[Any, Any] | Group | StandIn[Actor[Any, Any] | Group]"
+    ) -> None:
+        """Abort the handles of an actor or group, stop it and forget it."""
+        await checkpoint_if_cancelled()
+        if isinstance(actor, StandIn):
+            actor = actor._real
+        if not isinstance(actor, Group):
+            check_type("What remove() stops", actor, Actor)
+        child = actor._branch if isinstance(actor, Group) else actor._cell
+        if child is None or child.branch is None or child.root is not self._branch.root:
+            raise invalid(f"{actor!r} was not spawned by this supervisor, so it cannot remove it.")
+        await child.branch.remove(child)
+        await cancel_shielded_checkpoint()
+
+    def tree(self) -> TreeNode:
+        """The state of everything below, at this moment."""
+        return self._branch.node()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._branch.name!r}>"
+
+
+class Supervisor(Group):
+    """Runs actors for the length of an `async with`, and restarts those that crash.
+
+    Leaving normally waits until every mailbox is idle, or for `drain_timeout` seconds. Leaving by
+    an exception or a cancel aborts every handle. `on_event` sees each event in the tree.
+    `budget` bounds all the work beneath, for the supervisor's lifetime.
+
+    `store` is the URL of a SQLite file or a Valkey server, which makes hosted agents durable. It
+    keeps settled handles for `retention` seconds.
+    """
+
+    def __init__(
+        self,
+        *,
+        strategy: Strategy = "one_for_one",
+        restart: Restart = _DEFAULT_RESTART,
+        on_event: Callable[[Event], object] | None = None,
+        drain_timeout: float | None = None,
+        budget: Budget | None = None,
+        store: str | None = None,
+        retention: float = RETENTION,
+    ) -> None:
+        check_amount("retention", retention, zero=False)
+        self._root = Root(strategy, restart, on_event, drain_timeout)
+        self._root.top.tallies = meters_for(checked_budget(budget))
+        super().__init__(self._root.top)
+        self._stack = AsyncExitStack()
+        self._retention = retention
+        self._hosting = None if store is None else self._new_hosting(store)
+
+    def host(
+        self,
+        kind: str,
+        factory: Factory,
+        *,
+        max_running: int = 1000,
+        description: str | None = None,
+    ) -> None:
+        """Run the agents of `kind` in this process. `factory` makes one from its id.
+
+        At most `max_running` of their turns are at work here at once. `description` tells the
+        clients of an MCP server what the kind is for.
+        """
+        self._open_hosting().host(kind, factory, max_running, description)
+
+    def address(self, kind: str, id: str) -> Address:
+        """The hosted agent with this kind and id, in whichever process runs it."""
+        return Address(self._open_hosting(), kind, id)
+
+    @overload
+    async def handle(self, id: str, output: type[T]) -> Handle[Result[T]]: ...
+    @overload
+    async def handle(self, id: str, output: object = None) -> Handle[Result[Any]]: ...
+    async def handle(self, id: str, output: object = None) -> Handle[Result[Any]]:
+        """Find a send to an address again. `output` is the type to read its response as."""
+        return Handle(await self._open_hosting().find(id, output_for(output)))
+
+    async def approvals(self) -> list[ApprovalRequest]:
+        """The deferred requests that wait for a decision, oldest first."""
+        await checkpoint()
+        stored = await self._open_hosting().approvals() if self._hosting else []
+        return self._root.service(Approvals).requests() + stored
+
+    async def decide(self, id: str, decision: Decision) -> bool:
+        """Answer a request with `True`, `False` or `Deny(reason)`. `False` if it is not waiting."""
+        check_type("A request's id", id, str)
+        if not isinstance(decision, bool | Deny):
+            raise invalid(f"A decision is True, False or Deny(reason), not {shown(decision)}.")
+        await checkpoint()
+        if self._root.service(Approvals).decide(id, decision):
+            return True
+        return self._hosting is not None and await self._open_hosting().decide(id, decision)
+
+    def _new_hosting(self, store: str | None) -> Hosting:
+        hosting = Hosting(self._root, store, self._retention)
+        self._root.finish = hosting.finish
+        return hosting
+
+    @enable_ki_protection
+    def _open_hosting(self) -> Hosting:
+        self._root.check_thread()
+        if not self._root.open:
+            raise NotRunningError("The supervisor is not open. Use it inside its `async with`.")
+        if self._hosting is None:
+            self._hosting = self._new_hosting(None)
+            self._root.start_shared(self._hosting.serve)
+        return self._hosting
+
+    def _hosted_kinds(self) -> list[str]:
+        return [unescaped(kind) for kind in self._hosting.worker.kinds] if self._hosting else []
+
+    @enable_ki_protection
+    async def __aenter__(self) -> Self:
+        await self._stack.enter_async_context(self._life())
+        return self
+
+    @enable_ki_protection
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._stack.__aexit__(kind, error, traceback)
+
+    @asynccontextmanager
+    @enable_ki_protection
+    async def _life(self) -> AsyncIterator[None]:
+        """Stored turns are handed on first. Then the root drains and stops all that is left."""
+        root = self._root
+        async with root.running():
+            adopt_override(root)
+            async with self._hosting.connected() if self._hosting else nullcontext():
+                yield
+            root.nursery.start_soon(root.service(Approvals).abort_stalled, root)

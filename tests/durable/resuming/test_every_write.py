@@ -1,0 +1,129 @@
+"""`kill -9` before and after every write of one turn (G7)."""
+
+import multiprocessing
+import os
+import signal
+from collections import Counter
+
+import pytest
+import trio
+
+from retinue import (
+    ApprovalRequested,
+    Compacted,
+    HandedOff,
+    StepCompleted,
+    Supervisor,
+    ToolFinished,
+    ToolStarted,
+    TurnEnded,
+    TurnStarted,
+)
+from tests.agents.kit import assert_sound, counts, requests
+from tests.durable.kit import events_of
+from tests.durable.resuming import shop
+from tests.durable.resuming.kit import is_unknown
+from tests.support.needs import posix_only
+
+pytestmark = posix_only("forks and signals")
+
+
+@pytest.fixture(params=["sqlite", "valkey"])
+def new_store(request, tmp_path):
+    if request.param == "sqlite":
+        return lambda name: f"sqlite:///{tmp_path}/{name}.db?lease=3"
+    server, run = request.getfixturevalue("valkey"), os.urandom(4).hex()
+    return lambda name: f"{server.url}?lease=3&prefix=killed-{run}-{name}"
+
+
+def is_killed(url, log, tried):
+    """Whether a worker found a new place to die. Forks of one process spare each the imports."""
+    forks = multiprocessing.get_context("forkserver")
+    stores = ["retinue.stores.sqlite.store", "retinue.stores.valkey.store"]
+    forks.set_forkserver_preload(["pytest", shop.__name__, *stores])
+    process = forks.Process(target=shop.serve_until_killed, args=(url, log, tried))
+    process.start()
+    process.join()
+    assert process.exitcode in (0, -signal.SIGKILL)
+    return process.exitcode != 0
+
+
+async def resume(url, log, is_lax):
+    """Finish the turn, check it, and return the effects whose outcome the models never learnt."""
+    with trio.fail_after(60):
+        async with Supervisor(store=url) as s:
+            handle = await shop.serve(s, log, is_lax)
+            result, events = await handle.result(), await events_of(handle)
+            assert result.unwrap() == "Billing is done."
+            assert await s.approvals() == []
+            customer = s.address("shop", "ana")
+            assert_sound(result.turn.messages)
+            assert_sound(history := await customer.history())
+            assert [message.role for message in history] == ["user", "assistant"]
+            assert (await customer.ask("Who is there?")).unwrap() == "Billing is done."
+    check_events(events, result)
+    return check_effects(events, [line.split() for line in log.read_text().splitlines()])
+
+
+def only(kind, events):
+    return [event for event in events if isinstance(event, kind)]
+
+
+def check_events(events, result):
+    """The stored events tell of one turn, as if nothing had happened to it."""
+    steps = only(StepCompleted, events)
+    assert counts(result.usage) == requests(len(steps))
+    assert len([step for step in steps if step.path[-1] != "compactor"]) == 10
+    assert len(only(HandedOff, events)) == len(only(Compacted, events)) == 1
+    begun, ended = [
+        sorted(each.path for each in only(kind, events) if each.path[-1] != "compactor")
+        for kind in (TurnStarted, TurnEnded)
+    ]
+    assert (len(begun), begun) == (3, ended)
+    started = Counter(event.call.id for event in only(ToolStarted, events))
+    assert started == Counter(event.result.call_id for event in only(ToolFinished, events))
+    assert list(started.values()) == [1] * 15
+
+
+def check_effects(events, effects):
+    runs = Counter(what for what, _ in effects)
+    results = {event.result.call_id: event.result for event in only(ToolFinished, events)}
+    assert len({call_id for what, call_id in effects if what == "look_up"}) == 1
+    unknown, asked = set(), {event.request.tool for event in only(ApprovalRequested, events)}
+    for call in [event.call for event in only(ToolStarted, events)]:
+        what, result = call.arguments.get("item", call.name), results[call.id]
+        if what == "gift" and (what in asked or result.is_error):  # A kill can lose the event.
+            assert (result.content, runs[what]) == ("The call was denied.", 0)
+        elif what == "gift":  # The first worker died before it asked, and the lax one need not.
+            assert runs[what] == 1
+        elif what not in shop.EFFECTS:
+            assert not result.is_error
+        elif is_unknown(result):
+            assert runs[what] <= 1, f"{what} ran twice"
+            unknown.add(what)
+        else:
+            assert (result.content, runs[what]) == (what, 1), f"{what} did not run just once"
+    return unknown
+
+
+@pytest.mark.parametrize("is_lax", [False, True], ids=["same code", "code that has changed"])
+async def test_a_turn_survives_a_kill_at_every_write(new_store, tmp_path, is_lax):
+    killed, tried = [], tmp_path / "tried"
+    tried.touch()
+    for run in range(200):
+        url, log = new_store(run), tmp_path / f"{run}.log"
+        if not is_killed(url, log, tried):
+            break
+        killed.append((url, log))
+    else:
+        pytest.fail("What the turn stores differs from run to run.")
+    unknown = set()
+
+    async def resume_some():
+        while killed:
+            unknown.update(await resume(*killed.pop(0), is_lax))
+
+    async with trio.open_nursery() as nursery:  # only now, when most leases have run out
+        for _ in range(4):
+            nursery.start_soon(resume_some)
+    assert unknown == shop.EFFECTS  # each was caught between its two records
