@@ -132,7 +132,7 @@ def sealed():
     importer = SimpleNamespace(import_module=_import_module, invalidate_caches=lambda: None)
     with ExitStack() as stack:
         for name, stand_in in {
-            "retinue.teams.supplies.importlib": importer,
+            "retinue.teams.resources.importlib": importer,
             "sys.path": sys.path.copy(),
             "os.environ": _VARIABLES.copy(),
             "socket.getaddrinfo": refuse,

@@ -22,7 +22,7 @@ from retinue import (
     subagent,
     tool,
 )
-from retinue.teams.workspace.tools import Workspace
+from retinue.teams.builtin_tools import Workspace
 from retinue.testing import call
 from tests.guarantees import checks
 from tests.guarantees import program as p

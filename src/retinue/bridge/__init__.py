@@ -1,10 +1,16 @@
 """Retinue from asyncio and from plain code."""
 
 from retinue.bridge.bridge import Bridge
-from retinue.bridge.groups import GroupProxy, SupervisorProxy
-from retinue.bridge.handles import HandleProxy
-from retinue.bridge.proxy import Async, Blocking
-from retinue.bridge.senders import ActorProxy, AddressProxy, AgentProxy
+from retinue.bridge.proxies import (
+    ActorProxy,
+    AddressProxy,
+    AgentProxy,
+    Async,
+    Blocking,
+    GroupProxy,
+    HandleProxy,
+    SupervisorProxy,
+)
 
 __all__ = [
     "ActorProxy",

@@ -10,8 +10,7 @@ from typing import Any, Concatenate, ParamSpec, final
 import trio
 
 from retinue.actors.elsewhere import wrong_loop
-from retinue.bridge.groups import SupervisorProxy
-from retinue.bridge.proxy import Async, Blocking
+from retinue.bridge.proxies import Async, Blocking, SupervisorProxy
 from retinue.bridge.thread import Call, TrioThread
 from retinue.checks import invalid
 from retinue.supervisor import Supervisor

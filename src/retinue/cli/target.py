@@ -18,8 +18,8 @@ from retinue.checks import did_you_mean, invalid
 from retinue.models.names import check_name
 from retinue.supervisor import Supervisor
 from retinue.teams import Team
-from retinue.teams.roles import Role
-from retinue.teams.workspace.tools import BUILT_IN
+from retinue.teams.builtin_tools import BUILT_IN
+from retinue.teams.team import Role
 
 DEFAULT_CONCURRENCY = 1000
 

@@ -1,15 +1,21 @@
 """What a team file may say. The published JSON Schema is made from these classes."""
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from functools import cache
+from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, inspect
 
 from retinue.agents.budgets import Budget
 from retinue.agents.limits import DEFAULT_LIMITS, Limits
+from retinue.agents.output import Output, output_for
 from retinue.messages.approvals import Approver
+from retinue.messages.text import clean
 from retinue.models.options import DEFAULT_OPTIONS, ModelOptions
 from retinue.models.prices import Price
+from retinue.teams.reading import Place
 
 MAX_AGENTS = 100
 # An agent's name becomes the name of a tool, with room for "transfer_to_".
@@ -117,3 +123,165 @@ MEMBER_TYPES: dict[str, type[ModelMember | ClaudeCodeMember]] = {
     "agent": ModelMember,
     "claude-code": ClaudeCodeMember,
 }
+
+
+# FOLD: Plain data to the classes of a definition, with the place of whatever does not fit.
+# FOLD:
+# FOLD:
+# `msgspec.convert` would do the same, but its errors hide keys and suggest nothing.
+# FOLD: No error here quotes a value that could be a secret.
+
+T = TypeVar("T")
+
+_MAPPING, _LIST, _TEXT = "a mapping of keys to values", "a list", "text"
+_WHOLE, _NUMBER, _BOOL = "a whole number", "a number", "true or false"
+
+_VALUES: dict[Any, str] = {
+    bool: _BOOL, int: _WHOLE, float: _NUMBER, str: _TEXT, list: _LIST, tuple: _LIST,
+    Mapping: _MAPPING, type(None): "nothing",
+}  # fmt: skip
+_TYPES: dict[type[inspect.Type], str] = {
+    inspect.BoolType: _BOOL, inspect.IntType: _WHOLE, inspect.FloatType: _NUMBER,
+    inspect.StrType: _TEXT, inspect.ListType: _LIST, inspect.DictType: _MAPPING,
+    inspect.StructType: _MAPPING, inspect.DataclassType: _MAPPING,
+}  # fmt: skip
+
+_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
+
+
+def shaped(value: object, kind: type[T], place: Place) -> T:
+    made: T = _shaped(value, _info(kind), place)
+    return made
+
+
+def _shaped(value: Any, kind: inspect.Type, place: Place) -> Any:
+    choices = _choices(kind)
+    value = _as_number(value, choices)
+    match _fitting(value, choices, place):
+        case inspect.StructType() | inspect.DataclassType() as record:
+            return _record(value, record, place)
+        case inspect.DictType(value_type=inner):
+            return {str(key): _shaped(item, inner, place / str(key)) for key, item in value.items()}
+        case inspect.ListType(item_type=inner):
+            return [_shaped(item, inner, place / index) for index, item in enumerate(value)]
+        case inspect.LiteralType(values=valid) if value not in valid:
+            raise place.unknown("value", str(value), [str(each) for each in valid])
+        case inspect.StrType():
+            return clean(str(value))  # an escape can spell half of a character
+    return value
+
+
+def _record(
+    value: Mapping[Any, Any], kind: inspect.StructType | inspect.DataclassType, place: Place
+) -> Any:
+    fields = {field.name: field for field in kind.fields}
+    given = {}
+    for key, item in value.items():
+        if key not in fields:
+            raise (place / str(key)).unknown("key", str(key), fields)
+        if item is not None:  # YAML's `tools:` with nothing after it
+            given[key] = _shaped(item, fields[key].type, place / key)
+    for name, field in fields.items():
+        if field.required and name not in given:
+            raise place.error(f"The key {name!r} is missing. Add it.")
+    with place.blamed():
+        return kind.cls(**given)
+
+
+def _choices(kind: inspect.Type) -> list[inspect.Type]:
+    match kind:
+        case inspect.Metadata(type=inner):
+            return _choices(inner)
+        case inspect.UnionType(types=inners):
+            return [choice for inner in inners for choice in _choices(inner)]
+    return [] if isinstance(kind, inspect.NoneType) else [kind]
+
+
+def _as_number(value: object, choices: list[inspect.Type]) -> object:
+    """`"50"` and `50.0` can only mean 50 where nothing but a number fits."""
+    wanted = {_word_for_type(each) for each in choices if not isinstance(each, inspect.AnyType)}
+    if isinstance(value, str) and wanted == {_WHOLE} and re.fullmatch(r"\d{1,18}", value):
+        return int(value)
+    if isinstance(value, str) and wanted == {_NUMBER} and re.fullmatch(r"\d+(\.\d+)?", value):
+        return float(value)
+    if isinstance(value, float) and _WHOLE in wanted and value.is_integer():
+        return int(value)
+    return value
+
+
+def _fitting(value: object, choices: list[inspect.Type], place: Place) -> inspect.Type:
+    if isinstance(choices[0], inspect.AnyType):
+        return choices[0]
+    found, wanted = _word_for(value), {_word_for_type(choice): choice for choice in choices}
+    # A whole number serves as text too, as a port does in a command.
+    for word in (_WHOLE, _NUMBER, _TEXT) if found == _WHOLE else (found,):
+        if word in wanted:
+            return wanted[word]
+    hint = ""
+    if _TEXT in wanted and found in (_BOOL, _NUMBER):
+        hint = " Put it in quotes."
+    elif _LIST in wanted and found == _TEXT:
+        hint = " Write it as [first, second]."
+    elif found == _TEXT and wanted.keys() & {_WHOLE, _NUMBER}:
+        hint = " Write it in digits, with no separators."
+    raise place.error(f"Expected {' or '.join(wanted)}, but found {found}.{hint}")
+
+
+def _word_for(value: object) -> str:
+    words = (word for kind, word in _VALUES.items() if isinstance(value, kind))
+    return next(words, f"a {type(value).__name__}")
+
+
+def _word_for_type(kind: inspect.Type) -> str:
+    if isinstance(kind, inspect.LiteralType):
+        return _word_for(kind.values[0])
+    return _TYPES[type(kind)]
+
+
+# FOLD: An agent's `output`. JSON Schema ignores a word that it does not know, and with it a typo.
+
+_JSON_TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not")
+_NOTES = ("title", "description", "default", "examples", "$schema", "$id", "$comment")
+_OF_OTHERS = ("then", "else", "minContains", "maxContains", "additionalItems", "dependencies", "id")
+
+
+def output_of(schema: dict[str, Any] | None, place: Place) -> Output | None:
+    if schema is None:
+        return None
+    from jsonschema import Draft202012Validator
+
+    _check(schema, [*Draft202012Validator.VALIDATORS, *_BY_NAME, *_NOTES, *_OF_OTHERS], place)
+    with place.blamed():
+        return output_for(schema)
+
+
+def _check(schema: object, keywords: list[str], place: Place) -> None:
+    if isinstance(schema, list):
+        for index, item in enumerate(schema):
+            _check(item, keywords, place / index)
+    for key, value in schema.items() if isinstance(schema, dict) else ():
+        if key == "type":
+            _check_type(value, place / key)
+        elif key in _NESTED:
+            _check(value, keywords, place / key)
+        elif key in _BY_NAME and isinstance(value, dict):
+            for name, item in value.items():
+                _check(item, keywords, place / key / name)
+        elif key not in keywords and _is_a_slip(str(key), keywords):
+            raise (place / key).unknown("keyword", str(key), keywords)
+
+
+def _is_a_slip(word: str, keywords: list[str]) -> bool:
+    """Any other word may be a provider's own, such as `propertyOrdering`."""
+    near = get_close_matches(word.lower(), [each.lower() for each in keywords], cutoff=0.75)
+    return bool(near) and not word.startswith("x-") and word != "example"
+
+
+def _check_type(value: object, place: Place) -> None:
+    for word in value if isinstance(value, list) else [value]:
+        if word is None:
+            raise place.error('The type null is written in quotes: "null".')
+        if word not in _JSON_TYPES:
+            raise place.unknown("type", str(word), _JSON_TYPES)

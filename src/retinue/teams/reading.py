@@ -1,16 +1,124 @@
-"""A team file to plain data."""
+"""Where a value stands in a team file, and the errors that point there."""
 
 import json
 import re
 import tomllib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from retinue.checks import STORE_FILE, is_store_file
+import attrs
+
+from retinue.checks import MAX_NUMBER, STORE_FILE, did_you_mean, is_store_file
+from retinue.errors import RetinueError
 from retinue.messages.decoding import decode
-from retinue.teams.places import Place
-from retinue.teams.sizes import TOO_DEEP
-from retinue.teams.syntax import DUPLICATE, not_valid
+from retinue.messages.secrets import redact
+
+Keys = tuple[str | int, ...]
+
+
+@attrs.frozen
+class Place:
+    """`place / "tools" / 0` goes deeper. A reader that knows line numbers fills in `lines`."""
+
+    file: str
+    keys: Keys = ()
+    lines: dict[Keys, int] = attrs.Factory(dict)
+
+    def __truediv__(self, key: str | int) -> "Place":
+        return Place(self.file, (*self.keys, key), self.lines)
+
+    def error(self, problem: str, line: int | None = None) -> RetinueError:
+        line = line or self.lines.get(self.keys)
+        path = "".join(map(_step, self.keys)).removeprefix(".")
+        where = self.file + (f", line {line}" if line else "") + (f", at {path}" if path else "")
+        return RetinueError(
+            redact(f"{where}: {problem}"),
+            code="INVALID_DEFINITION",
+            details={"file": self.file, "line": line, "place": path},
+        )
+
+    def unknown(self, what: str, word: str, valid: Collection[str]) -> RetinueError:
+        hint = did_you_mean(word, valid)
+        choices = ", ".join(list(valid)[:20]) + (", and more" if len(valid) > 20 else "")
+        return self.error(f"Unknown {what} {word[:80]!r}.{hint} Choose from: {choices}.")
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Turn the complaint of a constructor, such as `Limits`, into a mistake at this place."""
+        try:
+            yield
+        except RetinueError as error:
+            if error.code == "INVALID_DEFINITION":
+                raise
+            raise self.error(error.message) from None
+
+
+def _step(key: str | int) -> str:
+    return f".{key}" if isinstance(key, str) and key and key.isprintable() else f"[{key!r}]"
+
+
+# FOLD: The limits on a definition, whether it comes from a file or a mapping.
+
+MAX_DEPTH = 64
+MAX_VALUES = 100_000  # with each alias counted as all that it stands for
+
+TOO_DEEP = f"The nesting is deeper than {MAX_DEPTH} levels. Flatten it, as with $defs in a schema."
+TOO_MANY = f"There are over {MAX_VALUES:,} values, counting what aliases repeat. Split the team."
+
+
+def check_size(data: object, place: Place) -> None:
+    """Bounds the work of all that follows. It also finds a mapping that holds itself."""
+    level, count = [data], 0
+    for _ in range(MAX_DEPTH + 1):
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, Mapping | list | tuple):
+                below += value.values() if isinstance(value, Mapping) else value
+            elif isinstance(value, int) and abs(value) > MAX_NUMBER:
+                raise place.error(f"A number is beyond {MAX_NUMBER:g}. Use a smaller one.")
+            if count + len(below) > MAX_VALUES:
+                raise place.error(TOO_MANY)
+        level, count = below, count + len(below)
+    if level:
+        raise place.error(TOO_DEEP)
+
+
+# FOLD: The usual causes of a syntax error, which the parsers do not name.
+
+DUPLICATE = "The key {!r} appears twice. Remove or rename one."
+
+_CAUSES = [
+    (r"^\s*```", "Remove the ``` lines of Markdown."),
+    ("\xa0", "The line has a no-break space, as copied from a web page. Type a plain one."),
+    ("[\u201c\u201d]", "The line has curly quotes. Type straight ones."),
+]
+_BY_FORMAT = {
+    "YAML": [
+        (r"^ *\t", "Indent with spaces, not tabs."),
+        (r"^[ -]*\w+: +[^\"'{\[].*: ", "Put text that has a colon in quotes."),
+        (r"[\[{].*\$\{", "Put ${NAME} in quotes."),
+    ],
+    "JSON": [
+        (r"^\s*(//|/\*|#)", "JSON has no comments. Remove it, or use YAML."),
+        (r"^\s*[\]}]|,\s*[\]}]", "If a comma comes before a closing bracket, remove it."),
+    ],
+}
+
+
+def not_valid(format: str, problem: str, text: str, line: int | None) -> str:
+    """Never quotes the line, which may hold a key."""
+    written = "".join(text.split("\n")[line - 1 : line])[:1000] if line else ""
+    causes = _CAUSES + _BY_FORMAT.get(format, [])
+    hint = next((f" {advice}" for sign, advice in causes if re.search(sign, written)), "")
+    if not hint and format == "YAML" and (at := text.find(":\xa0")) >= 0:  # noticed a line late
+        line = text.count("\n", 0, at) + 1
+        hint = f" Line {line} has a no-break space after its colon. Type a plain one."
+    return f"This is not valid {format}: {problem}.{hint}"
+
+
+# FOLD: A team file to plain data.
 
 MAX_BYTES = 2**20
 

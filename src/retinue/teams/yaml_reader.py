@@ -10,9 +10,15 @@ from typing import Any
 
 import yaml
 
-from retinue.teams.places import Place
-from retinue.teams.sizes import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY
-from retinue.teams.syntax import DUPLICATE, not_valid
+from retinue.teams.reading import (
+    DUPLICATE,
+    MAX_DEPTH,
+    MAX_VALUES,
+    TOO_DEEP,
+    TOO_MANY,
+    Place,
+    not_valid,
+)
 
 _DIGITS = r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)"
 _PLAIN: list[tuple[re.Pattern[str], Callable[[str], object]]] = [

@@ -1,9 +1,12 @@
-"""The models, tools and servers that a definition names. All its conversations share them."""
+"""`${VARIABLE}` in settings, so that a team file need hold no secret."""
 
 import importlib
 import inspect
+import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +14,65 @@ from msgspec import Struct, structs
 
 from retinue.agents.summaries import PromptCompactor
 from retinue.errors import text_of
+from retinue.messages.secrets import Secret, looks_random, secrets_in
 from retinue.messages.specs import ProviderTool
 from retinue.models.model import Model
 from retinue.models.names import check_name, model_named
+from retinue.teams.builtin_tools import BUILT_IN, Workspace
 from retinue.teams.definition import Compaction, ModelSettings, ServerSettings, ToolSettings
-from retinue.teams.places import Place
-from retinue.teams.variables import Variables
-from retinue.teams.workspace.tools import BUILT_IN, Workspace
+from retinue.teams.reading import Place
 from retinue.tools.mcp.source import MCP
 from retinue.tools.provided import Provided
 from retinue.tools.registry import ToolLike, ToolRegistry
 from retinue.tools.source import ToolSource
 from retinue.tools.tool import Tool
+
+_USE = re.compile(r"\$\$\{|\$\{(?:(?P<name>\w+)(?::-(?P<default>[^{}]*))?\})?", re.ASCII)
+
+
+class Variables:
+    """While this lives, the secrets that it has filled in are blanked wherever they turn up."""
+
+    def __init__(self) -> None:
+        self._secrets: dict[str, Secret] = {}  # by value
+        self._suspects: list[Secret] = []
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """A mistake shows no variable's value. Later, one such as a folder must be legible."""
+        try:
+            yield
+        finally:
+            self._suspects.clear()
+
+    def fill(self, value: Any, place: Place) -> Any:
+        if isinstance(value, str):
+            return _USE.sub(lambda use: self._value_of(use, place), value)
+        if isinstance(value, dict):
+            return {key: self.fill(item, place / key) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.fill(item, place / index) for index, item in enumerate(value)]
+        return value
+
+    def _value_of(self, use: re.Match[str], place: Place) -> str:
+        if use[0] == "$${":
+            return "${"
+        if (name := use["name"]) is None:
+            raise place.error("Write ${NAME} or ${NAME:-default}, or $${ for those characters.")
+        if value := os.environ.get(name):
+            self._suspects.append(Secret(value))
+            secrets = [*secrets_in(name, value), *secrets_in(str(place.keys[-1]), value)]
+            # A gateway may call its key anything, and this one was kept out of the file.
+            if "headers" in place.keys and looks_random(value.strip()):
+                secrets.append(value.strip())
+            self._secrets |= {secret: Secret(secret) for secret in secrets}
+            return value
+        if use["default"] is None:
+            raise place.error(f"The environment variable {name} is not set, or is empty. Set it.")
+        return use["default"]
+
+
+# FOLD: The models, tools and servers that a definition names. All its conversations share them.
 
 
 class Supplies:

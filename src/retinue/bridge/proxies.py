@@ -1,0 +1,474 @@
+"""One set of proxies serves asyncio and plain code. Their mode says how a call waits."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from functools import partial
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    TypeAlias,
+    TypeVar,
+    Unpack,
+    cast,
+    final,
+    overload,
+)
+
+import trio
+
+from retinue.actors.actor import Actor
+from retinue.actors.caller import CALLER, Caller
+from retinue.actors.cell import DEFAULT_CAPACITY
+from retinue.actors.elsewhere import wrong_loop
+from retinue.actors.handle import Handle
+from retinue.actors.job import JobState
+from retinue.actors.portal import PORTAL, StandIn
+from retinue.actors.restart import Restart, Strategy
+from retinue.agents.agent import Agent
+from retinue.agents.base import BaseAgent
+from retinue.agents.budgets import Budget
+from retinue.agents.results import Result
+from retinue.bridge.thread import TrioThread
+from retinue.durable.address import Address, KeyedOptions
+from retinue.messages.copies import copy_event
+from retinue.messages.events import Event
+from retinue.messages.parts import Message
+from retinue.messages.usage import Usage
+from retinue.supervisor import Group, Supervisor
+
+if TYPE_CHECKING:
+    from retinue.claude_code import ClaudeCode
+
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T_co = TypeVar("T_co", covariant=True)
+
+Later: TypeAlias = Coroutine[Any, Any, R]
+
+
+class _Mode(ABC):
+    def __init__(self, thread: TrioThread) -> None:
+        self._thread = thread
+
+    @abstractmethod
+    def _wait(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Run `work` in the trio thread."""
+
+    @abstractmethod
+    def _give(self, read: Callable[[], Any]) -> Any:
+        """Like `_wait`, for what is there already."""
+
+
+@final
+class Async(_Mode):
+    """The mode of `async with Bridge()`: a call that waits is awaited."""
+
+    async def _wait(self, work: Callable[[], Awaitable[R]]) -> R:
+        if self._thread.is_current:
+            return await work()
+        asyncio.get_running_loop()  # with none, fail before there is work that nobody owns
+        return await self._thread.start(work).wait()
+
+    async def _let_others_run(self) -> None:
+        await (trio.lowlevel.checkpoint() if trio.lowlevel.in_trio_task() else asyncio.sleep(0))
+
+    async def _give(self, read: Callable[[], R]) -> R:
+        return read()
+
+
+@final
+class Blocking(_Mode):
+    """The mode of `with Bridge()`: a call that waits blocks."""
+
+    def _wait(self, work: Callable[[], Awaitable[R]]) -> R:
+        if self._thread.is_current:
+            raise wrong_loop(
+                "A blocking call here would stop the bridge's own thread. Await the agent itself "
+                "rather than its proxy, or make this tool a plain function."
+            )
+        if PORTAL.get() is not None and asyncio._get_running_loop() is not None:
+            raise wrong_loop(
+                "A blocking call here would stop the loop that all asyncio tools share. Use "
+                "`await asyncio.to_thread(agent.ask, ...)`."
+            )
+        if self._is_sync_tool():
+            return trio.from_thread.run(work)  # beneath the tool's call, which then owns the work
+        return self._thread.run(work)
+
+    def _give(self, read: Callable[[], R]) -> R:
+        return read()
+
+    def _is_sync_tool(self) -> bool:
+        caller = CALLER.get()
+        if not isinstance(caller, Caller) or caller.job.cell.root.token is not self._thread.token:
+            return False
+        try:
+            trio.from_thread.check_cancelled()
+        except RuntimeError:  # not one of trio's threads
+            return False
+        return True
+
+
+Mode = TypeVar("Mode", bound=_Mode)
+
+
+class Proxy(StandIn[T_co], Generic[Mode, T_co]):
+    def __init__(self, mode: Mode, real: T_co) -> None:
+        self._mode: Mode = mode
+        self._real = real
+
+    def _now(self, method: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._mode._thread.run_sync(partial(method, *args, **kwargs))
+
+    def _use(self, act: Callable[[T_co], R]) -> R:
+        return self._now(act, self._real)
+
+    def __repr__(self) -> str:
+        return f"<Proxy of {self._real!r}>"
+
+
+class at_once(Generic[P, R]):
+    """A proxy's copy of a sync method, with its signature and its docstring."""
+
+    def __init__(self, method: Callable[Concatenate[Any, P], R]) -> None:
+        self.__doc__ = method.__doc__
+        self._name = method.__name__
+
+    def __get__(self, proxy: Proxy[Any, Any], owner: object = None) -> Callable[P, R]:
+        return self if proxy is None else partial(proxy._now, getattr(proxy._real, self._name))
+
+
+class waits(Generic[P, R]):
+    """A proxy's copy of an async method, to await or to block on."""
+
+    def __init__(self, method: Callable[Concatenate[Any, P], Awaitable[R]]) -> None:
+        self.__doc__ = method.__doc__
+        self._name = method.__name__
+
+    @overload
+    def __get__(self, proxy: Proxy[Async, Any], owner: object = None) -> Callable[P, Later[R]]: ...
+    @overload
+    def __get__(self, proxy: Proxy[Blocking, Any], owner: object = None) -> Callable[P, R]: ...
+    def __get__(self, proxy: Proxy[Any, Any], owner: object = None) -> Any:
+        if proxy is None:
+            return self
+        method = getattr(proxy._real, self._name)
+        return lambda *args, **kwargs: proxy._mode._wait(partial(method, *args, **kwargs))
+
+
+# FOLD: A handle, for another thread.
+
+R_co = TypeVar("R_co", covariant=True)
+
+_BURST = 64  # how many waiting events an asyncio task takes before the loop's others get a turn
+
+
+@final
+class HandleProxy(Proxy[Mode, Handle[R_co]], Generic[Mode, R_co]):
+    """Stands for a `Handle`. Once settled, it can be read even after the bridge has closed."""
+
+    accepted = waits(Handle.accepted)
+    cancel = at_once(Handle.cancel)
+
+    @property
+    def id(self) -> str:
+        return self._real.id
+
+    @property
+    def state(self) -> JobState:
+        return self._real.state
+
+    @property
+    def usage(self) -> Usage:
+        return self._real.usage
+
+    @overload
+    def result(self: HandleProxy[Async, R]) -> Later[R]: ...
+    @overload
+    def result(self: HandleProxy[Blocking, R]) -> R: ...
+    def result(self) -> Any:
+        """Return the reply, or raise. Cancelling this wait does not cancel the work."""
+        job = self._real._job
+        return self._mode._give(job.outcome) if job.settled else self._mode._wait(self._real.result)
+
+    @overload
+    def events(self: HandleProxy[Async, R]) -> AsyncIterator[Event]: ...
+    @overload
+    def events(self: HandleProxy[Blocking, R]) -> Iterator[Event]: ...
+    def events(self) -> Any:
+        """Iterate over all of this handle's events and its children's, until it settles."""
+        return (_AsyncEvents if isinstance(self._mode, Async) else _BlockingEvents)(self)
+
+
+class _Events:
+    """Events are only ever appended, so it crosses threads only when it has to wait."""
+
+    def __init__(self, handle: HandleProxy[Any, Any]) -> None:
+        self._mode = handle._mode
+        self._job = handle._real._job
+        self._position = 0
+
+    def _must_wait(self) -> bool:
+        return not self._job.settled and self._position == len(self._job.events)
+
+    async def _change(self) -> None:
+        if self._must_wait():
+            await self._job.wait(self._job.changed)
+
+    def _take(self, end: type[Exception]) -> Event:
+        if self._position == len(self._job.events):
+            raise end
+        self._position += 1
+        return copy_event(self._job.events[self._position - 1])
+
+
+class _AsyncEvents(_Events, AsyncIterator[Event]):
+    _mode: Async
+
+    async def __anext__(self) -> Event:
+        if self._position % _BURST == 0:
+            await self._mode._let_others_run()
+        while self._must_wait():
+            await self._mode._wait(self._change)
+        return self._take(StopAsyncIteration)
+
+
+class _BlockingEvents(_Events, Iterator[Event]):
+    def __next__(self) -> Event:
+        while self._must_wait():
+            self._mode._wait(self._change)
+        return self._take(StopIteration)
+
+
+def handle_now(
+    mode: Mode, make: Callable[..., Handle[R]], /, *args: Any, **kwargs: Any
+) -> HandleProxy[Mode, R]:
+    """Call a sync method that gives a handle."""
+    return mode._thread.run_sync(lambda: HandleProxy(mode, make(*args, **kwargs)))
+
+
+def handle_later(
+    mode: Mode, find: Callable[..., Awaitable[Handle[R]]], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call an async method that gives a handle."""
+
+    async def work() -> object:
+        return HandleProxy(mode, await find(*args, **kwargs))
+
+    return mode._wait(work)
+
+
+# FOLD: Actors, agents and addresses, for another thread.
+
+M = TypeVar("M")
+T = TypeVar("T")
+Real = TypeVar("Real", BaseAgent, Address)
+
+
+@final
+class ActorProxy(Proxy[Mode, Actor[M, R]], Generic[Mode, M, R]):
+    """Stands for a plain `Actor`."""
+
+    clear = at_once(Actor.clear)
+
+    @property
+    def name(self) -> str:
+        return self._real.name
+
+    def send(self, message: M) -> HandleProxy[Mode, R]:
+        return handle_now(self._mode, self._real.send, message)
+
+    @overload
+    def ask(self: ActorProxy[Async, M, R], message: M) -> Later[R]: ...
+    @overload
+    def ask(self: ActorProxy[Blocking, M, R], message: M) -> R: ...
+    def ask(self, message: M) -> Any:
+        return self._mode._wait(partial(self._real.ask, message))
+
+
+class _TurnTaker(Proxy[Mode, Real]):
+    """The sends of agents and addresses. Only an address takes `key`."""
+
+    @overload
+    def send(
+        self, input: object, *, output: None = None, **options: Unpack[KeyedOptions]
+    ) -> HandleProxy[Mode, Result[str]]: ...
+    @overload
+    def send(
+        self, input: object, *, output: type[T], **options: Unpack[KeyedOptions]
+    ) -> HandleProxy[Mode, Result[T]]: ...
+    @overload
+    def send(
+        self, input: object, *, output: object, **options: Unpack[KeyedOptions]
+    ) -> HandleProxy[Mode, Result[Any]]: ...
+    def send(self, input: object, **options: Any) -> Any:
+        return handle_now(self._mode, self._real.send, input, **options)
+
+    @overload
+    def ask(
+        self: Proxy[Async, Any], input: object, *, output: None = None,
+        **options: Unpack[KeyedOptions],
+    ) -> Later[Result[str]]: ...  # fmt: skip
+    @overload
+    def ask(
+        self: Proxy[Async, Any], input: object, *, output: type[T], **options: Unpack[KeyedOptions]
+    ) -> Later[Result[T]]: ...
+    @overload
+    def ask(
+        self: Proxy[Async, Any], input: object, *, output: object, **options: Unpack[KeyedOptions]
+    ) -> Later[Result[Any]]: ...
+    @overload
+    def ask(
+        self: Proxy[Blocking, Any], input: object, *, output: None = None,
+        **options: Unpack[KeyedOptions],
+    ) -> Result[str]: ...  # fmt: skip
+    @overload
+    def ask(
+        self: Proxy[Blocking, Any], input: object, *, output: type[T],
+        **options: Unpack[KeyedOptions],
+    ) -> Result[T]: ...  # fmt: skip
+    @overload
+    def ask(
+        self: Proxy[Blocking, Any], input: object, *, output: object,
+        **options: Unpack[KeyedOptions],
+    ) -> Result[Any]: ...  # fmt: skip
+    def ask(self: Proxy[Any, Any], input: object, **options: Any) -> Any:
+        """`send` and wait. Cancelling the caller aborts the turn, and waits until it unwinds."""
+        return self._mode._wait(partial(self._real.ask, input, **options))
+
+
+@final
+class AgentProxy(_TurnTaker[Mode, BaseAgent]):
+    """Stands for an `Agent` or a `ClaudeCode`. What the real one lacks raises `AttributeError`."""
+
+    clear = at_once(Agent.clear)
+    stop = at_once(Agent.stop)
+    compact = waits(Agent.compact)
+    reset = waits(Agent.reset)
+
+    @property
+    def name(self) -> str:
+        return self._real.name
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return self._now(lambda: self._real.messages)
+
+    @property
+    def session_id(self) -> str | None:
+        return cast("ClaudeCode", self._real).session_id
+
+    def steer(self, text: str, *, interrupt: bool = False) -> HandleProxy[Mode, Result[Any]]:
+        return handle_now(self._mode, cast(Agent, self._real).steer, text, interrupt=interrupt)
+
+
+@final
+class AddressProxy(_TurnTaker[Mode, Address]):
+    """Stands for an `Address`."""
+
+    stop = waits(Address.stop)
+    clear = waits(Address.clear)
+    history = waits(Address.history)
+    reset = waits(Address.reset)
+    delete = waits(Address.delete)
+
+    @property
+    def kind(self) -> str:
+        return self._real.kind
+
+    @property
+    def id(self) -> str:
+        return self._real.id
+
+    @overload
+    def steer(
+        self: AddressProxy[Async], text: str, *, interrupt: bool = False
+    ) -> Later[HandleProxy[Async, Result[Any]]]: ...
+    @overload
+    def steer(
+        self: AddressProxy[Blocking], text: str, *, interrupt: bool = False
+    ) -> HandleProxy[Blocking, Result[Any]]: ...
+    def steer(self, text: str, *, interrupt: bool = False) -> Any:
+        return handle_later(self._mode, self._real.steer, text, interrupt=interrupt)
+
+
+# FOLD: Supervisors and their groups, for another thread.
+
+G = TypeVar("G", bound=Group)
+
+
+class _Parent(Proxy[Mode, G]):
+    remove = waits(Group.remove)
+    tree = at_once(Group.tree)
+
+    @overload
+    def spawn(  # type: ignore[overload-overlap]
+        self, actor: BaseAgent, *, restart: Restart | None = None, capacity: int = DEFAULT_CAPACITY
+    ) -> AgentProxy[Mode]: ...
+    @overload
+    def spawn(
+        self,
+        actor: Actor[M, R],
+        *,
+        restart: Restart | None = None,
+        capacity: int = DEFAULT_CAPACITY,
+    ) -> ActorProxy[Mode, M, R]: ...
+    def spawn(self, actor: Actor[Any, Any], **options: Any) -> Any:
+        self._now(lambda: self._real.spawn(actor, **options))
+        if isinstance(actor, BaseAgent):
+            return AgentProxy(self._mode, actor)
+        return ActorProxy(self._mode, actor)
+
+    def group(
+        self,
+        name: str,
+        *,
+        strategy: Strategy = "one_for_one",
+        restart: Restart | None = None,
+        budget: Budget | None = None,
+    ) -> GroupProxy[Mode]:
+        group = self._now(self._real.group, name, strategy=strategy, restart=restart, budget=budget)
+        return GroupProxy(self._mode, group)
+
+
+@final
+class GroupProxy(_Parent[Mode, Group]):
+    """Stands for a `Group`. What it makes is a proxy too."""
+
+
+@final
+class SupervisorProxy(_Parent[Mode, Supervisor]):
+    """Stands for the `Supervisor` that a `Bridge` runs, and takes the same arguments."""
+
+    host = at_once(Supervisor.host)
+    approvals = waits(Supervisor.approvals)
+    decide = waits(Supervisor.decide)
+
+    def address(self, kind: str, id: str) -> AddressProxy[Mode]:
+        return AddressProxy(self._mode, self._now(self._real.address, kind, id))
+
+    @overload
+    def handle(
+        self: SupervisorProxy[Async], id: str, output: type[T]
+    ) -> Later[HandleProxy[Async, Result[T]]]: ...
+    @overload
+    def handle(
+        self: SupervisorProxy[Async], id: str, output: object = None
+    ) -> Later[HandleProxy[Async, Result[Any]]]: ...
+    @overload
+    def handle(
+        self: SupervisorProxy[Blocking], id: str, output: type[T]
+    ) -> HandleProxy[Blocking, Result[T]]: ...
+    @overload
+    def handle(
+        self: SupervisorProxy[Blocking], id: str, output: object = None
+    ) -> HandleProxy[Blocking, Result[Any]]: ...
+    def handle(self, id: str, output: object = None) -> Any:
+        return handle_later(self._mode, self._real.handle, id, output)
