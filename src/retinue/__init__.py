@@ -66,9 +66,8 @@ from retinue.oneshot import generate, stream
 from retinue.supervisor import Group, Supervisor
 from retinue.tools.context import ToolContext, TurnContext
 from retinue.tools.function import tool
-from retinue.tools.mcp.source import MCP
-from retinue.tools.provided import web_search
-from retinue.tools.registry import ToolRegistry
+from retinue.tools.mcp.client import MCP
+from retinue.tools.registry import ToolRegistry, web_search
 from retinue.tools.tool import Tool
 
 if TYPE_CHECKING:

@@ -29,8 +29,7 @@ from retinue.errors import ProcessError, ResultError
 from retinue.messages.events import ResultMessage
 from retinue.messages.failures import Failure
 from retinue.messages.secrets import redact
-from retinue.tools.provided import Provided
-from retinue.tools.registry import ToolLike, ToolRegistry
+from retinue.tools.registry import Provided, ToolLike, ToolRegistry
 
 
 class ClaudeCode(BaseAgent):

@@ -21,10 +21,8 @@ from retinue.models.names import check_name, model_named
 from retinue.teams.builtin_tools import BUILT_IN, Workspace
 from retinue.teams.definition import Compaction, ModelSettings, ServerSettings, ToolSettings
 from retinue.teams.reading import Place
-from retinue.tools.mcp.source import MCP
-from retinue.tools.provided import Provided
-from retinue.tools.registry import ToolLike, ToolRegistry
-from retinue.tools.source import ToolSource
+from retinue.tools.mcp.client import MCP
+from retinue.tools.registry import Provided, ToolLike, ToolRegistry, ToolSource
 from retinue.tools.tool import Tool
 
 _USE = re.compile(r"\$\$\{|\$\{(?:(?P<name>\w+)(?::-(?P<default>[^{}]*))?\})?", re.ASCII)

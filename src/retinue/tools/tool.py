@@ -1,17 +1,21 @@
 """What every kind of tool has in common."""
 
 import copy
+import inspect
 import re
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias, get_args
 
+from retinue.actors.elsewhere import strays_as_errors
 from retinue.actors.root import Root
-from retinue.checks import check_type, invalid
+from retinue.checks import check_choice, check_type, invalid, shown
 from retinue.messages.approvals import Approver
 from retinue.messages.specs import ProviderTool, ToolSpec
 from retinue.messages.text import clean
-from retinue.tools.approval import Approval, asks_approval
 from retinue.tools.context import ToolContext
 from retinue.tools.schema import Schema
+
+Approval: TypeAlias = bool | Callable[..., object]
 
 # What every provider accepts.
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
@@ -100,3 +104,39 @@ def as_tool_name(text: str) -> str:
 
 def misfit(error: ValueError) -> CallFailed:
     return CallFailed(f"Invalid arguments: {error}")
+
+
+# FOLD: A tool's rule for which of its calls need approval, and whose.
+
+
+def checked_approval(rule: Approval) -> Approval:
+    if not (isinstance(rule, bool) or callable(rule)):
+        raise invalid(f"approval is True, False or a function of the arguments, not {shown(rule)}.")
+    return rule
+
+
+def checked_approver(approver: Approver) -> Approver:
+    check_choice("approver", approver, get_args(Approver))
+    return approver
+
+
+async def asks_approval(
+    rule: Approval, arguments: dict[str, Any], declared: Collection[str]
+) -> bool:
+    """A function takes the arguments that it names, or else all of them as one dict.
+
+    Which it is depends on what the tool has `declared`, since a model can add or omit any name.
+    """
+    if not callable(rule):
+        return rule
+    parameters = inspect.signature(rule).parameters
+    required = [name for name, each in parameters.items() if each.default is each.empty]
+    given = {name: None for name in required if name in declared} | arguments
+    with strays_as_errors:
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            verdict = rule(**given)
+        elif len(parameters) == 1 and not parameters.keys() & set(declared):
+            verdict = rule(arguments)
+        else:
+            verdict = rule(**{name: given[name] for name in parameters if name in given})
+        return bool(await verdict if inspect.isawaitable(verdict) else verdict)

@@ -7,7 +7,7 @@ import trio
 
 from retinue import MCP, Actor, AgentAbortError, RetinueError, Supervisor
 from retinue.testing import call
-from retinue.tools.mcp import connection
+from retinue.tools.mcp import client
 from tests.agents.kit import lead_of, scripted
 from tests.support.needs import posix_only
 from tests.support.server import json_response, serve
@@ -65,7 +65,7 @@ async def test_a_server_that_stays_down_fails_the_turn_and_a_later_one_works(
     s, stub, timeout, monkeypatch
 ):
     if timeout == 60:
-        monkeypatch.setattr(connection, "RESTART", attrs.evolve(connection.RESTART, backoff=0))
+        monkeypatch.setattr(client, "RESTART", attrs.evolve(client.RESTART, backoff=0))
     agent = s.spawn(caller(stub(connect_timeout=timeout)))
     await agent.ask("hello")
     (stub.folder / "broken").touch()

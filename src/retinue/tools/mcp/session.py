@@ -14,10 +14,8 @@ from retinue.errors import leaves
 from retinue.messages.parts import ToolResult
 from retinue.messages.secrets import redact
 from retinue.tools.mcp.address import Program, Site
-from retinue.tools.mcp.http import Http
 from retinue.tools.mcp.results import result_of
-from retinue.tools.mcp.stdio import Stdio
-from retinue.tools.mcp.transport import Transport
+from retinue.tools.mcp.transports import Http, Stdio, Transport
 from retinue.tools.tool import CallFailed
 
 MAX_TOOLS = 10_000
