@@ -60,7 +60,7 @@ from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, Tool
 from retinue.messages.specs import ProviderTool
 from retinue.messages.turn import Turn
 from retinue.messages.usage import Usage
-from retinue.models.options import ModelOptions
+from retinue.models.model import ModelOptions
 from retinue.models.prices import Price
 from retinue.oneshot import generate, stream
 from retinue.supervisor import Group, Supervisor

@@ -15,9 +15,8 @@ from retinue.messages.history import Checker, digest
 from retinue.messages.parts import File, Part, Text, Thinking, ToolCall
 from retinue.messages.text import to_json
 from retinue.messages.usage import NO_USAGE, Usage
-from retinue.models.model import Model, ModelRequest, ModelResponse, Reply
+from retinue.models.model import Model, ModelOutcome, ModelRequest, ModelResponse, ModelStream
 from retinue.models.prices import Price
-from retinue.models.stream import ModelStream
 from retinue.tools.context import ToolContext, check_usage
 from retinue.tools.function import from_function
 from retinue.tools.tool import Tool
@@ -58,7 +57,7 @@ class ScriptedModel(Model):
         self._replies = iter(() if callable(script) else script)
         self._script = script if callable(script) else self._next_reply
 
-    async def respond(self, request: ModelRequest, stream: ModelStream) -> Reply:
+    async def respond(self, request: ModelRequest, stream: ModelStream) -> ModelOutcome:
         if self._record:
             self.requests.append(request)
         stream.report_usage(_EACH_REQUEST)
@@ -69,7 +68,7 @@ class ScriptedModel(Model):
             reply = await reply
         if isinstance(reply, (list, tuple)):
             return ModelResponse([_say(item, stream) for item in reply])
-        if isinstance(reply, str) or not isinstance(reply, Reply):
+        if isinstance(reply, str) or not isinstance(reply, ModelOutcome):
             return ModelResponse([_say(reply, stream)])
         return reply
 

@@ -24,7 +24,7 @@ from retinue import Agent, Limits, Message, ModelFailure, Supervisor, Text, Tool
 from retinue.agents.replies import admit
 from retinue.models import ModelRequest, ModelResponse, Price
 from retinue.models.http.retry import Setback
-from retinue.models.wire.reading import json_or_text
+from retinue.models.protocols.codec import json_or_text
 from tests.fuzz.outcomes import check_encodable, check_history, check_usage
 from tests.fuzz.target import SHARED, Target, run_virtually
 from tests.models.protocols import PROTOCOLS, model_of
@@ -47,7 +47,7 @@ class Head(msgspec.Struct):
 
 
 def target(name):
-    sources = [f"models/{name}/*.py", "models/wire/*.py"]
+    sources = [f"models/{name}/*.py", "models/wire/*.py", "models/protocols/*.py"]
     if name in ("chat", "responses"):
         sources.append("models/openai/*.py")
     seeds = [*_own(BY_NAME[name]), *_recorded(BY_NAME[name])]

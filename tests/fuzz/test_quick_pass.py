@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from retinue.models.wire.reading import json_or_text
+from retinue.models.protocols.codec import json_or_text
 from tests.fuzz.mutation import Mutator
 from tests.fuzz.target import MODULES, load
 from tests.fuzz.team_files import sealed

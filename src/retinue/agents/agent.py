@@ -27,8 +27,7 @@ from retinue.checks import check_type
 from retinue.errors import RetinueError
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
-from retinue.models.model import Model
-from retinue.models.options import DEFAULT_OPTIONS, ModelOptions
+from retinue.models.model import DEFAULT_OPTIONS, Model, ModelOptions
 from retinue.tools.registry import ToolLike, ToolRegistry
 
 

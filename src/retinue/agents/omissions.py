@@ -25,7 +25,7 @@ from retinue.messages.failures import Failure, ModelFailure, RefusalFailure
 from retinue.messages.history import Snapshot
 from retinue.messages.parts import File, Message, Part, Text, ToolResult
 from retinue.messages.sizes import BYTES_PER_TOKEN, estimate_tokens
-from retinue.models.wire.content import as_text
+from retinue.models.protocols.codec import as_text
 
 _SHORTEST_CUT = 1000  # characters
 _FILE_GROUPS = 8  # More new files than this are tried a few at a time.

@@ -11,9 +11,8 @@ from retinue.agents.overrides import Overrides
 from retinue.agents.work import Work
 from retinue.checks import check_type, invalid
 from retinue.messages.text import clean
-from retinue.models.model import Model
+from retinue.models.model import Model, ModelOptions
 from retinue.models.names import check_name
-from retinue.models.options import ModelOptions
 from retinue.tools.context import TurnContext
 from retinue.tools.registry import ToolRegistry, Toolset
 

@@ -13,7 +13,7 @@ from retinue.checks import check_type, invalid, json_object
 from retinue.messages.history import checked
 from retinue.messages.parts import File, Message, Text, text_for
 from retinue.messages.text import clean
-from retinue.models.options import ModelOptions
+from retinue.models.model import ModelOptions
 
 
 class SendOptions(TypedDict, total=False):

@@ -18,9 +18,14 @@ from retinue.agents.turn import ActiveTurn
 from retinue.messages.failures import Failure, ModelFailure, RefusalFailure
 from retinue.messages.history import Draft, Snapshot
 from retinue.messages.usage import Usage
-from retinue.models.model import ModelRequest, ModelResponse, Reply
-from retinue.models.options import ModelOptions, overlay
-from retinue.models.stream import ModelStream
+from retinue.models.model import (
+    ModelOptions,
+    ModelOutcome,
+    ModelRequest,
+    ModelResponse,
+    ModelStream,
+    overlay,
+)
 
 _STEPS_PER_YIELD = 8
 
@@ -100,7 +105,7 @@ def _options(turn: ActiveTurn, options: ModelOptions) -> ModelOptions:
 
 
 def _take_reply(
-    turn: ActiveTurn, reply: Reply, stream: ModelStream, usage: Usage
+    turn: ActiveTurn, reply: ModelOutcome, stream: ModelStream, usage: Usage
 ) -> Failure | None:
     job = turn.job
     if isinstance(reply, ModelResponse):

@@ -8,7 +8,7 @@ from retinue.claude_code.frames import Frame, child, children, text
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
 from retinue.messages.secrets import redact
 from retinue.messages.text import shorten, to_json
-from retinue.models.wire.content import base64_of
+from retinue.models.protocols.codec import base64_of
 
 _FORMAT = (
     "Your final answer must be JSON that fits the schema below. Give it through the "

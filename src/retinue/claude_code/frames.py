@@ -5,7 +5,7 @@ from collections import deque
 from typing import Any, TypeAlias
 
 from retinue.messages.text import from_json
-from retinue.models.wire.reading import MAX_COUNT, tokens
+from retinue.models.protocols.codec import MAX_COUNT, tokens
 
 MAX_LINE_BYTES = 128 * 2**20
 

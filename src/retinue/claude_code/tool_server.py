@@ -3,7 +3,7 @@
 from retinue.claude_code.blocks import as_text
 from retinue.claude_code.frames import Frame, child, text
 from retinue.messages.parts import File, ToolResult
-from retinue.models.wire.content import base64_of
+from retinue.models.protocols.codec import base64_of
 from retinue.tools.registry import Toolset
 
 SERVER = "retinue"

@@ -22,7 +22,7 @@ from retinue.messages.parts import Message
 from retinue.messages.secrets import redact
 from retinue.messages.text import from_json, to_json
 from retinue.messages.usage import NO_USAGE, Usage
-from retinue.models.options import ModelOptions
+from retinue.models.model import ModelOptions
 from retinue.stores.ops import State
 
 T = TypeVar("T")

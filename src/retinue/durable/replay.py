@@ -5,7 +5,7 @@ from retinue.agents.state import Conversation
 from retinue.durable.formats import corrupt
 from retinue.messages.history import Checker, digest
 from retinue.messages.parts import Message, ToolResult
-from retinue.models.wire.reading import storable
+from retinue.models.protocols.codec import storable
 
 
 def replay(conversation: Conversation, record: records.Record) -> None:

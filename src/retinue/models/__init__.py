@@ -4,10 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from retinue.messages.specs import ToolSpec
-from retinue.models.fallback import Fallback
-from retinue.models.model import Model, ModelRequest, ModelResponse
+from retinue.models.model import Model, ModelRequest, ModelResponse, ModelStream
+from retinue.models.names import Fallback
 from retinue.models.prices import Price
-from retinue.models.stream import ModelStream
 
 if TYPE_CHECKING:
     from retinue.models.anthropic.model import Anthropic

@@ -13,7 +13,7 @@ from retinue.agents.limits import DEFAULT_LIMITS, Limits
 from retinue.agents.output import Output, output_for
 from retinue.messages.approvals import Approver
 from retinue.messages.text import clean
-from retinue.models.options import DEFAULT_OPTIONS, ModelOptions
+from retinue.models.model import DEFAULT_OPTIONS, ModelOptions
 from retinue.models.prices import Price
 from retinue.teams.reading import Place
 

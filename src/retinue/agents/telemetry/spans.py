@@ -18,8 +18,7 @@ from retinue.errors import RetinueError
 from retinue.messages.failures import Failure, ModelFailure
 from retinue.messages.parts import ToolCall, ToolResult
 from retinue.messages.usage import NO_USAGE, Usage
-from retinue.models.model import ModelRequest
-from retinue.models.stream import ModelStream
+from retinue.models.model import ModelRequest, ModelStream
 
 if TYPE_CHECKING:
     from retinue.agents.turn import ActiveTurn

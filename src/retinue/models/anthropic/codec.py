@@ -7,8 +7,7 @@ from retinue.models.anthropic.decoder import MessagesDecoder
 from retinue.models.anthropic.dialect import Dialect
 from retinue.models.anthropic.request import encode_request
 from retinue.models.anthropic.thinking import BINDING_BETA
-from retinue.models.model import ModelRequest
-from retinue.models.stream import ModelStream
+from retinue.models.model import ModelRequest, ModelStream
 from retinue.models.wire.errors import read_failure
 
 

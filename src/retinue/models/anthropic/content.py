@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from retinue.messages.parts import File, Part, Text, Thinking
-from retinue.models.wire.content import as_text, base64_of
+from retinue.models.protocols.codec import as_text, base64_of
 
 Block: TypeAlias = dict[str, Any]
 

@@ -5,10 +5,9 @@ from retinue.models.anthropic.content import Block
 from retinue.models.anthropic.draft import Draft
 from retinue.models.anthropic.errors import SCHEMA_BROKEN
 from retinue.models.anthropic.events import EVENTS, Ending, Event, StopDetails, Tokens
-from retinue.models.model import Finish, ModelResponse, Reply
-from retinue.models.stream import ModelStream
+from retinue.models.model import Finish, ModelOutcome, ModelResponse, ModelStream
+from retinue.models.protocols.codec import decode_event, json_or_text
 from retinue.models.wire.errors import read_failure
-from retinue.models.wire.reading import decode_event, json_or_text
 
 _READ = ("message_start", "content_block_start", "content_block_delta", "message_delta")
 _FINISHES: dict[str | None, Finish] = {
@@ -31,7 +30,7 @@ class MessagesDecoder:
         self._tokens = Tokens()
         self._first_prompt = 0
         self._ending = Ending()
-        self._reply: Reply | None = None
+        self._reply: ModelOutcome | None = None
 
     def feed(self, event: str, data: str) -> bool:
         if event == "message":  # some gateways drop the names
@@ -44,7 +43,7 @@ class MessagesDecoder:
             self._reply = read_failure(None, json_or_text(data))
         return self._reply is not None
 
-    def reply(self) -> Reply | None:
+    def reply(self) -> ModelOutcome | None:
         return self._reply
 
     def _read(self, name: str, event: Event) -> None:
@@ -78,7 +77,7 @@ class MessagesDecoder:
             self._tokens.update(tokens)
             self._stream.report_usage(self._tokens.usage())
 
-    def _finish(self) -> Reply:
+    def _finish(self) -> ModelOutcome:
         ending = self._ending
         if ending.stop_reason == "refusal":
             details = ending.stop_details or StopDetails()

@@ -8,9 +8,8 @@ from retinue.messages.parts import Part, Text, Thinking, ToolCall
 from retinue.messages.text import to_json
 from retinue.models.anthropic.content import Block, kept_citation
 from retinue.models.anthropic.events import Delta, Start
-from retinue.models.stream import ModelStream
-from retinue.models.wire.calls import read_call
-from retinue.models.wire.reading import storable
+from retinue.models.model import ModelStream
+from retinue.models.protocols.codec import read_call, storable
 
 _READ = ("text", "thinking", "redacted_thinking", "tool_use")
 

@@ -5,7 +5,7 @@ from typing import Literal, Unpack
 from retinue.checks import invalid, shown
 from retinue.models.http.endpoint import Vendor, checked_headers
 from retinue.models.http.model import HTTPModel, HTTPOptions
-from retinue.models.wire.codec import Codec
+from retinue.models.protocols.codec import Codec
 
 
 class Anthropic(HTTPModel):

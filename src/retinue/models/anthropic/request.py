@@ -10,7 +10,7 @@ from retinue.models.anthropic.schema import accepted_schema
 from retinue.models.anthropic.thinking import settings
 from retinue.models.anthropic.transcript import Transcript
 from retinue.models.model import ModelRequest
-from retinue.models.wire.content import asking_for_json
+from retinue.models.protocols.codec import asking_for_json
 
 _SEARCH = {"type": "web_search_20250305"}  # later versions need a model that can run code
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}

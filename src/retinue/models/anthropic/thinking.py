@@ -3,7 +3,7 @@
 from typing import Any
 
 from retinue.models.anthropic.dialect import Dialect
-from retinue.models.options import ModelOptions
+from retinue.models.model import ModelOptions
 
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 

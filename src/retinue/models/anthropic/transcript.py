@@ -13,9 +13,7 @@ from retinue.models.anthropic.content import (
     text_block,
     thinking_block,
 )
-from retinue.models.wire.calls import WireIds, wire_name
-from retinue.models.wire.content import EMPTY, encoded
-from retinue.models.wire.joined import Joined
+from retinue.models.protocols.codec import EMPTY, Joined, WireIds, encoded, wire_name
 
 _ACCEPTABLE_ID = re.compile(r"[a-zA-Z0-9_-]+")
 _THINKING = ("thinking", "redacted_thinking")

@@ -7,8 +7,7 @@ import attrs
 from retinue.messages.parts import ToolCall
 from retinue.messages.text import to_json
 from retinue.models.chat.chunks import CallDelta, Function
-from retinue.models.wire.calls import read_call
-from retinue.models.wire.reading import storable
+from retinue.models.protocols.codec import read_call, storable
 
 
 @attrs.define

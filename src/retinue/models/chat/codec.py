@@ -5,10 +5,9 @@ from typing import Any
 from retinue.models.chat.decoder import ChatDecoder
 from retinue.models.chat.dialect import Dialect
 from retinue.models.chat.request import encode_request
-from retinue.models.model import ModelRequest
+from retinue.models.model import ModelRequest, ModelStream
 from retinue.models.openai import errors
 from retinue.models.openai.fields import bearer
-from retinue.models.stream import ModelStream
 
 
 class ChatCodec:

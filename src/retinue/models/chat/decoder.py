@@ -5,10 +5,9 @@ from retinue.messages.parts import Part, Text
 from retinue.models.chat.calls import Calls
 from retinue.models.chat.chunks import CHUNKS, Block, Chunk, Delta
 from retinue.models.chat.reasoning import Reasoning
-from retinue.models.model import ModelResponse, Reply
+from retinue.models.model import ModelOutcome, ModelResponse, ModelStream
 from retinue.models.openai.errors import BROKEN_FINISHES, FILTER, filtered, read_error
-from retinue.models.stream import ModelStream
-from retinue.models.wire.reading import decode_chunk, json_or_text
+from retinue.models.protocols.codec import decode_chunk, json_or_text
 
 
 class ChatDecoder:
@@ -93,7 +92,7 @@ class ChatDecoder:
         self._reasoning.add(field, text)
         self._stream.thinking(text)
 
-    def reply(self) -> Reply | None:
+    def reply(self) -> ModelOutcome | None:
         finish = self._finish
         if self._failure is not None or finish is None:
             return self._failure

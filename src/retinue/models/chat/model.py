@@ -1,7 +1,7 @@
 """The public class, and the two vendors that have names of their own."""
 
 from retinue.models.openai.model import OLLAMA, OPENROUTER, OpenAIStyleModel
-from retinue.models.wire.codec import Codec
+from retinue.models.protocols.codec import Codec
 
 
 class ChatCompletions(OpenAIStyleModel):

@@ -3,8 +3,8 @@
 from typing import Any
 
 from retinue.messages.parts import Thinking
-from retinue.models.wire.reading import storable
-from retinue.models.wire.think_tags import CLOSING, OPENING
+from retinue.models.protocols.codec import storable
+from retinue.models.protocols.think_tags import CLOSING, OPENING
 
 # The field that holds the text, for each type of `reasoning_details` that comes in fragments.
 _TEXT_FIELDS = {"reasoning.text": "text", "reasoning.summary": "summary"}

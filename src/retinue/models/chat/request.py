@@ -7,10 +7,9 @@ from retinue.messages.specs import WEB_SEARCH, ProviderTool, ToolSpec
 from retinue.messages.text import clean
 from retinue.models.chat.dialect import Dialect
 from retinue.models.chat.transcript import Transcript
-from retinue.models.model import ModelRequest
+from retinue.models.model import ModelOptions, ModelRequest
 from retinue.models.openai.fields import TOOL_MODES, schema_fields
-from retinue.models.options import ModelOptions
-from retinue.models.wire.content import without_none
+from retinue.models.protocols.codec import without_none
 
 
 def encode_request(request: ModelRequest, dialect: Dialect) -> dict[str, Any]:

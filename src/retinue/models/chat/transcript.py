@@ -6,9 +6,15 @@ from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, Tool
 from retinue.models.chat.dialect import Dialect
 from retinue.models.chat.reasoning import returned
 from retinue.models.openai.fields import call_fields, file_fields
-from retinue.models.wire.calls import WireIds
-from retinue.models.wire.content import EMPTY, as_text, base64_of, data_url, encoded
-from retinue.models.wire.joined import Joined
+from retinue.models.protocols.codec import (
+    EMPTY,
+    Joined,
+    WireIds,
+    as_text,
+    base64_of,
+    data_url,
+    encoded,
+)
 
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 

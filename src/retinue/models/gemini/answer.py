@@ -11,9 +11,8 @@ import msgspec
 from retinue.messages.parts import File, Part, Text, Thinking, ToolCall
 from retinue.messages.text import to_json
 from retinue.models.gemini.chunks import Candidate, FunctionCall, Piece
-from retinue.models.stream import ModelStream
-from retinue.models.wire.calls import read_call
-from retinue.models.wire.reading import storable
+from retinue.models.model import ModelStream
+from retinue.models.protocols.codec import read_call, storable
 
 _NO_CONTENT = {"text", "thought", "thoughtSignature"}
 

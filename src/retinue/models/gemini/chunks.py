@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from retinue.messages.usage import Usage
-from retinue.models.wire.reading import tokens
+from retinue.models.protocols.codec import tokens
 
 
 class _Shape(msgspec.Struct, rename="camel"):

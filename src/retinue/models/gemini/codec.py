@@ -7,8 +7,7 @@ from retinue.models.gemini import errors
 from retinue.models.gemini.decoder import GeminiDecoder
 from retinue.models.gemini.dialect import Dialect
 from retinue.models.gemini.request import encode_request
-from retinue.models.model import ModelRequest
-from retinue.models.stream import ModelStream
+from retinue.models.model import ModelRequest, ModelStream
 
 
 class GeminiCodec:

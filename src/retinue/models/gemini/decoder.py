@@ -4,9 +4,8 @@ from retinue.messages.failures import ModelFailure, RefusalFailure
 from retinue.models.gemini.answer import Answer
 from retinue.models.gemini.chunks import CHUNKS, Candidate, Chunk
 from retinue.models.gemini.errors import read_failure
-from retinue.models.model import Finish, ModelResponse, Reply
-from retinue.models.stream import ModelStream
-from retinue.models.wire.reading import decode_chunk, json_or_text, tokens
+from retinue.models.model import Finish, ModelOutcome, ModelResponse, ModelStream
+from retinue.models.protocols.codec import decode_chunk, json_or_text, tokens
 
 _ANSWERS: dict[str, Finish] = {
     "STOP": "done",
@@ -60,7 +59,7 @@ class GeminiDecoder:
         if candidate.finish_reason and candidate.finish_reason != "FINISH_REASON_UNSPECIFIED":
             self._finish, self._finish_message = candidate.finish_reason, candidate.finish_message
 
-    def reply(self) -> Reply | None:
+    def reply(self) -> ModelOutcome | None:
         finish = self._finish
         if self._failure is not None or finish is None:
             return self._failure

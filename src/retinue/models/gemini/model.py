@@ -5,7 +5,7 @@ from urllib.parse import SplitResult
 
 from retinue.models.http.endpoint import Vendor
 from retinue.models.http.model import HTTPModel
-from retinue.models.wire.codec import Codec
+from retinue.models.protocols.codec import Codec
 
 GEMINI = Vendor(
     "https://generativelanguage.googleapis.com", "GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL"

@@ -9,9 +9,8 @@ from retinue.models.gemini.dialect import Dialect
 from retinue.models.gemini.schema import adapt_schema
 from retinue.models.gemini.thinking import thinking_config
 from retinue.models.gemini.transcript import Transcript
-from retinue.models.model import ModelRequest
-from retinue.models.options import ModelOptions
-from retinue.models.wire.content import asking_for_json, without_none
+from retinue.models.model import ModelOptions, ModelRequest
+from retinue.models.protocols.codec import asking_for_json, without_none
 
 
 def encode_request(request: ModelRequest, dialect: Dialect) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from retinue.models.gemini.dialect import Dialect
-from retinue.models.options import Effort
+from retinue.models.model import Effort
 
 _BUDGETS = {
     "none": 0, "minimal": 512, "low": 1024, "medium": 8192,

@@ -5,9 +5,15 @@ from typing import Any, Literal, TypeAlias
 
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
 from retinue.models.gemini.dialect import Dialect
-from retinue.models.wire.calls import WireIds, wire_name
-from retinue.models.wire.content import EMPTY, as_text, base64_of, encoded
-from retinue.models.wire.joined import Joined
+from retinue.models.protocols.codec import (
+    EMPTY,
+    Joined,
+    WireIds,
+    as_text,
+    base64_of,
+    encoded,
+    wire_name,
+)
 
 Wire: TypeAlias = dict[str, Any]
 Kind: TypeAlias = Literal["user", "model", "results"]

@@ -11,8 +11,7 @@ from typing import Any, Self, cast
 import httpx2
 import trio
 
-from retinue.models.wire.codec import Decoder
-from retinue.models.wire.reading import json_or_text
+from retinue.models.protocols.codec import Decoder, json_or_text
 
 MAX_EVENT = 32 * 2**20
 MAX_RESPONSE = 256 * 2**20

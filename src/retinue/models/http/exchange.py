@@ -10,16 +10,15 @@ from retinue.models.http.body import read_error, read_events
 from retinue.models.http.connections import Connections
 from retinue.models.http.endpoint import Endpoint
 from retinue.models.http.retry import Setback, asked_wait
-from retinue.models.model import Reply
-from retinue.models.stream import ModelStream
-from retinue.models.wire.codec import Codec, Decoder
+from retinue.models.model import ModelOutcome, ModelStream
+from retinue.models.protocols.codec import Codec, Decoder
 
 CONNECT_SECONDS = 30.0
 
 
 async def exchange(
     endpoint: Endpoint, codec: Codec, body: bytes, stream: ModelStream
-) -> Reply | Setback:
+) -> ModelOutcome | Setback:
     try:
         with stream._service(Connections).client(endpoint.route) as client:
             sent = client.send(_request(endpoint, body), stream=True)
@@ -50,7 +49,7 @@ def _media_type(response: httpx2.Response) -> str:
     return str(response.headers.get("content-type", "")).partition(";")[0].strip().lower()
 
 
-async def _read_reply(response: httpx2.Response, decoder: Decoder) -> Reply | None:
+async def _read_reply(response: httpx2.Response, decoder: Decoder) -> ModelOutcome | None:
     try:
         await read_events(response, decoder)
     except httpx2.TransportError:

@@ -20,14 +20,11 @@ from retinue.messages.usage import Usage
 from retinue.models.http import endpoint
 from retinue.models.http.gate import Gate
 from retinue.models.http.retry import MAX_RETRY_AFTER, Setback
-from retinue.models.model import Model, ModelRequest, ModelResponse, Reply
-from retinue.models.price_list import listed_price
-from retinue.models.prices import Price, cost_at
-from retinue.models.stream import ModelStream
-from retinue.models.wire.codec import Codec
-from retinue.models.wire.content import schema_in_words
+from retinue.models.model import Model, ModelOutcome, ModelRequest, ModelResponse, ModelStream
+from retinue.models.prices import Price, cost_at, listed_price
+from retinue.models.protocols.codec import Codec, schema_in_words
+from retinue.models.protocols.think_tags import CLOSING, sorted_parts, was_opened
 from retinue.models.wire.extra import merged
-from retinue.models.wire.think_tags import CLOSING, sorted_parts, was_opened
 
 _HEADERS = {
     "accept": "text/event-stream",
@@ -142,7 +139,7 @@ class HTTPModel(Model):
         )
         return None if price is None else cost_at(price, usage)
 
-    async def respond(self, request: ModelRequest, stream: ModelStream) -> Reply:
+    async def respond(self, request: ModelRequest, stream: ModelStream) -> ModelOutcome:
         if stream._refusal is not None:
             raise stream._refusal
         schema = request.output_schema
@@ -202,7 +199,7 @@ class HTTPModel(Model):
             stream.text("".join([part.text for part in parts if type(part) is Text]))
         return ModelResponse(parts, reply.finish, reply.origin)
 
-    async def _send(self, request: ModelRequest, stream: ModelStream) -> Reply:
+    async def _send(self, request: ModelRequest, stream: ModelStream) -> ModelOutcome:
         body = self._encode(request)
         for retried in count():
             outcome = await self._attempt(body, stream)
@@ -222,7 +219,7 @@ class HTTPModel(Model):
             body = merged(body, json_object("extra", extra))
         return msgspec.json.encode(body)
 
-    async def _attempt(self, body: bytes, stream: ModelStream) -> Reply | Setback:
+    async def _attempt(self, body: bytes, stream: ModelStream) -> ModelOutcome | Setback:
         from retinue.models.http.exchange import exchange  # imports httpx2, which is slow
 
         async with self._gate() as gate:

@@ -7,10 +7,8 @@ import msgspec
 
 from retinue.messages.parts import File, ToolCall
 from retinue.messages.text import to_json
-from retinue.models.model import ModelRequest
-from retinue.models.options import Effort, ModelOptions
-from retinue.models.wire.calls import wire_name
-from retinue.models.wire.content import data_url, schema_in_words
+from retinue.models.model import Effort, ModelOptions, ModelRequest
+from retinue.models.protocols.codec import data_url, schema_in_words, wire_name
 from retinue.models.wire.strict import strict_schema
 
 TOOL_MODES = ("auto", "none", "required")

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from retinue.models.model import ModelRequest
+from retinue.models.model import ModelRequest, ModelStream
 from retinue.models.openai import errors
 from retinue.models.openai.fields import Abilities, bearer
 from retinue.models.responses.decoder import ResponsesDecoder
 from retinue.models.responses.request import encode_request
-from retinue.models.stream import ModelStream
 
 
 class ResponsesCodec:

@@ -3,13 +3,12 @@
 from typing import Any
 
 from retinue.messages.failures import ModelFailure, RefusalFailure
-from retinue.models.model import ModelResponse, Reply
+from retinue.models.model import ModelOutcome, ModelResponse, ModelStream
 from retinue.models.openai.errors import FILTER, filtered, read_error
+from retinue.models.protocols.codec import decode_event, json_or_text
 from retinue.models.responses.drafts import Channel
 from retinue.models.responses.events import EVENTS, Event, Response
 from retinue.models.responses.output import Output, kind_of
-from retinue.models.stream import ModelStream
-from retinue.models.wire.reading import decode_event, json_or_text
 
 # Each of these has a `.delta` event and a `.done` event: the kind of item, and what it fills.
 _STREAMED: dict[str, tuple[str, Channel]] = {
@@ -33,7 +32,7 @@ class ResponsesDecoder:
         self._stream = stream
         self._origin = origin
         self._output = Output(stream)
-        self._reply: Reply | None = None
+        self._reply: ModelOutcome | None = None
 
     def feed(self, event: str, data: str) -> bool:
         if data.startswith("[DONE]"):  # gateways add it, even to a stream that broke off
@@ -53,7 +52,7 @@ class ResponsesDecoder:
             self._reply = _failure(json_or_text(data))
         return self._reply is not None
 
-    def reply(self) -> Reply | None:
+    def reply(self) -> ModelOutcome | None:
         return self._reply
 
     def _read_piece(self, topic: str, stage: str, event: Event) -> None:
@@ -72,7 +71,7 @@ class ResponsesDecoder:
         elif stage == "done":
             self._output.find(kind_of(item), event).finish(item)
 
-    def _conclude(self, ending: str, response: Response) -> Reply:
+    def _conclude(self, ending: str, response: Response) -> ModelOutcome:
         if response.usage:
             self._stream.report_usage(response.usage.usage())
         if response.error or ending == "failed" or response.status in ("failed", "cancelled"):

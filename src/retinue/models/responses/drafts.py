@@ -10,10 +10,9 @@ import msgspec
 
 from retinue.messages.parts import Part, Text, Thinking
 from retinue.messages.text import to_json
+from retinue.models.model import ModelStream
+from retinue.models.protocols.codec import read_call, storable
 from retinue.models.responses.events import Block, Item
-from retinue.models.stream import ModelStream
-from retinue.models.wire.calls import read_call
-from retinue.models.wire.reading import storable
 
 Channel: TypeAlias = Literal["text", "refusal", "thinking", "arguments"]
 

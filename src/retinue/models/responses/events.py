@@ -6,7 +6,7 @@ import msgspec
 
 from retinue.messages.usage import Usage
 from retinue.models.openai.fields import TokenDetails
-from retinue.models.wire.reading import tokens
+from retinue.models.protocols.codec import tokens
 
 
 class Block(msgspec.Struct):

@@ -1,7 +1,7 @@
 """The public class."""
 
 from retinue.models.openai.model import OpenAIStyleModel
-from retinue.models.wire.codec import Codec
+from retinue.models.protocols.codec import Codec
 
 
 class OpenAI(OpenAIStyleModel):

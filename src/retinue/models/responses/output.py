@@ -3,9 +3,9 @@
 from collections import defaultdict, deque
 from typing import Any
 
+from retinue.models.model import ModelStream
 from retinue.models.responses.drafts import Draft
 from retinue.models.responses.events import Event
-from retinue.models.stream import ModelStream
 
 
 class Output:

@@ -8,8 +8,8 @@ from retinue.messages.specs import ProviderTool, ToolSpec
 from retinue.messages.text import clean
 from retinue.models.model import ModelRequest
 from retinue.models.openai.fields import TOOL_MODES, Abilities, schema_fields
+from retinue.models.protocols.codec import without_none
 from retinue.models.responses.transcript import Transcript
-from retinue.models.wire.content import without_none
 
 # The server stores nothing, so the model remembers only the results that we hold and send back.
 _RESULTS = {

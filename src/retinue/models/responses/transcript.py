@@ -10,9 +10,7 @@ from typing import Any
 
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
 from retinue.models.openai.fields import call_fields, file_fields
-from retinue.models.wire.calls import WireIds
-from retinue.models.wire.content import EMPTY, as_text, data_url
-from retinue.models.wire.joined import Joined
+from retinue.models.protocols.codec import EMPTY, Joined, WireIds, as_text, data_url
 
 _ACCEPTABLE_ID = re.compile(r"[!-~]{1,64}")
 
