@@ -68,7 +68,7 @@ def test_piped_bytes_that_are_no_text_are_refused(piped):
 
 def started(prompt, *options, stdin=subprocess.PIPE):
     """The command, on a pipe that stays open. It waits for 1 second where it would for 10."""
-    hasty = "from retinue.cli import keyboard as k, main; k.SILENCE_SECONDS = 1"
+    hasty = "from retinue.cli import stdin as k, main; k.SILENCE_SECONDS = 1"
     program = [sys.executable, "-c", f"{hasty}; k._NOTE_SECONDS = 0.1; main()"]
     pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     arguments = [*program, "run", TEAM, prompt, *options]

@@ -7,17 +7,14 @@ import click
 
 from retinue import RetinueError
 from retinue.checks import did_you_mean
-from retinue.cli.conversation import Conversation, conversation_id, converse
+from retinue.cli.conversation import Conversation, conversation_id, converse, explain, explain_error
+from retinue.cli.display import PlainChat
 from retinue.cli.exits import Exit, call_and_exit
-from retinue.cli.figures import count, spent
 from retinue.cli.foreground import Foreground
-from retinue.cli.keyboard import Keyboard
-from retinue.cli.options import TEAM_HELP, id_option, team_options
-from retinue.cli.outcome import explain, explain_error
-from retinue.cli.target import load_target
-from retinue.cli.terminal import as_text, excerpt, is_live, note, say
-from retinue.cli.views.live import LiveChat
-from retinue.cli.views.view import PlainChat
+from retinue.cli.live import LiveChat
+from retinue.cli.stdin import Keyboard
+from retinue.cli.target import TEAM_HELP, id_option, load_target, team_options
+from retinue.cli.terminal import as_text, count, excerpt, is_live, note, say, spent
 from retinue.messages.usage import NO_USAGE
 
 _COMMAND = re.compile(r"/[a-z]+")  # so that a message may start with a path

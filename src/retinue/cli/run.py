@@ -7,18 +7,14 @@ import click
 
 from retinue import Instruct, Ok, RetinueError
 from retinue.checks import invalid
-from retinue.cli.conversation import conversation_id, converse
+from retinue.cli.conversation import conversation_id, converse, explain, explain_error
+from retinue.cli.display import EventLines, Narration, View
 from retinue.cli.exits import Exit, call_and_exit
-from retinue.cli.figures import spent
 from retinue.cli.foreground import Foreground
-from retinue.cli.keyboard import read_stdin, read_stdin_if_offered
-from retinue.cli.options import TEAM_HELP, id_option, team_options
-from retinue.cli.outcome import explain, explain_error
-from retinue.cli.target import load_target
-from retinue.cli.terminal import as_prose, is_live, note, say, say_json
-from retinue.cli.views.live import LiveTree
-from retinue.cli.views.markdown import print_markdown
-from retinue.cli.views.view import EventLines, Narration, View
+from retinue.cli.live import LiveTree, print_markdown
+from retinue.cli.stdin import read_stdin, read_stdin_if_offered
+from retinue.cli.target import TEAM_HELP, id_option, load_target, team_options
+from retinue.cli.terminal import as_prose, is_live, note, say, say_json, spent
 
 
 @click.command(epilog=TEAM_HELP)

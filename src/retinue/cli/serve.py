@@ -10,11 +10,10 @@ import trio
 
 from retinue.checks import invalid
 from retinue.cli.approver import TerminalApprover
-from retinue.cli.daemon import concurrency_option, drain_option, host_until_signalled
 from retinue.cli.exits import Exit, call_and_exit, report
-from retinue.cli.options import TEAM_HELP, team_options
-from retinue.cli.target import Target, load_target
+from retinue.cli.target import TEAM_HELP, Target, load_target, team_options
 from retinue.cli.terminal import say
+from retinue.cli.worker import concurrency_option, drain_option, host_until_signalled
 from retinue.supervisor import Supervisor
 
 _LAST_WRITES = 2.0  # seconds for readers to take what the shutdown gave them

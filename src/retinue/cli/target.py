@@ -1,4 +1,4 @@
-"""What TEAM names on the command line, and a supervisor that hosts it."""
+"""The arguments that the commands share."""
 
 import importlib
 import inspect
@@ -7,19 +7,52 @@ import re
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
+import click
 
 from retinue.agents.base import BaseAgent
 from retinue.agents.hooks import Approver, call_back
 from retinue.agents.overrides import Override, overriding
 from retinue.checks import did_you_mean, invalid
+from retinue.cli.exits import debug_option
 from retinue.models.names import check_name
 from retinue.supervisor import Supervisor
 from retinue.teams import Team
 from retinue.teams.builtin_tools import BUILT_IN
 from retinue.teams.team import Role
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+TEAM_HELP = (
+    "TEAM is a YAML, TOML or JSON file, or module:attribute for a Team or a function that makes "
+    "an agent."
+)
+
+_SHARED = [
+    click.argument("team"),
+    click.option("--model", metavar="NAME", help="A model for every agent, such as ollama:qwen3."),
+    click.option(
+        "--store", metavar="URL", help="Keep conversations in sqlite:///FILE or redis://HOST."
+    ),
+    click.option("--yes", "-y", is_flag=True, help="Allow every call that needs approval."),
+    debug_option,
+]
+
+id_option = click.option(
+    "--id", metavar="NAME", help="Start or continue this conversation. Needs --store."
+)
+
+
+def team_options(command: F) -> F:
+    """Give a command the parameters `team`, `model`, `store` and `yes`, and `--debug`."""
+    for option in reversed(_SHARED):
+        command = option(command)
+    return command
+
+
+# FOLD: What TEAM names on the command line, and a supervisor that hosts it.
 
 DEFAULT_CONCURRENCY = 1000
 

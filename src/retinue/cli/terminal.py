@@ -11,6 +11,7 @@ from typing import TextIO
 import click
 
 from retinue.messages.text import to_json
+from retinue.messages.usage import Usage
 
 _EXCERPT = 200
 
@@ -75,3 +76,27 @@ def warnings_to(show: Callable[[str], None]) -> Iterator[None]:
 def say_json(value: object) -> None:
     """Print one line of UTF-8 JSON, which is exact and also safe to show."""
     click.echo(_OBEYED.sub(lambda found: f"\\u{ord(found[0]):04x}", to_json(value)).encode())
+
+
+# FOLD: Counts, times and costs, as people read them.
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes}m {rest:02}s" if minutes else f"{seconds:.1f}s"
+
+
+def dollars(usage: Usage) -> str:
+    """Empty if no price is known."""
+    if usage.usd is None:
+        return ""
+    return f"${usage.usd:,.2f}" if usage.usd >= 1 else f"${usage.usd:.4f}"
+
+
+def spent(usage: Usage) -> str:
+    figures = [count(usage.requests, "request"), count(usage.total_tokens, "token"), dollars(usage)]
+    return ", ".join(filter(None, figures))

@@ -1,27 +1,49 @@
-"""The arguments of `retinue batch`, and its three phases: read, reconcile, run."""
+"""`--budget`, as people type it."""
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
+import attrs
 import click
 
 from retinue.agents.budgets import Budget
-from retinue.cli.batch.budget import read_budget
-from retinue.cli.batch.fingerprints import fingerprinter
-from retinue.cli.batch.progress import Progress
-from retinue.cli.batch.results import open_results
-from retinue.cli.batch.rows import read_rows
-from retinue.cli.batch.runner import Runner
-from retinue.cli.batch.sheet import Sheet
-from retinue.cli.batch.tables import Layout
+from retinue.cli.batch.results import Sheet, fingerprinter, open_results
+from retinue.cli.batch.rows import Layout, read_rows
+from retinue.cli.batch.runner import Progress, Runner
 from retinue.cli.batch.template import Template
 from retinue.cli.batch.unfinished import Unfinished
 from retinue.cli.exits import Exit, call_and_exit
 from retinue.cli.foreground import Foreground
-from retinue.cli.options import TEAM_HELP, team_options
-from retinue.cli.target import load_target
+from retinue.cli.target import TEAM_HELP, load_target, team_options
+from retinue.errors import RetinueError
+
+_BETWEEN_LIMITS = re.compile(r"[,\s]+(?=[a-z])")
+
+
+def read_budget(given: Iterable[str]) -> Budget | None:
+    """Each text is an amount of dollars, or limits such as `requests=500,usd=2.50`."""
+    limits: dict[str, Any] = {}
+    try:
+        for text in given:
+            for limit in _BETWEEN_LIMITS.split(text.strip().lower()):
+                name, _, amount = limit.rpartition("=")
+                name = name.strip().replace("-", "_") or "usd"
+                if name not in attrs.fields_dict(Budget):
+                    raise ValueError(name)
+                limits[name] = float(amount.removeprefix("$")) if name == "usd" else int(amount)
+        return Budget(**limits) if limits else None
+    except (ValueError, RetinueError):
+        raise click.BadParameter(
+            f"cannot read {' '.join(given)!r}. Give dollars, such as 2.50, or limits such as "
+            "usd=2.50,requests=500,tokens=2000000,tool_calls=100."
+        ) from None
+
+
+# FOLD: The arguments of `retinue batch`, and its three phases: read, reconcile, run.
 
 MAX_CONCURRENCY = 1000
 

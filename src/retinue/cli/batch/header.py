@@ -14,10 +14,8 @@ from itertools import groupby, islice, zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
-from retinue.cli.batch.columns import MAX_COLUMNS, Columns
-from retinue.cli.batch.records import Record, read_records
-from retinue.cli.batch.source import Source
-from retinue.cli.batch.template import LONGEST_NAME, Template, loosely
+from retinue.cli.batch.source import Record, Source, read_records
+from retinue.cli.batch.template import LONGEST_NAME, MAX_COLUMNS, Columns, Template, loosely
 from retinue.cli.terminal import note
 
 HEADER_WITHIN_LINES = 1000

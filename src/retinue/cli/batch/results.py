@@ -1,21 +1,208 @@
-"""The results file. At every moment it has at most one line for each row, and no line is lost."""
+"""What a result depends on, and so whether a later run may reuse it."""
 
 import codecs
+import json
 import os
 import shutil
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO
+from typing import IO, Annotated, Any, NamedTuple
 
+import msgspec
+
+from retinue.agents.results import Ok, Result
 from retinue.checks import check_not_store, invalid, kept_closed
-from retinue.cli.batch.lines import START, moved_to, stamp_of
-from retinue.cli.batch.sheet import Row, Sheet
-from retinue.cli.figures import count
-from retinue.cli.terminal import as_text, note
+from retinue.cli.batch.template import Entry
+from retinue.cli.target import Target
+from retinue.cli.terminal import as_text, count, note
+from retinue.errors import FailureError, RetinueError, TaskError, text_of
+from retinue.messages.failures import ModelFailure
+from retinue.messages.text import to_json
+from retinue.messages.usage import Usage
+
+
+def fingerprinter(target: Target) -> Callable[[str], str]:
+    """A digest of a row's prompt and of the team's instructions.
+
+    Models, limits and budgets are left out, because people change those to finish the rows that
+    failed. Results files keep these digests, so the recipe must never change.
+    """
+    instructions = [
+        [role.name, role.member.description, role.member.system, role.member.output]
+        + [sorted(role.links(key)) for key in ("tools", "mcp", "subagents", "peers", "handoffs")]
+        for role in target.roles
+    ] or [[target.team.main]]  # of a function, only the name can be seen
+    team = sha256(json.dumps(instructions, sort_keys=True).encode()).digest()
+    return lambda prompt: sha256(team + prompt.encode()).hexdigest()[:32]
+
+
+# FOLD: Every row and its result so far, in a temporary database, so that memory stays constant.
+
+_SCHEMA = """
+PRAGMA journal_mode = OFF;
+CREATE TABLE rows (
+    number INTEGER PRIMARY KEY, fingerprint TEXT, input TEXT, prompt TEXT, fault TEXT
+);
+CREATE TABLE wanted (fingerprint TEXT, number INTEGER, PRIMARY KEY (fingerprint, number))
+    WITHOUT ROWID;
+CREATE TABLE lines (number INTEGER PRIMARY KEY, line BLOB);
+CREATE TABLE attempts (number INTEGER PRIMARY KEY, name TEXT UNIQUE);
+"""
+
+
+class Row(NamedTuple):
+    number: int
+    fingerprint: str
+    input: str  # JSON
+    prompt: str
+    fault: str
+
+
+class Sheet:
+    """`done` of its `total` rows have a good result from an earlier run."""
+
+    def __init__(self) -> None:
+        self.total = self.done = 0
+        # With no name, it is a file that goes with the process. One thread uses it at a time.
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db.executescript(_SCHEMA)
+
+    def fill(self, entries: Iterable[Entry], fingerprint: Callable[[str], str]) -> None:
+        rows = (
+            Row(number, "" if fault else fingerprint(prompt), to_json(input), prompt, fault)
+            for number, (input, prompt, _, fault) in enumerate(entries, 1)
+        )
+        self.total = self._db.executemany("INSERT INTO rows VALUES (?,?,?,?,?)", rows).rowcount
+        self._db.execute("INSERT INTO wanted SELECT fingerprint, number FROM rows ORDER BY 1, 2")
+
+    def claim(self, fingerprint: str, number: int | None) -> Row | None:
+        """Count as done a row that an earlier result fits: the row `number`, or else any."""
+        found = self._db.execute(
+            "SELECT rows.* FROM wanted JOIN rows USING (number) "
+            "WHERE wanted.fingerprint = ? AND wanted.number BETWEEN ? AND ? LIMIT 1",
+            (fingerprint, number or 1, number or self.total),
+        ).fetchone()
+        if found is None:
+            return None
+        row = Row(*found)
+        self._db.execute(
+            "DELETE FROM wanted WHERE fingerprint = ? AND number = ?", (fingerprint, row.number)
+        )
+        self.done += 1
+        return row
+
+    def assign(self, prefix: str, number: int | None, name: str) -> bool:
+        """Give an attempt to the waiting row `number`, or else any, whose fingerprint fits."""
+        added = self._db.execute(
+            "INSERT INTO attempts SELECT number, ? FROM wanted WHERE fingerprint BETWEEN ? AND ? "
+            "AND number BETWEEN ? AND ? AND number NOT IN (SELECT number FROM attempts) LIMIT 1",
+            (name, prefix, f"{prefix}~", number or 1, number or self.total),
+        )
+        return added.rowcount > 0
+
+    def assigned_to(self, row: Row) -> str | None:
+        query = "SELECT max(name) FROM attempts WHERE number = ?"
+        name: str | None = self._db.execute(query, (row.number,)).fetchone()[0]
+        return name
+
+    def is_assigned(self, id: str) -> bool:
+        """Whether an attempt in this conversation is."""
+        query = "SELECT 1 FROM attempts WHERE name BETWEEN ? AND ?"
+        return self._db.execute(query, (f"{id}.", f"{id}.~")).fetchone() is not None
+
+    def waiting(self) -> Iterator[Row]:
+        """The rows that have no line, in order."""
+        query = (
+            "SELECT * FROM rows WHERE number > ? AND number NOT IN (SELECT number FROM lines) "
+            "ORDER BY number LIMIT 1"
+        )
+        number = 0
+        while found := self._db.execute(query, (number,)).fetchone():
+            number = found[0]
+            yield Row(*found)
+
+    def put(self, row: Row, line: bytes) -> None:
+        self._db.execute("INSERT INTO lines VALUES (?, ?)", (row.number, line))
+
+    def lines(self) -> Iterator[bytes]:
+        return (line for (line,) in self._db.execute("SELECT line FROM lines ORDER BY number"))
+
+    def close(self) -> None:
+        self._db.close()
+
+
+# FOLD: One line of a results file.
+
+START = b'{"row":'
+
+
+class Stamp(msgspec.Struct):
+    """What a later run needs to know of a line."""
+
+    row: Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
+    ok: bool
+    fingerprint: str
+
+
+def stamp_of(line: bytes) -> Stamp | None:
+    """`None` if the line is not a whole result."""
+    try:
+        return msgspec.json.decode(line, type=Stamp)
+    except (ValueError, RecursionError):
+        return None
+
+
+def line_for(row: Row, outcome: object, error: TaskError | None, usage: Usage) -> bytes:
+    fields: dict[str, object] = {**_identity(row), "ok": error is None}
+    if error is not None:
+        fields["error"] = error.to_dict()
+    elif isinstance(outcome, Ok):
+        fields["response"] = outcome.response
+    return _encode(fields | {"usage": usage, "fingerprint": row.fingerprint})
+
+
+def moved_to(row: Row, line: bytes) -> bytes:
+    """An earlier result, for the row as it is now."""
+    return _encode(msgspec.json.decode(line, type=dict[str, msgspec.Raw]) | _identity(row))
+
+
+def error_for(row: Row, outcome: Result[Any] | Exception) -> TaskError | None:
+    """`None` for a good result. An answer that is empty or was cut short is not one."""
+    cause: Exception
+    if isinstance(outcome, Exception):
+        cause = outcome
+    elif not isinstance(outcome, Ok):
+        details = msgspec.structs.asdict(outcome.error) | {"kind": outcome.error.kind}
+        if isinstance(outcome.error, ModelFailure):
+            del details["usage"], details["raw"], details["retryable"]
+        del details["message"]
+        cause = FailureError(failure=outcome.error, details=details)
+    elif outcome.stopped:
+        details = {"stopped": outcome.stopped, "text": outcome.response}
+        cause = RetinueError(f"The turn stopped early ({outcome.stopped}).", details=details)
+    elif isinstance(outcome.response, str) and not outcome.response.strip():
+        cause = RetinueError("The answer is empty.")
+    else:
+        return None
+    message = f"Row {row.number}: {text_of(cause) or type(cause).__name__}"
+    return TaskError(message, task_type="row", task_index=row.number, cause=cause)
+
+
+def _identity(row: Row) -> dict[str, Any]:
+    return {"row": row.number, "input": msgspec.Raw(row.input)}
+
+
+def _encode(fields: dict[str, Any]) -> bytes:
+    return to_json(fields).encode() + b"\n"
+
+
+# FOLD:
+# The results file. At every moment it has at most one line for each row, and no line is lost.
 
 
 class Results:

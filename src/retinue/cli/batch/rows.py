@@ -1,18 +1,27 @@
 """The rows of a file, in whichever format it has."""
 
+import csv
 import functools
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from retinue.cli.batch.columns import Columns, Entry
-from retinue.cli.batch.source import FENCE, Source
-from retinue.cli.batch.tables import Layout, table_rows
-from retinue.cli.batch.template import Template
-from retinue.cli.figures import count
-from retinue.cli.terminal import note
+from retinue.cli.batch.header import (
+    Header,
+    either,
+    has_number,
+    have_like_ids,
+    names_in,
+    read_header,
+)
+from retinue.cli.batch.source import FENCE, Record, Source, read_records
+from retinue.cli.batch.template import LONGEST_NAME, Columns, Entry, Template, loosely
+from retinue.cli.terminal import count, note
 from retinue.messages.text import from_json, to_json
 
 MAX_ROWS = 10_000_000
@@ -22,7 +31,7 @@ _ONE_A_LINE = 'JSON Lines has one whole object on each line, such as {"text": "H
 
 
 def read_rows(
-    path: Path, template: Template, encoding: str | None, layout: Layout
+    path: Path, template: Template, encoding: str | None, layout: "Layout"
 ) -> Iterator[Entry]:
     """Every row that is not empty. A fault raises `INVALID_OPTIONS`, which names its line."""
     source = Source(path, encoding)
@@ -83,3 +92,180 @@ def _json_rows(source: Source, template: Template) -> Iterator[Entry]:
         yield entry
     if refusal and not any_fits:
         raise refusal
+
+
+# FOLD: CSV and TSV, as spreadsheets save them and as people join them.
+
+_NO_SEPARATOR = "\x1f"
+_DIGITS = re.compile(r"\d+")
+
+
+class Layout(NamedTuple):
+    """What the user says of a table, to settle a doubt."""
+
+    header_lines: range | None
+    has_short_rows: bool
+
+
+def table_rows(source: Source, template: Template, layout: Layout) -> Iterator[Entry]:
+    header = read_header(source, template, layout.header_lines)
+    top = header.record
+    # A spreadsheet quotes only its own separator, and a single column does not show which it is.
+    separator = top.separator if len(top.cells) > 1 else _NO_SEPARATOR
+    records = read_records(source, separator, after=top.end, **_dialect(source, top))
+    if len(first_two := list(islice(records, 2))) == 1:  # a lone row is no piece of another
+        layout = layout._replace(has_short_rows=True)
+    table = _Table(source, template, layout, header)
+    for record in chain(first_two, records):
+        if record.cells != [FENCE] and not table.takes_as_header(record):
+            yield header.columns.entry(table.cells_of(record))
+
+
+class _Table:
+    """The rows below the header. Files that were joined repeat it, perhaps in another order."""
+
+    def __init__(self, source: Source, template: Template, layout: Layout, header: Header) -> None:
+        self._source, self._template, self._layout, self._header = source, template, layout, header
+        self._levels = [names_in(level) for level in header.levels]
+        self._names = {name for level in self._levels for name in level}
+        self._order: list[int | None] | None = None  # where each column now is, if it has moved
+        self._start_part(header.record)
+
+    def _start_part(self, top: Record) -> None:
+        self._top = top
+        self._named = 1 + max(at for at, name in enumerate(top.cells) if name.strip())
+        self._used = self._template.positions_in([name.strip() for name in top.cells])
+        self._previous: Record | None = None
+        self._short: deque[int] = deque()  # the separators in each of the latest short rows
+        self._short_separators = 0
+
+    def takes_as_header(self, record: Record) -> bool:
+        """Whether it is the header or its title again. Raises if it may be another header."""
+        cells, is_wide = record.cells, len(self._top.cells) > 1
+        first = next(cell for cell in cells if cell.strip())
+        if is_wide and hash(first.strip()) in self._header.titles and record.filled == 1:
+            return True
+        in_place = all(
+            at < len(cells) and _name(cells[at]) == self._template.names[name]
+            for name, at in self._used.items()
+        )
+        if not in_place and _name(first) not in self._names:
+            return False
+        names = names_in(cells)
+        if is_wide and names in self._levels:
+            self._follow(record)
+            return True
+        is_alike = len(self._names.intersection(names)) > 1 and not self._template.missing_from(
+            cells
+        )
+        is_data = has_number(cells) and not has_number(self._top.cells)
+        is_data |= self._previous is not None and have_like_ids(cells, self._previous.cells)
+        if self._layout.header_lines is None and (in_place or is_alike) and not is_data:
+            message = either(record.line, self._top.line)
+            if is_wide:
+                message += " If files with different columns were joined, run each by itself."
+            raise self._source.error(message, record.line)
+        return False
+
+    def _follow(self, record: Record) -> None:
+        """Read the next rows by this repeat of the header."""
+        first = self._header.record
+        if len(self._levels) > 1:
+            spellings = ([*map(_name, level)] for level in self._header.levels)
+            found = [*map(_name, record.cells)]
+            if not any(all(map(str.__eq__, found, each)) for each in spellings):
+                message = "The header comes again, in another order. Run each part by itself."
+                raise self._source.error(message, record.line)
+            return
+        # Names that differ only in their case are told apart where the repeat keeps that.
+        order: list[int | None] = [None] * len(first.cells)
+        left = dict(enumerate(record.cells))
+        for spelling in (str.strip, _name):
+            places: defaultdict[str, deque[int]] = defaultdict(deque)
+            for at, cell in left.items():
+                places[spelling(cell)].append(at)
+            for column, name in enumerate(first.cells):
+                if order[column] is None and (found_at := places[spelling(name)]):
+                    order[column] = at = found_at.popleft()
+                    del left[at]
+        self._order = order
+        spelt = {at: first.cells[column] for column, at in enumerate(order) if at is not None}
+        self._start_part(record._replace(cells=[spelt.get(at, "") for at in range(max(spelt) + 1)]))
+
+    def cells_of(self, record: Record) -> list[str]:
+        """In the order of the first header."""
+        cells, top = record.cells, self._top
+        if any(cell.strip() for cell in cells[len(top.cells) :]):
+            raise self._source.error(
+                f"{self._widths(record)} Put double quotes around a cell that holds "
+                f"{top.separator!r}. If the header is on another line, give it with --header-row.",
+                record.line,
+            )
+        if len(cells) >= self._named:
+            self._short.clear()
+            self._short_separators = 0
+        elif not self._layout.has_short_rows and self._may_be_broken(record):
+            raise self._source.error(
+                f"{self._widths(record)} Put double quotes around a cell that holds a line break. "
+                "If this is a whole row without its empty last cells, add --short-rows. If it is "
+                "a note, remove it.",
+                record.line,
+            )
+        self._previous = record
+        if self._order is None:
+            return cells
+        return [cells[at] if at is not None and at < len(cells) else "" for at in self._order]
+
+    def _widths(self, record: Record) -> str:
+        return (
+            f"This row has {count(len(record.cells), 'cell')}, and the header on line "
+            f"{self._top.line} has {len(self._top.cells):,}."
+        )
+
+    def _may_be_broken(self, record: Record) -> bool:
+        """Whether a short row may be a piece of one that has a line break in an unquoted cell.
+
+        Some programs leave out a row's last cells if they are empty, and that is short too.
+        """
+        self._short.append(len(record.cells) - 1)
+        self._short_separators += len(record.cells) - 1
+        while self._short_separators >= self._named:
+            self._short_separators -= self._short.popleft()
+        if len(record.cells) == 1:
+            return True
+        if self._previous is None:
+            return False
+        start, usual = record.cells[0].strip(), self._previous.cells[0].strip()
+        if _DIGITS.search(usual):  # an id or a date, by which the start of a row is known
+            if _DIGITS.sub("0", start) == _DIGITS.sub("0", usual) and len(start) <= len(usual) + 2:
+                return False
+            if start and not _DIGITS.search(start):
+                return True
+        is_prose = record.cells[1].startswith(" ")
+        return is_prose or self._short_separators == self._named - 1
+
+
+def _name(cell: str) -> str:
+    return loosely(cell[:LONGEST_NAME])
+
+
+def _dialect(source: Source, header: Record) -> dict[str, Any]:
+    if header.separator == "\t" and _is_unquoted(source, header):
+        return {"quoting": csv.QUOTE_NONE}
+    # A file that is typed by hand may have a space after every separator.
+    line = next(islice(source.lines(), header.line - 1, None))
+    is_spaced = line.count(f"{header.separator} ") == len(header.cells) - 1 > 0
+    return {"strict": True, "skipinitialspace": is_spaced}
+
+
+def _is_unquoted(source: Source, header: Record) -> bool:
+    """Many programs write TSV with no quoting. Then each line is a row, and quotes may be odd."""
+    has_odd_quotes = False
+    for line in islice(source.lines(), header.end, None):
+        if line.strip() and line.count("\t") != len(header.cells) - 1:
+            return False
+        try:
+            next(csv.reader([line], delimiter="\t", strict=True))
+        except csv.Error:
+            has_odd_quotes = True
+    return has_odd_quotes

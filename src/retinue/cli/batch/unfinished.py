@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from retinue.checks import invalid
-from retinue.cli.batch.sheet import Row, Sheet
+from retinue.cli.batch.results import Row, Sheet
 from retinue.errors import RetinueError
 
 _MARK = re.compile(r"(row-(\d+)-[0-9a-f]{8}([0-9a-f]{16})(?:_\d+)?)\.(\d+)")

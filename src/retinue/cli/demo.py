@@ -1,5 +1,10 @@
-"""The demo's scenes. Each reports what its handles gave, since a real model may do anything."""
+"""`retinue demo`: a small team, in three scenes."""
 
+import re
+from typing import Literal, get_args
+
+import click
+import trio
 from click import style
 
 from retinue import (
@@ -7,25 +12,122 @@ from retinue import (
     AgentAbortError,
     Event,
     Handle,
+    Limits,
+    ModelOptions,
     Result,
     Supervisor,
     TextDelta,
     ToolFatalError,
+    ToolResult,
     ToolStarted,
     TurnStarted,
     Usage,
+    subagent,
 )
-from retinue.cli.demo import script
-from retinue.cli.demo.team import make_lead
-from retinue.cli.exits import Exit
-from retinue.cli.figures import count
-from retinue.cli.narration import narrate
-from retinue.cli.terminal import as_text, excerpt, say
-from retinue.testing import ScriptedModel
+from retinue.cli.display import narrate
+from retinue.cli.exits import Exit, call_and_exit, debug_option
+from retinue.cli.terminal import as_text, count, excerpt, say
+from retinue.models import Model, ModelRequest
+from retinue.testing import ScriptedModel, call
+
+
+@click.command()
+@click.option("--model", metavar="NAME", help="A real model, such as ollama:qwen3.")
+@debug_option
+def demo(model: str | None) -> None:
+    """Watch a team fan out, fail and be cleared.
+
+    With no --model, the team runs on a scripted model and needs no key or network.
+    """
+    call_and_exit(lambda: trio.run(play, model))
+
+
+# FOLD: The demo's team: a shop's lead, who delegates to clerks, who have the tools.
+
+City = Literal["Oslo", "Lima", "Pune"]
+
+_LAMPS = {"Oslo": 12, "Lima": 30, "Pune": 7}
+_SECONDS_TO_COUNT = {"Oslo": 0.3, "Lima": 0.6, "Pune": 0.15}
+
+# So that a real model that rambles or loops cannot run up a bill.
+_OPTIONS = ModelOptions(max_output_tokens=1024)
+_LIMITS = Limits(max_steps=5, timeout=180)
+
+
+async def count_lamps(city: City) -> int:
+    """Count the lamps in one city's warehouse."""
+    await trio.sleep(_SECONDS_TO_COUNT[city])
+    return _LAMPS[city]
+
+
+async def pay_invoice(number: int) -> str:
+    """Pay an invoice with the shop's card."""
+    raise ToolFatalError(f"The bank has frozen the card, so invoice {number} is unpaid.")
+
+
+def make_lead(model: Model | str) -> Agent:
+    clerk = Agent(
+        model,
+        name="clerk",
+        system="Do the task with your tools, and report in one short sentence.",
+        tools=[count_lamps, pay_invoice],
+        options=_OPTIONS,
+        limits=_LIMITS,
+    )
+    return Agent(
+        model,
+        name="lead",
+        system="You run a lamp shop. Give each job to a clerk, all at once. Answer briefly.",
+        tools=[subagent(clerk, description="Count one city's lamps, or pay one invoice.")],
+        options=_OPTIONS,
+        limits=_LIMITS,
+    )
+
+
+# FOLD:
+# What the scripted model says. It stands in for the model alone: all else in the demo is real.
+
+_SECONDS_TO_THINK = 0.2  # slow enough to watch
+
+
+async def reply(request: ModelRequest) -> object:
+    await trio.sleep(_SECONDS_TO_THINK)
+    last = request.messages[-1]
+    results = [part.content for part in last.parts if isinstance(part, ToolResult)]
+    is_lead = any(tool.name == "clerk" for tool in request.tools)
+    if not results:
+        return _delegate(last.text) if is_lead else _use_tool(last.text)
+    if is_lead:
+        return f"We have {sum(map(_number_in, results))} lamps in all."
+    return f"{_cities_in(request.messages[0].text)[0]} has {results[0]} lamps."
+
+
+def _delegate(prompt: str) -> object:
+    if "invoice" in prompt:
+        return call("clerk", task=prompt)
+    counts = [call("clerk", task=f"Count the lamps in {city}.") for city in _cities_in(prompt)]
+    return counts or "Yes, and ready for more."
+
+
+def _use_tool(task: str) -> object:
+    if "invoice" in task:
+        return call(pay_invoice, number=_number_in(task))
+    return call(count_lamps, city=_cities_in(task)[0])
+
+
+def _cities_in(text: str) -> list[str]:
+    return [city for city in get_args(City) if city in text]
+
+
+def _number_in(text: str) -> int:
+    return int(re.findall(r"\d+", text)[0])
+
+
+# FOLD: The demo's scenes. Each reports what its handles gave, since a real model may do anything.
 
 
 async def play(model: str | None) -> Exit:
-    lead = make_lead(ScriptedModel(script.reply) if model is None else model)
+    lead = make_lead(ScriptedModel(reply) if model is None else model)
     async with Supervisor(on_event=narrate) as supervisor:
         demo = _Demo(supervisor.spawn(lead))
         say(style("Retinue demo", bold=True) + f", on {_describe(model)}")

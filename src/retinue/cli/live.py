@@ -2,18 +2,19 @@
 
 from collections import Counter
 from contextlib import AbstractContextManager
+from typing import ClassVar
 
 import trio
-from rich.console import Group, RenderableType
+from markdown_it import MarkdownIt
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.markdown import CodeBlock, Markdown, MarkdownElement
 from rich.segment import SegmentLines
+from rich.syntax import Syntax
 from rich.text import Text
 
-from retinue.cli.terminal import excerpt
-from retinue.cli.views.canvas import Canvas
-from retinue.cli.views.markdown import rendered, split_finished
-from retinue.cli.views.progress import Progress, summary
-from retinue.cli.views.tree import draw
-from retinue.cli.views.view import View, is_main, unsaid
+from retinue.cli.display import Canvas, View, is_main, unsaid
+from retinue.cli.terminal import as_prose, excerpt
+from retinue.cli.tree import Progress, draw, summary
 from retinue.messages.events import Event, StepCompleted, TextDelta
 from retinue.messages.parts import ToolCall
 
@@ -109,3 +110,46 @@ def _list(calls: tuple[ToolCall, ...]) -> list[Text]:
     else:
         rows = [(name, f"x {n}") for name, n in Counter(call.name for call in calls).items()]
     return [Text.assemble((f"• {excerpt(name)} ", "cyan"), (rest, "dim")) for name, rest in rows]
+
+
+# FOLD: A model's Markdown, styled but with nothing in it obeyed or hidden.
+
+# With HTML on, rich would drop the end of `List<T>`. It would also hide the addresses of
+# images and references.
+_PARSER = MarkdownIt("js-default").disable(["entity", "image", "reference"])
+
+
+class _Code(CodeBlock):
+    """With no margin, so that it can be copied."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
+
+
+class _Markdown(Markdown):
+    elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {
+        "fence": _Code,
+        "code_block": _Code,
+    }
+
+
+def rendered(text: str) -> Markdown:
+    markdown = _Markdown("", code_theme="ansi_dark", hyperlinks=False)  # a link shows its address
+    markdown.parsed = _PARSER.parse(as_prose(text))
+    for token in (child for block in markdown.parsed for child in block.children or ()):
+        token.content = as_prose(token.content)  # the parser decodes the %1B in an address
+        if token.type == "softbreak":
+            token.type = "hardbreak"  # a model that starts a new line means it
+    return markdown
+
+
+def print_markdown(text: str) -> None:
+    Console().print(rendered(text))
+
+
+def split_finished(text: str) -> tuple[str, str]:
+    """The blocks that no further text can change, and the rest."""
+    lines = text.split("\n")
+    tokens = _PARSER.parse(as_prose("\n".join(lines[:-1])))
+    last = max((token.map[0] for token in tokens if token.level == 0 and token.map), default=0)
+    return "\n".join(lines[:last]), "\n".join(lines[last:])

@@ -1,0 +1,196 @@
+"""What a conversation asks of its display, and the displays that need no terminal."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from click import style
+from rich.console import Console, RenderableType
+from rich.live import Live
+
+from retinue.cli.terminal import as_prose, excerpt, say, say_json
+from retinue.messages.events import (
+    ActorCrashed,
+    Compacted,
+    Event,
+    HandedOff,
+    RequestRetried,
+    StepCompleted,
+    TextDelta,
+    ToolFinished,
+    ToolStarted,
+    TurnEnded,
+)
+from retinue.messages.parts import Message
+from retinue.messages.text import to_json
+
+
+class View:
+    """Shows one turn. This one shows nothing."""
+
+    is_exact = False  # or else paths come without the conversation's id
+
+    def show(self, event: Event) -> None:
+        """Take the turn's next event."""
+
+    async def animate(self) -> None:
+        """Keep the screen up to date, until cancelled."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Leave the screen to someone else."""
+        return nullcontext()
+
+    def close(self) -> None:
+        """The turn is over."""
+
+
+class EventLines(View):
+    """Each event on stdout, as a line of JSON."""
+
+    is_exact = True
+
+    def show(self, event: Event) -> None:
+        say_json(event)
+
+
+class Narration(View):
+    """A line on stderr for each event, but not for the answer, which is printed whole."""
+
+    def __init__(self) -> None:
+        self._held: list[Event] | None = None
+
+    def show(self, event: Event) -> None:
+        if self._held is not None:
+            self._held.append(event)
+        elif not (isinstance(event, StepCompleted) and is_main(event) and not event.message.calls):
+            narrate(event, err=True)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        held = self._held = []
+        try:
+            yield
+        finally:
+            self._held = None
+            for event in held:
+                self.show(event)
+
+
+class PlainChat(Narration):
+    """The main agent's words go to stdout as they come."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: list[str] = []
+
+    def show(self, event: Event) -> None:
+        match event:
+            case TextDelta(text=text) if is_main(event):
+                self._say(text)
+            case StepCompleted(message=message) if is_main(event):
+                self._say(unsaid(message, self._said))
+                self.close()
+            case _:
+                super().show(event)
+
+    def _say(self, text: str) -> None:
+        self._said.append(text)
+        say(as_prose(text), end="")
+
+    def close(self) -> None:
+        if any(self._said):
+            say()
+        self._said = []
+
+
+def is_main(event: Event) -> bool:
+    return len(event.path) == 1
+
+
+def unsaid(message: Message, deltas: list[str]) -> str:
+    """Deltas from another process can be lost. If some were, this is the whole text again."""
+    said = "".join(deltas)
+    return message.text[len(said) :] if message.text.startswith(said) else f"\n\n{message.text}"
+
+
+# FOLD: A team's events as they happen, one line each.
+
+_NAME_COLUMN = 12
+
+
+def narrate(event: Event, *, err: bool = False) -> None:
+    """Print an event under its agent's name, indented by that agent's depth."""
+    if told := _tell(event):
+        verb, colour, detail = told
+        name = "  " * (len(event.path) - 1) + excerpt(event.path[-1])
+        line = f"  {name:{_NAME_COLUMN}} {style(f'{verb:7}', fg=colour)} {excerpt(detail)}"
+        say(line.rstrip(), err=err)
+
+
+def _tell(event: Event) -> tuple[str, str, str] | None:
+    """A verb, its colour and the rest of the line, for the events that deserve one."""
+    match event:
+        case StepCompleted(message=message) if message.text.strip():
+            return "says", "green", message.text
+        case ToolStarted(call=call):
+            arguments = ", ".join(f"{key}={to_json(item)}" for key, item in call.arguments.items())
+            return "calls", "cyan", f"{call.name}({arguments})"
+        case ToolFinished(result=result) if result.is_error:
+            return "error", "red", f"{result.name}: {result.content}"
+        case ToolFinished(result=result):
+            return "gets", "blue", result.content
+        case RequestRetried(failure=failure, delay=delay):
+            return "retries", "yellow", f"in {delay:.1f} s: {failure.message}"
+        case HandedOff(to=to):
+            return "yields", "magenta", f"to {to}"
+        case Compacted(left_out=names) if names:
+            return "omits", "magenta", f"what the model would not take: {', '.join(names)}"
+        case Compacted(before=before, after=after):
+            return "shrinks", "magenta", f"its history from {before} messages to {after}"
+        case ActorCrashed(error=error):
+            return "crashed", "red", f"{error['name']}: {error['message']}"
+        case TurnEnded(status=status) if status != "done":
+            return status, "red" if status == "failed" else "yellow", ""
+    return None
+
+
+# FOLD: The lines at the foot of a terminal that are drawn again and again.
+
+
+class Canvas:
+    """On stderr. Draw nothing while it `is_paused`."""
+
+    def __init__(self) -> None:
+        self.console = Console(stderr=True)
+        self._live: Live | None = None
+        self._pauses = 0
+
+    @property
+    def is_paused(self) -> bool:
+        return self._pauses > 0
+
+    def draw(self, frame: RenderableType) -> None:
+        if self._live is None:
+            self._live = Live(
+                console=self.console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+        self._live.update(frame, refresh=True)
+
+    def erase(self) -> None:
+        if self._live is not None:
+            self._live.stop()
+            self._live = None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave the screen to someone else."""
+        self.erase()
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1

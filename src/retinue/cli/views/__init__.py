@@ -1,1 +1,0 @@
-"""The ways to show a turn while it runs."""
