@@ -8,7 +8,7 @@ TOPICS = {
         "tools mcp",
         "tool Tool TurnContext ToolContext ToolRegistry MCP web_search ProviderTool",
     ),
-    "Delegation": ("subagents teams", "subagent peer handoff parallelize"),
+    "Delegation": ("teams", "subagent peer handoff parallelize"),
     "Controlling a turn": (
         "budgets hooks compaction",
         "Budget Price Hooks ApprovalRequest Deny PromptCompactor",
