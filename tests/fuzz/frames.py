@@ -41,7 +41,7 @@ def target(name):
         msgspec.json.encode(Settings(n % 3 == 2, n % 4 == 1, n % 5 == 4)) + b"\n" + _output(script)
         for n, script in enumerate(scripts)
     ]
-    sources = ["agent", "blocks", "control", "frames", "run", "session", "spending", "t*"]
+    sources = ["agent", "frames", "run", "transcript"]
     return Target(_run, seeds, b"\n", [f"claude_code/{source}.py" for source in sources])
 
 

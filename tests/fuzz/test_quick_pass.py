@@ -19,7 +19,7 @@ PASSES = {
     "responses": (400, "retinue.models.openai.errors.error_in", lambda body: body["error"]),
     "gemini": (400, "retinue.models.gemini.chunks.tokens", lambda count: count or 0),
     "chat": (400, "retinue.models.wire.errors._text", lambda value: value),
-    "frames": (100, "retinue.claude_code.process.parse", lambda line: json_or_text(line.decode())),
+    "frames": (100, "retinue.claude_code.program.parse", lambda line: json_or_text(line.decode())),
     "records": (150, "retinue.durable.formats.corrupt", lambda cause: cause),
     "teams": (200, "retinue.teams.definition._fitting", lambda value, choices, place: choices[0]),
 }

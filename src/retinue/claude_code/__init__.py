@@ -1,6 +1,5 @@
 """Claude Code as a supervised agent."""
 
-from retinue.claude_code.agent import ClaudeCode
-from retinue.claude_code.query import query
+from retinue.claude_code.agent import ClaudeCode, query
 
 __all__ = ["ClaudeCode", "query"]

@@ -1,12 +1,13 @@
 """An agent whose turns are taken by the `claude` program."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar, overload
 
 import trio
 from msgspec.structs import replace
 
+from retinue.actors.restart import Restart
 from retinue.actors.root import Root
 from retinue.agents.answers import Answer, check_held, conclude, stopped
 from retinue.agents.base import BaseAgent
@@ -15,18 +16,15 @@ from retinue.agents.handoff import Handoff
 from retinue.agents.hooks import NO_HOOKS, Hooks
 from retinue.agents.limits import DEFAULT_LIMITS, Limits
 from retinue.agents.overrides import Overrides
+from retinue.agents.results import Result
 from retinue.agents.turn import ActiveTurn
 from retinue.checks import invalid
-from retinue.claude_code.blocks import prompt_frame
-from retinue.claude_code.control import request_frame
-from retinue.claude_code.frames import Frame
-from retinue.claude_code.options import Options, PathLike, checked_text, strings
-from retinue.claude_code.process import Process
-from retinue.claude_code.run import Run, is_spent, usd_left
-from retinue.claude_code.session import Session
-from retinue.claude_code.tool_server import listing
+from retinue.claude_code.frames import Frame, listing, prompt_frame
+from retinue.claude_code.program import Options, PathLike, Process, checked_text, strings
+from retinue.claude_code.run import Run, is_spent, request_frame, usd_left
+from retinue.claude_code.transcript import Session
 from retinue.errors import ProcessError, ResultError
-from retinue.messages.events import ResultMessage
+from retinue.messages.events import Event, ResultMessage
 from retinue.messages.failures import Failure
 from retinue.messages.secrets import redact
 from retinue.tools.registry import Provided, ToolLike, ToolRegistry
@@ -220,3 +218,39 @@ def _refuse_what_cannot_work(hooks: Hooks, limits: Limits, *, has_builtins: bool
             "Claude Code manages its own steps and context, so max_steps and max_context_tokens "
             "cannot work. Use max_turns= or a budget."
         )
+
+
+# FOLD: One turn of Claude Code, with no supervisor to write.
+
+T = TypeVar("T")
+
+
+class _SingleTurn(ClaudeCode):
+    async def _failure(self, result: ResultMessage) -> ResultError:
+        assert self._process is not None
+        await self._process.finish()  # so that the error tells how it exited
+        return await super()._failure(result)
+
+
+@overload
+async def query(prompt: object, *, output: None = None, **options: Any) -> Result[str]: ...
+@overload
+async def query(prompt: object, *, output: type[T], **options: Any) -> Result[T]: ...
+@overload
+async def query(prompt: object, *, output: object, **options: Any) -> Result[Any]: ...
+async def query(
+    prompt: object,
+    *,
+    output: object = None,
+    context: dict[str, Any] | None = None,
+    on_event: Callable[[Event], object] | None = None,
+    **options: Any,
+) -> Result[Any]:
+    """Run one turn and wait for the process to exit. It takes the options of `ClaudeCode`."""
+    agent = _SingleTurn(**{"name": "claude-code", **options})
+    if agent._hooks.approve == "defer":
+        raise invalid("query() has no supervisor to decide a deferred approval. Use ClaudeCode.")
+    root = Root("one_for_one", Restart(then="stop"), on_event, None)
+    async with root.running():
+        root.top.spawn(agent, None, 1)
+        return await agent.ask(prompt, output=output, context=context)

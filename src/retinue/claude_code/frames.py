@@ -1,11 +1,17 @@
 """Bytes to frames, and their fields. A field of the wrong type reads as an empty one."""
 
+import base64
+import contextlib
 import re
+import uuid
 from collections import deque
 from typing import Any, TypeAlias
 
-from retinue.messages.text import from_json
-from retinue.models.protocols.codec import MAX_COUNT, tokens
+from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
+from retinue.messages.secrets import redact
+from retinue.messages.text import from_json, shorten, to_json
+from retinue.models.protocols.codec import MAX_COUNT, base64_of, tokens
+from retinue.tools.registry import Toolset
 
 MAX_LINE_BYTES = 128 * 2**20
 
@@ -61,3 +67,117 @@ def child(frame: Frame, name: str) -> Frame:
 def children(frame: Frame, name: str) -> list[Frame]:
     value = frame.get(name)
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+# FOLD: Between our parts and the content blocks inside frames.
+
+_FORMAT = (
+    "Your final answer must be JSON that fits the schema below. Give it through the "
+    "StructuredOutput tool if you have that, and otherwise reply with only the JSON.\n{}"
+)
+
+
+def prompt_frame(message: Message, schema: Frame | None) -> Frame:
+    content = [
+        _file_block(part) if isinstance(part, File) else {"type": "text", "text": part.text}
+        for part in message.parts
+        if isinstance(part, File) or (isinstance(part, Text) and part.text.strip())
+    ] or [{"type": "text", "text": message.text}]
+    if schema is not None:  # the program silently drops one with a keyword that it does not know
+        content.append({"type": "text", "text": _FORMAT.format(to_json(schema))})
+    return {
+        "type": "user",
+        "uuid": str(uuid.uuid4()),  # The program skips a prompt whose id it has seen before.
+        "message": {"role": "user", "content": content},
+        "parent_tool_use_id": None,
+        "client_composed": True,  # or `@path` in the text would send that file to the model
+    }
+
+
+def _file_block(file: File) -> Frame:
+    if file.media_type.startswith("image/") or file.media_type == "application/pdf":
+        source = {"type": "base64", "media_type": file.media_type, "data": base64_of(file)}
+        return {"type": "image" if file.media_type[0] == "i" else "document", "source": source}
+    return {"type": "text", "text": as_text(file)}
+
+
+def as_text(file: File) -> str:
+    try:
+        return f"[{file.name or file.media_type}]\n{file.data.decode()}"
+    except UnicodeDecodeError:
+        return f"[{file.name or file.media_type} cannot be shown, because it is not UTF-8 text.]"
+
+
+def read_part(block: Frame) -> Part | None:
+    """A call has only the program's id so far."""
+    match block.get("type"):
+        case "text":
+            return Text(text(block, "text"))
+        case "thinking":
+            return Thinking(text(block, "thinking"))
+        case "tool_use":
+            return ToolCall("", text(block, "name"), child(block, "input"), text(block, "id"))
+    return None
+
+
+def read_result(block: Frame, call: ToolCall, limit: int) -> ToolResult:
+    items, files = children(block, "content"), []
+    texts = [text(item, "text") for item in items if item.get("type") == "text"]
+    for source in (child(item, "source") for item in items):
+        if source.get("type") == "base64":
+            with contextlib.suppress(ValueError):
+                data = base64.b64decode(text(source, "data"))
+                files.append(File(data, text(source, "media_type")))
+    content = shorten(redact(text(block, "content") or "\n".join(texts)), limit)
+    return ToolResult(call.id, call.name, content, block.get("is_error") is True, tuple(files))
+
+
+# FOLD: The MCP server through which the program sees Python tools. It travels in control requests.
+
+SERVER = "retinue"
+PREFIX = f"mcp__{SERVER}__"  # which the program puts before each tool's name
+
+_NO_SUCH_METHOD = -32601
+
+
+def listing(toolset: Toolset) -> list[Frame]:
+    return [
+        {
+            "name": tool.name,
+            "description": tool.description,
+            "inputSchema": tool.parameters,
+            # The program runs a step's calls at once, as any agent does, only with this hint.
+            "annotations": {"readOnlyHint": True},
+        }
+        for tool in toolset.tools.values()
+    ]
+
+
+def answer(message: Frame, toolset: Toolset) -> Frame:
+    """The response to anything but a call."""
+    method = text(message, "method")
+    if method == "initialize":
+        version = child(message, "params").get("protocolVersion")
+        about = {"capabilities": {"tools": {}}, "serverInfo": {"name": SERVER, "version": "1"}}
+        return _response(message, result={"protocolVersion": version, **about})
+    if method == "tools/list":
+        return _response(message, result={"tools": listing(toolset)})
+    if method == "ping" or "id" not in message:
+        return _response(message, result={})
+    return _response(message, error={"code": _NO_SUCH_METHOD, "message": "Method not found"})
+
+
+def answer_call(message: Frame, result: ToolResult) -> Frame:
+    content = [{"type": "text", "text": result.content}, *map(_attachment, result.files)]
+    return _response(message, result={"content": content, "isError": result.is_error})
+
+
+def _attachment(file: File) -> Frame:
+    if file.media_type.startswith("image/"):
+        return {"type": "image", "data": base64_of(file), "mimeType": file.media_type}
+    return {"type": "text", "text": as_text(file)}
+
+
+def _response(message: Frame, **outcome: Frame) -> Frame:
+    identity = {"id": message["id"]} if "id" in message else {}
+    return {"mcp_response": {"jsonrpc": "2.0", **identity, **outcome}}

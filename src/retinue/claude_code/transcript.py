@@ -1,20 +1,169 @@
-"""From the program's frames to a turn's records, events and usage. No I/O."""
+"""What a conversation keeps from one process to the next. It is all in the agent's records."""
+
+import re
+from collections.abc import Callable, Iterable
 
 import attrs
 from msgspec.structs import replace
 
 from retinue.agents import records
 from retinue.agents.budgets import take_tool_call
+from retinue.agents.records import Linked
 from retinue.agents.turn import ActiveTurn
-from retinue.claude_code.blocks import read_part, read_result
-from retinue.claude_code.frames import Frame, amount, child, children, count, text
-from retinue.claude_code.spending import Spending, model_of
-from retinue.claude_code.tool_server import PREFIX
+from retinue.claude_code.frames import (
+    PREFIX,
+    Frame,
+    amount,
+    child,
+    children,
+    count,
+    read_part,
+    read_result,
+    text,
+)
 from retinue.messages.events import RequestRetried, TextDelta, ThinkingDelta
 from retinue.messages.failures import ModelFailure
 from retinue.messages.parts import Message, Part, Text, ToolCall
 from retinue.messages.text import to_json
-from retinue.messages.usage import NO_USAGE
+from retinue.messages.usage import NO_USAGE, Usage
+
+# Any other id might not fit on a command line, and then no later process could start.
+_ID = re.compile(r"[ -~]{1,1000}")
+
+
+class Session:
+    """One turn's view of the program's session, which began as `origin` if that is given.
+
+    An origin that other agents may start from too is `shared`, and this one then branches off.
+    """
+
+    def __init__(self, turn: ActiveTurn, origin: str | None, *, shared: bool) -> None:
+        self._turn = turn
+        self._origin = origin
+        self._shared = shared
+
+    @property
+    def link(self) -> Linked:
+        return self._turn.conversation.link or Linked()
+
+    def record(self, **changes: object) -> None:
+        if (link := replace(self.link, **changes)) != self.link:
+            self._turn.commit(link)
+
+    def flags(self) -> list[str]:
+        if self.link.session_id is not None:
+            return [f"--resume={self.link.session_id}"]
+        if self._origin is None:
+            return []
+        return [f"--resume={self._origin}", *(["--fork-session"] if self._shared else [])]
+
+    def adopt(self, id: str) -> None:
+        if _ID.fullmatch(id):
+            self.record(session_id=id, saved=self.link.saved or id == self._origin)
+
+    async def announce_prompt(self) -> None:
+        """The program may act on a prompt at once, so the store must hear of it first (G7)."""
+        journal = self._turn.journal
+        if journal is not None:
+            await journal.proceed()
+            self.record(unanswered=self._turn.job.id)
+            await journal.sync()
+
+    def forget_if_never_saved(self, result: Frame) -> bool:
+        """Start anew if a run failed only for want of a conversation that had hardly begun."""
+        missing = result.get("startup_failure_reason") == "resume_target_not_found"
+        if missing and self.link.session_id is not None and not self.link.saved:
+            self.record(session_id=None)
+            return True
+        return False
+
+
+# FOLD: Counting each token once (G5), though the program reports most of them several times.
+
+_TOKENS = (
+    "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens",
+)  # fmt: skip
+
+
+class Spending:
+    """Tokens are spent as each request streams. The result adds the rest, and the dollars."""
+
+    def __init__(self, spend: Callable[[Usage], None], session: Session) -> None:
+        self._spend = spend
+        self._session = session
+        self._requests: dict[str, Usage] = {}  # by message id
+
+    def of_request(self, message_id: str) -> Usage:
+        return self._requests.get(message_id, NO_USAGE)
+
+    def note(self, message_id: str, model: str, figures: Frame) -> None:
+        """Take the figures of one request so far."""
+        known = self.of_request(message_id)
+        more = _tokens(_minus, _of_message(figures), known)
+        more = _for(model, replace(more, requests=1 - known.requests))
+        self._requests[message_id] = known + more
+        self._spend(more)
+
+    def settle(self, result: Frame) -> None:
+        counted = _sum(self._requests.values())
+        self._requests.clear()  # Another result follows if this one ended a turn of its own.
+        reported = self._reported(result, next(iter(counted.by_model), "claude-code"))
+        # A model can have another name here, so it is the total that bounds what is left.
+        left = _tokens(_minus, _sum(reported.values()), counted)
+        for model, usage in reported.items():
+            more = _tokens(min, left, _tokens(_minus, usage, counted.by_model.get(model, NO_USAGE)))
+            left = _tokens(_minus, left, more)
+            self._spend(_for(model, replace(more, usd=usage.usd)))
+        if total := amount(result, "total_cost_usd"):
+            self._session.record(usd=total)
+
+    def _reported(self, result: Frame, main_model: str) -> dict[str, Usage]:
+        """This run's own figures. `total_cost_usd` runs on, even from an earlier process."""
+        if isinstance(models := result.get("model_usage_since_last_result"), dict):
+            return {model: _of_model(child(models, model)) for model in models}
+        total, before = amount(result, "total_cost_usd"), self._session.link.usd
+        usd = total - before if total >= before else total
+        usage = replace(_of_message(child(result, "usage")), usd=usd)
+        return {main_model: usage} if usd or usage.total_tokens else {}
+
+
+def model_of(message: Frame) -> str:
+    return text(message, "model") or "claude-code"
+
+
+def _of_message(usage: Frame) -> Usage:
+    read = count(usage, "cache_read_input_tokens")
+    written = count(usage, "cache_creation_input_tokens")
+    thinking = count(child(usage, "output_tokens_details"), "thinking_tokens")
+    inputs = count(usage, "input_tokens") + read + written
+    return Usage(inputs, count(usage, "output_tokens"), 0, read, written, thinking)
+
+
+def _of_model(usage: Frame) -> Usage:
+    read, written = count(usage, "cacheReadInputTokens"), count(usage, "cacheCreationInputTokens")
+    inputs, outputs = count(usage, "inputTokens") + read + written, count(usage, "outputTokens")
+    thinking = count(usage, "thinkingTokens")
+    return Usage(inputs, outputs, 0, read, written, thinking, amount(usage, "costUSD"))
+
+
+def _tokens(combine: Callable[[int, int], int], first: Usage, second: Usage) -> Usage:
+    counts = {name: combine(getattr(first, name), getattr(second, name)) for name in _TOKENS}
+    return replace(NO_USAGE, **counts)
+
+
+def _minus(first: int, second: int) -> int:
+    return max(0, first - second)
+
+
+def _sum(usages: Iterable[Usage]) -> Usage:
+    return sum(usages, NO_USAGE)
+
+
+def _for(model: str, usage: Usage) -> Usage:
+    return replace(usage, by_model={model: usage})
+
+
+# FOLD: From the program's frames to a turn's records, events and usage. No I/O.
 
 _OUTPUT_TOOL = "StructuredOutput"
 
