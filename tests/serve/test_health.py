@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from retinue import Supervisor
-from retinue.serve.team import PROBE_INTERVAL
+from retinue.serve.rest import PROBE_INTERVAL
 from tests.durable.conftest import store, valkey  # noqa: F401
 from tests.serve.kit import serving
 from tests.support.needs import posix_only

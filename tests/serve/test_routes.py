@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from retinue import Agent, ModelFailure, Supervisor
-from retinue.serve import agents
+from retinue.serve import rest
 from retinue.testing import ScriptedModel
 from tests.serve.crew import echo
 from tests.serve.kit import send, serving, settled, until
@@ -90,7 +90,7 @@ async def test_a_steer_joins_the_running_turn(team):
 
 
 async def test_a_steer_with_no_worker_times_out_and_is_delivered_later(tmp_path, monkeypatch):
-    monkeypatch.setattr(agents, "STEER_TIMEOUT", 0.2)
+    monkeypatch.setattr(rest, "STEER_TIMEOUT", 0.2)
     store, made = f"sqlite:///{tmp_path}/a.db", trio.Event()
 
     async def slow_factory(id):

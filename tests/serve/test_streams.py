@@ -2,13 +2,13 @@ import gc
 
 import trio
 
-from retinue.serve import server, sse
+from retinue.serve import responses, server
 from tests.serve.kit import follow, raw_request, send, settled, until
 
 
 async def no_stream_is_left():
     with trio.fail_after(50):
-        while gc.collect() or any(type(each) is sse.EventStream for each in gc.get_objects()):
+        while gc.collect() or any(type(each) is responses.EventStream for each in gc.get_objects()):
             await trio.sleep(0.05)
 
 
@@ -60,7 +60,7 @@ async def test_a_reader_that_stalls_holds_up_no_agent_and_is_dropped(team, monke
 
 
 async def test_a_quiet_stream_has_a_heartbeat(team, monkeypatch):
-    monkeypatch.setattr(sse, "HEARTBEAT", 0.01)
+    monkeypatch.setattr(responses, "HEARTBEAT", 0.01)
     async with await raw_request(team, f"{await send(team, 'hold')}/events") as stream:
         seen = b""
         with trio.fail_after(50):

@@ -59,8 +59,7 @@ def serve(
     token = secrets.token_urlsafe() if given is None else given.strip()
 
     def work() -> Exit:
-        from retinue.serve.gate import Origins  # a missing extra is reported like any error
-        from retinue.serve.token import Token
+        from retinue.serve.gate import Origins, Token  # a missing extra is reported like any error
 
         Token(token, "RETINUE_TOKEN")
         Origins(origins)

@@ -11,11 +11,10 @@ from starlette.types import ASGIApp
 
 from retinue.checks import check_type
 from retinue.errors import RetinueError
-from retinue.serve import ag_ui, agents, console, handles, mcp, openapi, team
-from retinue.serve.gate import Gate, Origins
+from retinue.serve import ag_ui, console, mcp, openapi, rest
+from retinue.serve.gate import Gate, Origins, Token
 from retinue.serve.operations import Call, Operation
-from retinue.serve.refusals import on_error
-from retinue.serve.token import Token
+from retinue.serve.responses import on_error
 from retinue.supervisor import Supervisor
 
 
@@ -27,9 +26,7 @@ def create_app(s: Supervisor, *, token: str, origins: Collection[str] = ()) -> A
     """
     check_type("What create_app() serves", s, Supervisor)
     operations = [
-        *agents.OPERATIONS,
-        *handles.OPERATIONS,
-        *team.OPERATIONS,
+        *rest.OPERATIONS,
         *ag_ui.OPERATIONS,
         *mcp.OPERATIONS,
         *console.OPERATIONS,

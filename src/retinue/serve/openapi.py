@@ -9,10 +9,9 @@ from typing import Any, TypeAlias
 import msgspec
 
 from retinue.durable.names import MAX_LENGTH
-from retinue.serve import sse
-from retinue.serve.exchange import MAX_BODY, MAX_VALUES
+from retinue.serve.gate import MAX_BODY, MAX_VALUES
 from retinue.serve.operations import Call, Operation
-from retinue.serve.refusals import Refusal
+from retinue.serve.responses import EVENT_STREAM, Refusal
 
 Json: TypeAlias = dict[str, Any]
 
@@ -96,7 +95,7 @@ def _parameters(operation: Operation) -> list[Json]:
 
 def _responses(operation: Operation, schemas: dict[Any, Json]) -> Json:
     reply = schemas[operation.reply]
-    if operation.media_type == sse.MEDIA_TYPE:
+    if operation.media_type == EVENT_STREAM:
         data = {"type": "string", "contentMediaType": "application/json", "contentSchema": reply}
         reply = {"type": "object", "properties": {"id": {"type": "string"}, "data": data}}
     success = {"description": "Success.", "content": {operation.media_type: {"schema": reply}}}

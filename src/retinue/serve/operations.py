@@ -14,7 +14,7 @@ from retinue.durable.address import Address
 from retinue.durable.hosting import Hosting
 from retinue.durable.names import MAX_LENGTH
 from retinue.messages.text import from_json
-from retinue.serve.refusals import bad_request, json_response, not_found
+from retinue.serve.responses import bad_request, json_response, not_found
 from retinue.supervisor import Supervisor
 
 T = TypeVar("T")

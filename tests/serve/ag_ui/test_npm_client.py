@@ -23,7 +23,7 @@ from retinue import (
     tool,
 )
 from retinue.models import Fallback, Model, ModelResponse
-from retinue.serve.ag_ui.run import GATHERING
+from retinue.serve.ag_ui import GATHERING
 from retinue.testing import ScriptedModel, call
 
 

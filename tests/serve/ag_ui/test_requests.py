@@ -6,8 +6,8 @@ import pytest
 import trio
 
 from retinue import Agent, Hooks, Supervisor, ToolContext, tool
-from retinue.serve.ag_ui.run import GATHERING
-from retinue.serve.exchange import MAX_BODY
+from retinue.serve.ag_ui import GATHERING
+from retinue.serve.gate import MAX_BODY
 from retinue.stores import ops
 from retinue.testing import ScriptedModel, call
 from tests.serve.kit import events_in, raw_request, serving

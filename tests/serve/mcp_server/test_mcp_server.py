@@ -23,8 +23,8 @@ from retinue import (
     tool,
 )
 from retinue.serve import create_app, server
-from retinue.serve.exchange import MAX_BODY
-from retinue.serve.mcp.route import _Sessions
+from retinue.serve.gate import MAX_BODY
+from retinue.serve.mcp import _Sessions
 from retinue.stores import ops
 from retinue.testing import ScriptedModel, call
 from tests.serve.kit import BEARER, raw_request, serving

@@ -1,5 +1,131 @@
-"""The console: a page of static files, and the reads that only that page makes."""
+"""The console's files. They hold no data, so they need no token."""
 
-from retinue.serve.console import pages, reads
+import time
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Annotated
 
-OPERATIONS = [*pages.OPERATIONS, *reads.OPERATIONS]
+import msgspec
+from starlette.responses import Response
+
+from retinue.agents.results import Err
+from retinue.durable.controls import read_outcome
+from retinue.durable.formats import earlier_try
+from retinue.durable.names import id_in, kind_of, readable, unescaped
+from retinue.durable.survey import event_times, turns_of
+from retinue.serve.operations import Call, Operation, Parameter
+from retinue.serve.responses import not_found
+from retinue.stores import ops
+from retinue.stores.link import Link
+
+# With no Trusted Types policy, the browser refuses to parse any string of ours as markup.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+# Not `mimetypes`, which on some Windows machines calls a script plain text.
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_FILES = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
+
+
+async def page(call: Call) -> Response:
+    return _response("index.html")
+
+
+async def static(call: Call) -> Response:
+    return _response(call.segment("name"))
+
+
+def _response(name: str) -> Response:
+    if name not in _FILES:
+        raise not_found(f"The console has no file {name!r}.")
+    return Response(_FILES[name], headers=_HEADERS, media_type=_TYPES.get(PurePath(name).suffix))
+
+
+# FOLD: Which conversations last ended in an `Err`. The store calls those done, like any result.
+
+_READS_AT_ONCE = 200  # the page asks each second, so the rest follow
+
+
+class Failures:
+    """A supervisor's service. An outcome is read once, unless its key may run it again."""
+
+    def __init__(self) -> None:
+        self._is_err: dict[str, bool] = {}
+        self._may_change: set[str] = set()
+
+    async def marked(self, link: Link, recent: list[ops.Activity]) -> list[ops.Activity]:
+        done = [each.latest for each in recent if each.state == "done"]
+        is_err = {id: self._is_err[id] for id in done if id in self._is_err}
+        may_change = self._may_change & set(done)
+        due = [id for id in done if id not in is_err] + [id for id in done if id in may_change]
+        reads = {id: link.submit(ops.Read(id, ops.PAST_EVERY_EVENT)) for id in due[:_READS_AT_ONCE]}
+        for id, read in reads.items():
+            status = await read.get()
+            outcome = read_outcome(status.outcome) if status and status.outcome else None
+            is_err[id] = outcome is not None and isinstance(outcome.result, Err)
+            if status and (outcome is None or earlier_try(outcome)):
+                may_change.add(id)
+            else:
+                may_change.discard(id)
+        self._is_err, self._may_change = is_err, may_change
+        return [
+            msgspec.structs.replace(each, state="failed") if is_err.get(each.latest) else each
+            for each in recent
+        ]
+
+
+# FOLD: Routes for the console alone. They change with the page, so they are no public interface.
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_LAST = Parameter("last", "query", _Count, "How many turns to give, from the end.")
+_SINCE = Parameter("since", "query", _Count, "How many events to pass over.")
+
+
+async def agents(call: Call) -> dict[str, object]:
+    """The kinds hosted here, and the store's recent conversations."""
+    link, failures = call.hosting.link, call.hosting._root.service(Failures)
+    recent = await failures.marked(link, await link.do(ops.Recent()))
+    listed = [_conversation(activity) for activity in recent]
+    return {"kinds": call.supervisor._hosted_kinds(), "conversations": listed}
+
+
+async def turns(call: Call) -> dict[str, object]:
+    """The end of a conversation, and how many turns come before it."""
+    every = await turns_of(call.hosting.link, call.segment("kind"), call.segment("id"))
+    earlier = max(0, len(every) - (call.parameter(_LAST) or 0))
+    return {"earlier": earlier, "turns": every[earlier:]}
+
+
+async def times(call: Call) -> dict[str, object]:
+    """The times of a handle's events, our clock, and whether its stream replays earlier text."""
+    id, hosting = call.segment("id"), call.hosting
+    found = await event_times(hosting.link, id, call.parameter(_SINCE) or 0)
+    return {"now": time.time(), "times": found, "replays": bool(hosting.tracker.first_view(id))}
+
+
+def _conversation(activity: ops.Activity) -> dict[str, object]:
+    agent = activity.agent
+    names = {"name": readable(agent), "kind": unescaped(kind_of(agent)), "id": id_in(agent)}
+    return msgspec.structs.asdict(activity) | names
+
+
+OPERATIONS = [
+    Operation("GET", "/", page, is_public=True, is_documented=False),
+    Operation("GET", "/console/static/{name}", static, is_public=True, is_documented=False),
+    Operation("GET", "/console/api/agents", agents, is_documented=False),
+    Operation("GET", "/console/api/turns/{kind}/{id}", turns, is_documented=False),
+    Operation("GET", "/console/api/times/{id}", times, is_documented=False),
+]
