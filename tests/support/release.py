@@ -11,16 +11,26 @@ import pytest
 RELEASE = "2085d23"
 
 
+def _git(*arguments):
+    """What git prints, or `None` if there is no git or the command fails."""
+    if not shutil.which("git"):
+        return None
+    ran = subprocess.run(["git", *arguments], cwd=Path(__file__).parents[2], capture_output=True)
+    return None if ran.returncode else ran.stdout
+
+
 def released(folder, *paths):
     """Unpack these paths of it under `folder`, and return the root of that copy."""
-    command = ["git", "-C", str(Path(__file__).parents[2]), "archive", "--format=zip", RELEASE]
-    if (
-        not shutil.which("git")
-        or (ran := subprocess.run([*command, *paths], capture_output=True)).returncode
-    ):
+    if (archive := _git("archive", "--format=zip", RELEASE, *paths)) is None:
         pytest.skip(f"needs git, and a clone that has the commit {RELEASE}")
-    zipfile.ZipFile(io.BytesIO(ran.stdout)).extractall(folder / "released")
+    zipfile.ZipFile(io.BytesIO(archive)).extractall(folder / "released")
     return folder / "released"
+
+
+def released_pages(text):
+    """The pages that contain `text`. Without the commit it is the README, whose test then skips."""
+    found = _git("grep", "-lF", text, RELEASE, "--", "README.md", "docs") or b"README.md"
+    return found.decode().replace(f"{RELEASE}:", "").split()
 
 
 def released_source(folder):

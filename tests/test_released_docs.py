@@ -1,0 +1,22 @@
+"""The Python examples in the first release's README and docs still run, and print what they show.
+
+A page's blocks build on one another, so each page runs whole.
+"""
+
+import pytest
+
+from tests import test_docs
+from tests.support.release import released, released_pages
+from tests.test_docs import offline  # noqa: F401
+
+
+@pytest.fixture(scope="module")
+def manual(tmp_path_factory):
+    return released(tmp_path_factory.mktemp("manual"), "README.md", "docs")
+
+
+@pytest.mark.usefixtures("offline")
+@pytest.mark.parametrize("page", released_pages("```python"))
+def test_the_examples_still_run(page, manual, monkeypatch, tmp_path, capsys):
+    run_page = test_docs.test_the_code_runs_and_prints_what_the_page_shows
+    run_page(manual / page, None, monkeypatch, tmp_path, capsys)
