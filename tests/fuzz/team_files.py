@@ -10,7 +10,6 @@ The file sees no real module and no real variable, and a try to run or reach any
 import json
 import logging
 import os
-import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,6 +19,7 @@ from unittest.mock import patch
 import yaml
 
 from retinue import AgentAbortError, RetinueError, Supervisor, Team
+from retinue.teams.team import roles_of
 from retinue.testing import ScriptedModel
 from tests.fuzz.outcomes import check_encodable
 from tests.fuzz.providers import MODELS
@@ -133,7 +133,6 @@ def sealed():
     with ExitStack() as stack:
         for name, stand_in in {
             "retinue.teams.resources.importlib": importer,
-            "sys.path": sys.path.copy(),
             "os.environ": _VARIABLES.copy(),
             "socket.getaddrinfo": refuse,
             "socket.socket.connect": refuse,
@@ -158,7 +157,7 @@ def _run(data):
             assert _VARIABLES["KEY"] not in error.message
             check_encodable(error.message, error.to_dict())
             return error.code
-        members = [role.member for role in team._roles.values()]
+        members = [role.member for role in roles_of(team)]
         if any(member.mcp or member.type != "agent" for member in members):
             return "loaded"  # to go on would start their programs
         model = ScriptedModel(lambda request: '{"label": "yes", "notes": ["a"], "next": {}}')

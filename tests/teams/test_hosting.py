@@ -103,11 +103,10 @@ async def test_compaction_summarises_the_history():
     assert "Gist." in model.requests[-1].messages[0].text
 
 
-async def test_tools_come_from_the_caller_or_from_a_module_beside_the_file(tmp_path, monkeypatch):
+async def test_tools_come_from_the_caller_or_from_a_module_beside_the_file(tmp_path):
     def read_file() -> str:
         return "given"
 
-    monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "beside_a_team.py").write_text("def lookup() -> str:\n    return 'imported'\n")
     path = tmp_path / "team.json"
     path.write_text(json.dumps(team_of(lead={"tools": ["read_file", "beside_a_team:lookup"]})))

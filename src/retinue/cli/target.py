@@ -4,9 +4,9 @@ import importlib
 import inspect
 import os
 import re
-import sys
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import attrs
@@ -20,8 +20,8 @@ from retinue.cli.exits import debug_option
 from retinue.models.names import check_name
 from retinue.supervisor import Supervisor
 from retinue.teams import Team
-from retinue.teams.builtin_tools import BUILT_IN
-from retinue.teams.team import Role
+from retinue.teams.resources import importing_from
+from retinue.teams.team import Role, roles_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -92,7 +92,7 @@ class Target:
     @property
     def roles(self) -> Iterable[Role]:
         """What the team's file says of its agents. A function has none."""
-        return self.team._roles.values() if isinstance(self.team, Team) else ()
+        return roles_of(self.team) if isinstance(self.team, Team) else ()
 
     @property
     def may_have_tools(self) -> bool:
@@ -105,11 +105,7 @@ class Target:
     @property
     def uses_folder(self) -> bool:
         """Whether it has built-in tools, ours or Claude Code's."""
-        return any(
-            role.member.type == "claude-code"
-            or any(getattr(tool, "name", tool) in BUILT_IN for tool in role.member.tools)
-            for role in self.roles
-        )
+        return any(role.uses_folder for role in self.roles)
 
     @asynccontextmanager
     async def hosted(
@@ -126,14 +122,16 @@ def load_target(name: str, model: str | None) -> Target:
     """Read a team file, or import `module:attribute`. Either may use modules in this folder."""
     if model is not None:
         check_name(model)
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # last, so that a file here cannot stand in for a library
     reference = _REFERENCE.fullmatch(name)
     if reference is None and (file := _PYTHON_FILE.fullmatch(name)):
         module = "MODULE" if os.path.isabs(name) else re.sub(r"[/\\]", ".", file[1])
         raise invalid(f"Name Python code by its module, as in {module}:{file[2] or 'NAME'}")
     if reference is None or os.path.exists(name):
-        return Target(Team.load(name, model=model))
+        target = Target(Team.load(name, model=model))
+        if any(":" in tool for role in target.roles for tool in role.tool_names):
+            _import_from(Path(name).absolute().parent, Path.cwd())
+        return target
+    _import_from(Path.cwd())
     module, attribute = reference[1].removesuffix(".py"), reference[2]
     found = _import(module, attribute)
     if isinstance(found, Team):
@@ -144,6 +142,11 @@ def load_target(name: str, model: str | None) -> Target:
             "an agent, since each conversation needs its own."
         )
     return Target(_Lone(attribute, found, _takes_id(found, name)), model)
+
+
+def _import_from(*folders: Path) -> None:
+    """The user's functions may import their neighbours at any time until the command ends."""
+    click.get_current_context().with_resource(importing_from(*folders))
 
 
 def _takes_id(function: Callable[..., Any], name: str) -> bool:

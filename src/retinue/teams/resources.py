@@ -140,11 +140,9 @@ class Supplies:
 
     def _imported(self, name: str, place: Place) -> Any:
         module, _, attributes = name.partition(":")
-        # At the end of the path, a file that lies beside the team's cannot hide a library.
-        sys.path += [str(each) for each in (self._home, Path.cwd()) if str(each) not in sys.path]
-        importlib.invalidate_caches()
         try:
-            found = importlib.import_module(module)
+            with importing_from(self._home, Path.cwd()):
+                found = importlib.import_module(module)
         except Exception as error:
             cause = f"{type(error).__name__}: {text_of(error)}"
             raise place.error(f"The module {module!r} cannot be imported. {cause}") from error
@@ -157,6 +155,22 @@ class Supplies:
             kind = type(found).__name__  # and never its value, which may be a secret
             raise place.error(f"A tool is a function, but {name!r} is of type {kind}.")
         return found
+
+
+@contextmanager
+def importing_from(*folders: Path) -> Iterator[None]:
+    """Within the block, imports also find the modules in `folders`.
+
+    They come last in `sys.path`, so that a file there cannot stand in for a library.
+    """
+    added = [str(folder) for folder in folders]
+    sys.path += added
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        # An equal entry that the program or an imported module has added is not ours to remove.
+        sys.path[:] = [entry for entry in sys.path if not any(entry is ours for ours in added)]
 
 
 def _given(settings: Struct) -> dict[str, Any]:

@@ -265,6 +265,11 @@ class Team:
         return f"<Team {', '.join(self.names)}>"
 
 
+def roles_of(team: Team) -> list[Role]:
+    """What the team's definition says of its agents, in order."""
+    return list(team._roles.values())
+
+
 def _roles_in(data: object, supplies: Supplies, place: Place) -> dict[str, Role]:
     check_size(data, place)
     if not data:

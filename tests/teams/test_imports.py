@@ -1,0 +1,71 @@
+"""Tools that are named as `module:function`, and the neighbours that their modules import."""
+
+import json
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from retinue import Team
+from retinue.cli import main
+from retinue.testing import ScriptedModel, call, override
+from tests.teams.kit import MODEL, ask, mistake, results, team_of
+
+
+@pytest.fixture
+def team_with(tmp_path, monkeypatch):
+    """Saves files in the current folder, and gives a team in `crew` that has `kiosk:lookup`."""
+    monkeypatch.chdir(tmp_path)
+
+    def team_with(files):
+        team = json.dumps(team_of(lead={"model": MODEL, "tools": ["kiosk:lookup"]}))
+        for name, text in {"crew/team.json": team, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return "crew/team.json"
+
+    yield team_with
+    for name in [name for name in sys.modules if name.startswith("kiosk")]:
+        del sys.modules[name]
+
+
+async def test_a_module_imports_its_neighbours_and_the_path_stays_as_it_was(team_with):
+    files = {
+        "crew/kiosk.py": "import kiosk_near, kiosk_far, kiosk_parts, colorsys\n"
+        "def lookup() -> str:\n"
+        "    from kiosk_parts import late\n"
+        "    return kiosk_near.WORD + kiosk_far.WORD + late.WORD\n",
+        "crew/kiosk_near.py": "WORD = 'a'",
+        "crew/kiosk_parts/late.py": "WORD = 'c'",
+        "crew/colorsys.py": "raise SystemExit('stood in for a library')",
+        "kiosk_near.py": "WORD = 'not the nearest'",
+        "kiosk_far.py": "WORD = 'b'",
+    }
+    before = list(sys.path)
+    team = Team.load(team_with(files), model=ScriptedModel([call("lookup"), "Done."]))
+    assert sys.path == before
+    assert results((await ask(team)).turn)[0].content == "abc"
+
+
+def test_a_failed_import_leaves_the_path_as_it_was(team_with):
+    before = list(sys.path)
+    assert "ZeroDivisionError" in mistake(team_with({"crew/kiosk.py": "1 / 0"})).message
+    assert sys.path == before
+
+
+def test_entries_of_the_program_and_of_the_module_stay(team_with, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    before = list(sys.path)
+    module = "import os, sys\nsys.path.append(os.path.dirname(__file__))\ndef lookup() -> None: ..."
+    Team.load(team_with({"crew/kiosk.py": module}))
+    assert sys.path == [*before, str(tmp_path / "crew")]
+
+
+def test_under_the_command_a_tool_may_import_a_neighbour_when_it_is_called(team_with):
+    module = "def lookup() -> str:\n    import kiosk_late\n    return kiosk_late.WORD"
+    team = team_with({"crew/kiosk.py": module, "crew/kiosk_late.py": "WORD = 'late'"})
+    model, before = ScriptedModel([call("lookup"), "Done."]), list(sys.path)
+    with override(model):
+        CliRunner().invoke(main, ["run", team, "Go."], catch_exceptions=False)
+    assert model.requests[1].messages[-1].results[0].content == "late"
+    assert sys.path == before
