@@ -59,6 +59,7 @@ def test_another_template_reuses_nothing_and_loses_nothing(batch):
     [
         ("Be long.", 3),
         ("Be brief.\n    tools: [read_file]", 3),
+        ("Be brief.\n    tools: [list_files, {name: read_file, approval: true}]", 3),
         ("Be brief.\n    budget: {requests: 9}", 0),
     ],
 )

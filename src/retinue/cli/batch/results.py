@@ -34,7 +34,8 @@ def fingerprinter(target: Target) -> Callable[[str], str]:
     """
     instructions = [
         [role.name, role.member.description, role.member.system, role.member.output]
-        + [sorted(role.links(key)) for key in ("tools", "mcp", "subagents", "peers", "handoffs")]
+        + [sorted(role.tool_names), sorted(role.member.mcp)]
+        + [sorted(role.links(key)) for key in ("subagents", "peers", "handoffs")]
         for role in target.roles
     ] or [[target.team.main]]  # of a function, only the name can be seen
     team = sha256(json.dumps(instructions, sort_keys=True).encode()).digest()
