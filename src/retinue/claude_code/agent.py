@@ -27,7 +27,7 @@ from retinue.errors import ProcessError, ResultError
 from retinue.messages.events import Event, ResultMessage
 from retinue.messages.failures import Failure
 from retinue.messages.secrets import redact
-from retinue.tools.registry import Provided, ToolLike, ToolRegistry
+from retinue.tools.registry import ProviderSideTool, ToolLike, ToolRegistry
 
 
 class ClaudeCode(BaseAgent):
@@ -84,7 +84,7 @@ class ClaudeCode(BaseAgent):
         )
         self._registry = ToolRegistry(tools)
         for entry in self._registry:
-            if isinstance(entry, (Handoff, Provided)):
+            if isinstance(entry, (Handoff, ProviderSideTool)):
                 raise invalid(
                     f"Claude Code makes its own requests, so the tool {entry.name!r} cannot work. "
                     "Use subagent() for another agent, and builtin_tools= for the program's own."

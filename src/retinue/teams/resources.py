@@ -22,7 +22,7 @@ from retinue.teams.builtin_tools import BUILT_IN, Workspace
 from retinue.teams.definition import Compaction, ModelSettings, ServerSettings, ToolSettings
 from retinue.teams.reading import Place
 from retinue.tools.mcp.client import MCP
-from retinue.tools.registry import Provided, ToolLike, ToolRegistry, ToolSource
+from retinue.tools.registry import ProviderSideTool, ToolLike, ToolRegistry, ToolSource
 from retinue.tools.tool import Tool
 
 _USE = re.compile(r"\$\$\{|\$\{(?:(?P<name>\w+)(?::-(?P<default>[^{}]*))?\})?", re.ASCII)
@@ -121,7 +121,7 @@ class Supplies:
         tool = self._named(settings.name, place / "name")
         if settings.approval is None and settings.approver is None:
             return tool
-        if isinstance(tool, ToolSource | Provided):
+        if isinstance(tool, ToolSource | ProviderSideTool):
             raise place.error(
                 f"{settings.name!r} is a server's or a provider's, so its approvals cannot be set "
                 "here. Give its name alone."

@@ -1,4 +1,13 @@
-"""Python functions as tools."""
+"""Python functions as tools: the `tool` decorator, and what is read from a function.
+
+A function's annotations become a msgspec Struct. That one type gives the schema which the model
+sees, and checks the arguments which the model sends, so the two cannot disagree. Its docstring
+gives the descriptions. All of this is read when the tool is made, so that a mistake raises then.
+
+Users pass functions that are wrapped in partials and decorators. `_layers` takes those apart, and
+the name, the docstring and the options of an earlier `tool` are each found in the layer that has
+them.
+"""
 
 import contextlib
 import functools
@@ -45,6 +54,8 @@ R = TypeVar("R")
 
 
 class ToolOptions(TypedDict, total=False):
+    """The keywords of `tool`. Only those that were given are present, so that two can be merged."""
+
     name: str | None
     description: str | None
     timeout: float | None
@@ -52,121 +63,6 @@ class ToolOptions(TypedDict, total=False):
     approver: Approver
     idempotent: bool
     asyncio: bool
-
-
-class FunctionTool(Tool, Generic[P, R]):
-    """A function with its schema and options. Calling it calls the function."""
-
-    _tool_options: ToolOptions
-
-    def __init__(
-        self,
-        function: Callable[P, R],
-        *,
-        name: str | None = None,
-        description: str | None = None,
-        timeout: float | None = None,
-        approval: Approval = False,
-        approver: Approver = "operator",
-        idempotent: bool = False,
-        asyncio: bool = False,
-    ) -> None:
-        if not callable(function) or isinstance(function, type):
-            raise invalid(f"A tool is a function, not {shown(function)}.")
-        if timeout is not None:
-            check_amount("timeout", timeout, zero=False)
-        check_type("idempotent", idempotent, bool)
-        check_type("asyncio", asyncio, bool)
-        if name is None:
-            named = (each.__name__ for each in layers(function) if hasattr(each, "__name__"))
-            name = next(named, type(layers(function)[-1]).__name__)
-        code = _code_of(function)
-        if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
-            raise invalid(f"The tool {name!r} yields. Return a value; ctx.emit() reports progress.")
-        self._is_async = inspect.iscoroutinefunction(code) or asyncio
-        self._signature = signature = signature_of(function, name)
-        super().__init__(name, description or signature.description, signature.parameters)
-        self._function: Callable[..., Any] = function
-        self._start: Callable[..., Any] = _on_asyncio(function) if asyncio else function
-        self._timeout = timeout
-        self._approval = checked_approval(approval)
-        self._approver = checked_approver(approver)
-        self.idempotent = idempotent
-
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._function(*args, **kwargs)  # type: ignore[no-any-return]
-
-    def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return self._signature.defaults | self._signature.bind(arguments)
-
-    @trio.lowlevel.disable_ki_protection  # so that Ctrl-C can stop a tool that never yields
-    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
-        keywords = self._signature.bind(arguments)
-        for name in self._signature.context_names:
-            keywords[name] = context
-        if not self._is_async:
-            call = functools.partial(self._function, **keywords)
-            value = await run_in_thread(call, self._timeout or math.inf)
-            # A lambda or a wrapper may hide an async function.
-            return await self._in_time(value) if inspect.isawaitable(value) else value
-        work = self._start(**keywords)
-        return await (work if self._timeout is None else self._in_time(work))
-
-    async def _in_time(self, work: Awaitable[object]) -> object:
-        with trio.move_on_after(self._timeout or math.inf):
-            return await work
-        raise CallFailed(f"The call timed out after {self._timeout:g} seconds, and was cancelled.")
-
-
-def _on_asyncio(function: Callable[..., Any]) -> Callable[..., Any]:
-    from retinue.tools.loops import run_on_asyncio
-
-    return lambda **keywords: run_on_asyncio(functools.partial(function, **keywords))
-
-
-def _code_of(function: Any) -> Any:
-    """The function whose code runs first when `function` is called."""
-    if isinstance(function, functools.partial):
-        return _code_of(function.func)
-    if isinstance(function, FunctionTool):
-        return _code_of(function._function)
-    return function if inspect.isroutine(function) else function.__call__
-
-
-class _MethodTool:
-    """`@tool` in a class body. There is no tool until there is an instance."""
-
-    def __init__(self, method: Any, options: ToolOptions) -> None:
-        functools.update_wrapper(self, method, updated=())
-        self._function = method
-        self._tool_options = options
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        method = self._function.__get__(instance, owner)
-        return tool(method, **self._tool_options) if inspect.ismethod(method) else method
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)  # for a decorator that is stacked on this one
-
-
-def _is_unbound_method(function: Any) -> bool:
-    if not inspect.isfunction(function):
-        return isinstance(function, classmethod)
-    scope = function.__qualname__.rpartition(".")[0]
-    in_class = scope != "" and not scope.endswith("<locals>")
-    return in_class and next(iter(inspect.signature(function).parameters), "") in ("self", "cls")
-
-
-def _options_of(function: object) -> ToolOptions:
-    """What an earlier `tool` was given. No partial or decorator on top of it loses that."""
-    given = (each._tool_options for each in layers(function) if hasattr(each, "_tool_options"))
-    return next(given, ToolOptions())
-
-
-def from_function(function: Tool | Callable[..., Any]) -> Tool:
-    if isinstance(function, Tool):
-        return function
-    return FunctionTool(function, **_options_of(function))
 
 
 class _Decorator(Protocol):
@@ -200,15 +96,139 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     return functools.update_wrapper(made, function, updated=())
 
 
-# FOLD: What a function's annotations say about calling it.
+def from_function(function: Tool | Callable[..., Any]) -> Tool:
+    """The tool for a plain function, with the options of any `tool` inside it."""
+    if isinstance(function, Tool):
+        return function
+    return FunctionTool(function, **_options_of(function))
+
+
+class FunctionTool(Tool, Generic[P, R]):
+    """A function with its schema and options. Calling it calls the function."""
+
+    _tool_options: ToolOptions
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        timeout: float | None = None,
+        approval: Approval = False,
+        approver: Approver = "operator",
+        idempotent: bool = False,
+        asyncio: bool = False,
+    ) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise invalid(f"A tool is a function, not {shown(function)}.")
+        if timeout is not None:
+            check_amount("timeout", timeout, zero=False)
+        check_type("idempotent", idempotent, bool)
+        check_type("asyncio", asyncio, bool)
+        if name is None:
+            named = (each.__name__ for each in _layers(function) if hasattr(each, "__name__"))
+            name = next(named, type(_layers(function)[-1]).__name__)
+        code = _code_of(function)
+        if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
+            raise invalid(f"The tool {name!r} yields. Return a value; ctx.emit() reports progress.")
+        self._is_async = inspect.iscoroutinefunction(code) or asyncio
+        self._signature = signature = _signature_of(function, name)
+        super().__init__(name, description or signature.description, signature.parameters)
+        self._function: Callable[..., Any] = function
+        self._start: Callable[..., Any] = _on_asyncio(function) if asyncio else function
+        self._timeout = timeout
+        self._approval = checked_approval(approval)
+        self._approver = checked_approver(approver)
+        self.idempotent = idempotent
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._function(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._signature.defaults | self._signature.bind(arguments)
+
+    @trio.lowlevel.disable_ki_protection  # Ctrl-C must be able to stop a tool that never yields.
+    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+        keywords = self._signature.bind(arguments)
+        for name in self._signature.context_names:
+            keywords[name] = context
+        if not self._is_async:
+            call = functools.partial(self._function, **keywords)
+            value = await run_in_thread(call, self._timeout or math.inf)
+            # A lambda or a wrapper may hide an async function.
+            return await self._in_time(value) if inspect.isawaitable(value) else value
+        work = self._start(**keywords)
+        return await (work if self._timeout is None else self._in_time(work))
+
+    async def _in_time(self, work: Awaitable[object]) -> object:
+        with trio.move_on_after(self._timeout or math.inf):
+            return await work
+        raise CallFailed(f"The call timed out after {self._timeout:g} seconds, and was cancelled.")
+
+
+def _on_asyncio(function: Callable[..., Any]) -> Callable[..., Any]:
+    from retinue.tools.loops import run_on_asyncio
+
+    return lambda **keywords: run_on_asyncio(functools.partial(function, **keywords))
+
+
+class _MethodTool:
+    """`@tool` in a class body. There is no tool until there is an instance."""
+
+    def __init__(self, method: Any, options: ToolOptions) -> None:
+        functools.update_wrapper(self, method, updated=())
+        self._function = method
+        self._tool_options = options
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        method = self._function.__get__(instance, owner)
+        return tool(method, **self._tool_options) if inspect.ismethod(method) else method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the method, as a decorator that is stacked on this one does."""
+        return self._function(*args, **kwargs)
+
+
+def _layers(function: Any) -> list[Any]:
+    """A callable, then whatever its partials and decorators wrap, from the outside in."""
+    if isinstance(function, functools.partial):
+        return [function, *_layers(function.func)]
+    return [function, *(_layers(function.__wrapped__) if hasattr(function, "__wrapped__") else ())]
+
+
+def _code_of(function: Any) -> Any:
+    """The function whose code runs first when `function` is called."""
+    if isinstance(function, functools.partial):
+        return _code_of(function.func)
+    if isinstance(function, FunctionTool):
+        return _code_of(function._function)
+    return function if inspect.isroutine(function) else function.__call__
+
+
+def _is_unbound_method(function: Any) -> bool:
+    if not inspect.isfunction(function):
+        return isinstance(function, classmethod)
+    scope = function.__qualname__.rpartition(".")[0]
+    in_class = scope != "" and not scope.endswith("<locals>")
+    return in_class and next(iter(inspect.signature(function).parameters), "") in ("self", "cls")
+
+
+def _options_of(function: object) -> ToolOptions:
+    """The options that an earlier `tool` was given, even beneath a partial or a decorator."""
+    given = (each._tool_options for each in _layers(function) if hasattr(each, "_tool_options"))
+    return next(given, ToolOptions())
 
 
 @attrs.frozen
-class Signature:
+class _Signature:
+    """What a function's annotations and docstring say about calling it."""
+
     description: str
     parameters: Schema
     defaults: dict[str, Any]
     context_names: tuple[str, ...]
+    """The parameters that get the context, and that the model does not see."""
     _arguments: type[msgspec.Struct]
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -224,30 +244,23 @@ class Signature:
 
 
 # Reading a signature takes as long as ten turns, and programs build many agents alike.
-_of_functions: WeakKeyDictionary[object, Signature] = WeakKeyDictionary()
-_of_methods: WeakKeyDictionary[object, Signature] = WeakKeyDictionary()
+_of_functions: WeakKeyDictionary[object, _Signature] = WeakKeyDictionary()
+_of_methods: WeakKeyDictionary[object, _Signature] = WeakKeyDictionary()
 
 
-def signature_of(function: Callable[..., Any], name: str) -> Signature:
+def _signature_of(function: Callable[..., Any], name: str) -> _Signature:
     if inspect.ismethod(function):
         known, key = _of_methods, function.__func__
     elif inspect.isfunction(function):
         known, key = _of_functions, function
     else:
-        return _read(function, name)
+        return _read_signature(function, name)
     if (signature := known.get(key)) is None:
-        signature = known[key] = _read(function, name)
+        signature = known[key] = _read_signature(function, name)
     return signature
 
 
-def layers(function: Any) -> list[Any]:
-    """A callable, then whatever its partials and decorators wrap, from the outside in."""
-    if isinstance(function, functools.partial):
-        return [function, *layers(function.func)]
-    return [function, *(layers(function.__wrapped__) if hasattr(function, "__wrapped__") else ())]
-
-
-def _read(function: Callable[..., Any], name: str) -> Signature:
+def _read_signature(function: Callable[..., Any], name: str) -> _Signature:
     try:
         every = _parameters(function)
         shown = [parameter for parameter in every if not _takes_context(parameter.annotation)]
@@ -262,18 +275,18 @@ def _read(function: Callable[..., Any], name: str) -> Signature:
     except (TypeError, ValueError) as error:
         raise invalid(f"The tool {name!r} has an unusable parameter: {error}.") from None
     del schema["title"]
-    documented = next(filter(inspect.isfunction, layers(function)), layers(function)[-1])
-    description, notes = read_docstring(documented)
+    documented = next(filter(inspect.isfunction, _layers(function)), _layers(function)[-1])
+    description, notes = _read_docstring(documented)
     for parameter in shown:
         _annotate(schema["properties"][parameter.name], parameter, notes.get(parameter.name))
     context_names = tuple(each.name for each in every if _takes_context(each.annotation))
     defaults = {each.name: each.default for each in shown if each.default is not each.empty}
-    return Signature(description, schema, defaults, context_names, arguments)
+    return _Signature(description, schema, defaults, context_names, arguments)
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """The parameters that no partial has filled, with their annotations evaluated."""
-    *outer, target = layers(function)
+    *outer, target = _layers(function)
     fixed = {key for each in outer if isinstance(each, functools.partial) for key in each.keywords}
     code = target if inspect.isroutine(target) else inspect.unwrap(target.__call__)
     found = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
@@ -283,7 +296,7 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
             raise TypeError(f"{name!r} is {parameter.kind.description}. Give it a plain name")
         if parameter.annotation is parameter.empty:
             raise TypeError(f"{name!r} has no type annotation. Write it like `{name}: str`")
-    # These alone: the others may name types that are imported only for a type checker.
+    # The other annotations are not evaluated, since their types may exist only for a type checker.
     needed = SimpleNamespace(__annotations__={each.name: each.annotation for each in found})
     hints = typing.get_type_hints(needed, getattr(code, "__globals__", {}), include_extras=True)
     return [each.replace(annotation=hints[each.name]) for each in found]
@@ -294,6 +307,7 @@ def _takes_context(hint: Any) -> bool:
 
 
 def _field(parameter: inspect.Parameter) -> Any:
+    """A parameter as a field for `msgspec.defstruct`."""
     name, hint, default = parameter.name, parameter.annotation, parameter.default
     if default is parameter.empty:
         return name, adapt(hint)
@@ -302,6 +316,7 @@ def _field(parameter: inspect.Parameter) -> Any:
             f"{name!r} has a Field() as its default, which Python would pass as its value. "
             f"Write it like `{name}: Annotated[int, Field(...)] = 3`"
         )
+    # This only makes the field optional. `bind` leaves it out, so the function's default applies.
     never_read = msgspec.field(default_factory=object)
     return name, adapt(hint | None if default is None else hint), never_read
 
@@ -312,15 +327,14 @@ def _annotate(schema: Schema, parameter: inspect.Parameter, note: str | None) ->
     extras = hint.__metadata__ if typing.get_origin(hint) is Annotated else ()
     if note := next((extra for extra in extras if isinstance(extra, str)), note):
         schema.setdefault("description", note)
-    with contextlib.suppress(ValueError):  # it has no default, or one that JSON cannot express
+    with contextlib.suppress(ValueError):  # It has no default, or one that JSON cannot express.
         plain = from_json(to_json(default))
-        if plain is not None or default is None:  # infinity is written as null
+        if plain is not None or default is None:  # JSON writes infinity as null.
             schema["default"] = plain
 
 
-# FOLD: What a docstring tells a model about a tool and its parameters.
-
-# The parser drops sections that it does not know, such as a warning, so cut these out instead.
+# The parser drops sections that it does not know, such as a warning. So the description is not the
+# parser's, but the docstring with these sections cut out.
 _PARAMETER_SECTIONS = re.compile(
     r"""
       ^(Args|Arguments|Parameters|Params):[ ]*\n ([ ]+.*\n?|\n)*     # Google
@@ -331,7 +345,7 @@ _PARAMETER_SECTIONS = re.compile(
 )
 
 
-def read_docstring(target: Any) -> tuple[str, dict[str, str]]:
+def _read_docstring(target: Any) -> tuple[str, dict[str, str]]:
     """The description of a function or callable object, and those of its parameters."""
     text = _docstring(target)
     if not _PARAMETER_SECTIONS.search(text):
@@ -348,5 +362,5 @@ def _docstring(target: Any) -> str:
     if inspect.isroutine(target):
         return inspect.getdoc(target) or ""
     text = inspect.cleandoc(target.__call__.__doc__ or target.__doc__ or "")
-    generated = text.startswith(f"{type(target).__name__}(")  # by `dataclass`
-    return "" if generated else text
+    is_made_by_dataclass = text.startswith(f"{type(target).__name__}(")
+    return "" if is_made_by_dataclass else text

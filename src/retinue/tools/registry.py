@@ -1,4 +1,9 @@
-"""Tools that are known only when a step begins."""
+"""The tools that an agent has, and the set of them that one step offers to the model.
+
+A registry holds tools and sources of tools. A source, such as an MCP server or `web_search()`, is
+asked for its tools at the start of each step. The result is a `Toolset`, which does not change, so
+the calls of a step go to the tools that the model was told of.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +21,7 @@ from retinue.tools.tool import CallFailed, Tool
 
 
 class ToolSource(ABC):
-    """Stands in a list of tools for however many it gives at each step."""
+    """An entry in a list of tools that stands for several, which can differ at each step."""
 
     name: str
 
@@ -28,7 +33,16 @@ class ToolSource(ABC):
         """The tools for a step of a model that can, or cannot, search the web itself."""
 
 
-# FOLD: The set of tools that an agent has.
+class ProviderSideTool(Tool):
+    """A `ProviderTool` in a registry. The model is offered it, but it never runs here."""
+
+    def __init__(self, spec: ProviderTool) -> None:
+        super().__init__(spec.name, "", {})
+        self._offer = ProviderTool(spec.name, json_object("config", spec.config))
+
+    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+        raise CallFailed(f"{self.name} runs at the provider, and cannot be called as a function.")
+
 
 ToolLike: TypeAlias = Tool | ToolSource | ProviderTool | Callable[..., Any]
 
@@ -49,13 +63,16 @@ class ToolRegistry:
         if not hasattr(tools, "__iter__") or isinstance(tools, str):
             raise invalid(f"tools must be a list, such as tools=[my_tool], not {shown(tools)}.")
         self._entries: dict[str, Tool | ToolSource] = {}
-        self._fixed: Toolset | None = None  # kept while no source can change it
+        self._fixed: Toolset | None = None
+        """The last toolset, if it has no source and so still holds."""
         for item in tools:
             self.add(item)
 
     def add(self, tool: ToolLike) -> None:
         """Add a function or a tool, whose name must be new here."""
-        _put(self._entries, _as_entry(tool))
+        if isinstance(tool, ProviderTool):
+            tool = ProviderSideTool(tool)
+        _put(self._entries, tool if isinstance(tool, ToolSource) else from_function(tool))
         self._fixed = None
 
     def remove(self, name: str) -> bool:
@@ -77,26 +94,21 @@ class ToolRegistry:
             entry._prepare(root)
 
     async def _toolset(self, root: Root, native_search: bool) -> Toolset:
+        """The tools for a step of a model that can, or cannot, search the web itself."""
         if self._fixed is not None:
             return self._fixed
         tools: dict[str, Tool] = {}
-        varies = False
-        for entry in [*self._entries.values()]:
+        has_source = False
+        for entry in self:
             if isinstance(entry, Tool):
                 _put(tools, entry)
             else:
-                varies = True
+                has_source = True
                 for tool in await entry._tools(root, native_search):
                     _put(tools, tool)
         toolset = Toolset(tools, tuple([tool._offer for tool in tools.values()]))
-        self._fixed = None if varies else toolset
+        self._fixed = None if has_source else toolset
         return toolset
-
-
-def _as_entry(tool: ToolLike) -> Tool | ToolSource:
-    if isinstance(tool, (Tool, ToolSource)):
-        return tool
-    return Provided(tool) if isinstance(tool, ProviderTool) else from_function(tool)
 
 
 def _put(entries: dict[str, Any], entry: Tool | ToolSource) -> None:
@@ -110,18 +122,6 @@ def _put(entries: dict[str, Any], entry: Tool | ToolSource) -> None:
     entries[name] = entry
 
 
-# FOLD: Tools that run at the provider.
-
-
-class Provided(Tool):
-    def __init__(self, spec: ProviderTool) -> None:
-        super().__init__(spec.name, "", {})
-        self._offer = ProviderTool(spec.name, json_object("config", spec.config))
-
-    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
-        raise CallFailed(f"{self.name} runs at the provider, and cannot be called as a function.")
-
-
 def web_search(fallback: Tool | Callable[..., Any] | None = None) -> ToolSource:
     """The provider's own web search. A model that has none gets the tool `fallback` instead."""
     return _WebSearch(None if fallback is None else from_function(fallback))
@@ -131,7 +131,7 @@ class _WebSearch(ToolSource):
     name = WEB_SEARCH.name
 
     def __init__(self, fallback: Tool | None) -> None:
-        self._native = Provided(WEB_SEARCH)
+        self._native = ProviderSideTool(WEB_SEARCH)
         self._fallback = fallback
 
     def _prepare(self, root: Root) -> None:

@@ -1,4 +1,15 @@
-"""What every kind of tool has in common."""
+"""What every kind of tool has in common: a name, a schema, a rule for approval, and one call.
+
+`Tool` is public, but users only read it. Its members with an underscore are the interface between
+tools and agents, which is kept out of the public API. An agent uses them in this order:
+
+1. `_prepare`, when the agent is spawned.
+2. `_offer`, at each step, to tell the model of the tool.
+3. `_needs_approval`, for each call of a tool that has a rule for approval.
+4. `_invoke`, to run the call.
+
+A new kind of tool is a subclass that overrides `_invoke`.
+"""
 
 import copy
 import inspect
@@ -16,8 +27,9 @@ from retinue.tools.context import ToolContext
 from retinue.tools.schema import Schema
 
 Approval: TypeAlias = bool | Callable[..., object]
+"""Whether every call needs approval, or a function of the arguments that says so for each."""
 
-# What every provider accepts.
+# These are the names that every provider accepts.
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
@@ -34,7 +46,8 @@ class Tool:
     _approval: Approval = False
     _approver: Approver = "operator"
     _is_batch = False
-    _resumes_by = "repeating"  # what makes it idempotent, if it is
+    _resumes_by = "repeating"
+    """How a call of an idempotent tool goes on after a crash. This word is stored."""
 
     def __init__(self, name: str, description: str, parameters: Schema) -> None:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
@@ -63,7 +76,11 @@ class Tool:
 
     @property
     def _rerun(self) -> str:
-        """A call runs again only if this was the same when it started, whatever was deployed."""
+        """How a call that a crash cut short goes on.
+
+        It is stored when the call starts. The call runs again only if the tool still gives the
+        same word, since a deploy may have put another kind of tool under this name.
+        """
         return self._resumes_by if self.idempotent else "never"
 
     def __repr__(self) -> str:
@@ -84,17 +101,39 @@ class Tool:
         return changed
 
     async def _needs_approval(self, arguments: dict[str, Any]) -> bool:
-        """Raises for arguments that could not run anyway, so that nobody is asked about them."""
-        declared = self.parameters["properties"]
-        return await asks_approval(self._approval, self._checked(arguments), declared)
+        """Apply the rule to one call. Invalid arguments raise, so nobody is asked about them."""
+        declared, arguments = self.parameters["properties"], self._checked(arguments)
+        if not callable(self._approval):
+            return self._approval
+        with strays_as_errors:
+            verdict = _call_rule(self._approval, arguments, declared)
+            return bool(await verdict if inspect.isawaitable(verdict) else verdict)
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """A copy of the arguments, as the tool would get them."""
         return copy.deepcopy(arguments)
 
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
-        """Do one call."""
+        """Run one call, and return its result."""
         raise NotImplementedError
+
+
+def _call_rule(
+    rule: Callable[..., object], arguments: dict[str, Any], declared: Collection[str]
+) -> object:
+    """Give an approval function the arguments that it names, or else all of them as one dict.
+
+    The choice depends on the names that the tool has `declared`, and not on the names in this call,
+    because a model can add or omit any name.
+    """
+    parameters = inspect.signature(rule).parameters
+    required = [name for name, each in parameters.items() if each.default is each.empty]
+    given = {name: None for name in required if name in declared} | arguments
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return rule(**given)
+    if len(parameters) == 1 and not parameters.keys() & set(declared):
+        return rule(arguments)
+    return rule(**{name: given[name] for name in parameters if name in given})
 
 
 def as_tool_name(text: str) -> str:
@@ -106,9 +145,6 @@ def misfit(error: ValueError) -> CallFailed:
     return CallFailed(f"Invalid arguments: {error}")
 
 
-# FOLD: A tool's rule for which of its calls need approval, and whose.
-
-
 def checked_approval(rule: Approval) -> Approval:
     if not (isinstance(rule, bool) or callable(rule)):
         raise invalid(f"approval is True, False or a function of the arguments, not {shown(rule)}.")
@@ -118,25 +154,3 @@ def checked_approval(rule: Approval) -> Approval:
 def checked_approver(approver: Approver) -> Approver:
     check_choice("approver", approver, get_args(Approver))
     return approver
-
-
-async def asks_approval(
-    rule: Approval, arguments: dict[str, Any], declared: Collection[str]
-) -> bool:
-    """A function takes the arguments that it names, or else all of them as one dict.
-
-    Which it is depends on what the tool has `declared`, since a model can add or omit any name.
-    """
-    if not callable(rule):
-        return rule
-    parameters = inspect.signature(rule).parameters
-    required = [name for name, each in parameters.items() if each.default is each.empty]
-    given = {name: None for name in required if name in declared} | arguments
-    with strays_as_errors:
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            verdict = rule(**given)
-        elif len(parameters) == 1 and not parameters.keys() & set(declared):
-            verdict = rule(arguments)
-        else:
-            verdict = rule(**{name: given[name] for name in parameters if name in given})
-        return bool(await verdict if inspect.isawaitable(verdict) else verdict)
