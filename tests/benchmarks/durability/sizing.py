@@ -1,7 +1,6 @@
 """What a turn with some text in it costs, and what one costs while it only waits.
 
-Run `python -m tests.benchmarks.durability.sizing` on Linux, with RETINUE_VALKEY_SERVER set. It has
-no target: its figures go into the sizing of a deployment.
+Run `python -m tests.benchmarks.durability.sizing` on Linux, with RETINUE_VALKEY_SERVER set.
 """
 
 import time

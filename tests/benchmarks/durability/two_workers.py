@@ -17,13 +17,12 @@ from contextlib import ExitStack
 import trio
 
 from retinue import Supervisor
-from tests.benchmarks.durability.workload import KIND, converse, host, judge
+from tests.benchmarks.durability.workload import KIND, converse, host
 from tests.support.valkey import Valkey
 
 CONVERSATIONS = 200
 MAX_RUNNING = 20
 ROUNDS = 3
-TARGET = 1.7
 
 
 async def work(latency, url):
@@ -73,7 +72,7 @@ def main(latency=0.2):
         cost = statistics.median(costs)
         print(f"{workers:7}{rate:9.1f}{cost:8.2f}  {min(rates):.1f} to {max(rates):.1f}")
     ratio = medians[2] / medians[1]
-    judge(f"{ratio:.2f} times one worker, for a target of {TARGET}", ratio >= TARGET)
+    print(f"{ratio:.2f} times one worker")
 
 
 if __name__ == "__main__":

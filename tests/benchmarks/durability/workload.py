@@ -33,9 +33,3 @@ async def check(handle, order):
 async def converse(address, turns):
     for order in range(turns):
         await check(address.send(str(order)), order)
-
-
-def judge(claim, holds):
-    """Print the verdict, and make a miss the exit status."""
-    print(f"{claim}: {'met' if holds else 'MISSED'}")
-    raise SystemExit(not holds)

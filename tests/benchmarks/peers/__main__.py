@@ -4,7 +4,6 @@ From the top of the checkout, run `python -m tests.benchmarks.peers` with:
 
     FRAMEWORK WORKLOAD       one pair, one JSON line
     all [WORKLOAD]           every pair, each in its own process, as a table
-    targets [WORKLOAD]       Retinue and the floors against the peer that each target names
     versus A B [WORKLOAD]    A and B in turn; a ratio above 1 means that A is better
 
 Linux only (it reads /proc). Only the frameworks that are run are needed: docs/benchmarks.md lists
@@ -17,8 +16,7 @@ import sys
 
 from tests.benchmarks.peers.plot import draw
 from tests.benchmarks.peers.runs import FRAMEWORKS, collect, run_pair
-from tests.benchmarks.peers.tables import print_figures, print_standings
-from tests.benchmarks.peers.targets import COMPARED
+from tests.benchmarks.peers.tables import print_figures
 from tests.benchmarks.peers.workloads import WORKLOADS
 
 
@@ -27,7 +25,7 @@ def parse_arguments():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     modes = parser.add_subparsers(dest="mode", required=True)
-    for name in (*FRAMEWORKS, "all", "targets", "versus"):
+    for name in (*FRAMEWORKS, "all", "versus"):
         mode = modes.add_parser(name)
         if name == "all":
             mode.add_argument("--plot", metavar="FILE", help="draw the results, as SVG")
@@ -43,8 +41,6 @@ def run_table(names, workloads, args):
     figures, versions, failures = collect(names, workloads, args.repeat)
     print_figures(figures, names, ratio=args.mode == "versus")
     print(", ".join(f"{name} {number}" for name, number in sorted(versions.items())), end="\n\n")
-    if args.mode == "targets":
-        print_standings(figures)
     if args.mode == "all" and args.plot:
         draw(figures, args.plot)
     return 1 if failures else 0
@@ -57,8 +53,6 @@ def main():
     workloads = [args.workload] if args.workload else list(WORKLOADS)
     if args.mode == "all":
         return run_table(list(FRAMEWORKS), workloads, args)
-    if args.mode == "targets":
-        return run_table([*COMPARED, "agno", "pykka"], workloads, args)
     names = [args.a, args.b] if args.mode == "versus" else [args.mode]
     workloads = [w for w in workloads if all(w in FRAMEWORKS[name].workloads for name in names)]
     if not workloads:

@@ -9,13 +9,13 @@ import sys
 
 from tests.benchmarks.peers.frameworks.actors import Autogen, Pykka
 from tests.benchmarks.peers.frameworks.agno import Agno
-from tests.benchmarks.peers.frameworks.floors import Floor, GuardedFloor, SocketFloor
+from tests.benchmarks.peers.frameworks.floors import Floor, GuardedFloor
 from tests.benchmarks.peers.frameworks.langgraph import LangGraph
 from tests.benchmarks.peers.frameworks.openai import OpenAIAgents, OpenAISDK
 from tests.benchmarks.peers.frameworks.pydantic_ai import PydanticAI
 from tests.benchmarks.peers.frameworks.retinue import Retinue
 from tests.benchmarks.peers.sandbox import isolated
-from tests.benchmarks.peers.targets import best
+from tests.benchmarks.peers.tables import best
 from tests.benchmarks.peers.workloads import WORKLOADS
 
 FRAMEWORKS = {
@@ -29,7 +29,6 @@ FRAMEWORKS = {
     "pykka": Pykka,
     "floor": Floor,
     "floor-guarded": GuardedFloor,
-    "floor-socket": SocketFloor,
 }
 
 

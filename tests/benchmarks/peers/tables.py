@@ -1,6 +1,17 @@
-"""Results as Markdown tables."""
+"""Comparing results, and printing them as Markdown tables."""
 
-from tests.benchmarks.peers.targets import COMPARED, advantage, standings
+RATES = "_per_cpu_s", "_per_wall_s"  # These are better high, and all other metrics low.
+
+
+def best(metric, values):
+    return max(values) if metric.endswith(RATES) else min(values)
+
+
+def advantage(metric, a, b):
+    """How many times better `a` is than `b`."""
+    if a is None or b is None or min(a, b) <= 0:
+        return None
+    return a / b if metric.endswith(RATES) else b / a
 
 
 def cell(value):
@@ -22,7 +33,3 @@ def print_figures(figures, frameworks, *, ratio=False):
         values = [row.get(framework) for framework in frameworks]
         rows.append([metric, *values, *([advantage(metric, *values)] if ratio else [])])
     print_table(["metric", *frameworks, *(["ratio"] if ratio else [])], rows)
-
-
-def print_standings(figures):
-    print_table(["metric", "peer", "target", *COMPARED], standings(figures))

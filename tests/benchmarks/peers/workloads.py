@@ -6,7 +6,6 @@ import sys
 import time
 
 from tests.benchmarks.peers.mock import TOKEN, mock_server
-from tests.benchmarks.peers.primitives import primitives
 from tests.benchmarks.peers.script import CALLS, PROMPT, Script, add
 from tests.benchmarks.peers.timing import measure, memory_kib
 
@@ -149,5 +148,4 @@ WORKLOADS = {
     "stream_paced": stream_paced,
     "import": import_time,
     "ask": ask,
-    "primitives": primitives,
 }

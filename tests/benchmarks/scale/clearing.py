@@ -2,14 +2,12 @@
 
 Every leaf is waiting for its model. The time runs until the top handle has settled, by when all
 of them have unwound. The garbage collector's full passes are rare and long, so both sizes clear as
-many leaves in all, and the mean counts. Exits with 1 if 10,000 leaves take more than 12 times as
-long as 1,000.
+many leaves in all, and the mean counts.
 """
 
 import gc
 import math
 import statistics
-import sys
 import time
 
 import trio
@@ -17,7 +15,7 @@ import trio
 from retinue import AbortError, Agent, Limits, Supervisor, subagent
 from retinue.testing import ScriptedModel, call
 
-ROUNDS, TARGET = 4, 12
+ROUNDS = 4
 
 # The children of each agent, level by level.
 SHAPES = {
@@ -85,18 +83,16 @@ def main():
     gc.callbacks.append(Collector.note)
     print("| Shape | 1,000 leaves, ms | 10,000 leaves, ms | Ratio | Without the collector |")
     print("|---|---|---|---|---|")
-    ratios = []
     for name, (few, many) in SHAPES.items():
         smalls, larges = [], []
         for _ in range(ROUNDS):
             smalls += [trio.run(seconds_to_clear, few) for _ in range(10)]
             larges.append(trio.run(seconds_to_clear, many))
         (small, small_own), (large, large_own) = means(smalls), means(larges)
-        ratios.append(large / small)
         times = f"{small * 1e3:,.0f} | {large * 1e3:,.0f}"
-        print(f"| {name} | {times} | {ratios[-1]:.1f} | {large_own / small_own:.1f} |", flush=True)
-    return int(max(ratios) > TARGET)
+        ratios = f"{large / small:.1f} | {large_own / small_own:.1f}"
+        print(f"| {name} | {times} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

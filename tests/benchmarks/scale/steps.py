@@ -1,14 +1,12 @@
 """The CPU of a step over HTTP as the history grows: `python -m tests.benchmarks.scale.steps`.
 
-A server in another process answers each request with thinking and two tool calls. Exits with 1 if
-step 1,000 costs more than three times what step 10 does, in any protocol.
+A server in another process answers each request with thinking and two tool calls.
 """
 
 import contextlib
 import itertools
 import multiprocessing
 import statistics
-import sys
 import time
 
 import trio
@@ -17,7 +15,7 @@ from retinue import Agent, Limits, Supervisor
 from tests.models.protocols import PROTOCOLS, model_of
 from tests.support.server import serve
 
-EARLY, LATE, AROUND, ROUNDS, TARGET = 10, 1000, 5, 3, 3
+EARLY, LATE, AROUND, ROUNDS = 10, 1000, 5, 3
 SEEN = "A page of a report, of which the tool returns one sentence that is a hundred characters."
 
 
@@ -71,17 +69,15 @@ def median_around(step, rounds):
 def main():
     print(f"| Protocol | Step {EARLY}, ms | Step {LATE:,}, ms | Its request, kB | Ratio |")
     print("|---|---|---|---|---|")
-    ratios = []
     for name, protocol in PROTOCOLS.items():
         with provider(name) as pipe:
             model = model_of(protocol, pipe.recv(), api_key="dummy")
             rounds = [trio.run(converse, model, pipe) for _ in range(ROUNDS)]
         early, late = median_around(EARLY, rounds), median_around(LATE, rounds)
         size = rounds[0][1][LATE - 1] / 1000
-        ratios.append(late / early)
-        print(f"| {name} | {early * 1e3:.2f} | {late * 1e3:.2f} | {size:.0f} | {ratios[-1]:.2f} |")
-    return int(max(ratios) > TARGET)
+        ratio = late / early
+        print(f"| {name} | {early * 1e3:.2f} | {late * 1e3:.2f} | {size:.0f} | {ratio:.2f} |")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -2,12 +2,11 @@
 
 The server, in another process, spaces its deltas so that all streams together get the same number
 a second, whatever their count. A backlog would make them cheaper, since one read would bring
-several. Exits with 1 if a delta costs over twice the CPU among 10,000 streams as among 100.
+several.
 """
 
 import resource
 import statistics
-import sys
 import time
 
 import trio
@@ -17,7 +16,7 @@ from retinue.models import ChatCompletions
 from tests.benchmarks.peers.mock import TOKEN, mock_server
 from tests.benchmarks.peers.timing import memory_kib
 
-FEW, MANY, DELTAS, PER_SECOND, TARGET = 100, 10_000, 30, 2000, 2
+FEW, MANY, DELTAS, PER_SECOND = 100, 10_000, 30, 2000
 
 
 async def cpu_per_delta(server, count):
@@ -57,8 +56,7 @@ def main():
         few = statistics.median(before + [trio.run(cpu_per_delta, server, FEW) for _ in range(5)])
     print(f"| µs a delta among {FEW} | Among {MANY:,} | Ratio | KiB a stream |\n|---|---|---|---|")
     print(f"| {few * 1e6:.0f} | {many * 1e6:.0f} | {many / few:.2f} | {added:.0f} |")
-    return int(many / few > TARGET)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

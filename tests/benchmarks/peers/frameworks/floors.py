@@ -1,11 +1,10 @@
-"""Hand-written trio, which shows how much room is left."""
+"""Each workload in plain trio with no framework, which shows what trio itself costs."""
 
 import contextlib
 import functools
 from collections import deque
 
-from tests.benchmarks.peers.frameworks.base import AGENT_WORKLOADS, STREAM_WORKLOADS, Peer, TrioPeer
-from tests.benchmarks.peers.sandbox import LOOPBACK
+from tests.benchmarks.peers.frameworks.base import AGENT_WORKLOADS, Peer, TrioPeer
 from tests.benchmarks.peers.script import PROMPT, Script, add, trailing
 
 
@@ -61,7 +60,7 @@ class Floor(TrioPeer):
 
     packages = ("trio", "msgspec", "httpx2")
     imports = "import trio, msgspec, attrs, httpx2"
-    workloads = (*Peer.workloads, "ask", "primitives")
+    workloads = (*Peer.workloads, "ask")
 
     def __init__(self):
         super().__init__()
@@ -217,43 +216,3 @@ class GuardedFloor(Floor):
         with self.trio.fail_after(600):
             await self.trio.lowlevel.checkpoint()
             return value + 1
-
-
-class SocketFloor(Floor):
-    """The floor without httpx2: a new trio socket per request and just enough HTTP/1.1."""
-
-    packages = ("trio", "msgspec")
-    imports = "import trio, msgspec, attrs"
-    workloads = (*STREAM_WORKLOADS, "import")
-
-    def http_agent(self, url):
-        address, _, path = url.removeprefix("http://").partition("/")
-        body = self.request_body()
-        head = f"POST /{path}/chat/completions HTTP/1.1\r\nhost: {address}\r\n"
-        head += f"content-length: {len(body)}\r\n\r\n"
-        return int(address.partition(":")[2]), head.encode() + body
-
-    async def stream(self, agent, deliver):
-        port, request = agent
-        sock = self.trio.socket.socket()
-        await sock.connect((LOOPBACK, port))
-        async with self.trio.SocketStream(sock) as stream:
-            await stream.send_all(request)
-            buffer, tail, in_body = b"", b"", False
-            async for data in stream:
-                buffer += data
-                if not in_body:
-                    if b"\r\n\r\n" not in buffer:
-                        continue
-                    buffer, in_body = buffer.partition(b"\r\n\r\n")[2], True
-                start = 0
-                while (line_end := buffer.find(b"\r\n", start)) >= 0:
-                    size = int(buffer[start:line_end], 16)
-                    end = line_end + size + 4
-                    if end > len(buffer):
-                        break
-                    if size == 0:
-                        return
-                    tail = self.feed(tail + buffer[line_end + 2 : end - 2], deliver)
-                    start = end
-                buffer = buffer[start:]
