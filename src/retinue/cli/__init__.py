@@ -1,4 +1,10 @@
-"""The `retinue` command. Each subcommand is imported only when it is used."""
+"""The `retinue` command.
+
+Each subcommand has a module of its own name, which is imported only when it is used. The other
+modules hold what the subcommands share: `target` (what TEAM names), `exits`, `terminal`, `stdin`,
+`foreground` (signals), `approver`, `conversation`, and `display`, `live` and `tree`, which show a
+turn.
+"""
 
 import importlib
 
@@ -8,7 +14,7 @@ from retinue.cli.exits import debug_option
 
 __all__ = ["main"]
 
-# Each is the attribute of that name in the module of that name.
+# The subcommand `run` is the function `run` in the module `run`, and so on.
 _COMMANDS = {
     "demo": "Watch a team fan out, fail and be cleared. Needs no key.",
     "run": "Give a team one prompt, and print its answer.",
@@ -20,7 +26,7 @@ _COMMANDS = {
 
 
 class _LazyGroup(click.Group):
-    """`commands` holds stand-ins, which are all that help and spelling hints need."""
+    """A group whose `commands` are placeholders, which are enough for help and spelling hints."""
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

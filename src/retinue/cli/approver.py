@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import attrs
@@ -16,17 +16,20 @@ from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.text import to_json
 
 _CHOICES = "[y]es, [n]o, [a]lways, or say what to do instead"
+_POLL_SECONDS = 1.0
 
 
 class TerminalApprover:
     """An `approve` hook. It asks one question at a time, and denies if there is no terminal.
 
-    A live display sets `pause` to a context manager that takes it off the screen.
+    `label` gives the name to show for each agent in a request's path. `pause` may be set to a
+    context manager that takes a display off the screen for the length of a question.
     """
 
-    def __init__(self, yes: bool) -> None:
+    def __init__(self, yes: bool, label: Callable[[str], str] = str) -> None:
         self.pause: Callable[[], AbstractContextManager[object]] = nullcontext
         self._yes = yes
+        self._label = label
         self._always: set[str] = set()
         self._reported: set[str] = set()
         self._one_at_a_time = trio.Lock()
@@ -50,7 +53,7 @@ class TerminalApprover:
         return Deny("it needs approval, and nobody is there to give it.")
 
     async def _ask(self, request: ApprovalRequest) -> Decision:
-        for line in _describe(request):
+        for line in _describe(request, " > ".join(map(self._label, request.path))):
             say(line, err=True)
         question = style(f"Allow {as_text(request.tool)}?", bold=True)
         answer = await _read_answer(f"{question} {_CHOICES}: ")
@@ -65,9 +68,49 @@ class TerminalApprover:
         return Deny(f"the user said: {answer}")
 
 
-def _describe(request: ApprovalRequest) -> list[str]:
-    """Who asks, and every character of the arguments. No value can pass for a line of ours."""
-    who, tool = as_text(" > ".join(request.path)), as_text(request.tool)
+@attrs.define
+class DeferredApprovals:
+    """Asks about the requests that wait in a store, whichever process is running their turns."""
+
+    _supervisor: Supervisor
+    _approver: TerminalApprover
+    _is_ours: Callable[[ApprovalRequest], bool]
+    _woken: trio.Event = attrs.field(factory=trio.Event, init=False)
+
+    def poll_now(self) -> None:
+        """Polling goes on without this, since a turn that a crash left may ask unannounced."""
+        self._woken.set()
+
+    async def answer_forever(self) -> None:
+        while True:
+            self._woken = trio.Event()
+            if waiting := await self._waiting():
+                await self._answer(waiting[0])
+            else:
+                with trio.move_on_after(_POLL_SECONDS):
+                    await self._woken.wait()
+
+    async def _answer(self, request: ApprovalRequest) -> None:
+        """Drop the question if the request is withdrawn, or someone else decides it."""
+
+        async def cancel_once_gone() -> None:
+            await trio.sleep(_POLL_SECONDS)
+            while request in await self._waiting():
+                await trio.sleep(_POLL_SECONDS)
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(cancel_once_gone)
+            await self._supervisor.decide(request.id, await self._approver(request))
+            nursery.cancel_scope.cancel()
+
+    async def _waiting(self) -> list[ApprovalRequest]:
+        return list(filter(self._is_ours, await self._supervisor.approvals()))
+
+
+def _describe(request: ApprovalRequest, asker: str) -> list[str]:
+    """Lines that show every character of the arguments. No value can pass for a line of ours."""
+    who, tool = as_text(asker), as_text(request.tool)
     lines = ["", f"{style(who, bold=True)} wants to call {style(tool, fg='yellow', bold=True)}"]
     for name, value in request.arguments.items():
         label = "  " + style(f"{as_text(name)}:", fg="cyan")
@@ -84,7 +127,7 @@ def _is_plain(value: object) -> bool:
 
 
 async def _read_answer(question: str) -> str:
-    """A line that is typed after the question appears, and never one that is piped in."""
+    """Read a line that is typed after the question appears, and never one that is piped in."""
     if sys.platform == "win32":
         say(question, err=True, end="")
         return (await trio.to_thread.run_sync(_read_console, abandon_on_cancel=True)).strip()
@@ -96,7 +139,8 @@ async def _read_answer(question: str) -> str:
         say(question, err=True, end="")
         typed = b""
         try:
-            await trio.lowlevel.wait_readable(terminal)  # so that a cancel leaves no reader behind
+            # A thread that was blocked in the read would outlive a cancel, and take a later line.
+            await trio.lowlevel.wait_readable(terminal)
             typed = os.read(terminal, 4096)
         finally:
             say("" if typed.endswith(b"\n") else "\n", err=True)
@@ -110,54 +154,12 @@ def _read_console() -> str:
 
 @contextmanager
 def _terminal() -> Iterator[int]:
-    """When stdin is a pipe, the terminal is read through stderr, or else opened anew."""
+    """A descriptor that reads the terminal. If stdin is a pipe, that is found through stderr."""
     import fcntl
 
     number = (sys.stdin if is_typed() else sys.stderr).fileno()
     if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY:
         yield number
-    else:  # as after `2>/dev/tty`
+    else:  # It is open for writing only, as after `2>/dev/tty`.
         with open(os.ttyname(number), "rb", buffering=0) as terminal:
             yield terminal.fileno()
-
-
-# FOLD: Answering the approvals that wait in a store, whichever process is running their turns.
-
-_POLL_SECONDS = 1.0
-
-
-@attrs.define
-class Deferred:
-    _supervisor: Supervisor
-    _is_ours: Callable[[ApprovalRequest], bool]
-    _ask: Callable[[ApprovalRequest], Awaitable[Decision]]
-    _nudged: trio.Event = attrs.field(factory=trio.Event, init=False)
-
-    def nudge(self) -> None:
-        """Look now. It is only a hint: an earlier turn, left by a crash, may be the one to ask."""
-        self._nudged.set()
-
-    async def answer_all(self) -> None:
-        """Until cancelled."""
-        while True:
-            self._nudged = trio.Event()
-            if waiting := await self._waiting():
-                await self._answer(waiting[0])
-            else:
-                with trio.move_on_after(_POLL_SECONDS):
-                    await self._nudged.wait()
-
-    async def _answer(self, request: ApprovalRequest) -> None:
-        async def until_withdrawn() -> None:
-            await trio.sleep(_POLL_SECONDS)
-            while request in await self._waiting():
-                await trio.sleep(_POLL_SECONDS)
-            nursery.cancel_scope.cancel()
-
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(until_withdrawn)
-            await self._supervisor.decide(request.id, await self._ask(request))
-            nursery.cancel_scope.cancel()
-
-    async def _waiting(self) -> list[ApprovalRequest]:
-        return list(filter(self._is_ours, await self._supervisor.approvals()))

@@ -1,4 +1,4 @@
-"""`retinue chat`: a conversation."""
+"""`retinue chat`: a conversation, with the slash commands that a person can type in it."""
 
 import re
 import sys
@@ -7,17 +7,22 @@ import click
 
 from retinue import RetinueError
 from retinue.checks import did_you_mean
-from retinue.cli.conversation import Conversation, conversation_id, converse, explain, explain_error
+from retinue.cli.conversation import (
+    Conversation,
+    conversation_id,
+    id_option,
+    open_conversation,
+)
 from retinue.cli.display import PlainChat
-from retinue.cli.exits import Exit, call_and_exit
+from retinue.cli.exits import Command, Exit, report_result
 from retinue.cli.foreground import Foreground
 from retinue.cli.live import LiveChat
-from retinue.cli.stdin import Keyboard
-from retinue.cli.target import TEAM_HELP, id_option, load_target, team_options
+from retinue.cli.stdin import MessageReader
+from retinue.cli.target import TEAM_HELP, load_target, team_options
 from retinue.cli.terminal import as_text, count, excerpt, is_live, note, say, spent
 from retinue.messages.usage import NO_USAGE
 
-_COMMAND = re.compile(r"/[a-z]+")  # so that a message may start with a path
+_COMMAND = re.compile(r"/[a-z]+")  # A message that starts with a path is no command.
 _HELP = {
     "/reset": "Forget the conversation so far",
     "/usage": "Show what this chat has spent",
@@ -28,53 +33,49 @@ _HELP = {
 }
 
 
-@click.command(epilog=TEAM_HELP)
+@click.command(cls=Command, epilog=TEAM_HELP)
 @team_options
 @id_option
-def chat(team: str, model: str | None, store: str | None, yes: bool, id: str | None) -> None:
+def chat(team: str, model: str | None, store: str | None, yes: bool, id: str | None) -> Exit:
     """Talk with a team.
 
     Ctrl-C stops the team's work and keeps the history. Ctrl-D leaves.
     """
+    target, name = load_target(team, model), conversation_id(id, store)
+    foreground, reader = Foreground(), MessageReader()
 
-    def work() -> Exit:
-        target, name = load_target(team, model), conversation_id(id, store)
-        foreground, keyboard = Foreground(), Keyboard()
+    async def talk() -> Exit:
+        async with open_conversation(target, store, name, yes) as conversation:
+            status = await _Chat(conversation, foreground, reader).run()
+            if store is not None:
+                conversation.say_how_to_continue()
+            return status
 
-        async def talk() -> Exit:
-            async with converse(target, store, name, yes) as conversation:
-                status = await _Chat(conversation, foreground, keyboard).run()
-                if store is not None:
-                    conversation.say_how_to_continue()
-                return status
-
-        return foreground.run(talk)
-
-    call_and_exit(work)
+    return foreground.run(talk)
 
 
 class _Chat:
-    def __init__(self, conversation: Conversation, foreground: Foreground, keyboard: Keyboard):
+    def __init__(self, conversation: Conversation, foreground: Foreground, reader: MessageReader):
         self._conversation = conversation
         self._address = conversation.address
         self._foreground = foreground
-        self._keyboard = keyboard
+        self._reader = reader
         self._usage = NO_USAGE
 
     async def run(self) -> Exit:
         """Input from a pipe ends at the first turn that goes wrong, since nobody can react."""
-        if self._keyboard.is_interactive:
+        if self._reader.is_interactive:
             await self._greet()
         self._foreground.on_interrupt = self._conversation.interrupt
-        while (message := await self._listen()) is not None:
+        while (message := await self._read_message()) is not None:
             word = message.strip().lower()
             if word in ("/exit", "/quit"):
                 break
             if _COMMAND.fullmatch(word):
-                await self._obey(word)
+                await self._run_command(word)
             elif word:
-                status = await self._say(message)
-                if status != Exit.DONE and not self._keyboard.is_interactive:
+                status = await self._take_turn(message)
+                if status != Exit.DONE and not self._reader.is_interactive:
                     return status
         note(f"Spent {spent(self._usage)}.")
         return Exit.DONE
@@ -86,12 +87,12 @@ class _Chat:
             last = next((each.text for each in reversed(history) if each.text), "")
             note(f"Continuing after {count(len(history), 'message')}. The last: {excerpt(last)}")
 
-    async def _listen(self) -> str | None:
-        if not self._keyboard.is_interactive:
-            return await self._foreground.read(self._keyboard.read_message)
+    async def _read_message(self) -> str | None:
+        if not self._reader.is_interactive:
+            return await self._foreground.read(self._reader.read_message)
         say(err=True)
         try:
-            message = await self._foreground.read(self._keyboard.read_message)
+            message = await self._foreground.read(self._reader.read_message)
         except KeyboardInterrupt:
             note("\nCtrl-D or /exit leaves.")
             return ""
@@ -99,7 +100,7 @@ class _Chat:
             say(err=True)
         return message
 
-    async def _obey(self, command: str) -> None:
+    async def _run_command(self, command: str) -> None:
         if command == "/reset":
             await self._address.reset()
             note("The history is empty.")
@@ -112,12 +113,12 @@ class _Chat:
             hint = did_you_mean(command, _HELP) or " /help lists the commands."
             note(f"There is no command {command}.{hint}")
 
-    async def _say(self, message: str) -> Exit:
+    async def _take_turn(self, message: str) -> Exit:
         is_drawn = is_live(sys.stdout) and is_live(sys.stderr)
-        view = LiveChat(self._address.kind) if is_drawn else PlainChat()
-        handle = await self._conversation.take_turn(message, view)
+        display = LiveChat(self._address.kind) if is_drawn else PlainChat()
+        handle = await self._conversation.take_turn(message, display)
         self._usage += handle.usage
         try:
-            return explain(await handle.result())
+            return report_result(await handle.result())
         except RetinueError as error:
-            return explain_error(error, self._conversation.was_interrupted)
+            return self._conversation.report(error)

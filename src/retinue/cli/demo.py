@@ -1,4 +1,8 @@
-"""`retinue demo`: a small team, in three scenes."""
+"""`retinue demo`: a shop's lead and its clerks, in three scenes.
+
+The script stands in for the model alone, and all else is real. Each scene reports what its handles
+gave, since `--model` may name a real model, which may do anything.
+"""
 
 import re
 from typing import Literal, get_args
@@ -25,36 +29,54 @@ from retinue import (
     subagent,
 )
 from retinue.cli.display import narrate
-from retinue.cli.exits import Exit, call_and_exit, debug_option
+from retinue.cli.exits import Command, Exit, debug_option
 from retinue.cli.terminal import as_text, count, excerpt, say
 from retinue.models import Model, ModelRequest
 from retinue.testing import ScriptedModel, call
 
-
-@click.command()
-@click.option("--model", metavar="NAME", help="A real model, such as ollama:qwen3.")
-@debug_option
-def demo(model: str | None) -> None:
-    """Watch a team fan out, fail and be cleared.
-
-    With no --model, the team runs on a scripted model and needs no key or network.
-    """
-    call_and_exit(lambda: trio.run(play, model))
-
-
-# FOLD: The demo's team: a shop's lead, who delegates to clerks, who have the tools.
-
-City = Literal["Oslo", "Lima", "Pune"]
+_City = Literal["Oslo", "Lima", "Pune"]
 
 _LAMPS = {"Oslo": 12, "Lima": 30, "Pune": 7}
 _SECONDS_TO_COUNT = {"Oslo": 0.3, "Lima": 0.6, "Pune": 0.15}
+_SECONDS_TO_THINK = 0.2  # This is slow enough to watch.
 
-# So that a real model that rambles or loops cannot run up a bill.
+# These keep a real model that rambles or loops from running up a bill.
 _OPTIONS = ModelOptions(max_output_tokens=1024)
 _LIMITS = Limits(max_steps=5, timeout=180)
 
 
-async def count_lamps(city: City) -> int:
+@click.command(cls=Command)
+@click.option("--model", metavar="NAME", help="A real model, such as ollama:qwen3.")
+@debug_option
+def demo(model: str | None) -> Exit:
+    """Watch a team fan out, fail and be cleared.
+
+    With no --model, the team runs on a scripted model and needs no key or network.
+    """
+    return trio.run(_play, model)
+
+
+async def _play(model: str | None) -> Exit:
+    lead = _make_lead(ScriptedModel(_respond) if model is None else model)
+    scripted = "a scripted model (no key, no network). --model runs it on a real one."
+    async with Supervisor(on_event=narrate) as supervisor:
+        scenes = _Scenes(supervisor.spawn(lead))
+        say(style("Retinue demo", bold=True) + f", on {as_text(model or scripted)}")
+        for title, scene in [
+            ("1. A fan-out: the lead gives each clerk a job", scenes.fan_out),
+            ("2. A subagent's fatal error ends its parent's turn", scenes.fatal_error),
+            ("3. clear() aborts every pending turn", scenes.clear),
+        ]:
+            say(style(f"\n{title}", bold=True))
+            await scene()
+            await lead.reset()
+    return scenes.status
+
+
+# The team
+
+
+async def count_lamps(city: _City) -> int:
     """Count the lamps in one city's warehouse."""
     await trio.sleep(_SECONDS_TO_COUNT[city])
     return _LAMPS[city]
@@ -65,7 +87,7 @@ async def pay_invoice(number: int) -> str:
     raise ToolFatalError(f"The bank has frozen the card, so invoice {number} is unpaid.")
 
 
-def make_lead(model: Model | str) -> Agent:
+def _make_lead(model: Model | str) -> Agent:
     clerk = Agent(
         model,
         name="clerk",
@@ -84,13 +106,13 @@ def make_lead(model: Model | str) -> Agent:
     )
 
 
-# FOLD:
 # What the scripted model says. It stands in for the model alone: all else in the demo is real.
 
-_SECONDS_TO_THINK = 0.2  # slow enough to watch
+
+# The scripted model
 
 
-async def reply(request: ModelRequest) -> object:
+async def _respond(request: ModelRequest) -> object:
     await trio.sleep(_SECONDS_TO_THINK)
     last = request.messages[-1]
     results = [part.content for part in last.parts if isinstance(part, ToolResult)]
@@ -116,39 +138,17 @@ def _use_tool(task: str) -> object:
 
 
 def _cities_in(text: str) -> list[str]:
-    return [city for city in get_args(City) if city in text]
+    return [city for city in get_args(_City) if city in text]
 
 
 def _number_in(text: str) -> int:
     return int(re.findall(r"\d+", text)[0])
 
 
-# FOLD: The demo's scenes. Each reports what its handles gave, since a real model may do anything.
+# The scenes
 
 
-async def play(model: str | None) -> Exit:
-    lead = make_lead(ScriptedModel(reply) if model is None else model)
-    async with Supervisor(on_event=narrate) as supervisor:
-        demo = _Demo(supervisor.spawn(lead))
-        say(style("Retinue demo", bold=True) + f", on {_describe(model)}")
-        for title, scene in [
-            ("1. A fan-out: the lead gives each clerk a job", demo.fan_out),
-            ("2. A subagent's fatal error ends its parent's turn", demo.fatal_error),
-            ("3. clear() aborts every pending turn", demo.clear),
-        ]:
-            say(style(f"\n{title}", bold=True))
-            await scene()
-            await lead.reset()
-    return demo.status
-
-
-def _describe(model: str | None) -> str:
-    if model is None:
-        return "a scripted model (no key, no network). --model runs it on a real one."
-    return as_text(model)
-
-
-class _Demo:
+class _Scenes:
     def __init__(self, lead: Agent) -> None:
         self._lead = lead
         self.status = Exit.DONE
@@ -202,7 +202,7 @@ class _Demo:
 
 
 def _is_under_way(event: Event) -> bool:
-    """A clerk is in a tool or, since a real model may call none, a model is in mid-sentence."""
+    """Whether a clerk is in a tool or, since a real model may call none, text is streaming."""
     return isinstance(event, TextDelta) or (isinstance(event, ToolStarted) and len(event.path) > 1)
 
 

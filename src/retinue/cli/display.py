@@ -1,4 +1,7 @@
-"""What a conversation asks of its display, and the displays that need no terminal."""
+"""How a turn is shown: the `Display` interface, and the displays that print plain lines.
+
+`Canvas` is here too, for whatever redraws a terminal.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,11 +26,14 @@ from retinue.messages.events import (
 from retinue.messages.parts import Message
 from retinue.messages.text import to_json
 
+_NAME_COLUMN = 12
 
-class View:
-    """Shows one turn. This one shows nothing."""
 
-    is_exact = False  # or else paths come without the conversation's id
+class Display:
+    """Shows one turn. This base class shows nothing."""
+
+    shows_ids = False
+    """Whether the names in an event's path keep the conversation's id."""
 
     def show(self, event: Event) -> None:
         """Take the turn's next event."""
@@ -36,27 +42,27 @@ class View:
         """Keep the screen up to date, until cancelled."""
 
     def paused(self) -> AbstractContextManager[None]:
-        """Leave the screen to someone else."""
+        """Print and draw nothing within the block, so that something else can use the screen."""
         return nullcontext()
 
     def close(self) -> None:
-        """The turn is over."""
+        """Finish, since the turn is over."""
 
 
-class EventLines(View):
-    """Each event on stdout, as a line of JSON."""
+class EventLines(Display):
+    """Prints each event on stdout, as a line of JSON."""
 
-    is_exact = True
+    shows_ids = True
 
     def show(self, event: Event) -> None:
         say_json(event)
 
 
-class Narration(View):
-    """A line on stderr for each event, but not for the answer, which is printed whole."""
+class Narration(Display):
+    """Prints a line on stderr for each event, except the answer, which the command prints whole."""
 
     def __init__(self) -> None:
-        self._held: list[Event] | None = None
+        self._held: list[Event] | None = None  # the events that came during a pause
 
     def show(self, event: Event) -> None:
         if self._held is not None:
@@ -76,7 +82,7 @@ class Narration(View):
 
 
 class PlainChat(Narration):
-    """The main agent's words go to stdout as they come."""
+    """Also prints the main agent's text on stdout, as it comes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -87,7 +93,7 @@ class PlainChat(Narration):
             case TextDelta(text=text) if is_main(event):
                 self._say(text)
             case StepCompleted(message=message) if is_main(event):
-                self._say(unsaid(message, self._said))
+                self._say(remaining_text(message, self._said))
                 self.close()
             case _:
                 super().show(event)
@@ -106,27 +112,22 @@ def is_main(event: Event) -> bool:
     return len(event.path) == 1
 
 
-def unsaid(message: Message, deltas: list[str]) -> str:
-    """Deltas from another process can be lost. If some were, this is the whole text again."""
+def remaining_text(message: Message, deltas: list[str]) -> str:
+    """The text that the deltas left out, or all of it if another process's deltas have a gap."""
     said = "".join(deltas)
     return message.text[len(said) :] if message.text.startswith(said) else f"\n\n{message.text}"
 
 
-# FOLD: A team's events as they happen, one line each.
-
-_NAME_COLUMN = 12
-
-
 def narrate(event: Event, *, err: bool = False) -> None:
     """Print an event under its agent's name, indented by that agent's depth."""
-    if told := _tell(event):
-        verb, colour, detail = told
+    if described := _describe(event):
+        verb, colour, detail = described
         name = "  " * (len(event.path) - 1) + excerpt(event.path[-1])
         line = f"  {name:{_NAME_COLUMN}} {style(f'{verb:7}', fg=colour)} {excerpt(detail)}"
         say(line.rstrip(), err=err)
 
 
-def _tell(event: Event) -> tuple[str, str, str] | None:
+def _describe(event: Event) -> tuple[str, str, str] | None:
     """A verb, its colour and the rest of the line, for the events that deserve one."""
     match event:
         case StepCompleted(message=message) if message.text.strip():
@@ -153,11 +154,8 @@ def _tell(event: Event) -> tuple[str, str, str] | None:
     return None
 
 
-# FOLD: The lines at the foot of a terminal that are drawn again and again.
-
-
 class Canvas:
-    """On stderr. Draw nothing while it `is_paused`."""
+    """The lines at the foot of stderr that are redrawn. Do not draw while it `is_paused`."""
 
     def __init__(self) -> None:
         self.console = Console(stderr=True)
@@ -187,7 +185,7 @@ class Canvas:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave the screen to someone else."""
+        """Leave the screen to something else within the block."""
         self.erase()
         self._pauses += 1
         try:

@@ -1,21 +1,31 @@
-"""How every command ends: with an exit status, and with a traceback only if one was asked for."""
+"""How a command ends: its exit status, and what it says about an error or a failed turn."""
 
 import enum
 import logging
 import traceback
-from collections.abc import Callable
 from contextvars import ContextVar
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
-from retinue.cli.terminal import as_text, note, say
+from retinue import Err, Ok, RefusalFailure, Result
+from retinue.cli.terminal import as_prose, as_text, excerpt, note, say
 from retinue.errors import RetinueError, leaves, text_of
 from retinue.messages.decoding import guesses
+from retinue.messages.failures import Failure, ModelFailure, ParseFailure
+from retinue.messages.turn import StopReason
 
-_DEBUGGING = ContextVar("retinue.debugging", default=False)  # click's context stays in its thread
+# This is not kept in click's context, which trio's thread cannot see.
+_DEBUGGING = ContextVar("retinue.debugging", default=False)
 _SILENCE = logging.NullHandler()
 _BAD_INPUT = {"INVALID_OPTIONS", "INVALID_DEFINITION", "INSTRUCT_VARIABLE_ERROR"}
+_STOPS = {
+    "max-steps": "it took as many steps as `limits: max_steps` allows",
+    "token-limit": "its history reached `limits: max_context_tokens`",
+    "max-output": "the answer was cut off. `options: max_output_tokens` allows a longer one",
+    "budget": "its `budget` ran out",
+    "stop": "it was told to stop",
+}
 
 
 class Exit(enum.IntEnum):
@@ -26,55 +36,87 @@ class Exit(enum.IntEnum):
     INTERRUPTED = 130
 
 
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        note(as_text(record.getMessage()))
-
-
-_NOTES = _Notes()
-
-
-def _note_debug(context: click.Context, _: click.Parameter, given: bool) -> None:
+def _set_debugging(context: click.Context, _: click.Parameter, given: bool) -> None:
     if given:
         token = _DEBUGGING.set(True)
         context.call_on_close(lambda: _DEBUGGING.reset(token))
 
 
 debug_option = click.option(
-    "--debug", is_flag=True, expose_value=False, callback=_note_debug, help="Show tracebacks."
+    "--debug", is_flag=True, expose_value=False, callback=_set_debugging, help="Show tracebacks."
 )
 
 
-def call_and_exit(work: Callable[[], Exit]) -> NoReturn:
-    """Do a command's work, and exit with its status or with that of its error."""
-    if not _DEBUGGING.get():
-        # With no handler at all, logging would print each crash's traceback.
-        logging.getLogger("retinue").addHandler(_SILENCE)
-    guesses.addHandler(_NOTES)
-    try:
-        status = work()
-    except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
-        if isinstance(cause := leaves(error)[0], BrokenPipeError):
-            raise cause from None  # click ends quietly
-        status = report(error)
-    finally:
-        guesses.removeHandler(_NOTES)
-    click.get_current_context().exit(status)
+class Command(click.Command):
+    """A subcommand whose function returns an `Exit`. An error is reported, and sets the status."""
+
+    def invoke(self, ctx: click.Context) -> NoReturn:
+        if not _DEBUGGING.get():
+            # With no handler at all, logging would print each crash's traceback.
+            logging.getLogger("retinue").addHandler(_SILENCE)
+        guesses.addHandler(notes := _Notes())
+        try:
+            status = super().invoke(ctx)
+        except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
+            if isinstance(cause := leaves(error)[0], BrokenPipeError):
+                raise cause from None  # On this error, click ends quietly.
+            status = report_error(error)
+        finally:
+            guesses.removeHandler(notes)
+        ctx.exit(status)
 
 
-def report(error: BaseException) -> Exit:
-    """Say what went wrong, and return the status that goes with it."""
-    status, message = _explain(leaves(error)[0])
+class _Notes(logging.Handler):
+    """Tells the user which encoding was guessed for a file."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        note(as_text(record.getMessage()))
+
+
+def report_error(error: BaseException) -> Exit:
+    """Say what went wrong, with a traceback only under `--debug`, and return the exit status."""
+    match leaves(error)[0]:
+        case KeyboardInterrupt():
+            status, message = Exit.INTERRUPTED, "Interrupted."
+        case RetinueError() as cause:
+            status = Exit.BAD_INPUT if cause.code in _BAD_INPUT else Exit.FAILED
+            message = f"Error: {text_of(cause)}"
+        case cause:
+            status = Exit.FAILED
+            message = f"Error: {type(cause).__name__}: {text_of(cause)} (--debug shows where)"
     details = "".join(traceback.format_exception(error)) if _DEBUGGING.get() else ""
     for line in (details + message).splitlines():
         say(as_text(line), err=True)
     return status
 
 
-def _explain(error: BaseException) -> tuple[Exit, str]:
-    if isinstance(error, KeyboardInterrupt):
-        return Exit.INTERRUPTED, "Interrupted."
-    if isinstance(error, RetinueError):
-        status = Exit.BAD_INPUT if error.code in _BAD_INPUT else Exit.FAILED
-        return status, f"Error: {text_of(error)}"
-    return Exit.FAILED, f"Error: {type(error).__name__}: {text_of(error)} (--debug shows where)"
+def report_result(result: Result[Any]) -> Exit:
+    """Say on stderr why a turn failed or stopped early, if it did, and return the exit status."""
+    if stop := stop_reason(result):
+        say(f"Stopped early ({stop}): {_STOPS[stop]}.", err=True)
+        return Exit.STOPPED_EARLY
+    if not isinstance(result, Ok):
+        say(f"Error: {as_prose(result.error.message)}{_advice(result.error)}", err=True)
+        return Exit.FAILED
+    return Exit.DONE
+
+
+def stop_reason(outcome: Result[Any] | Exception) -> StopReason | None:
+    """Why a turn stopped early, if it did. A typed turn that stopped early is an `Err`."""
+    match outcome:
+        case Ok(stopped=stop) | Err(error=ParseFailure(stopped=stop)):
+            return stop
+    return None
+
+
+def _advice(failure: Failure) -> str:
+    match failure:
+        case ModelFailure(type="authentication"):
+            return "\nCheck the API key, in its environment variable or the team file's api_key."
+        case ModelFailure(status=404):
+            return "\nCheck the model's name, in the team file or after --model."
+        case ParseFailure(cause=cause, text=text):
+            return f"\nCause: {excerpt(cause)}\nIt wrote: {excerpt(text)}"
+        case RefusalFailure(text=str(text)):
+            return f"\nIt wrote: {excerpt(text)}"
+    return ""

@@ -1,7 +1,8 @@
-"""The main thread's part in `run` and `chat`: signals, and reading lines.
+"""The main thread's part in `run`, `chat` and `batch`: handling signals, and reading lines.
 
-Line editing blocks, and hears Ctrl-C only on the main thread. So trio runs on another, where
-leases are renewed and servers are answered while a person thinks.
+Line editing blocks, and gets Ctrl-C only on the main thread. So trio runs on another thread, where
+leases are renewed and servers are answered while a person thinks. Trio hands the main thread each
+read through a queue, and the signal handler reaches trio through its token.
 """
 
 import contextvars
@@ -22,7 +23,8 @@ from retinue.actors.portal import settle
 from retinue.cli.exits import Exit
 from retinue.cli.terminal import is_live, say
 
-PATIENCE = 3.0  # a Ctrl-C this long after an unanswered one ends the process
+# A second Ctrl-C ends the process if the work has had this long to stop after the first.
+FORCE_QUIT_SECONDS = 3.0
 
 _SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
@@ -36,12 +38,13 @@ class Foreground:
     def __init__(self) -> None:
         self._scope = trio.CancelScope()
         self.on_interrupt: Callable[[], None] = self._scope.cancel
-        self._errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._reads: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._token: Future[trio.lowlevel.TrioToken] = Future()
         self._interrupted_at: float | None = None
         self._is_reading = self._is_ending = False
 
     def run(self, work: Callable[[], Awaitable[Exit]]) -> Exit:
+        """Run `work` under trio. If a signal cancels it, this raises `KeyboardInterrupt`."""
         outcome: Future[Exit] = Future()
 
         async def cancellable() -> Exit:
@@ -52,29 +55,30 @@ class Foreground:
 
         def run_trio() -> None:
             settle(outcome, lambda: trio.run(cancellable))
-            self._errands.put(None)
+            self._reads.put(None)
 
         context = contextvars.copy_context()
         threading.Thread(target=context.run, args=[run_trio], daemon=True).start()
         self._token.result()
         with ExitStack() as handlers:
             for number in _SIGNALS:
-                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                    handlers.callback(signal.signal, number, signal.signal(number, self._hear))
-            while errand := self._next_errand():
-                errand()
+                if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP on purpose.
+                    handlers.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            while read := self._next_read():
+                read()
         return outcome.result()
 
     async def read(self, reader: Callable[[], str]) -> str | None:
         """Call `reader` on the main thread. Ctrl-C raises, and the end of input gives `None`."""
         line: Future[str | None] = Future()
-        self._errands.put(lambda: settle(line, lambda: self._read(reader)))
+        self._reads.put(lambda: settle(line, lambda: self._read(reader)))
         return await trio.to_thread.run_sync(line.result, abandon_on_cancel=True)
 
-    def _next_errand(self) -> Callable[[], None] | None:
+    def _next_read(self) -> Callable[[], None] | None:
+        """`None` means that the work has ended."""
         while True:
             with suppress(queue.Empty):
-                return self._errands.get(timeout=0.2)  # a signal does not always end a wait
+                return self._reads.get(timeout=0.2)  # A signal does not always end a wait.
 
     def _read(self, reader: Callable[[], str]) -> str | None:
         try:
@@ -85,22 +89,22 @@ class Foreground:
         finally:
             self._is_reading = False
 
-    def _hear(self, number: int, _: FrameType | None) -> None:
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
         was_reading, self._is_reading = self._is_reading, False
         if number != signal.SIGINT:
             self._is_ending = True
-            self._tell(self._scope.cancel)
+            self._call_in_trio(self._scope.cancel)
             if was_reading:
                 raise EOFError
         elif was_reading:
             raise KeyboardInterrupt
         elif self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
-            self._tell(lambda: self.on_interrupt())
-        elif time.monotonic() - self._interrupted_at >= PATIENCE:
+            self._call_in_trio(lambda: self.on_interrupt())
+        elif time.monotonic() - self._interrupted_at >= FORCE_QUIT_SECONDS:
             say(f"{_SHOW_CURSOR if is_live(sys.stderr) else ''}\nInterrupted.", err=True)
             os._exit(Exit.INTERRUPTED)
 
-    def _tell(self, callback: Callable[[], None]) -> None:
+    def _call_in_trio(self, callback: Callable[[], None]) -> None:
         with suppress(trio.RunFinishedError):
             self._token.result().run_sync_soon(callback)

@@ -1,4 +1,4 @@
-"""The displays that redraw a terminal."""
+"""The displays that redraw a terminal, and the rendering of a model's Markdown."""
 
 from collections import Counter
 from contextlib import AbstractContextManager
@@ -12,9 +12,9 @@ from rich.segment import SegmentLines
 from rich.syntax import Syntax
 from rich.text import Text
 
-from retinue.cli.display import Canvas, View, is_main, unsaid
+from retinue.cli.display import Canvas, Display, is_main, remaining_text
 from retinue.cli.terminal import as_prose, excerpt
-from retinue.cli.tree import Progress, draw, summary
+from retinue.cli.tree import Tree, brief_arguments
 from retinue.messages.events import Event, StepCompleted, TextDelta
 from retinue.messages.parts import ToolCall
 
@@ -22,17 +22,21 @@ _FRAME_SECONDS = 0.1
 _MAX_WIDTH = 110
 _MAX_HEIGHT = 20
 
+# With HTML on, rich would drop the end of `List<T>`. It would also hide the addresses of
+# images and references.
+_PARSER = MarkdownIt("js-default").disable(["entity", "image", "reference"])
 
-class LiveTree(View):
-    """The tree of agents on stderr. Its last frame stays on the screen."""
+
+class LiveTree(Display):
+    """Draws the tree of agents on stderr. Its last frame stays on the screen."""
 
     def __init__(self, name: str) -> None:
         self._canvas = Canvas()
         self._console = self._canvas.console
-        self._progress = Progress(name, trio.current_time())
+        self._tree = Tree(name, trio.current_time())
 
     def show(self, event: Event) -> None:
-        self._progress.apply(event, trio.current_time())
+        self._tree.apply(event, trio.current_time())
 
     async def animate(self) -> None:
         while True:
@@ -45,21 +49,21 @@ class LiveTree(View):
 
     def close(self) -> None:
         self._canvas.erase()
-        if self._progress.main.status != "running":
-            self._console.print(*self._tree(_MAX_HEIGHT), "", sep="\n")
+        if self._tree.has_ended:
+            self._console.print(*self._tree_lines(_MAX_HEIGHT), "", sep="\n")
 
     def _frame(self) -> RenderableType:
-        return Group(*self._tree(_MAX_HEIGHT))
+        return Group(*self._tree_lines(_MAX_HEIGHT))
 
-    def _tree(self, height: int) -> list[Text]:
+    def _tree_lines(self, height: int) -> list[Text]:
         width, rows = self._console.size
         # The margin is for the "^C" that a terminal echoes, which must not start a new line.
         size = min(width - 3, _MAX_WIDTH), max(2, min(rows - 2, height))
-        return draw(self._progress, trio.current_time(), *size)
+        return self._tree.draw(trio.current_time(), *size)
 
 
 class LiveChat(LiveTree):
-    """The main agent's Markdown, printed block by block, above a tree that does not stay."""
+    """Prints the main agent's Markdown block by block, above a tree that is erased at the end."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -73,10 +77,10 @@ class LiveChat(LiveTree):
                 self._said.append(text)
                 self._unprinted += text
             case StepCompleted(message=message) if is_main(event):
-                self._unprinted += unsaid(message, self._said)
+                self._unprinted += remaining_text(message, self._said)
                 self._finish_step()
                 if message.calls:
-                    self._console.print("", *_list(message.calls), sep="\n", no_wrap=True)
+                    self._console.print("", *_call_lines(message.calls), sep="\n", no_wrap=True)
 
     def close(self) -> None:
         self._finish_step()
@@ -87,40 +91,33 @@ class LiveChat(LiveTree):
         self._said, self._unprinted = [], ""
 
     def _frame(self) -> RenderableType:
-        finished, self._unprinted = split_finished(self._unprinted)
+        finished, self._unprinted = _split_finished(self._unprinted)
         self._print(finished)
-        tree = self._tree(self._console.height // 2)
+        tree = self._tree_lines(self._console.height // 2)
         if not self._unprinted.strip():
             return Group("", *tree)
         room = max(1, self._console.height - len(tree) - 4)
-        lines = self._console.render_lines(rendered(self._unprinted), pad=False)
+        lines = self._console.render_lines(render_markdown(self._unprinted), pad=False)
         return Group("", SegmentLines(lines[-room:], new_lines=True), "", *tree)
 
     def _print(self, markdown: str) -> None:
         if markdown.strip():
             self._canvas.erase()
             self._console.print()
-            self._console.print(rendered(markdown))
+            self._console.print(render_markdown(markdown))
 
 
-def _list(calls: tuple[ToolCall, ...]) -> list[Text]:
+def _call_lines(calls: tuple[ToolCall, ...]) -> list[Text]:
     """A line for each call, or for each tool if there are many."""
     if len(calls) <= 5:
-        rows = [(call.name, summary(call)) for call in calls]
+        rows = [(call.name, brief_arguments(call)) for call in calls]
     else:
         rows = [(name, f"x {n}") for name, n in Counter(call.name for call in calls).items()]
     return [Text.assemble((f"• {excerpt(name)} ", "cyan"), (rest, "dim")) for name, rest in rows]
 
 
-# FOLD: A model's Markdown, styled but with nothing in it obeyed or hidden.
-
-# With HTML on, rich would drop the end of `List<T>`. It would also hide the addresses of
-# images and references.
-_PARSER = MarkdownIt("js-default").disable(["entity", "image", "reference"])
-
-
 class _Code(CodeBlock):
-    """With no margin, so that it can be copied."""
+    """A code block with no margin, so that it can be copied."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
@@ -133,21 +130,18 @@ class _Markdown(Markdown):
     }
 
 
-def rendered(text: str) -> Markdown:
-    markdown = _Markdown("", code_theme="ansi_dark", hyperlinks=False)  # a link shows its address
+def render_markdown(text: str) -> Markdown:
+    """Style the text, but obey and hide nothing in it. A link shows its address."""
+    markdown = _Markdown("", code_theme="ansi_dark", hyperlinks=False)
     markdown.parsed = _PARSER.parse(as_prose(text))
     for token in (child for block in markdown.parsed for child in block.children or ()):
-        token.content = as_prose(token.content)  # the parser decodes the %1B in an address
+        token.content = as_prose(token.content)  # The parser decodes the %1B in an address.
         if token.type == "softbreak":
-            token.type = "hardbreak"  # a model that starts a new line means it
+            token.type = "hardbreak"  # A model that starts a new line means it.
     return markdown
 
 
-def print_markdown(text: str) -> None:
-    Console().print(rendered(text))
-
-
-def split_finished(text: str) -> tuple[str, str]:
+def _split_finished(text: str) -> tuple[str, str]:
     """The blocks that no further text can change, and the rest."""
     lines = text.split("\n")
     tokens = _PARSER.parse(as_prose("\n".join(lines[:-1])))

@@ -1,23 +1,28 @@
-"""`retinue run`: one turn."""
+"""`retinue run`: one turn, with its answer on stdout."""
 
 import sys
 
 import attrs
 import click
+from rich.console import Console
 
 from retinue import Instruct, Ok, RetinueError
 from retinue.checks import invalid
-from retinue.cli.conversation import conversation_id, converse, explain, explain_error
-from retinue.cli.display import EventLines, Narration, View
-from retinue.cli.exits import Exit, call_and_exit
+from retinue.cli.conversation import (
+    conversation_id,
+    id_option,
+    open_conversation,
+)
+from retinue.cli.display import EventLines, Narration
+from retinue.cli.exits import Command, Exit, report_result
 from retinue.cli.foreground import Foreground
-from retinue.cli.live import LiveTree, print_markdown
+from retinue.cli.live import LiveTree, render_markdown
 from retinue.cli.stdin import read_stdin, read_stdin_if_offered
-from retinue.cli.target import TEAM_HELP, id_option, load_target, team_options
+from retinue.cli.target import TEAM_HELP, load_target, team_options
 from retinue.cli.terminal import as_prose, is_live, note, say, say_json, spent
 
 
-@click.command(epilog=TEAM_HELP)
+@click.command(cls=Command, epilog=TEAM_HELP)
 @team_options
 @click.argument("prompt")
 @id_option
@@ -41,46 +46,46 @@ def run(
     wants_stdin: bool | None,
     as_json: bool,
     events: bool,
-) -> None:
+) -> Exit:
     """Give a team one prompt, and print its answer.
 
     The answer goes to stdout, and progress to stderr. Text that is piped in follows the prompt,
     or is the whole of it if PROMPT is -.
     """
+    target, name = load_target(team, model), conversation_id(id, store)
+    input = _read_prompt(prompt, files, wants_stdin)
+    foreground = Foreground()
 
-    def work() -> Exit:
-        target, name = load_target(team, model), conversation_id(id, store)
-        input = _read_prompt(prompt, files, wants_stdin)
-        foreground = Foreground()
-
-        async def one_turn() -> Exit:
-            async with converse(target, store, name, yes) as conversation:
-                foreground.on_interrupt = conversation.interrupt
-                if store is not None and id is None:
-                    conversation.say_how_to_continue()
-                view = EventLines() if events else _progress_view(target.team.main)
-                handle = await conversation.take_turn(input, view)
-                if not events and not is_live(sys.stderr):
-                    note(f"Spent {spent(handle.usage)}.")
-                try:
-                    result = await handle.result()
-                except RetinueError as error:
-                    if as_json:
-                        say_json({"ok": False, "error": error.to_dict(), "usage": handle.usage})
-                    return explain_error(error, conversation.was_interrupted)
+    async def one_turn() -> Exit:
+        async with open_conversation(target, store, name, yes) as conversation:
+            foreground.on_interrupt = conversation.interrupt
+            if store is not None and id is None:
+                conversation.say_how_to_continue()
+            if events:
+                handle = await conversation.take_turn(input, EventLines())
+            elif is_live(sys.stderr):
+                handle = await conversation.take_turn(input, LiveTree(target.team.main))
+            else:
+                handle = await conversation.take_turn(input, Narration())
+                note(f"Spent {spent(handle.usage)}.")
+            try:
+                result = await handle.result()
+            except RetinueError as error:
                 if as_json:
-                    say_json(result)
-                elif isinstance(result, Ok) and not events:
-                    _print_answer(result.response)
-                return explain(result)
+                    say_json({"ok": False, "error": error.to_dict(), "usage": handle.usage})
+                return conversation.report(error)
+            if as_json:
+                say_json(result)
+            elif isinstance(result, Ok) and not events:
+                _print_answer(result.response)
+            return report_result(result)
 
-        return foreground.run(one_turn)
-
-    call_and_exit(work)
+    return foreground.run(one_turn)
 
 
 def _read_prompt(prompt: str, files: tuple[str, ...], wants_stdin: bool | None) -> str | Instruct:
-    attached = Instruct("", files=files, vars="optional")  # first, since one may be /dev/stdin
+    # The files are read first, since one of them may be /dev/stdin.
+    attached = Instruct("", files=files, vars="optional")
     if prompt == "-":
         if wants_stdin is False:
             raise invalid("A prompt of - is read from stdin. Give a prompt, or drop --no-stdin.")
@@ -93,14 +98,10 @@ def _read_prompt(prompt: str, files: tuple[str, ...], wants_stdin: bool | None) 
     return attrs.evolve(attached, prompt=prompt) if files else prompt
 
 
-def _progress_view(name: str) -> View:
-    return LiveTree(name) if is_live(sys.stderr) else Narration()
-
-
 def _print_answer(response: object) -> None:
     if not isinstance(response, str):
         say_json(response)
     elif is_live(sys.stdout):
-        print_markdown(response)
+        Console().print(render_markdown(response))
     elif response:
         say(as_prose(response).removesuffix("\n"))

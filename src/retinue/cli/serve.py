@@ -8,18 +8,20 @@ import secrets
 import click
 import trio
 
+from retinue.agents.hooks import Approver
 from retinue.checks import invalid
 from retinue.cli.approver import TerminalApprover
-from retinue.cli.exits import Exit, call_and_exit, report
-from retinue.cli.target import TEAM_HELP, Target, load_target, team_options
+from retinue.cli.exits import Command, Exit, report_error
+from retinue.cli.target import TEAM_HELP, load_target, team_options
 from retinue.cli.terminal import say
-from retinue.cli.worker import concurrency_option, drain_option, host_until_signalled
+from retinue.cli.worker import Worker, concurrency_option, drain_option
 from retinue.supervisor import Supervisor
 
-_LAST_WRITES = 2.0  # seconds for readers to take what the shutdown gave them
+# After the shutdown, clients have this long to read the last events that it gave them.
+_LAST_WRITES_SECONDS = 2.0
 
 
-@click.command(epilog=TEAM_HELP)
+@click.command(cls=Command, epilog=TEAM_HELP)
 @team_options
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
@@ -49,50 +51,43 @@ def serve(
     origins: tuple[str, ...],
     concurrency: int,
     drain: float,
-) -> None:
+) -> Exit:
     """Serve a team over HTTP, with a live console.
 
     Clients send the token in RETINUE_TOKEN. If that is not set, one is made and printed in a link.
     """
-    # Taken out, or a tool's command would inherit it, and could approve its own calls.
+    # A tool's command must not inherit the token, with which it could approve its own calls.
     given = os.environ.pop("RETINUE_TOKEN", None)
     token = secrets.token_urlsafe() if given is None else given.strip()
 
-    def work() -> Exit:
-        from retinue.serve.gate import Origins, Token  # a missing extra is reported like any error
+    # These are imported here, so that a missing extra is reported like any other error.
+    from retinue.serve import create_app
+    from retinue.serve.gate import Origins, Token
+    from retinue.serve.server import GC_THRESHOLD, Server
 
-        Token(token, "RETINUE_TOKEN")
-        Origins(origins)
-        logger, faults = logging.getLogger("retinue.serve"), _FaultLog()
-        logger.addHandler(faults)
-        click.get_current_context().call_on_close(lambda: logger.removeHandler(faults))
-        return trio.run(run, load_target(team, model))
+    # A bad token or origin is refused now, before the team is loaded or a port is opened.
+    Token(token, "RETINUE_TOKEN")
+    Origins(origins)
+    logger, faults = logging.getLogger("retinue.serve"), _FaultLog()
+    logger.addHandler(faults)
+    click.get_current_context().call_on_close(lambda: logger.removeHandler(faults))
+    approve: Approver = TerminalApprover(yes) if yes else "defer"
+    worker = Worker(load_target(team, model), store, approve, concurrency, drain)
 
-    async def run(target: Target) -> Exit:
-        from retinue.serve import create_app
-        from retinue.serve.server import GC_THRESHOLD, Server
-
+    async def run() -> Exit:
         server = Server(await _listen(host, port))
 
-        def start(s: Supervisor) -> None:
+        def start(supervisor: Supervisor) -> None:
             gc.set_threshold(GC_THRESHOLD)
-            nursery.start_soon(server.run, create_app(s, token=token, origins=origins))
+            nursery.start_soon(server.run, create_app(supervisor, token=token, origins=origins))
             say(f"{server.url}/" if given else f"{server.url}/#token={token}")
 
         async with trio.open_nursery() as nursery:
-            status = await host_until_signalled(
-                target,
-                drain,
-                on_start=start,
-                on_signal=server.stop,
-                approve=TerminalApprover(yes) if yes else "defer",
-                max_running=concurrency,
-                store=store,
-            )
-            nursery.cancel_scope.relative_deadline = _LAST_WRITES
+            status = await worker.run(on_start=start, on_signal=server.stop)
+            nursery.cancel_scope.relative_deadline = _LAST_WRITES_SECONDS
         return status
 
-    call_and_exit(work)
+    return trio.run(run)
 
 
 async def _listen(host: str, port: int) -> list[trio.SocketListener]:
@@ -105,8 +100,8 @@ async def _listen(host: str, port: int) -> list[trio.SocketListener]:
 
 
 class _FaultLog(logging.Handler):
-    """One line for each fault of the server. `--debug` adds the traceback."""
+    """Prints one line for each fault of the server. `--debug` adds the traceback."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.exc_info and record.exc_info[1]:
-            report(record.exc_info[1])
+            report_error(record.exc_info[1])

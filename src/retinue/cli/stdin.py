@@ -1,4 +1,7 @@
-"""Reading what a person types or pipes in. All of it blocks, on the main thread."""
+"""Reading stdin: all of it for `run`, and one message at a time for `chat`.
+
+Everything here blocks, so it is called on the main thread and never under trio.
+"""
 
 import errno
 import importlib
@@ -28,21 +31,22 @@ def is_typed() -> bool:
 
 
 def read_stdin() -> str:
-    """All of it, however long that takes."""
+    """Read to the end, however long that takes."""
     if is_typed():
         note("Type the text, then Ctrl-D on a line of its own.")
-    return _as_text(_read_to_end(threading.Event()))
+    return _decoded(_read_to_end(threading.Event()))
 
 
 def read_stdin_if_offered() -> str:
-    """All of it, or an error if it stays open and silent.
+    """Read to the end, or raise if stdin stays open and silent.
 
     A pipe does not tell whether anyone will ever write to it. To wait would hang under ssh or a
     parent that leaves one open, and to go on would lose the output of a slow program.
     """
     if sys.stdin is None or is_typed():
         return ""
-    if _is_partly_read():
+    if sys.stdin.seekable() and sys.stdin.buffer.tell() > 0:
+        # It is the file of a loop such as `while read line; do ...; done < list`.
         note("Stdin is left to the program that has begun to read it. --stdin reads the rest.")
         return ""
     data, begun = Future[bytes](), threading.Event()
@@ -57,14 +61,14 @@ def read_stdin_if_offered() -> str:
             f"Stdin is open, but nothing came in {SILENCE_SECONDS:g} seconds, so the team was not "
             "asked. Add --stdin to wait for a slow program, or --no-stdin to send the prompt alone."
         )
-    return _as_text(data.result())
+    return _decoded(data.result())
 
 
 def _read_to_end(begun: threading.Event) -> bytes:
     data = bytearray()
     while chunk := _read_some():
         data += chunk
-        if not chunk.isspace():  # Enter, pressed during an ssh, is no input
+        if not chunk.isspace():  # An Enter that is pressed during an ssh is not input.
             begun.set()
         if len(data) > MAX_FILE_BYTES:
             raise invalid(_TOO_LONG)
@@ -72,42 +76,37 @@ def _read_to_end(begun: threading.Event) -> bytes:
 
 
 def _read_some() -> bytes:
-    """It goes past Python's buffer, whose lock a thread must not hold when the process exits."""
+    """Read without Python's buffer, whose lock a thread must not hold when the process exits."""
     while sys.stdin is not None:
         try:
             return os.read(sys.stdin.fileno(), 2**16)
-        except io.UnsupportedOperation:  # a stream in memory stands in for it
+        except io.UnsupportedOperation:  # Stdin was replaced by a stream in memory.
             return sys.stdin.buffer.read(2**16)
-        except BlockingIOError:  # a parent may have made it non-blocking
+        except BlockingIOError:  # A parent may have made it non-blocking.
             time.sleep(0.02)
         except OSError as error:
-            if error.errno != errno.EBADF:  # nohup opens it for writing only
+            if error.errno != errno.EBADF:  # nohup opens it for writing only.
                 raise
             break
     return b""
 
 
-def _is_partly_read() -> bool:
-    """Whether it is the file of a loop such as `while read line; do ...; done < list`."""
-    return sys.stdin.seekable() and sys.stdin.buffer.tell() > 0
-
-
-def _as_text(data: bytes) -> str:
+def _decoded(data: bytes) -> str:
     try:
         return decode(data, "stdin") if data else ""
     except ValueError:
         raise invalid("What came on stdin is not text. Attach it with --file.") from None
 
 
-class Keyboard:
-    """A chat's messages. Line editing and history come from readline, where Python has it."""
+class MessageReader:
+    """Reads a chat's messages. Line editing and history come from readline, if Python has it."""
 
     def __init__(self) -> None:
         self.is_interactive = is_typed()
         self._style = "{}"
-        self._room = 0  # bytes, for the rest of this message
+        self._bytes_left = 0  # in the message that is being read
         if not self.is_interactive and isinstance(sys.stdin, io.TextIOWrapper):
-            # Each line is answered before the next is read, so there is too little to guess from.
+            # Each line is answered before the next is read, so the encoding cannot be guessed.
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
         elif self.is_interactive and sys.stdout.isatty():
             with suppress(ImportError):
@@ -118,8 +117,8 @@ class Keyboard:
                     self._style = "\001\x1b[1;36m\002{}\001\x1b[0m\002"
 
     def read_message(self) -> str:
-        """A line, and the next for as long as one ends in a backslash. Raises `EOFError`."""
-        self._room = MAX_FILE_BYTES + 1  # for the last line's ending too
+        """Read a line, and more while they end in a backslash. At the end, raise `EOFError`."""
+        self._bytes_left = MAX_FILE_BYTES + 1  # The last line's ending does not count.
         lines = [self._read_line("> ")]
         while lines[-1].endswith("\\"):
             lines[-1] = lines[-1][:-1]
@@ -139,13 +138,13 @@ class Keyboard:
 
     def _read_piped(self) -> str:
         try:
-            line = sys.stdin.readline(self._room + 1) if sys.stdin else ""
+            line = sys.stdin.readline(self._bytes_left + 1) if sys.stdin else ""
         except UnicodeDecodeError:
             raise invalid("The messages on stdin are not UTF-8. Save them as UTF-8.") from None
         if not line:
             raise EOFError
         line = line.removesuffix("\n")
-        self._room -= len(line.encode()) + 1
-        if self._room < 0:
+        self._bytes_left -= len(line.encode()) + 1
+        if self._bytes_left < 0:
             raise invalid(_TOO_LONG)
         return line

@@ -1,11 +1,11 @@
-"""The arguments that the commands share."""
+"""What TEAM names on the command line, and the options of every command that runs a team."""
 
 import importlib
 import inspect
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,46 +23,39 @@ from retinue.teams import Team
 from retinue.teams.resources import importing_from
 from retinue.teams.team import Role, roles_of
 
-F = TypeVar("F", bound=Callable[..., Any])
-
+DEFAULT_CONCURRENCY = 1000
 TEAM_HELP = (
     "TEAM is a YAML, TOML or JSON file, or module:attribute for a Team or a function that makes "
     "an agent."
 )
 
-_SHARED = [
-    click.argument("team"),
-    click.option("--model", metavar="NAME", help="A model for every agent, such as ollama:qwen3."),
-    click.option(
-        "--store", metavar="URL", help="Keep conversations in sqlite:///FILE or redis://HOST."
-    ),
-    click.option("--yes", "-y", is_flag=True, help="Allow every call that needs approval."),
-    debug_option,
-]
+_REFERENCE = re.compile(r"(\w[\w.]*):(\w+)")
+_PYTHON_FILE = re.compile(r"(?:\./)?(.+)\.py(?::(\w+))?")
 
-id_option = click.option(
-    "--id", metavar="NAME", help="Start or continue this conversation. Needs --store."
-)
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def team_options(command: F) -> F:
     """Give a command the parameters `team`, `model`, `store` and `yes`, and `--debug`."""
-    for option in reversed(_SHARED):
+    options = [
+        click.argument("team"),
+        click.option(
+            "--model", metavar="NAME", help="A model for every agent, such as ollama:qwen3."
+        ),
+        click.option(
+            "--store", metavar="URL", help="Keep conversations in sqlite:///FILE or redis://HOST."
+        ),
+        click.option("--yes", "-y", is_flag=True, help="Allow every call that needs approval."),
+        debug_option,
+    ]
+    for option in reversed(options):
         command = option(command)
     return command
 
 
-# FOLD: What TEAM names on the command line, and a supervisor that hosts it.
-
-DEFAULT_CONCURRENCY = 1000
-
-_REFERENCE = re.compile(r"(\w[\w.]*):(\w+)")
-_PYTHON_FILE = re.compile(r"(?:\./)?(.+)\.py(?::(\w+))?")
-
-
 @attrs.frozen
-class _Lone:
-    """A function that makes an agent, hosted under the function's name as a team of one."""
+class _TeamOfOne:
+    """A function that makes an agent, which is hosted like a `Team` under the function's name."""
 
     main: str
     _make: Callable[..., Any]
@@ -86,8 +79,9 @@ class _Lone:
 
 @attrs.frozen
 class Target:
-    team: Team | _Lone
-    _model: str | None = None  # for agents that were made in Python, with models of their own
+    """A team to host, and what can be known of it before it runs."""
+
+    team: Team | _TeamOfOne
 
     @property
     def roles(self) -> Iterable[Role]:
@@ -96,7 +90,7 @@ class Target:
 
     @property
     def may_have_tools(self) -> bool:
-        """Whether its turns may act on the world. What a function's agent can do is not seen."""
+        """Whether its turns may act on the world. A function's agent is taken to have tools."""
         return not self.roles or any(
             role.member.tools or role.member.mcp or role.member.type == "claude-code"
             for role in self.roles
@@ -107,19 +101,12 @@ class Target:
         """Whether it has built-in tools, ours or Claude Code's."""
         return any(role.uses_folder for role in self.roles)
 
-    @asynccontextmanager
-    async def hosted(
-        self, *, approve: Approver = "defer", max_running: int = DEFAULT_CONCURRENCY, **options: Any
-    ) -> AsyncIterator[Supervisor]:
-        """A supervisor with these `options` that hosts the team."""
-        with nullcontext() if self._model is None else overriding(Override(self._model)):
-            async with Supervisor(**options) as supervisor:
-                self.team.host(supervisor, approve=approve, max_running=max_running)
-                yield supervisor
-
 
 def load_target(name: str, model: str | None) -> Target:
-    """Read a team file, or import `module:attribute`. Either may use modules in this folder."""
+    """Read a team file, or import `module:attribute`. Either may use modules in this folder.
+
+    Until the command ends, `model` replaces the model of every agent.
+    """
     if model is not None:
         check_name(model)
     reference = _REFERENCE.fullmatch(name)
@@ -134,14 +121,16 @@ def load_target(name: str, model: str | None) -> Target:
     _import_from(Path.cwd())
     module, attribute = reference[1].removesuffix(".py"), reference[2]
     found = _import(module, attribute)
+    if model is not None:
+        click.get_current_context().with_resource(overriding(Override(model)))
     if isinstance(found, Team):
-        return Target(found, model)
+        return Target(found)
     if not callable(found):
         raise invalid(
             f"{name} is of type {type(found).__name__}. Name a Team, or a function that makes "
             "an agent, since each conversation needs its own."
         )
-    return Target(_Lone(attribute, found, _takes_id(found, name)), model)
+    return Target(_TeamOfOne(attribute, found, _takes_id(found, name)))
 
 
 def _import_from(*folders: Path) -> None:
@@ -162,7 +151,7 @@ def _import(module: str, attribute: str) -> object:
         loaded = importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
-            raise  # the module is there, and lacks something that it imports
+            raise  # The module is there, but one that it imports is not.
         raise invalid(f"There is no module {module!r} in this folder or installed.") from None
     if not hasattr(loaded, attribute):
         hint = did_you_mean(attribute, dir(loaded))

@@ -1,4 +1,9 @@
-"""Writing to a terminal, where text from a model or a tool must stay text."""
+"""Writing to a terminal, and the wording of counts, times and costs.
+
+Text from a model, a tool or a file must stay text, and a terminal would obey an escape sequence in
+it. `say` and `note` print what they are given, so such text first goes through `as_text`,
+`as_prose` or `excerpt`.
+"""
 
 import logging
 import os
@@ -13,9 +18,9 @@ import click
 from retinue.messages.text import to_json
 from retinue.messages.usage import Usage
 
-_EXCERPT = 200
+_EXCERPT_LENGTH = 200
 
-# Control characters but tab and newline, and those that reorder the text around them.
+# These are the control characters except tab and newline, and those that reorder other text.
 _OBEYED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -31,8 +36,8 @@ def as_prose(text: str) -> str:
 
 def excerpt(text: str) -> str:
     """The start of some text from outside, safe to show, on one line."""
-    line = " ".join(text.split(maxsplit=_EXCERPT))
-    return as_text(line[:_EXCERPT]) + ("..." if len(line) > _EXCERPT else "")
+    line = " ".join(text.split(maxsplit=_EXCERPT_LENGTH))
+    return as_text(line[:_EXCERPT_LENGTH]) + ("..." if len(line) > _EXCERPT_LENGTH else "")
 
 
 def is_live(stream: TextIO) -> bool:
@@ -52,25 +57,8 @@ def say(line: str = "", *, err: bool = False, end: str = "\n") -> None:
 
 
 def note(line: str) -> None:
-    """An aside of our own, on stderr."""
+    """Print a dim line on stderr."""
     say(click.style(line, dim=True), err=True)
-
-
-@contextmanager
-def warnings_to(show: Callable[[str], None]) -> Iterator[None]:
-    """Pass on Retinue's warnings, which say what a turn waits for, such as its folder or store."""
-
-    def look_at(record: logging.LogRecord) -> bool:
-        if record.levelno == logging.WARNING:
-            show(record.getMessage())
-        return True
-
-    logger = logging.getLogger("retinue")
-    logger.addFilter(look_at)  # A handler would keep --debug from showing the other records.
-    try:
-        yield
-    finally:
-        logger.removeFilter(look_at)
 
 
 def say_json(value: object) -> None:
@@ -78,7 +66,21 @@ def say_json(value: object) -> None:
     click.echo(_OBEYED.sub(lambda found: f"\\u{ord(found[0]):04x}", to_json(value)).encode())
 
 
-# FOLD: Counts, times and costs, as people read them.
+@contextmanager
+def warnings_to(show: Callable[[str], None]) -> Iterator[None]:
+    """Pass on Retinue's warnings, which say what a turn waits for, such as its folder or store."""
+
+    def pass_on(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.WARNING:
+            show(record.getMessage())
+        return True
+
+    logger = logging.getLogger("retinue")
+    logger.addFilter(pass_on)  # A handler would keep --debug from showing the other records.
+    try:
+        yield
+    finally:
+        logger.removeFilter(pass_on)
 
 
 def count(number: int, noun: str) -> str:
@@ -91,7 +93,7 @@ def duration(seconds: float) -> str:
 
 
 def dollars(usage: Usage) -> str:
-    """Empty if no price is known."""
+    """The cost, or an empty string if no price is known."""
     if usage.usd is None:
         return ""
     return f"${usage.usd:,.2f}" if usage.usd >= 1 else f"${usage.usd:.4f}"

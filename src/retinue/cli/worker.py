@@ -1,17 +1,21 @@
-"""What `worker` and `serve` share: hosting a team until a signal comes, and the log."""
+"""`retinue worker`: hosting a team for other processes until a signal comes.
+
+`retinue serve` is a worker with a server in front, so it uses the options and the hosting here.
+"""
 
 import signal
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import Callable
 
+import attrs
 import click
 import trio
 
 from retinue import ActorCrashed, ApprovalRequested, Event, RequestRetried, TurnEnded, TurnStarted
+from retinue.agents.hooks import Approver
 from retinue.checks import invalid
 from retinue.cli.approver import TerminalApprover
-from retinue.cli.exits import Exit, call_and_exit
+from retinue.cli.exits import Command, Exit
 from retinue.cli.target import DEFAULT_CONCURRENCY, TEAM_HELP, Target, load_target, team_options
 from retinue.cli.terminal import as_text, excerpt, say, spent, warnings_to
 from retinue.supervisor import Supervisor
@@ -30,64 +34,11 @@ drain_option = click.option(
     type=click.FloatRange(min=0),
     default=20,
     show_default=True,
-    help="Time for running calls to finish, once told to stop.",
+    help="Time for running calls to finish, once text to stop.",
 )
 
 
-async def host_until_signalled(
-    target: Target,
-    drain: float,
-    *,
-    on_start: Callable[[Supervisor], None] = lambda _: None,
-    on_signal: Callable[[], None] = lambda: None,
-    **options: Any,
-) -> Exit:
-    """The first signal starts an orderly shutdown, and a second cuts it short."""
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals, warnings_to(log):
-        async with trio.open_nursery() as nursery:
-            async with target.hosted(drain_timeout=drain, on_event=_log_event, **options) as s:
-                log(f"Hosting {', '.join(target.team.names)}. Ctrl-C stops.")
-                on_start(s)
-                first = await anext(signals)
-                on_signal()
-                log(f"Stopping. Running calls have {drain:g} s, or until a second Ctrl-C.")
-                nursery.start_soon(_cancel_at_next, signals, nursery.cancel_scope)
-            nursery.cancel_scope.cancel()
-    log("Stopped.")
-    return Exit.INTERRUPTED if first == signal.SIGINT else Exit.DONE
-
-
-async def _cancel_at_next(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:
-    await anext(signals)
-    scope.cancel()
-
-
-def _log_event(event: Event) -> None:
-    """Never a prompt, an argument or an answer: a worker's log is kept, and widely read."""
-    match event:
-        case TurnStarted(path=[_]):
-            told = "started a turn"
-        case TurnEnded(path=[_], status=status, usage=usage):
-            told = f"{status}: {spent(usage)}"
-        case ApprovalRequested(request=request):
-            told = f"waits for approval {request.id} to call {request.tool}"
-        case RequestRetried(failure=failure, delay=delay):
-            told = f"retries in {delay:.1f} s: {excerpt(failure.message)}"
-        case ActorCrashed(error=error):
-            told = excerpt(f"crashed: {error['name']}: {error['message']}")
-        case _:
-            return
-    log(f"{' > '.join(event.path)} {told}")
-
-
-def log(line: str) -> None:
-    say(f"{click.style(time.strftime('%Y-%m-%d %H:%M:%S'), dim=True)} {as_text(line)}", err=True)
-
-
-# FOLD: `retinue worker`: hosting a team for other processes.
-
-
-@click.command(epilog=TEAM_HELP)
+@click.command(cls=Command, epilog=TEAM_HELP)
 @team_options
 @click.option("--defer", is_flag=True, help="Leave approvals to the sender, through the store.")
 @concurrency_option
@@ -100,22 +51,75 @@ def worker(
     defer: bool,
     concurrency: int,
     drain: float,
-) -> None:
+) -> Exit:
     """Run a team for the other processes that share a store.
 
     SIGTERM or Ctrl-C hands its turns to the next worker.
     """
+    if store is None:
+        raise invalid("A worker gets its work from a store. Add --store sqlite:///agents.db")
+    if yes and defer:
+        raise invalid("--yes allows every call, and --defer asks the sender. Give only one.")
+    approve: Approver = "defer" if defer else TerminalApprover(yes)
+    return trio.run(Worker(load_target(team, model), store, approve, concurrency, drain).run)
 
-    def work() -> Exit:
-        if store is None:
-            raise invalid("A worker gets its work from a store. Add --store sqlite:///agents.db")
-        if yes and defer:
-            raise invalid("--yes allows every call, and --defer asks the sender. Give only one.")
-        target, approve = load_target(team, model), "defer" if defer else TerminalApprover(yes)
-        return trio.run(
-            lambda: host_until_signalled(
-                target, drain, approve=approve, max_running=concurrency, store=store
-            )
-        )
 
-    call_and_exit(work)
+@attrs.frozen
+class Worker:
+    target: Target
+    store: str | None
+    approve: Approver
+    concurrency: int
+    drain: float
+
+    async def run(
+        self,
+        on_start: Callable[[Supervisor], None] = lambda _: None,
+        on_signal: Callable[[], None] = lambda: None,
+    ) -> Exit:
+        """Host the team. A signal starts an orderly shutdown, and a second one cuts it short."""
+
+        async def cancel_at_next_signal() -> None:
+            await anext(signals)
+            nursery.cancel_scope.cancel()
+
+        team = self.target.team
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals, warnings_to(_log):
+            async with trio.open_nursery() as nursery:
+                async with Supervisor(
+                    store=self.store, drain_timeout=self.drain, on_event=_log_event
+                ) as supervisor:
+                    team.host(supervisor, approve=self.approve, max_running=self.concurrency)
+                    _log(f"Hosting {', '.join(team.names)}. Ctrl-C stops.")
+                    on_start(supervisor)
+                    first = await anext(signals)
+                    on_signal()
+                    _log(
+                        f"Stopping. Running calls have {self.drain:g} s, or until a second Ctrl-C."
+                    )
+                    nursery.start_soon(cancel_at_next_signal)
+                nursery.cancel_scope.cancel()
+        _log("Stopped.")
+        return Exit.INTERRUPTED if first == signal.SIGINT else Exit.DONE
+
+
+def _log_event(event: Event) -> None:
+    """Log no prompt, argument or answer, since a worker's log is kept and widely read."""
+    match event:
+        case TurnStarted(path=[_]):
+            text = "started a turn"
+        case TurnEnded(path=[_], status=status, usage=usage):
+            text = f"{status}: {spent(usage)}"
+        case ApprovalRequested(request=request):
+            text = f"waits for approval {request.id} to call {request.tool}"
+        case RequestRetried(failure=failure, delay=delay):
+            text = f"retries in {delay:.1f} s: {excerpt(failure.message)}"
+        case ActorCrashed(error=error):
+            text = excerpt(f"crashed: {error['name']}: {error['message']}")
+        case _:
+            return
+    _log(f"{' > '.join(event.path)} {text}")
+
+
+def _log(line: str) -> None:
+    say(f"{click.style(time.strftime('%Y-%m-%d %H:%M:%S'), dim=True)} {as_text(line)}", err=True)

@@ -16,7 +16,7 @@ from retinue.cli.batch.rows import Layout, read_rows
 from retinue.cli.batch.runner import Progress, Runner
 from retinue.cli.batch.template import Template
 from retinue.cli.batch.unfinished import Unfinished
-from retinue.cli.exits import Exit, call_and_exit
+from retinue.cli.exits import Command, Exit
 from retinue.cli.foreground import Foreground
 from retinue.cli.target import TEAM_HELP, load_target, team_options
 from retinue.errors import RetinueError
@@ -61,7 +61,7 @@ def _read_lines(_: click.Context, __: click.Parameter, given: str | None) -> ran
     return range(int(found[1]), int(found[2] or found[1]) + 1)
 
 
-@click.command(epilog=TEAM_HELP)
+@click.command(cls=Command, epilog=TEAM_HELP)
 @team_options
 @click.argument("rows", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option(
@@ -112,31 +112,27 @@ def batch(
     model: str | None,
     store: str | None,
     yes: bool,
-) -> None:
+) -> Exit:
     """Give a team each row of a CSV, TSV or JSON Lines file, as a fresh conversation.
 
     Results are written as they finish. Run the same command again to do only the rows that have
     no good result yet. A row that has called tools goes on from where it was.
     """
-
-    def work() -> Exit:
-        target, template = load_target(team, model), Template(prompt)
-        with closing(Sheet()) as sheet:
-            entries = read_rows(rows, template, encoding, Layout(header_row, short_rows))
-            sheet.fill(entries, fingerprinter(target))
-            with open_results(out, sheet, source=rows) as results:
-                progress = Progress(sheet.total, sheet.done, results.path)
-                unfinished = Unfinished(results.path, sheet, store, target.may_have_tools)
-                runner = Runner(target, results, progress, unfinished, concurrency, budget, yes)
-                try:
-                    if sheet.done < sheet.total:
-                        with unfinished.kept(_place(team) if target.uses_folder else ""):
-                            Foreground().run(lambda: runner.run(sheet.waiting()))
-                        results.put_in_order()
-                    elif sheet.total:
-                        unfinished.discard()
-                finally:
-                    progress.summarise()
-        return progress.status
-
-    call_and_exit(work)
+    target, template = load_target(team, model), Template(prompt)
+    with closing(Sheet()) as sheet:
+        entries = read_rows(rows, template, encoding, Layout(header_row, short_rows))
+        sheet.fill(entries, fingerprinter(target))
+        with open_results(out, sheet, source=rows) as results:
+            progress = Progress(sheet.total, sheet.done, results.path)
+            unfinished = Unfinished(results.path, sheet, store, target.may_have_tools)
+            runner = Runner(target, results, progress, unfinished, concurrency, budget, yes)
+            try:
+                if sheet.done < sheet.total:
+                    with unfinished.kept(_place(team) if target.uses_folder else ""):
+                        Foreground().run(lambda: runner.run(sheet.waiting()))
+                    results.put_in_order()
+                elif sheet.total:
+                    unfinished.discard()
+            finally:
+                progress.summarise()
+    return progress.status

@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import attrs
 import trio
-from msgspec.structs import replace
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -27,22 +26,21 @@ from retinue import (
 )
 from retinue.agents.budgets import Meters, has_tool_call
 from retinue.checks import invalid
-from retinue.cli.approver import Deferred, TerminalApprover
+from retinue.cli.approver import DeferredApprovals, TerminalApprover
 from retinue.cli.batch.results import Results, Row, error_for, line_for
 from retinue.cli.batch.unfinished import Attempt, Unfinished
-from retinue.cli.conversation import stop_of
 from retinue.cli.display import Canvas
-from retinue.cli.exits import Exit
+from retinue.cli.exits import Exit, stop_reason
 from retinue.cli.target import Target
 from retinue.cli.terminal import as_text, count, dollars, duration, excerpt, is_live, say, spent
 from retinue.durable.remote import RemoteJob
 from retinue.errors import TaskError
-from retinue.messages.approvals import Decision
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.anthropic import errors as anthropic
 from retinue.models.gemini import errors as gemini
 from retinue.models.openai import errors as openai
 from retinue.models.wire.errors import error_in
+from retinue.stores.store import RETENTION
 
 MAX_REJECTED_KEYS = 20
 MAX_UNSERVED_ROWS = 5  # for want of a model or a quota
@@ -74,11 +72,8 @@ class Runner:
     _reason_to_end: str | None = attrs.field(default=None, init=False)
 
     async def run(self, rows: Iterator[Row]) -> Exit:
-        approver, store = TerminalApprover(self._yes), self._unfinished.store
+        approver, store = TerminalApprover(self._yes, self._label), self._unfinished.store
         approver.pause = self._progress.canvas.paused
-
-        async def ask(request: ApprovalRequest) -> Decision:
-            return await approver(replace(request, path=tuple(map(self._label, request.path))))
 
         def is_ours(request: ApprovalRequest) -> bool:
             return request.path[0].partition("/")[2] in self._at_work
@@ -86,21 +81,20 @@ class Runner:
         is_private = self._unfinished.has_own_store
         strays = await self._stop_strays()
         async with (
-            self._target.hosted(
-                approve=ask,
-                max_running=self._concurrency,
-                budget=self._budget,
+            Supervisor(
                 store=store,
+                budget=self._budget,
                 drain_timeout=0,
                 # A key that expired would let its row run anew.
-                **{"retention": _TEN_YEARS} if is_private else {},
+                retention=_TEN_YEARS if is_private else RETENTION,
             ) as supervisor,
             trio.open_nursery() as helpers,
         ):
+            self._target.team.host(supervisor, approve=approver, max_running=self._concurrency)
             helpers.start_soon(self._progress.animate)
             if store is not None and not is_private:
                 # Another process may take a row, and defer its calls.
-                helpers.start_soon(Deferred(supervisor, is_ours, ask).answer_all)
+                helpers.start_soon(DeferredApprovals(supervisor, approver, is_ours).answer_forever)
             async with trio.open_nursery() as workers:
                 for _ in range(self._concurrency):
                     workers.start_soon(self._work, supervisor, rows)
@@ -201,7 +195,7 @@ class Runner:
         self, supervisor: Supervisor, row: Row, outcome: Result[Any] | Exception, usage: Usage
     ) -> bool:
         """Whether the result is good."""
-        stopped = stop_of(outcome)
+        stopped = stop_reason(outcome)
         if stopped == "budget" and _is_spent(supervisor):
             self._progress.is_out_of_budget = True
             if not usage.requests:
