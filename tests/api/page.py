@@ -3,14 +3,12 @@
 import re
 from pathlib import Path
 from typing import get_args, get_origin
-from unittest import mock
 
 import click
 import msgspec
 
-from retinue import Supervisor
 from retinue.cli import main
-from retinue.serve import app
+from retinue.serve.app import OPERATIONS
 from tests.api.entries import entry, link, listing
 from tests.api.topics import TOPICS
 
@@ -78,13 +76,6 @@ def _option(option):
     return [f"`{flag}`", default, option.help]
 
 
-def _operations():
-    """Those that `create_app` gives to its router. The OpenAPI document leaves some out."""
-    with mock.patch.object(app, "_routes", return_value=[]) as routes:
-        app.create_app(Supervisor(), token="a-token-that-is-long-enough")
-    return routes.call_args_list[0].args[1]
-
-
 def _routes():
     rows = [
         [
@@ -93,14 +84,14 @@ def _routes():
             _fields(each.body, marks_optional=True),
             _answer(each),
         ]
-        for each in _operations()
+        for each in OPERATIONS
         if not each.path.startswith("/console/")
     ]
     return _table(["Route", "Query or header", "Body", "Answer"], rows)
 
 
 def _answer(operation):
-    reply = operation.reply
+    reply = operation.response
     if operation.media_type != "application/json":
         return f"{operation.status}, `{operation.media_type}`"
     if get_origin(reply) is list:

@@ -1,19 +1,24 @@
-"""The ASGI app: a list of operations behind one gate."""
+"""The ASGI app: every group of routes, behind one gate.
 
+A request passes the gate (`gate.py`), is matched to an operation (`operations.py`), and is answered
+by a handler in `rest.py`, `ag_ui.py`, `mcp.py` or `console`. To add a route, add an `Operation` to
+its group. That puts it behind the gate and into the OpenAPI document.
+"""
+
+import functools
 from collections import defaultdict
 from collections.abc import Collection
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from retinue.checks import check_type
 from retinue.errors import RetinueError
-from retinue.serve import ag_ui, console, mcp, openapi, rest
+from retinue.serve import ag_ui, console, mcp, rest
 from retinue.serve.gate import Gate, Origins, Token
-from retinue.serve.operations import Call, Operation
+from retinue.serve.openapi import Json, document_for
+from retinue.serve.operations import Operation, Request, Route
 from retinue.serve.responses import on_error
 from retinue.supervisor import Supervisor
 
@@ -25,34 +30,32 @@ def create_app(s: Supervisor, *, token: str, origins: Collection[str] = ()) -> A
     sites, such as `"https://example.com"`, whose pages may call `/mcp`.
     """
     check_type("What create_app() serves", s, Supervisor)
-    operations = [
-        *rest.OPERATIONS,
-        *ag_ui.OPERATIONS,
-        *mcp.OPERATIONS,
-        *console.OPERATIONS,
-    ]
-    operations.append(openapi.operation(operations))
+    by_path: dict[str, list[Operation]] = defaultdict(list)
+    for operation in OPERATIONS:
+        by_path[operation.path].append(operation)
+    routes = [Route(s, path, operations) for path, operations in by_path.items()]
     app = Starlette(
-        routes=_routes(s, operations),
+        routes=routes,
         exception_handlers=dict.fromkeys([RetinueError, HTTPException, Exception], on_error),
     )
     app.router.redirect_slashes = False
-    public = _routes(s, [each for each in operations if each.is_public])
-    checking_origin = _routes(s, [each for each in operations if each.checks_origin])
-    return Gate(app, Token(token), public, Origins(origins), checking_origin)
+    return Gate(app, routes, Token(token), Origins(origins))
 
 
-def _routes(s: Supervisor, operations: list[Operation]) -> list[Route]:
-    """One route a path, so that a 405 lists all of the path's methods."""
-    by_path: dict[str, dict[str, Operation]] = defaultdict(dict)
-    for operation in operations:
-        by_path[operation.path][operation.method] = operation
-    return [_route(s, path, by_method) for path, by_method in by_path.items()]
+async def openapi(request: Request) -> Json:
+    """Read this document."""
+    return {**_document(), "servers": [{"url": request.http.scope.get("root_path") or "/"}]}
 
 
-def _route(s: Supervisor, path: str, by_method: dict[str, Operation]) -> Route:
-    async def endpoint(request: Request) -> ASGIApp:
-        operation = by_method["GET" if request.method == "HEAD" else request.method]
-        return await operation.answer(Call(s, request))
+@functools.cache
+def _document() -> Json:
+    return document_for([each for each in OPERATIONS if each.is_documented])
 
-    return Route(path, endpoint, methods=list(by_method))
+
+OPERATIONS = [
+    *rest.OPERATIONS,
+    *ag_ui.OPERATIONS,
+    *mcp.OPERATIONS,
+    *console.OPERATIONS,
+    Operation("GET", "/openapi.json", openapi, response=Json),
+]

@@ -1,4 +1,8 @@
-"""One tool call, which is one turn. Its caller hears the answer alone (G4)."""
+"""The MCP server at /mcp. Each hosted kind is a tool, and each call of it is one turn.
+
+The protocol and its transport are the SDK's. A caller gets the turn's answer and notes on its
+progress, and never the conversation (G4).
+"""
 
 import os
 from contextvars import Context
@@ -27,142 +31,22 @@ from retinue.errors import RetinueError
 from retinue.messages import events
 from retinue.messages.text import clean, from_json, to_json
 from retinue.serve.gate import MAX_BODY
-from retinue.serve.operations import Call, Operation
+from retinue.serve.operations import Access, Operation, Request
 from retinue.supervisor import Supervisor
 from retinue.tools.schema import schema_of
 from retinue.tools.tool import as_tool_name
 
-_Name = Annotated[str, Meta(max_length=MAX_LENGTH)]
+_SHUTDOWN_GRACE = 2.0  # Callers get this many seconds to hear that a shutdown ended their calls.
 
 
-class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    message: Annotated[str, Meta(description="What to ask or tell the agent.")]
-    conversation: Annotated[
-        _Name | None,
-        Meta(description="From an earlier result, to go on from there. Omit it to start anew."),
-    ] = None
-    key: Annotated[
-        _Name | None,
-        Meta(description="Usually omitted. A call that repeats a key gets the first one's answer."),
-    ] = None
-
-
-class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
-    response: Annotated[Any, Meta(description="The agent's answer.")]
-    conversation: Annotated[str, Meta(description="Pass it to the next call to go on.")]
-    stopped: Annotated[str | None, Meta(description="Why the agent stopped early.")] = None
-
-
-async def call_agent(
-    s: Supervisor, kind: str, given: dict[str, Any], session: ServerSession
-) -> types.CallToolResult:
-    try:
-        arguments = msgspec.convert(given, Arguments)
-    except msgspec.ValidationError as error:
-        return _failure("INVALID_REQUEST", f"The arguments are not valid: {error}.")
-    key = arguments.key or None  # models often write "" for what they mean to leave out
-    fresh = sha256(key.encode()).digest() if key else os.urandom(12)
-    conversation = arguments.conversation or f"mcp-{fresh[:12].hex()}"
-    try:
-        handle = s.address(kind, conversation).send(arguments.message, key=key)
-        result = await _attend(handle, session)
-        answer = Answer(result.unwrap(), conversation, result.stopped if result.ok else None)
-    except RetinueError as error:
-        return _failure(error.code, error_text(error), conversation)
-    text = to_json(answer)
-    return types.CallToolResult(
-        content=[types.TextContent(text=text)], structured_content=from_json(text, envelope=1)
-    )
-
-
-async def _attend(handle: Handle[Result[Any]], session: ServerSession) -> Result[Any]:
-    """Report progress until the turn ends. The call owns the turn, as an `ask` does."""
-    count = 0
-    try:
-        async for event in handle.events():
-            if news := _news(event):
-                count += 1
-                await session.report_progress(count, message=f"{event.path[-1]} {news}")
-        return await handle.result()
-    except trio.Cancelled:
-        handle.cancel("its MCP call was cancelled")
-        raise
-
-
-def _news(event: events.Event) -> str | None:
-    """Names alone, and nothing that was said."""
-    match event:
-        case events.TurnStarted():
-            return "started"
-        case events.ToolStarted(call=call):
-            return f"is calling {call.name}"
-        case events.ToolProgress():
-            return "is making progress in a call"
-        case events.ApprovalRequested(request=request):
-            return f"waits for approval to call {request.tool}: {request.id}"
-        case events.RequestRetried():
-            return "is retrying a request"
-    return None
-
-
-def _failure(code: str, text: str, conversation: str | None = None) -> types.CallToolResult:
-    where = f"\nconversation: {conversation}" if conversation else ""
-    content = types.TextContent(text=f"{code}: {text}{where}")
-    return types.CallToolResult(content=[content], is_error=True)
-
-
-# FOLD: The list of tools, and the kind that each stands for.
-
-
-def server_for(s: Supervisor) -> Server[Any]:
-    async def list_tools(context: object, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_tool(*each) for each in _kinds(s).items()])
-
-    async def call_tool(
-        context: ServerRequestContext[Any], params: types.CallToolRequestParams
-    ) -> types.CallToolResult:
-        if (kind := _kinds(s).get(params.name)) is None:
-            names = ", ".join(_kinds(s)) or "none"
-            message = f"There is no tool {params.name!r}. This server has: {names}."
-            raise MCPError(types.INVALID_PARAMS, message)
-        return await call_agent(s, unescaped(kind.name), params.arguments or {}, context.session)
-
-    return Server(
-        "retinue", version=version("retinue"), on_list_tools=list_tools, on_call_tool=call_tool
-    )
-
-
-def _kinds(s: Supervisor) -> dict[str, Kind]:
-    return {_tool_name(kind): kind for kind in s._open_hosting().worker.kinds.values()}
-
-
-def _tool_name(kind: Kind) -> str:
-    """One that every provider takes, and that does not depend on what else is hosted."""
-    text = unescaped(kind.name)
-    if text and as_tool_name(text) == text:
-        return text
-    return f"{as_tool_name(text)[:55]}_{sha256(kind.name.encode()).hexdigest()[:8]}"
-
-
-def _tool(name: str, kind: Kind) -> types.Tool:
-    title = clean(unescaped(kind.name))
-    return types.Tool(
-        name=name,
-        title=title,
-        description=clean(kind.description or f"The agent {title}."),
-        input_schema=schema_of(Arguments),
-        output_schema=schema_of(Answer),
-    )
-
-
-# FOLD: The SDK's streamable HTTP transport, as a route.
-
-_LAST_ANSWERS = 2.0  # seconds for callers to hear that a shutdown has ended their calls
+async def mcp(request: Request) -> ASGIApp:
+    return partial(request.hosting._root.service(_Sessions).handle, request.supervisor)
 
 
 class _Sessions:
-    """A supervisor's service, since an app that is mounted in another has no lifespan.
+    """Runs the SDK's session manager from the first request until the supervisor ends.
 
+    It is a service of the supervisor because an app that is mounted in another has no lifespan.
     Sessions are for clients from before 2026, which cancel a call by a second request.
     """
 
@@ -175,8 +59,8 @@ class _Sessions:
 
     async def handle(self, s: Supervisor, scope: Scope, receive: Receive, send: Send) -> None:
         if self._manager is None:
-            manager = StreamableHTTPSessionManager(server_for(s), max_request_body_size=MAX_BODY)
-            # It outlives this request, and so must not stay in its trace.
+            manager = StreamableHTTPSessionManager(_server_for(s), max_request_body_size=MAX_BODY)
+            # The task outlives this request, so it must not inherit the request's trace.
             Context().run(s._root.nursery.start_soon, self._serve, manager)
             self._manager = manager
         self._requests += 1
@@ -199,18 +83,136 @@ class _Sessions:
         try:
             await trio.sleep_forever()
         finally:
-            with trio.move_on_after(_LAST_ANSWERS, shield=True):
+            with trio.move_on_after(_SHUTDOWN_GRACE, shield=True):
                 while self._requests:
                     await self._answered.wait()
             self._serving.cancel()
 
 
-async def mcp(call: Call) -> ASGIApp:
-    return partial(call.hosting._root.service(_Sessions).handle, call.supervisor)
+def _server_for(s: Supervisor) -> Server[Any]:
+    async def list_tools(context: object, params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[_tool(*each) for each in _kinds(s).items()])
+
+    async def call_tool(
+        context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        if (kind := _kinds(s).get(params.name)) is None:
+            names = ", ".join(_kinds(s)) or "none"
+            message = f"There is no tool {params.name!r}. This server has: {names}."
+            raise MCPError(types.INVALID_PARAMS, message)
+        return await _call_agent(s, unescaped(kind.name), params.arguments or {}, context.session)
+
+    return Server(
+        "retinue", version=version("retinue"), on_list_tools=list_tools, on_call_tool=call_tool
+    )
 
 
-# With no GET, no client holds a stream open for news that would never come.
+def _kinds(s: Supervisor) -> dict[str, Kind]:
+    """The hosted kinds, by the names of their tools."""
+    return {_tool_name(kind): kind for kind in s._open_hosting().worker.kinds.values()}
+
+
+def _tool_name(kind: Kind) -> str:
+    """A name that every provider takes, and that does not depend on what else is hosted."""
+    text = unescaped(kind.name)
+    if text and as_tool_name(text) == text:
+        return text
+    return f"{as_tool_name(text)[:55]}_{sha256(kind.name.encode()).hexdigest()[:8]}"
+
+
+def _tool(name: str, kind: Kind) -> types.Tool:
+    title = clean(unescaped(kind.name))
+    return types.Tool(
+        name=name,
+        title=title,
+        description=clean(kind.description or f"The agent {title}."),
+        input_schema=schema_of(Arguments),
+        output_schema=schema_of(Answer),
+    )
+
+
+_Name = Annotated[str, Meta(max_length=MAX_LENGTH)]
+
+
+class Arguments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    message: Annotated[str, Meta(description="What to ask or tell the agent.")]
+    conversation: Annotated[
+        _Name | None,
+        Meta(description="From an earlier result, to go on from there. Omit it to start anew."),
+    ] = None
+    key: Annotated[
+        _Name | None,
+        Meta(description="Usually omitted. A call that repeats a key gets the first one's answer."),
+    ] = None
+
+
+class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
+    response: Annotated[Any, Meta(description="The agent's answer.")]
+    conversation: Annotated[str, Meta(description="Pass it to the next call to go on.")]
+    stopped: Annotated[str | None, Meta(description="Why the agent stopped early.")] = None
+
+
+async def _call_agent(
+    s: Supervisor, kind: str, given: dict[str, Any], session: ServerSession
+) -> types.CallToolResult:
+    try:
+        arguments = msgspec.convert(given, Arguments)
+    except msgspec.ValidationError as error:
+        return _error_result("INVALID_REQUEST", f"The arguments are not valid: {error}.")
+    key = arguments.key or None  # Models often write "" for what they mean to leave out.
+    # A call that repeats a key must find the conversation that the first one started.
+    fresh = sha256(key.encode()).digest() if key else os.urandom(12)
+    conversation = arguments.conversation or f"mcp-{fresh[:12].hex()}"
+    try:
+        handle = s.address(kind, conversation).send(arguments.message, key=key)
+        result = await _follow(handle, session)
+        answer = Answer(result.unwrap(), conversation, result.stopped if result.ok else None)
+    except RetinueError as error:
+        return _error_result(error.code, error_text(error), conversation)
+    text = to_json(answer)
+    return types.CallToolResult(
+        content=[types.TextContent(text=text)], structured_content=from_json(text, envelope=1)
+    )
+
+
+async def _follow(handle: Handle[Result[Any]], session: ServerSession) -> Result[Any]:
+    """Report progress until the turn ends. The call owns the turn, as an `ask` does."""
+    count = 0
+    try:
+        async for event in handle.events():
+            if progress := _progress(event):
+                count += 1
+                await session.report_progress(count, message=f"{event.path[-1]} {progress}")
+        return await handle.result()
+    except trio.Cancelled:
+        handle.cancel("its MCP call was cancelled")
+        raise
+
+
+def _progress(event: events.Event) -> str | None:
+    """What a caller is told of an event. It has names alone, and nothing that was said."""
+    match event:
+        case events.TurnStarted():
+            return "started"
+        case events.ToolStarted(call=call):
+            return f"is calling {call.name}"
+        case events.ToolProgress():
+            return "is making progress in a call"
+        case events.ApprovalRequested(request=request):
+            return f"waits for approval to call {request.tool}: {request.id}"
+        case events.RequestRetried():
+            return "is retrying a request"
+    return None
+
+
+def _error_result(code: str, text: str, conversation: str | None = None) -> types.CallToolResult:
+    where = f"\nconversation: {conversation}" if conversation else ""
+    content = types.TextContent(text=f"{code}: {text}{where}")
+    return types.CallToolResult(content=[content], is_error=True)
+
+
+# There is no GET, so that no client holds a stream open for notifications that never come.
 OPERATIONS = [
-    Operation(method, "/mcp", mcp, checks_origin=True, is_documented=False)
+    Operation(method, "/mcp", mcp, access=Access.TOKEN_AND_ORIGIN, is_documented=False)
     for method in ("POST", "DELETE")
 ]

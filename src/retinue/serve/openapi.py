@@ -1,6 +1,5 @@
 """The OpenAPI document, made from the operations and the types that they read and write."""
 
-import functools
 import inspect
 import re
 from importlib.metadata import version
@@ -10,12 +9,12 @@ import msgspec
 
 from retinue.durable.names import MAX_LENGTH
 from retinue.serve.gate import MAX_BODY, MAX_VALUES
-from retinue.serve.operations import Call, Operation
+from retinue.serve.operations import Access, Operation
 from retinue.serve.responses import EVENT_STREAM, Refusal
 
 Json: TypeAlias = dict[str, Any]
 
-_ANY_ROUTE = {
+_COMMON_REFUSALS = {
     400: "The request is malformed. `error.details.field` says where.",
     401: "The token is missing or wrong.",
     408: "The body came too slowly.",
@@ -25,19 +24,9 @@ _ANY_ROUTE = {
 _SEGMENT = {"type": "string", "minLength": 1, "maxLength": MAX_LENGTH}
 
 
-def operation(operations: list[Operation]) -> Operation:
-    """The route that serves the document for `operations`."""
-    build = functools.cache(lambda: _document([each for each in operations if each.is_documented]))
-
-    async def openapi(call: Call) -> Json:
-        """Read this document."""
-        return {**build(), "servers": [{"url": call.request.scope.get("root_path") or "/"}]}
-
-    return Operation("GET", "/openapi.json", openapi, reply=Json)
-
-
-def _document(operations: list[Operation]) -> Json:
-    types = [Refusal, *(kind for each in operations for kind in (each.body, each.reply) if kind)]
+def document_for(operations: list[Operation]) -> Json:
+    """All of the document but `servers`, which depends on where the app is mounted."""
+    types = [Refusal, *(t for each in operations for t in (each.body, each.response) if t)]
     references, components = msgspec.json.schema_components(
         types,
         ref_template="#/components/schemas/{name}",
@@ -72,7 +61,7 @@ def _describe(operation: Operation, schemas: dict[Any, Json]) -> Json:
             "required": any(field.required for field in fields),
             "content": {"application/json": {"schema": schemas[operation.body]}},
         }
-    if operation.is_public:
+    if operation.access is Access.PUBLIC:
         described["security"] = []
     return described
 
@@ -87,21 +76,21 @@ def _parameters(operation: Operation) -> list[Json]:
             "name": each.name,
             "in": each.place,
             "description": each.description,
-            "schema": msgspec.json.schema(each.kind),
+            "schema": msgspec.json.schema(each.type),
         }
         for each in operation.parameters
     ]
 
 
 def _responses(operation: Operation, schemas: dict[Any, Json]) -> Json:
-    reply = schemas[operation.reply]
+    body = schemas[operation.response]
     if operation.media_type == EVENT_STREAM:
-        data = {"type": "string", "contentMediaType": "application/json", "contentSchema": reply}
-        reply = {"type": "object", "properties": {"id": {"type": "string"}, "data": data}}
-    success = {"description": "Success.", "content": {operation.media_type: {"schema": reply}}}
+        data = {"type": "string", "contentMediaType": "application/json", "contentSchema": body}
+        body = {"type": "object", "properties": {"id": {"type": "string"}, "data": data}}
+    success = {"description": "Success.", "content": {operation.media_type: {"schema": body}}}
     refusal = {"application/json": {"schema": schemas[Refusal]}}
     return {str(operation.status): success} | {
         str(status): {"description": meaning, "content": refusal}
-        for status, meaning in sorted({**_ANY_ROUTE, **operation.refusals}.items())
-        if not (status == 401 and operation.is_public)
+        for status, meaning in sorted({**_COMMON_REFUSALS, **operation.refusals}.items())
+        if not (status == 401 and operation.access is Access.PUBLIC)
     }

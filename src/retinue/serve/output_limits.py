@@ -1,7 +1,12 @@
-"""Limits on a client's `output` schema.
+"""Limits on the `output` schema that a client sends.
 
-An answer is checked against it on the loop that every agent shares, and nothing can interrupt
-that. A schema of 40 bytes can take hours, so only those whose cost has a bound are let in.
+An output is checked against the schema on the loop that every agent shares, and nothing can
+interrupt that. A schema of 40 bytes can take hours, so the keywords whose cost can be exponential
+are limited here, before the send is stored. A pattern that passes costs at most the square of the
+text's length.
+
+A linear engine such as RE2 cannot stand in for the rule on patterns. Any worker may run the check,
+with the validator that it also uses for a program's own schemas, and those may use all of `re`.
 """
 
 import re
@@ -13,8 +18,8 @@ from referencing.exceptions import Unresolvable
 from retinue.checks import invalid
 from retinue.errors import RetinueError
 
-MAX_VALUES = 2000
-MAX_CHARACTERS = 1_000_000  # a provider's dialect may have each `$ref` written out
+_MAX_VALUES = 2000
+_MAX_CHARACTERS = 1_000_000  # A request to a provider may have each `$ref` written out.
 
 _UNBOUNDED = {"$dynamicRef", "$recursiveRef", "unevaluatedItems", "unevaluatedProperties"}
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)
@@ -22,39 +27,43 @@ _VARYING_REPEAT = re.compile(r"[*+?]|\{\d*,\d*\}")
 
 
 def check_cost(schema: dict[str, Any]) -> None:
-    """Any object may be the target of a `$ref`, so each is read as if it were a schema."""
+    """Raise unless `schema` is within the limits once each `$ref` in it is written out.
+
+    Any object may be the target of a `$ref`, so each is read as if it were a schema.
+    """
     values = characters = 0
+    # With each value goes whether it lies in a part with an `$id`, which changes what `$ref` means.
     waiting: list[tuple[object, bool]] = [(schema, False)]
     while waiting:
-        value, has_own_base = waiting.pop()
+        value, has_own_id = waiting.pop()
         children, patterns = value if isinstance(value, list) else [], []
         if isinstance(value, dict):
             if unbounded := _UNBOUNDED.intersection(value):
                 raise _refused(f"may not use {min(unbounded)}")
-            has_own_base |= value is not schema and bool(_texts(value, "$id", "id"))
-            targets = [_target(schema, ref, has_own_base) for ref in _texts(value, "$ref")]
+            has_own_id |= value is not schema and bool(_texts(value, "$id", "id"))
+            targets = [_target(schema, ref, has_own_id) for ref in _texts(value, "$ref")]
             children, patterns = [*value.values(), *targets], _patterns(value)
         values += len(children) + sum(map(len, patterns))
-        if values > MAX_VALUES:
+        if values > _MAX_VALUES:
             raise _refused(
-                f"may have {MAX_VALUES:,} values once each `$ref` is written out, and so may not "
+                f"may have {_MAX_VALUES:,} values once each `$ref` is written out, and so may not "
                 "refer to itself"
             )
         characters += _characters_in(value)
-        if characters > MAX_CHARACTERS:
+        if characters > _MAX_CHARACTERS:
             raise _refused(
-                f"may have {MAX_CHARACTERS:,} characters once each `$ref` is written out"
+                f"may have {_MAX_CHARACTERS:,} characters once each `$ref` is written out"
             )
         for pattern in filter(_may_backtrack, patterns):
             raise _refused(
                 f"may not have the pattern {pattern!r}: a pattern may have no group, and one "
                 "repeat whose length varies"
             )
-        waiting += [(child, has_own_base) for child in children]
+        waiting += [(child, has_own_id) for child in children]
 
 
 def _characters_in(value: object) -> int:
-    """Those of a text, or of an object's keys."""
+    """The length of a text, or of an object's keys."""
     if isinstance(value, dict):
         return sum(map(len, value))
     return len(value) if isinstance(value, str) else 0
@@ -70,12 +79,13 @@ def _patterns(part: dict[str, Any]) -> list[str]:
 
 
 def _may_backtrack(pattern: str) -> bool:
+    """Whether it has a group, or more than one repeat whose length varies."""
     shape = _ESCAPE_OR_CLASS.sub("x", pattern)
     return "(" in shape or len(_VARYING_REPEAT.findall(shape)) > 1
 
 
-def _target(schema: dict[str, Any], ref: str, has_own_base: bool) -> object:
-    if has_own_base:
+def _target(schema: dict[str, Any], ref: str, has_own_id: bool) -> object:
+    if has_own_id:
         raise _refused("may not have a `$ref` in a part with an `$id` of its own")
     try:
         return Registry().resolver_with_root(Resource.opaque(schema)).lookup(ref).contents

@@ -1,8 +1,8 @@
-"""From an error to its status and body."""
+"""The three forms of a response: JSON, a refusal made from an error, and server-sent events."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import msgspec
@@ -15,7 +15,13 @@ from starlette.types import Receive, Scope, Send
 from retinue.errors import RetinueError
 from retinue.messages.text import to_json
 
-_STATUSES = {
+EVENT_STREAM = "text/event-stream"
+# Proxies drop a silent connection, and only a write finds out that a reader has vanished.
+HEARTBEAT = 15.0
+
+Write: TypeAlias = Callable[[bytes], Awaitable[None]]
+
+_STATUS_BY_CODE = {
     "INVALID_REQUEST": 400,
     "INVALID_OPTIONS": 400,
     "UNAUTHORIZED": 401,
@@ -31,11 +37,23 @@ _STATUSES = {
     "SUSPENDED": 503,
     "STEER_PENDING": 504,
 }
-_HEADERS = {
+_JSON_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_HEADERS_BY_STATUS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
+_STREAM_HEADERS = [
+    (b"content-type", f"{EVENT_STREAM}; charset=utf-8".encode()),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),
+]
+_BUFFERED_WRITES = 32
+
+
+def json_response(value: object, status: int) -> Response:
+    headers = _JSON_HEADERS | _HEADERS_BY_STATUS.get(status, {})
+    return Response(to_json(value), status, headers, "application/json")
 
 
 class Error(msgspec.Struct, frozen=True):
@@ -43,7 +61,7 @@ class Error(msgspec.Struct, frozen=True):
 
     name: str
     message: str
-    code: Any = None  # text, unless a user's code raised it with something else
+    code: Any = None  # It is text, unless a user's code raised the error with something else.
     id: Any = None
     details: Any = None
     cause: "Error | None" = None
@@ -59,9 +77,13 @@ def bad_request(field: str, message: str) -> RetinueError:
     return RetinueError(message, code="INVALID_REQUEST", details={"field": field})
 
 
+def not_found(message: str) -> RetinueError:
+    return RetinueError(message, code="NOT_FOUND")
+
+
 @contextmanager
 def checking(field: str) -> Iterator[None]:
-    """Whatever the library finds invalid in here is the fault of the request's `field`."""
+    """Report whatever the library finds invalid in this block as a fault in `field`."""
     try:
         yield
     except RetinueError as error:
@@ -70,24 +92,17 @@ def checking(field: str) -> Iterator[None]:
         raise
 
 
-def not_found(message: str) -> RetinueError:
-    return RetinueError(message, code="NOT_FOUND")
-
-
-def json_response(value: object, status: int = 200) -> Response:
-    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-    return Response(to_json(value), status, headers | _HEADERS.get(status, {}), "application/json")
-
-
 def refusal(error: RetinueError) -> Response:
-    return json_response({"error": error.to_dict()}, _STATUSES.get(error.code, 500))
+    """The response for an error. Its code decides the status."""
+    return json_response({"error": error.to_dict()}, _STATUS_BY_CODE.get(error.code, 500))
 
 
 async def on_error(request: Request, error: Exception) -> Response:
-    """Starlette raises an undeclared error again afterwards, for the server to log."""
+    """Refuse for whatever a handler or the router raised."""
     if isinstance(error, RetinueError):
         return refusal(error)
     if not isinstance(error, HTTPException):
+        # Starlette raises this error again afterwards, and the server logs it.
         return refusal(RetinueError("The server failed. Its log says why.", code="SERVER_ERROR"))
     if error.status_code != 405:
         return refusal(
@@ -100,51 +115,41 @@ async def on_error(request: Request, error: Exception) -> Response:
     return response
 
 
-# FOLD: Server-sent events.
-
-EVENT_STREAM = "text/event-stream"
-HEARTBEAT = 15.0  # proxies drop a silent connection, and only a write finds a vanished reader
-
-_AHEAD = 32  # frames
-_STREAM_HEADERS = [
-    (b"content-type", f"{EVENT_STREAM}; charset=utf-8".encode()),
-    (b"cache-control", b"no-store"),
-    (b"x-accel-buffering", b"no"),
-]
-
-
 def frame(data: bytes, *, id: int | None = None) -> bytes:
-    """One event. `data` is compact JSON, so it has no line break."""
+    """One server-sent event. `data` must be compact JSON, which has no line break."""
     return b"data: %b\n\n" % data if id is None else b"id: %d\ndata: %b\n\n" % (id, data)
 
 
 @attrs.frozen
 class EventStream:
-    """A response that takes frames no faster than its reader does."""
+    """A response of server-sent events, which lasts until `produce` returns.
 
-    _frames: AsyncIterator[bytes]
+    `produce` is given a function that writes frames. That function waits while the reader is
+    behind, so a slow reader costs only a small buffer.
+    """
+
+    _produce: Callable[[Write], Awaitable[None]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         if scope["method"] != "HEAD":
-            outbox, waiting = trio.open_memory_channel[bytes](_AHEAD)
+            sender, buffer = trio.open_memory_channel[bytes](_BUFFERED_WRITES)
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(_write, waiting, send)
-                with outbox:
-                    async for data in self._frames:
-                        await outbox.send(data)
+                nursery.start_soon(_send_frames, buffer, send)
+                with sender:
+                    await self._produce(sender.send)
         await send({"type": "http.response.body"})
 
 
-async def _write(waiting: trio.MemoryReceiveChannel[bytes], send: Send) -> None:
-    """All the frames that wait go in one write, which costs far more than a frame does."""
+async def _send_frames(buffer: trio.MemoryReceiveChannel[bytes], send: Send) -> None:
+    """Send all the frames that wait at once, since a send costs far more than a frame does."""
     with suppress(trio.EndOfChannel):
         while True:
             frames = []
             with trio.move_on_after(HEARTBEAT):
-                frames.append(await waiting.receive())
+                frames.append(await buffer.receive())
             frames += [
-                waiting.receive_nowait() for _ in range(waiting.statistics().current_buffer_used)
+                buffer.receive_nowait() for _ in range(buffer.statistics().current_buffer_used)
             ]
-            body = b"".join(frames) or b":\n\n"
+            body = b"".join(frames) or b":\n\n"  # The heartbeat is an empty comment.
             await send({"type": "http.response.body", "body": body, "more_body": True})

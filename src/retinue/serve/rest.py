@@ -1,10 +1,12 @@
-"""The routes under /agents: one conversation of a hosted kind."""
+"""The REST routes: conversations, handles, approvals, and the supervisor's tree and health.
 
-from collections.abc import AsyncIterator
+The table of routes is at the end. The names and docstrings of the handlers, and of the bodies that
+they read and write, are published in the OpenAPI document.
+"""
+
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-import attrs
 import msgspec
 import trio
 from msgspec import UNSET, UnsetType
@@ -19,12 +21,28 @@ from retinue.durable.numbered import NumberedEvents
 from retinue.errors import NotRunningError, RetinueError
 from retinue.messages.approvals import ApprovalRequest, Deny
 from retinue.messages.parts import Message
-from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Call, Operation, Parameter
+from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Access, Operation, Parameter, Request
 from retinue.serve.output_limits import check_cost
-from retinue.serve.responses import EVENT_STREAM, Error, EventStream, checking, frame, not_found
+from retinue.serve.responses import (
+    EVENT_STREAM,
+    Error,
+    EventStream,
+    Write,
+    checking,
+    frame,
+    not_found,
+)
 from retinue.stores import link, ops
 
 STEER_TIMEOUT = 30.0
+PROBE_INTERVAL = 1.0  # One answer from the store serves every health check for this many seconds.
+
+_PROBE_TIMEOUT = 2.0
+_MAX_WAIT = 600
+_UNKNOWN_HANDLE = {404: "The handle has expired, or never existed."}
+
+
+# Conversations
 
 
 class Send(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -61,32 +79,32 @@ class Cleared(msgspec.Struct, frozen=True):
     aborted: int
 
 
-async def send(call: Call) -> Accepted:
+async def send(request: Request) -> Accepted:
     """Send a message. The same `key` again gives the same handle, and repeats no tool call."""
-    address, body = call.address(), await call.body(Send)
-    with checking("output"):  # `Send` has checked all the rest
+    address, body = request.address(), await request.body(Send)
+    with checking("output"):  # `Send` has checked every other field.
         check_cost(body.output or {})
         handle = address.send(body.input, key=body.key, context=body.context, output=body.output)
     await handle.accepted()
-    return _accepted(call, handle)
+    return _accepted(request, handle)
 
 
-async def history(call: Call) -> tuple[Message, ...]:
+async def history(request: Request) -> tuple[Message, ...]:
     """Read the conversation's history."""
-    return await call.address().history()
+    return await request.address().history()
 
 
-async def clear(call: Call) -> Cleared:
+async def clear(request: Request) -> Cleared:
     """Abort the running turn and every queued one. The history stays."""
-    address, body = call.address(), await call.body(Clear)
+    address, body = request.address(), await request.body(Clear)
     return Cleared(await address.clear(body.reason))
 
 
-async def steer(call: Call) -> Accepted:
+async def steer(request: Request) -> Accepted:
     """Add text to the running turn, or send it if none is running."""
-    address, body = call.address(), await call.body(Steer)
+    address, body = request.address(), await request.body(Steer)
     with trio.move_on_after(STEER_TIMEOUT):
-        return _accepted(call, await address.steer(body.text, interrupt=body.interrupt))
+        return _accepted(request, await address.steer(body.text, interrupt=body.interrupt))
     raise RetinueError(
         f"No worker took the text within {STEER_TIMEOUT:g} seconds. It stays in the inbox for the "
         "next one, so do not send it again.",
@@ -94,22 +112,18 @@ async def steer(call: Call) -> Accepted:
     )
 
 
-def _accepted(call: Call, handle: Handle[Any]) -> Accepted:
-    call.hosting.tracker.hold(handle.id)  # or the text that streams before its reader comes is lost
+def _accepted(request: Request, handle: Handle[Any]) -> Accepted:
+    # Deltas are not stored, so this process keeps them for a reader that has yet to connect.
+    request.hosting.tracker.hold(handle.id)
     return Accepted(handle.id)
 
 
-_PATH = "/agents/{kind}/{id}"
-
-
-# FOLD: The routes under /handles: one send, from its acceptance to its outcome.
-
-MAX_WAIT = 600
+# Handles
 
 _WAIT = Parameter(
     "wait",
     "query",
-    Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT)],
+    Annotated[float, msgspec.Meta(ge=0, le=_MAX_WAIT)],
     "Seconds to wait for the handle to settle.",
 )
 _LAST_EVENT = Parameter(
@@ -134,13 +148,13 @@ class Cancelled(msgspec.Struct, frozen=True):
     cancelled: bool
 
 
-async def status(call: Call) -> Status:
+async def status(request: Request) -> Status:
     """Read a handle's state, and its outcome once it has settled."""
-    wait = call.parameter(_WAIT)
-    handle = await call.supervisor.handle(call.segment("id"))
+    wait = request.parameter(_WAIT)
+    handle = await request.supervisor.handle(request.segment("id"))
     with trio.move_on_after(wait or 0), suppress(RetinueError):
         await handle.result()
-    if handle.state in ("queued", "running"):  # as is one that was suspended
+    if handle.state in ("queued", "running"):  # A suspended handle is in one of these too.
         return Status(handle.state)
     try:
         result = await handle.result()
@@ -149,39 +163,31 @@ async def status(call: Call) -> Status:
     return Status(handle.state, result)
 
 
-async def cancel(call: Call) -> Cancelled:
+async def cancel(request: Request) -> Cancelled:
     """Ask to abort a handle. The first outcome that is stored wins."""
-    handle = await call.supervisor.handle(call.segment("id"))
+    handle = await request.supervisor.handle(request.segment("id"))
     if cancelled := handle.cancel():
-        await call.supervisor.handle(handle.id)  # a read follows the write, so now it is stored
+        # The store takes this read after the cancel, so the cancel is stored once it returns.
+        await request.supervisor.handle(handle.id)
     return Cancelled(cancelled)
 
 
-async def events(call: Call) -> EventStream:
+async def events(request: Request) -> EventStream:
     """Follow a handle's events until it settles. Leaving does not cancel the turn."""
-    id, after = call.segment("id"), call.parameter(_LAST_EVENT)
+    id, after = request.segment("id"), request.parameter(_LAST_EVENT)
     # A reader that resumes has had some deltas, and cannot say which, so none is repeated for it.
-    first = call.hosting.tracker.first_view(id) if after is None else None
-    handle: Handle[Any] = Handle(first) if first else await call.supervisor.handle(id)
-    return EventStream(_Frames(NumberedEvents(handle, after or 0)))
+    first = request.hosting.tracker.first_view(id) if after is None else None
+    handle: Handle[Any] = Handle(first) if first else await request.supervisor.handle(id)
+    numbered = NumberedEvents(handle, after or 0)
+
+    async def produce(write: Write) -> None:
+        async for number, event in numbered:
+            await write(frame(encode_event(event), id=number))
+
+    return EventStream(produce)
 
 
-@attrs.frozen
-class _Frames(AsyncIterator[bytes]):
-    _events: NumberedEvents
-
-    async def __anext__(self) -> bytes:
-        number, event = await anext(self._events)
-        return frame(encode_event(event), id=number)
-
-
-_UNKNOWN = {404: "The handle has expired, or never existed."}
-
-
-# FOLD: The routes about the supervisor as a whole: approvals, its tree and its health.
-
-PROBE_INTERVAL = 1.0  # seconds for which one answer of the store serves every health check
-PROBE_TIMEOUT = 2.0
+# Approvals
 
 
 class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -197,14 +203,46 @@ class Decided(msgspec.Struct, frozen=True):
     decided: Literal[True] = True
 
 
+async def approvals(request: Request) -> list[ApprovalRequest]:
+    """List the tool calls that wait for a decision, oldest first."""
+    return await request.supervisor.approvals()
+
+
+async def decide(request: Request) -> Decided:
+    """Allow or deny a waiting tool call."""
+    id, body = request.segment("id"), await request.body(Decision)
+    if not await request.supervisor.decide(id, body.allow or Deny(body.reason or "")):
+        raise not_found(f"No request {id!r} is waiting: it was decided, withdrawn or never made.")
+    return Decided()
+
+
+# The supervisor
+
+
 class Health(msgspec.Struct, frozen=True):
     """The supervisor is open, and its store answers."""
 
     ok: Literal[True] = True
 
 
-class _Probe:
-    """A supervisor's service. Anyone may poll, so the store is asked one thing at a time."""
+async def tree(request: Request) -> TreeNode:
+    """Read this process's supervision tree."""
+    return request.supervisor.tree()
+
+
+async def health(request: Request) -> Health:
+    """Check that the supervisor is open, and that its store can be reached."""
+    root, hosting = request.supervisor._root, request.supervisor._hosting
+    if not root.open:
+        raise NotRunningError("The supervisor is not open.")
+    if hosting and not await root.service(_StoreProbe).is_answered(hosting.link):
+        # The store's own error names its address, and this route needs no token.
+        raise RetinueError("The store cannot be reached.", code="STORE_UNAVAILABLE")
+    return Health()
+
+
+class _StoreProbe:
+    """Asks whether the store answers. Anyone may poll, so all health checks share one request."""
 
     # To renew a lease that nobody holds changes nothing, and a renewal waits behind no backlog.
     _QUESTION = ops.Renew(ops.Lease(agent="", token=0, handle=""))
@@ -218,80 +256,71 @@ class _Probe:
         if asked is None or (asked.done and now >= self._asked_at + PROBE_INTERVAL):
             asked = self._asked = store.submit(self._QUESTION)
             self._asked_at = now
-        with suppress(RetinueError), trio.move_on_at(self._asked_at + PROBE_TIMEOUT):
+        with suppress(RetinueError), trio.move_on_at(self._asked_at + _PROBE_TIMEOUT):
             await asked.get()
         return asked.done and asked.error is None
-
-
-async def approvals(call: Call) -> list[ApprovalRequest]:
-    """List the tool calls that wait for a decision, oldest first."""
-    return await call.supervisor.approvals()
-
-
-async def decide(call: Call) -> Decided:
-    """Allow or deny a waiting tool call."""
-    id, body = call.segment("id"), await call.body(Decision)
-    if not await call.supervisor.decide(id, body.allow or Deny(body.reason or "")):
-        raise not_found(f"No request {id!r} is waiting: it was decided, withdrawn or never made.")
-    return Decided()
-
-
-async def tree(call: Call) -> TreeNode:
-    """Read this process's supervision tree."""
-    return call.supervisor.tree()
-
-
-async def health(call: Call) -> Health:
-    """Check that the supervisor is open, and that its store can be reached."""
-    root, hosting = call.supervisor._root, call.supervisor._hosting
-    if not root.open:
-        raise NotRunningError("The supervisor is not open.")
-    if hosting and not await root.service(_Probe).is_answered(hosting.link):
-        # The store's own error names its address, and this route needs no token.
-        raise RetinueError("The store cannot be reached.", code="STORE_UNAVAILABLE")
-    return Health()
 
 
 OPERATIONS = [
     Operation(
         "POST",
-        f"{_PATH}/messages",
+        "/agents/{kind}/{id}/messages",
         send,
         body=Send,
-        reply=Accepted,
+        response=Accepted,
         status=202,
         refusals=UNKNOWN_KIND | FULL_INBOX | {409: "The key was used with other input."},
     ),
-    Operation("GET", f"{_PATH}/messages", history, reply=list[Message], refusals=UNKNOWN_KIND),
-    Operation("POST", f"{_PATH}/clear", clear, body=Clear, reply=Cleared, refusals=UNKNOWN_KIND),
+    Operation(
+        "GET",
+        "/agents/{kind}/{id}/messages",
+        history,
+        response=list[Message],
+        refusals=UNKNOWN_KIND,
+    ),
     Operation(
         "POST",
-        f"{_PATH}/steer",
+        "/agents/{kind}/{id}/clear",
+        clear,
+        body=Clear,
+        response=Cleared,
+        refusals=UNKNOWN_KIND,
+    ),
+    Operation(
+        "POST",
+        "/agents/{kind}/{id}/steer",
         steer,
         body=Steer,
-        reply=Accepted,
+        response=Accepted,
         refusals=UNKNOWN_KIND | {504: "The running turn has no worker. The text waits for one."},
     ),
-    Operation("GET", "/handles/{id}", status, reply=Status, parameters=(_WAIT,), refusals=_UNKNOWN),
-    Operation("DELETE", "/handles/{id}", cancel, reply=Cancelled, refusals=_UNKNOWN),
+    Operation(
+        "GET",
+        "/handles/{id}",
+        status,
+        response=Status,
+        parameters=(_WAIT,),
+        refusals=_UNKNOWN_HANDLE,
+    ),
+    Operation("DELETE", "/handles/{id}", cancel, response=Cancelled, refusals=_UNKNOWN_HANDLE),
     Operation(
         "GET",
         "/handles/{id}/events",
         events,
-        reply=AnyEvent,
+        response=AnyEvent,
         media_type=EVENT_STREAM,
         parameters=(_LAST_EVENT,),
-        refusals=_UNKNOWN,
+        refusals=_UNKNOWN_HANDLE,
     ),
-    Operation("GET", "/approvals", approvals, reply=list[ApprovalRequest]),
+    Operation("GET", "/approvals", approvals, response=list[ApprovalRequest]),
     Operation(
         "POST",
         "/approvals/{id}",
         decide,
         body=Decision,
-        reply=Decided,
+        response=Decided,
         refusals={404: "No such request is waiting."},
     ),
-    Operation("GET", "/tree", tree, reply=TreeNode),
-    Operation("GET", "/healthz", health, reply=Health, is_public=True),
+    Operation("GET", "/tree", tree, response=TreeNode),
+    Operation("GET", "/healthz", health, response=Health, access=Access.PUBLIC),
 ]

@@ -1,7 +1,8 @@
-"""Hypercorn's trio connections, behind listeners of our own.
+"""The HTTP server of `retinue serve`: hypercorn's trio connections, behind our own listeners.
 
 Hypercorn shields its writes from cancellation, so one reader that stopped reading would keep its
-memory for good and hold up a shutdown. Here a write has a time limit, and a cancel closes it.
+memory for good and hold up a shutdown. Here a write has a time limit, and a cancel closes the
+socket.
 """
 
 import logging
@@ -19,9 +20,9 @@ WRITE_TIMEOUT = 60.0
 GC_THRESHOLD = 50_000
 
 _CHUNK = 2**16
-_MAX_HEAD = 2**17  # the longest kind and id, escaped, and headers
+_MAX_HEAD = 2**17  # This has room for the longest kind and id, escaped, and for headers.
 
-logger = logging.getLogger("retinue.serve")
+_logger = logging.getLogger("retinue.serve")
 
 
 class Server:
@@ -32,7 +33,7 @@ class Server:
         self._accepting = trio.CancelScope()
         self._context = WorkerContext(max_requests=None)
         self._config = Config()
-        self._config.errorlog = logger
+        self._config.errorlog = _logger
         self._config.include_server_header = False
         self._config.h11_max_incomplete_size = _MAX_HEAD
 
@@ -56,9 +57,9 @@ class Server:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_close_when_cancelled, stream)
             try:
-                await TCPServer(app, self._config, self._context, {}, _Impatient(stream))  # type: ignore[arg-type]
-            except Exception:  # one connection's fault must not end the others
-                logger.exception("A connection failed")
+                await TCPServer(app, self._config, self._context, {}, _TimedStream(stream))  # type: ignore[arg-type]
+            except Exception:  # One connection's fault must not end the others.
+                _logger.exception("A connection failed")
             nursery.cancel_scope.cancel()
 
 
@@ -69,7 +70,7 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
         stream.socket.close()
 
 
-class _Impatient:
+class _TimedStream:
     """A stream that hangs up on a peer that takes nothing for `WRITE_TIMEOUT`."""
 
     def __init__(self, stream: trio.SocketStream) -> None:
@@ -80,8 +81,8 @@ class _Impatient:
 
     async def send_all(self, data: bytes) -> None:
         for start in range(0, len(data), _CHUNK):
-            with trio.move_on_after(WRITE_TIMEOUT) as patience:
+            with trio.move_on_after(WRITE_TIMEOUT) as timeout:
                 await self._stream.send_all(data[start : start + _CHUNK])
-            if patience.cancelled_caught:
+            if timeout.cancelled_caught:
                 self._stream.socket.close()
                 raise trio.BrokenResourceError

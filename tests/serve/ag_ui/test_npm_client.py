@@ -23,7 +23,7 @@ from retinue import (
     tool,
 )
 from retinue.models import Fallback, Model, ModelResponse
-from retinue.serve.ag_ui import GATHERING
+from retinue.serve.ag_ui import GATHER_TIME
 from retinue.testing import ScriptedModel, call
 
 
@@ -61,7 +61,7 @@ async def decided_meanwhile(s, run, decision):
     async def operate():
         while not (waiting := await s.approvals()):
             await trio.sleep(0.01)
-        await trio.sleep(3 * GATHERING)
+        await trio.sleep(3 * GATHER_TIME)
         assert await s.decide(waiting[0].id, decision)
 
     async with trio.open_nursery() as nursery:

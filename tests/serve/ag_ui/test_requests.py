@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from retinue import Agent, Hooks, Supervisor, ToolContext, tool
-from retinue.serve.ag_ui import GATHERING
+from retinue.serve.ag_ui import GATHER_TIME
 from retinue.serve.gate import MAX_BODY
 from retinue.stores import ops
 from retinue.testing import ScriptedModel, call
@@ -33,7 +33,7 @@ async def until_it_waits(client, body):
         with trio.fail_after(60):
             while b'"waiting":true' not in seen and b"RUN_FINISHED" not in seen:
                 seen += await stream.receive_some()
-        with trio.move_on_after(3 * GATHERING):
+        with trio.move_on_after(3 * GATHER_TIME):
             async for chunk in stream:
                 seen += chunk
     assert b"RUN_FINISHED" not in seen

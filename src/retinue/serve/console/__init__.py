@@ -1,4 +1,8 @@
-"""The console's files. They hold no data, so they need no token."""
+"""The console: a page of static files, and the routes that only that page calls.
+
+The files hold no data, so they need no token. The routes under /console/api change with the page,
+so they are no public interface and are left out of the OpenAPI document.
+"""
 
 import time
 from importlib.resources import files
@@ -13,7 +17,7 @@ from retinue.durable.controls import read_outcome
 from retinue.durable.formats import earlier_try
 from retinue.durable.names import id_in, kind_of, readable, unescaped
 from retinue.durable.survey import event_times, turns_of
-from retinue.serve.operations import Call, Operation, Parameter
+from retinue.serve.operations import Access, Operation, Parameter, Request
 from retinue.serve.responses import not_found
 from retinue.stores import ops
 from retinue.stores.link import Link
@@ -30,7 +34,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
-# Not `mimetypes`, which on some Windows machines calls a script plain text.
+# On some Windows machines `mimetypes` calls a script plain text, so it is not used.
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -40,33 +44,67 @@ _TYPES = {
 _FILES = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
 
 
-async def page(call: Call) -> Response:
-    return _response("index.html")
+_READS_AT_ONCE = 200  # The page asks each second, so the other outcomes are soon read too.
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_LAST = Parameter("last", "query", _Count, "How many turns to give, from the end.")
+_SINCE = Parameter("since", "query", _Count, "How many events to pass over.")
 
 
-async def static(call: Call) -> Response:
-    return _response(call.segment("name"))
+async def page(request: Request) -> Response:
+    return _file("index.html")
 
 
-def _response(name: str) -> Response:
+async def static(request: Request) -> Response:
+    return _file(request.segment("name"))
+
+
+def _file(name: str) -> Response:
     if name not in _FILES:
         raise not_found(f"The console has no file {name!r}.")
     return Response(_FILES[name], headers=_HEADERS, media_type=_TYPES.get(PurePath(name).suffix))
 
 
-# FOLD: Which conversations last ended in an `Err`. The store calls those done, like any result.
+async def agents(request: Request) -> dict[str, object]:
+    """The kinds hosted here, and the store's recent conversations."""
+    link, failures = request.hosting.link, request.hosting._root.service(_Failures)
+    recent = await failures.mark(link, await link.do(ops.Recent()))
+    listed = [_conversation(activity) for activity in recent]
+    return {"kinds": request.supervisor._hosted_kinds(), "conversations": listed}
 
-_READS_AT_ONCE = 200  # the page asks each second, so the rest follow
+
+async def turns(request: Request) -> dict[str, object]:
+    """The end of a conversation, and how many turns come before it."""
+    every = await turns_of(request.hosting.link, request.segment("kind"), request.segment("id"))
+    earlier = max(0, len(every) - (request.parameter(_LAST) or 0))
+    return {"earlier": earlier, "turns": every[earlier:]}
 
 
-class Failures:
-    """A supervisor's service. An outcome is read once, unless its key may run it again."""
+async def times(request: Request) -> dict[str, object]:
+    """The times of a handle's events, our clock, and whether its stream replays earlier text."""
+    id, hosting = request.segment("id"), request.hosting
+    found = await event_times(hosting.link, id, request.parameter(_SINCE) or 0)
+    return {"now": time.time(), "times": found, "replays": bool(hosting.tracker.first_view(id))}
+
+
+def _conversation(activity: ops.Activity) -> dict[str, object]:
+    agent = activity.agent
+    names = {"name": readable(agent), "kind": unescaped(kind_of(agent)), "id": id_in(agent)}
+    return msgspec.structs.asdict(activity) | names
+
+
+class _Failures:
+    """Finds the conversations whose last turn ended in an `Err`, which the store lists as done.
+
+    It remembers each outcome by its handle, and reads one again only if its key may run it again.
+    """
 
     def __init__(self) -> None:
         self._is_err: dict[str, bool] = {}
         self._may_change: set[str] = set()
 
-    async def marked(self, link: Link, recent: list[ops.Activity]) -> list[ops.Activity]:
+    async def mark(self, link: Link, recent: list[ops.Activity]) -> list[ops.Activity]:
+        """`recent`, with the state of each such conversation changed to failed."""
         done = [each.latest for each in recent if each.state == "done"]
         is_err = {id: self._is_err[id] for id in done if id in self._is_err}
         may_change = self._may_change & set(done)
@@ -87,44 +125,9 @@ class Failures:
         ]
 
 
-# FOLD: Routes for the console alone. They change with the page, so they are no public interface.
-
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-_LAST = Parameter("last", "query", _Count, "How many turns to give, from the end.")
-_SINCE = Parameter("since", "query", _Count, "How many events to pass over.")
-
-
-async def agents(call: Call) -> dict[str, object]:
-    """The kinds hosted here, and the store's recent conversations."""
-    link, failures = call.hosting.link, call.hosting._root.service(Failures)
-    recent = await failures.marked(link, await link.do(ops.Recent()))
-    listed = [_conversation(activity) for activity in recent]
-    return {"kinds": call.supervisor._hosted_kinds(), "conversations": listed}
-
-
-async def turns(call: Call) -> dict[str, object]:
-    """The end of a conversation, and how many turns come before it."""
-    every = await turns_of(call.hosting.link, call.segment("kind"), call.segment("id"))
-    earlier = max(0, len(every) - (call.parameter(_LAST) or 0))
-    return {"earlier": earlier, "turns": every[earlier:]}
-
-
-async def times(call: Call) -> dict[str, object]:
-    """The times of a handle's events, our clock, and whether its stream replays earlier text."""
-    id, hosting = call.segment("id"), call.hosting
-    found = await event_times(hosting.link, id, call.parameter(_SINCE) or 0)
-    return {"now": time.time(), "times": found, "replays": bool(hosting.tracker.first_view(id))}
-
-
-def _conversation(activity: ops.Activity) -> dict[str, object]:
-    agent = activity.agent
-    names = {"name": readable(agent), "kind": unescaped(kind_of(agent)), "id": id_in(agent)}
-    return msgspec.structs.asdict(activity) | names
-
-
 OPERATIONS = [
-    Operation("GET", "/", page, is_public=True, is_documented=False),
-    Operation("GET", "/console/static/{name}", static, is_public=True, is_documented=False),
+    Operation("GET", "/", page, access=Access.PUBLIC, is_documented=False),
+    Operation("GET", "/console/static/{name}", static, access=Access.PUBLIC, is_documented=False),
     Operation("GET", "/console/api/agents", agents, is_documented=False),
     Operation("GET", "/console/api/turns/{kind}/{id}", turns, is_documented=False),
     Operation("GET", "/console/api/times/{id}", times, is_documented=False),
