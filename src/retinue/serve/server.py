@@ -16,7 +16,8 @@ from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 
 WRITE_TIMEOUT = 60.0
-# For a process of our own. Python's default spends half the time of 1,000 streams collecting.
+# Only `retinue serve` sets this, in its own process. With Python's default threshold, collecting
+# garbage takes half the time of 1,000 streams.
 GC_THRESHOLD = 50_000
 
 _CHUNK = 2**16
