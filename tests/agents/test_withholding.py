@@ -44,12 +44,12 @@ from tests.agents.kit import (
     roles,
     scripted,
 )
+from tests.agents.telemetry.conftest import spans  # noqa: F401
 from tests.claude_code.conftest import fake  # noqa: F401
 from tests.claude_code.scripts import END, OPENING, PROMPT, result, writes
 from tests.durable.kit import events_of
 from tests.durable.resuming.kit import CrashingSite, Site
 from tests.serve.kit import serving
-from tests.tracing.conftest import spans  # noqa: F401
 
 SECRET = "sesame-4711"
 DRAFT = [Thinking(f"I could say {SECRET}."), f"It is {SECRET}."]

@@ -11,9 +11,9 @@ from starlette.routing import Mount
 
 from retinue import RetinueError, Supervisor
 from retinue.serve import create_app
+from tests.agents.telemetry.conftest import spans  # noqa: F401
 from tests.serve.crew import echo
 from tests.serve.kit import TOKEN, client_for, send, settled
-from tests.tracing.conftest import spans  # noqa: F401
 
 
 @pytest.mark.parametrize("token", ["", None, "two words", "é"])
