@@ -21,7 +21,11 @@ PASSES = {
     "chat": (400, "retinue.models.wire.errors._text", lambda value: value),
     "frames": (100, "retinue.claude_code.program.parse", lambda line: json_or_text(line.decode())),
     "records": (150, "retinue.durable.formats.corrupt", lambda cause: cause),
-    "teams": (200, "retinue.teams.definition._fitting", lambda value, choices, place: choices[0]),
+    "teams": (
+        200,
+        "retinue.teams.definition._fitting",
+        lambda value, wanted, where: next(iter(wanted.values())),
+    ),
 }
 
 

@@ -1,11 +1,13 @@
-"""The six tools as a model sees them. Their docstrings are what it is told."""
+"""The built-in tools: five that work on the files in one folder, and `run_command`.
+
+The docstrings of `Workspace`'s tools are what a model is told. The work of each file tool is a
+function below them, which blocks and so runs in a thread.
+"""
 
 import os
 import re
 import signal
 import subprocess
-from bisect import bisect_left
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -17,11 +19,15 @@ from msgspec import Meta
 
 from retinue.checks import invalid
 from retinue.messages.secrets import redact, secrets_in
-from retinue.teams.folder import MAX_FILE_BYTES, Folder, Identities, Saved
+from retinue.teams.folder import MAX_FILE_BYTES, Folder, SecretFiles, TextFile, with_plain_endings
 from retinue.tools.function import tool
 from retinue.tools.tool import CallFailed
 
 BUILT_IN = ("read_file", "list_files", "search_files", "write_file", "edit_file", "run_command")
+
+PAGE_CHARS = 30_000
+_AROUND = 200  # This many characters are shown on each side of a match.
+_LEFT_OUT = "Files that git ignores are left out."
 
 _Count = Annotated[int, Meta(ge=1)]
 _Text = Annotated[str, Meta(min_length=1)]
@@ -34,19 +40,16 @@ class Workspace:
     def __init__(self, folder: str | os.PathLike[str] = ".") -> None:
         if not (isinstance(folder, str | os.PathLike) and os.path.isdir(folder)):
             raise invalid(f"folder must be a folder that exists, and {str(folder)!r} is not.")
-        self._folder = Folder(Path(folder).resolve())
-        self._one_writer = trio.CapacityLimiter(1)  # or one of two edits to a file would be lost
+        self.folder = Path(folder).resolve()
+        self._folder = Folder(self.folder)
+        self._one_writer = trio.CapacityLimiter(1)  # Of two edits at once, one would be lost.
+        # Its approval rule needs this folder, so it cannot be declared as the others are.
         self.read_file = tool(
-            self._read_file, name="read_file", idempotent=True, approval=self._holds_secrets
+            self._read_file, name="read_file", idempotent=True, approval=self._needs_approval
         )
 
-    @property
-    def folder(self) -> Path:
-        """Its real, absolute path."""
-        return self._folder.root
-
-    async def _holds_secrets(self, path: str) -> bool:
-        return await trio.to_thread.run_sync(holds_secrets, self._folder, path)
+    async def _needs_approval(self, path: str) -> bool:
+        return await trio.to_thread.run_sync(_holds_secrets, self._folder, path)
 
     async def _read_file(self, path: str, from_line: _Count = 1, page: _Count = 1) -> str:
         """Read a text file. Each line comes after its number and a tab.
@@ -56,7 +59,7 @@ class Workspace:
             from_line: The number of the first line to show.
             page: Which page of a long result to show.
         """
-        return await self._do(read, path, from_line, page)
+        return await self._in_thread(_read, path, from_line, page)
 
     @tool(idempotent=True)
     async def list_files(self, path: str = ".", glob: str = "*", page: _Count = 1) -> str:
@@ -67,7 +70,7 @@ class Workspace:
             glob: Only the files that match this, such as *.py.
             page: Which page of a long result to show.
         """
-        return await self._do(listing, path, glob, page)
+        return await self._in_thread(_list, path, glob, page)
 
     @tool(idempotent=True)
     async def search_files(
@@ -83,7 +86,7 @@ class Workspace:
             glob: Only the files that match this, such as *.py.
             page: Which page of a long result to show.
         """
-        return await self._do(search, text, path, glob, page)
+        return await self._in_thread(_search, text, path, glob, page)
 
     @tool(approval=True)
     async def write_file(self, path: str, content: str) -> str:
@@ -95,7 +98,7 @@ class Workspace:
             path: The file, relative to the working folder.
             content: Its whole text.
         """
-        return await self._do(write, path, content, writes=True)
+        return await self._in_thread(_write, path, content, writes=True)
 
     @tool(approval=True)
     async def edit_file(self, path: str, old: _Text, new: str, every: bool = False) -> str:
@@ -107,7 +110,7 @@ class Workspace:
             new: The text to put in its place.
             every: Replace all occurrences, however many.
         """
-        return await self._do(edit, path, old, new, every, writes=True)
+        return await self._in_thread(_edit, path, old, new, every, writes=True)
 
     @tool(approval=True)
     async def run_command(self, command: _Text, timeout: _Seconds = 120) -> str:
@@ -119,22 +122,67 @@ class Workspace:
         """
         return await run(command, self.folder, timeout)
 
-    async def _do(self, work: Callable[..., str], *arguments: object, writes: bool = False) -> str:
+    async def _in_thread(
+        self, work: Callable[..., str], *arguments: object, writes: bool = False
+    ) -> str:
         limiter = self._one_writer if writes else None
         try:
             return await trio.to_thread.run_sync(work, self._folder, *arguments, limiter=limiter)
-        except OSError as error:  # whose own text has the absolute path
+        except OSError as error:  # Its own text has the absolute path.
             name = os.path.relpath(error.filename or self.folder, self.folder)
             raise CallFailed(f"{name!r}: {error.strerror}.") from None
 
 
-# FOLD: Long output, a page at a time.
+def _read(folder: Folder, path: str, from_line: int, page: int) -> str:
+    lines = folder.lines(path)
+    numbered = (f"{at}\t{line}" for at, line in enumerate(lines[from_line - 1 :], from_line))
+    return _page_of(numbered, page, empty=f"[The file has {len(lines)} lines.]")
 
-PAGE_CHARS = 30_000
+
+def _holds_secrets(folder: Folder, path: str) -> bool:
+    try:
+        return folder.holds_secrets(path, {})
+    except (CallFailed, OSError):  # Nothing can be read there, and the call will say why.
+        return False
 
 
-def page_of(lines: Iterable[str], number: int, *, empty: str) -> str:
-    """Takes no more of `lines` than the page needs."""
+def _list(folder: Folder, path: str, glob: str, page: int) -> str:
+    return _page_of(_matching(folder, path, glob), page, empty=f"[No files. {_LEFT_OUT}]")
+
+
+def _matching(folder: Folder, path: str, glob: str) -> Iterator[str]:
+    # Here `*` passes folders too, so `**/` adds nothing, and would demand a folder.
+    glob = glob.removeprefix("./").replace("**/", "*") or "*"
+    return (name for name in folder.walk(path) if fnmatchcase(f"/{name}", f"*/{glob}"))
+
+
+def _search(folder: Folder, text: str, path: str, glob: str, page: int) -> str:
+    if folder.locate(path).is_file() and _holds_secrets(folder, path):
+        raise CallFailed(f"{path!r} may hold secrets. Use read_file, which asks for approval.")
+    known: SecretFiles = {}
+    names = _matching(folder, path, glob)
+    hits = (hit for name in names for hit in _hits(folder, name, text, known))
+    empty = f"[No line has this text. It is not read as a pattern. {_LEFT_OUT}]"
+    return _page_of(hits, page, empty=empty)
+
+
+def _hits(folder: Folder, name: str, text: str, known: SecretFiles) -> Iterator[str]:
+    wanted = text.lower()
+    try:
+        lines = folder.lines(name)
+        if wanted not in "\n".join(lines).lower() or folder.holds_secrets(name, known):
+            return
+    except (CallFailed, OSError):  # It is not text, or is a link that leads outside.
+        return
+    for number, line in enumerate(lines, 1):
+        if wanted in line.lower():
+            shown = redact(line)  # A key that is cut could no longer be recognised.
+            at = max(0, shown.lower().find(wanted))
+            yield f"{name}:{number}: {shown[max(0, at - _AROUND) : at + len(text) + _AROUND]}"
+
+
+def _page_of(lines: Iterable[str], number: int, *, empty: str) -> str:
+    """One page of `lines`, or `empty` if there are none. It reads no more than the page needs."""
     page: list[str] = []
     current, size = 1, 0
     for piece in _pieces(lines):
@@ -158,112 +206,41 @@ def _pieces(lines: Iterable[str]) -> Iterator[str]:
             yield whole[start : start + PAGE_CHARS]
 
 
-# FOLD: The work of the file tools.
-
-_AROUND = 200  # the characters shown on each side of a match
-_ENDING = re.compile(r"\r\n?|\n")
-_LEFT_OUT = "Files that git ignores are left out."
-
-
-def read(folder: Folder, path: str, from_line: int, page: int) -> str:
-    lines = folder.lines(path)
-    numbered = (f"{at}\t{line}" for at, line in enumerate(lines[from_line - 1 :], from_line))
-    return page_of(numbered, page, empty=f"[The file has {len(lines)} lines.]")
-
-
-def listing(folder: Folder, path: str, glob: str, page: int) -> str:
-    return page_of(_matching(folder, path, glob), page, empty=f"[No files. {_LEFT_OUT}]")
-
-
-def holds_secrets(folder: Folder, path: str) -> bool:
+def _write(folder: Folder, path: str, content: str) -> str:
     try:
-        return folder.holds_secrets(path, {})
-    except (CallFailed, OSError):  # nothing can be read there, and the call will say why
-        return False
-
-
-def search(folder: Folder, text: str, path: str, glob: str, page: int) -> str:
-    if folder.locate(path).is_file() and holds_secrets(folder, path):
-        raise CallFailed(f"{path!r} may hold secrets. Use read_file, which asks for approval.")
-    known: Identities = {}
-    names = _matching(folder, path, glob)
-    hits = (hit for name in names for hit in _hits(folder, name, text, known))
-    empty = f"[No line has this text. It is not read as a pattern. {_LEFT_OUT}]"
-    return page_of(hits, page, empty=empty)
-
-
-def write(folder: Folder, path: str, content: str) -> str:
-    saved = Saved()
-    with suppress(FileNotFoundError, ValueError):  # there is no text whose form could be kept
-        saved = Saved.of(folder.read(path))
-    text = content.removeprefix("\ufeff") if saved.bom else content
-    if _ENDING.search(saved.text):
-        text = _ended_like(saved.text, text)
-    _save(folder, path, saved, text)
+        file = TextFile.of(folder.read(path))
+    except (FileNotFoundError, ValueError):  # There is no text whose form could be kept.
+        file = TextFile()
+    _save(folder, path, file, file.rewritten(content))
     return f"Wrote {len(content)} characters to {path}."
 
 
-def edit(folder: Folder, path: str, old: str, new: str, every: bool) -> str:
+def _edit(folder: Folder, path: str, old: str, new: str, every: bool) -> str:
     data = folder.read(path)
     try:
-        saved = Saved.of(data)
-        is_exact = saved.encode(saved.text) == data
+        file = TextFile.of(data)
+        is_exact = file.encode(file.text) == data
     except ValueError:
         raise CallFailed(f"{path!r} is not a text file.") from None
-    if not is_exact:  # some code pages have two ways to write one character
-        raise CallFailed(f"An edit of {path!r} as {saved.encoding} would change other bytes too.")
-    # A model is shown every line ending as "\n", so that is the text in which it is sought.
-    plain, old = _ENDING.sub("\n", saved.text), _ENDING.sub("\n", old)
+    if not is_exact:  # Some code pages have two ways to write one character.
+        raise CallFailed(f"An edit of {path!r} as {file.encoding} would change other bytes too.")
+    plain, old = with_plain_endings(file.text), with_plain_endings(old)
     if (count := plain.count(old)) == 0:
         raise CallFailed(f"{path!r} does not have that text. Copy it without the line numbers.")
     if count > 1 and not every:
         raise CallFailed(f"{path!r} has that text {count} times. Give more of it, or set every.")
     if len(plain) + count * (len(new) - len(old)) > MAX_FILE_BYTES:
         raise _too_large(path)
-    _save(folder, path, saved, "".join(_replaced(saved.text, plain, old, new)))
+    _save(folder, path, file, file.replaced(old, new))
     return f"Changed {count} place{'s' * (count > 1)} in {path}."
 
 
-def _replaced(text: str, plain: str, old: str, new: str) -> Iterator[str]:
-    """The pieces of `text`, with `new` wherever its `plain` form has `old`."""
-    pairs = [found.start() - before for before, found in enumerate(re.finditer("\r\n", text))]
-    # New lines end as the line that they are put into does. A last line may have no ending.
-    first = _ENDING.search(text)
-    done, line_end, ending = 0, -1, first[0] if first else "\n"
-    for found in re.finditer(re.escape(old), plain):
-        trio.from_thread.check_cancelled()
-        start, end = (at + bisect_left(pairs, at) for at in found.span())
-        if line_end < end:
-            after = _ENDING.search(text, end)
-            line_end, ending = (after.start(), after[0]) if after else (len(text), ending)
-        yield text[done:start]
-        yield _ended_like(text[start:end], new, ending)
-        done = end
-    yield text[done:]
-
-
-def _ended_like(before: str, text: str, otherwise: str = "\n") -> str:
-    """`text`, where each line ends as it did `before`, or as the line whose place it takes did."""
-    endings: list[str] = _ENDING.findall(before) or [otherwise]
-    *lines, last = text.replace("\r\n", "\n").split("\n")
-    if len(set(endings)) == 1:
-        return endings[0].join([*lines, last])
-    places = defaultdict[str, deque[int]](deque)
-    for at, line in enumerate(_ENDING.split(before)[:-1]):
-        places[line].append(at)
-    ended, at = [], -1
-    for line in lines:
-        at = places[line].popleft() if places.get(line) else min(at + 1, len(endings) - 1)
-        ended.append(line + endings[at])
-    return "".join([*ended, last])
-
-
-def _save(folder: Folder, path: str, saved: Saved, text: str) -> None:
+def _save(folder: Folder, path: str, file: TextFile, text: str) -> None:
     try:
-        data = saved.encode(text)
+        data = file.encode(text)
     except UnicodeEncodeError as error:
         raise CallFailed(
-            f"{path!r} is saved as {saved.encoding}, which cannot hold {text[error.start]!r}, so "
+            f"{path!r} is saved as {file.encoding}, which cannot hold {text[error.start]!r}, so "
             "it was left as it is. Use other characters, or have the file converted to UTF-8 first."
         ) from None
     if len(data) > MAX_FILE_BYTES:
@@ -274,29 +251,6 @@ def _save(folder: Folder, path: str, saved: Saved, text: str) -> None:
 def _too_large(path: str) -> CallFailed:
     return CallFailed(f"{path!r} would pass the limit of {MAX_FILE_BYTES >> 20} MiB.")
 
-
-def _matching(folder: Folder, path: str, glob: str) -> Iterator[str]:
-    # Here `*` passes folders too, so `**/` adds nothing, and would demand a folder.
-    glob = glob.removeprefix("./").replace("**/", "*") or "*"
-    return (name for name in folder.walk(path) if fnmatchcase(f"/{name}", f"*/{glob}"))
-
-
-def _hits(folder: Folder, name: str, text: str, known: Identities) -> Iterator[str]:
-    wanted = text.lower()
-    try:
-        lines = folder.lines(name)
-        if wanted not in "\n".join(lines).lower() or folder.holds_secrets(name, known):
-            return
-    except (CallFailed, OSError):  # not text, or a link that leads outside
-        return
-    for number, line in enumerate(lines, 1):
-        if wanted in line.lower():
-            shown = redact(line)  # before it is cut
-            at = max(0, shown.lower().find(wanted))
-            yield f"{name}:{number}: {shown[max(0, at - _AROUND) : at + len(text) + _AROUND]}"
-
-
-# FOLD: The work of `run_command`.
 
 _GRACE = 2.0  # seconds from SIGTERM to SIGKILL
 _HALF = PAGE_CHARS // 2

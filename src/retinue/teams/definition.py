@@ -1,23 +1,36 @@
-"""What a team file may say. The published JSON Schema is made from these classes."""
+"""What a team's definition may say, and the checks that turn plain data into those classes.
+
+The published JSON Schema is made from the classes. Every mistake is reported through a `Location`,
+which names the file, the line and the keys. No error here quotes a value that could be a secret.
+"""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import cache
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias
 
+import attrs
 from msgspec import Meta, Struct, inspect
 
 from retinue.agents.budgets import Budget
 from retinue.agents.limits import DEFAULT_LIMITS, Limits
-from retinue.agents.output import Output, output_for
+from retinue.checks import MAX_NUMBER, did_you_mean
+from retinue.errors import RetinueError
 from retinue.messages.approvals import Approver
+from retinue.messages.secrets import redact
 from retinue.messages.text import clean
 from retinue.models.model import DEFAULT_OPTIONS, ModelOptions
 from retinue.models.prices import Price
-from retinue.teams.reading import Place
 
 MAX_AGENTS = 100
+MAX_DEPTH = 64
+MAX_VALUES = 100_000  # An alias counts as all that it stands for.
+
+TOO_DEEP = f"The nesting is deeper than {MAX_DEPTH} levels. Flatten it, as with $defs in a schema."
+TOO_MANY = f"There are over {MAX_VALUES:,} values, counting what aliases repeat. Split the team."
+
 # An agent's name becomes the name of a tool, with room for "transfer_to_".
 NAME = re.compile(r"[a-zA-Z0-9_-]{1,52}")
 
@@ -75,7 +88,7 @@ class Compaction(Struct, frozen=True):
     prompt: str | None = None
 
 
-class Member(Struct, frozen=True, kw_only=True):
+class _BaseMember(Struct, frozen=True, kw_only=True):
     """What every type of agent may say."""
 
     description: Annotated[str | None, _doc("Tells other agents when to call this one.")] = None
@@ -89,7 +102,7 @@ class Member(Struct, frozen=True, kw_only=True):
     budget: Budget | None = None
 
 
-class ModelMember(Member, frozen=True, kw_only=True):
+class ModelMember(_BaseMember, frozen=True, kw_only=True):
     """An agent that talks to a model."""
 
     type: Literal["agent"] = "agent"
@@ -99,7 +112,7 @@ class ModelMember(Member, frozen=True, kw_only=True):
     compaction: Compaction | None = None
 
 
-class ClaudeCodeMember(Member, frozen=True, kw_only=True):
+class ClaudeCodeMember(_BaseMember, frozen=True, kw_only=True):
     """An agent whose turns are taken by the claude program."""
 
     type: Literal["claude-code"]
@@ -119,76 +132,161 @@ class Definition(Struct, frozen=True):
     agents: Annotated[dict[str, dict[str, Any]], _doc("By name. The first is the main one.")]
 
 
-MEMBER_TYPES: dict[str, type[ModelMember | ClaudeCodeMember]] = {
-    "agent": ModelMember,
-    "claude-code": ClaudeCodeMember,
-}
+Member: TypeAlias = ModelMember | ClaudeCodeMember
+MEMBER_TYPES: dict[str, type[Member]] = {"agent": ModelMember, "claude-code": ClaudeCodeMember}
 
 
-# FOLD: Plain data to the classes of a definition, with the place of whatever does not fit.
-# FOLD:
-# FOLD:
-# `msgspec.convert` would do the same, but its errors hide keys and suggest nothing.
-# FOLD: No error here quotes a value that could be a secret.
+@attrs.frozen
+class Location:
+    """Where a value stands in a definition. `where / "tools" / 0` goes deeper.
 
-T = TypeVar("T")
+    All the locations in one file share `lines`, which its reader fills in if it knows them.
+    """
+
+    file: str
+    keys: tuple[str | int, ...] = ()
+    lines: dict[tuple[str | int, ...], int] = attrs.Factory(dict)
+
+    def __truediv__(self, key: str | int) -> "Location":
+        return Location(self.file, (*self.keys, key), self.lines)
+
+    def error(self, problem: str, line: int | None = None) -> RetinueError:
+        line = line or self.lines.get(self.keys)
+        path = "".join(
+            f".{key}" if isinstance(key, str) and key and key.isprintable() else f"[{key!r}]"
+            for key in self.keys
+        ).removeprefix(".")
+        where = self.file + (f", line {line}" if line else "") + (f", at {path}" if path else "")
+        return RetinueError(
+            redact(f"{where}: {problem}"),
+            code="INVALID_DEFINITION",
+            details={"file": self.file, "line": line, "place": path},
+        )
+
+    def unknown(self, what: str, word: str, valid: Collection[str]) -> RetinueError:
+        hint = did_you_mean(word, valid)
+        choices = ", ".join(list(valid)[:20]) + (", and more" if len(valid) > 20 else "")
+        return self.error(f"Unknown {what} {word[:80]!r}.{hint} Choose from: {choices}.")
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Report the error of a constructor, such as `Limits`, as a mistake at this location."""
+        try:
+            yield
+        except RetinueError as error:
+            if error.code == "INVALID_DEFINITION":
+                raise
+            raise self.error(error.message) from None
+
+
+def members_in(data: object, where: Location) -> dict[str, Member]:
+    """The agents of a definition, by name. It imports nothing, and reads no variable."""
+    _check_size(data, where)
+    if not data:
+        raise where.error("It is empty. A team begins with `version: 1`, then `agents`.")
+    if isinstance(data, Mapping):
+        # Editors read `$schema` to find the JSON Schema.
+        data = {key: value for key, value in data.items() if key != "$schema"}
+        if type(version := data.get("version")) is int and version != 1:
+            raise (where / "version").error(f"This Retinue reads version 1, not {version}.")
+    agents, where = _convert(data, _type_info(Definition), where).agents, where / "agents"
+    if not 1 <= len(agents) <= MAX_AGENTS:
+        raise where.error(f"A team has 1 to {MAX_AGENTS} agents, not {len(agents)}.")
+    return {name: _member(name, each, where / name) for name, each in agents.items()}
+
+
+def _member(name: str, data: Mapping[str, Any], where: Location) -> Member:
+    if not NAME.fullmatch(name):
+        raise where.error("An agent's name is 1 to 52 ASCII letters, digits, '_' or '-'.")
+    if (kind := str(data.get("type") or "agent")) not in MEMBER_TYPES:
+        raise (where / "type").unknown("type", kind, MEMBER_TYPES)
+    member: Member = _convert(data, _type_info(MEMBER_TYPES[kind]), where)
+    if member.output is not None:
+        from jsonschema import Draft202012Validator
+
+        keywords = [*Draft202012Validator.VALIDATORS, *_SCHEMAS_BY_NAME, *_OTHER_KEYWORDS]
+        _check_spelling(member.output, keywords, where / "output")
+    return member
+
+
+def _check_size(data: object, where: Location) -> None:
+    """The limits bound the work of all that follows. They also stop a mapping that holds itself."""
+    level, count = [data], 0
+    for _ in range(MAX_DEPTH + 1):
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, Mapping | list | tuple):
+                below += value.values() if isinstance(value, Mapping) else value
+            elif isinstance(value, int) and abs(value) > MAX_NUMBER:
+                raise where.error(f"A number is beyond {MAX_NUMBER:g}. Use a smaller one.")
+            if count + len(below) > MAX_VALUES:
+                raise where.error(TOO_MANY)
+        level, count = below, count + len(below)
+    if level:
+        raise where.error(TOO_DEEP)
+
 
 _MAPPING, _LIST, _TEXT = "a mapping of keys to values", "a list", "text"
 _WHOLE, _NUMBER, _BOOL = "a whole number", "a number", "true or false"
 
-_VALUES: dict[Any, str] = {
+_WORDS_FOR_VALUES: dict[Any, str] = {
     bool: _BOOL, int: _WHOLE, float: _NUMBER, str: _TEXT, list: _LIST, tuple: _LIST,
     Mapping: _MAPPING, type(None): "nothing",
 }  # fmt: skip
-_TYPES: dict[type[inspect.Type], str] = {
+_WORDS_FOR_TYPES: dict[type[inspect.Type], str] = {
     inspect.BoolType: _BOOL, inspect.IntType: _WHOLE, inspect.FloatType: _NUMBER,
     inspect.StrType: _TEXT, inspect.ListType: _LIST, inspect.DictType: _MAPPING,
     inspect.StructType: _MAPPING, inspect.DataclassType: _MAPPING,
 }  # fmt: skip
 
-_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
+_type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
-def shaped(value: object, kind: type[T], place: Place) -> T:
-    made: T = _shaped(value, _info(kind), place)
-    return made
+def _convert(value: Any, kind: inspect.Type, where: Location) -> Any:
+    """Plain data as an instance of `kind`.
 
-
-def _shaped(value: Any, kind: inspect.Type, place: Place) -> Any:
+    `msgspec.convert` does not serve, because its errors leave out the keys of a mapping, such as
+    the agent's name, and it passes over a misspelt key in a class such as `Limits`.
+    """
     choices = _choices(kind)
-    value = _as_number(value, choices)
-    match _fitting(value, choices, place):
-        case inspect.StructType() | inspect.DataclassType() as record:
-            return _record(value, record, place)
+    if isinstance(choices[0], inspect.AnyType):
+        return value
+    wanted = {_word_for_type(choice): choice for choice in choices}
+    value = _as_number(value, set(wanted))
+    match _fitting(value, wanted, where):
+        case inspect.StructType() | inspect.DataclassType() as struct:
+            return _convert_fields(value, struct, where)
         case inspect.DictType(value_type=inner):
-            return {str(key): _shaped(item, inner, place / str(key)) for key, item in value.items()}
+            items = ((str(key), item) for key, item in value.items())
+            return {key: _convert(item, inner, where / key) for key, item in items}
         case inspect.ListType(item_type=inner):
-            return [_shaped(item, inner, place / index) for index, item in enumerate(value)]
+            return [_convert(item, inner, where / index) for index, item in enumerate(value)]
         case inspect.LiteralType(values=valid) if value not in valid:
-            raise place.unknown("value", str(value), [str(each) for each in valid])
+            raise where.unknown("value", str(value), [str(each) for each in valid])
         case inspect.StrType():
-            return clean(str(value))  # an escape can spell half of a character
+            return clean(str(value))  # An escape can spell half of a character.
     return value
 
 
-def _record(
-    value: Mapping[Any, Any], kind: inspect.StructType | inspect.DataclassType, place: Place
+def _convert_fields(
+    value: Mapping[Any, Any], kind: inspect.StructType | inspect.DataclassType, where: Location
 ) -> Any:
     fields = {field.name: field for field in kind.fields}
     given = {}
     for key, item in value.items():
         if key not in fields:
-            raise (place / str(key)).unknown("key", str(key), fields)
-        if item is not None:  # YAML's `tools:` with nothing after it
-            given[key] = _shaped(item, fields[key].type, place / key)
+            raise (where / str(key)).unknown("key", str(key), fields)
+        if item is not None:  # A key with nothing after it counts as left out.
+            given[key] = _convert(item, fields[key].type, where / key)
     for name, field in fields.items():
         if field.required and name not in given:
-            raise place.error(f"The key {name!r} is missing. Add it.")
-    with place.blamed():
+            raise where.error(f"The key {name!r} is missing. Add it.")
+    with where.locating_errors():
         return kind.cls(**given)
 
 
 def _choices(kind: inspect.Type) -> list[inspect.Type]:
+    """The types in a union, apart from `None`."""
     match kind:
         case inspect.Metadata(type=inner):
             return _choices(inner)
@@ -197,9 +295,8 @@ def _choices(kind: inspect.Type) -> list[inspect.Type]:
     return [] if isinstance(kind, inspect.NoneType) else [kind]
 
 
-def _as_number(value: object, choices: list[inspect.Type]) -> object:
+def _as_number(value: object, wanted: set[str]) -> object:
     """`"50"` and `50.0` can only mean 50 where nothing but a number fits."""
-    wanted = {_word_for_type(each) for each in choices if not isinstance(each, inspect.AnyType)}
     if isinstance(value, str) and wanted == {_WHOLE} and re.fullmatch(r"\d{1,18}", value):
         return int(value)
     if isinstance(value, str) and wanted == {_NUMBER} and re.fullmatch(r"\d+(\.\d+)?", value):
@@ -209,10 +306,9 @@ def _as_number(value: object, choices: list[inspect.Type]) -> object:
     return value
 
 
-def _fitting(value: object, choices: list[inspect.Type], place: Place) -> inspect.Type:
-    if isinstance(choices[0], inspect.AnyType):
-        return choices[0]
-    found, wanted = _word_for(value), {_word_for_type(choice): choice for choice in choices}
+def _fitting(value: object, wanted: dict[str, inspect.Type], where: Location) -> inspect.Type:
+    """The type in `wanted` that `value` has."""
+    found = _word_for(value)
     # A whole number serves as text too, as a port does in a command.
     for word in (_WHOLE, _NUMBER, _TEXT) if found == _WHOLE else (found,):
         if word in wanted:
@@ -224,64 +320,52 @@ def _fitting(value: object, choices: list[inspect.Type], place: Place) -> inspec
         hint = " Write it as [first, second]."
     elif found == _TEXT and wanted.keys() & {_WHOLE, _NUMBER}:
         hint = " Write it in digits, with no separators."
-    raise place.error(f"Expected {' or '.join(wanted)}, but found {found}.{hint}")
+    raise where.error(f"Expected {' or '.join(wanted)}, but found {found}.{hint}")
 
 
 def _word_for(value: object) -> str:
-    words = (word for kind, word in _VALUES.items() if isinstance(value, kind))
+    words = (word for kind, word in _WORDS_FOR_VALUES.items() if isinstance(value, kind))
     return next(words, f"a {type(value).__name__}")
 
 
 def _word_for_type(kind: inspect.Type) -> str:
     if isinstance(kind, inspect.LiteralType):
         return _word_for(kind.values[0])
-    return _TYPES[type(kind)]
+    return _WORDS_FOR_TYPES[type(kind)]
 
-
-# FOLD: An agent's `output`. JSON Schema ignores a word that it does not know, and with it a typo.
 
 _JSON_TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not")
-_NOTES = ("title", "description", "default", "examples", "$schema", "$id", "$comment")
-_OF_OTHERS = ("then", "else", "minContains", "maxContains", "additionalItems", "dependencies", "id")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not")
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+# jsonschema lists no validator for these, which are notes, parts of another keyword, or older.
+_OTHER_KEYWORDS = (
+    "title", "description", "default", "examples", "$schema", "$id", "$comment",
+    "then", "else", "minContains", "maxContains", "additionalItems", "dependencies", "id",
+)  # fmt: skip
 
 
-def output_of(schema: dict[str, Any] | None, place: Place) -> Output | None:
-    if schema is None:
-        return None
-    from jsonschema import Draft202012Validator
-
-    _check(schema, [*Draft202012Validator.VALIDATORS, *_BY_NAME, *_NOTES, *_OF_OTHERS], place)
-    with place.blamed():
-        return output_for(schema)
-
-
-def _check(schema: object, keywords: list[str], place: Place) -> None:
+def _check_spelling(schema: object, keywords: list[str], where: Location) -> None:
+    """JSON Schema ignores a word that it does not know, so a typo would silently drop a rule."""
     if isinstance(schema, list):
         for index, item in enumerate(schema):
-            _check(item, keywords, place / index)
+            _check_spelling(item, keywords, where / index)
     for key, value in schema.items() if isinstance(schema, dict) else ():
         if key == "type":
-            _check_type(value, place / key)
-        elif key in _NESTED:
-            _check(value, keywords, place / key)
-        elif key in _BY_NAME and isinstance(value, dict):
+            for word in value if isinstance(value, list) else [value]:
+                if word is None:
+                    raise (where / key).error('The type null is written in quotes: "null".')
+                if word not in _JSON_TYPES:
+                    raise (where / key).unknown("type", str(word), _JSON_TYPES)
+        elif key in _SCHEMAS:
+            _check_spelling(value, keywords, where / key)
+        elif key in _SCHEMAS_BY_NAME and isinstance(value, dict):
             for name, item in value.items():
-                _check(item, keywords, place / key / name)
-        elif key not in keywords and _is_a_slip(str(key), keywords):
-            raise (place / key).unknown("keyword", str(key), keywords)
+                _check_spelling(item, keywords, where / key / name)
+        elif key not in keywords and _is_a_typo(str(key), keywords):
+            raise (where / key).unknown("keyword", str(key), keywords)
 
 
-def _is_a_slip(word: str, keywords: list[str]) -> bool:
-    """Any other word may be a provider's own, such as `propertyOrdering`."""
+def _is_a_typo(word: str, keywords: list[str]) -> bool:
+    """A word that is near to no keyword may be a provider's own, such as `propertyOrdering`."""
     near = get_close_matches(word.lower(), [each.lower() for each in keywords], cutoff=0.75)
     return bool(near) and not word.startswith("x-") and word != "example"
-
-
-def _check_type(value: object, place: Place) -> None:
-    for word in value if isinstance(value, list) else [value]:
-        if word is None:
-            raise place.error('The type null is written in quotes: "null".')
-        if word not in _JSON_TYPES:
-            raise place.unknown("type", str(word), _JSON_TYPES)

@@ -1,100 +1,60 @@
-"""Where a value stands in a team file, and the errors that point there."""
+"""Reads a team file in YAML, TOML or JSON, and gives plain data.
+
+No error here quotes a line of the file, since it may hold a key.
+"""
 
 import json
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import attrs
-
-from retinue.checks import MAX_NUMBER, STORE_FILE, did_you_mean, is_store_file
-from retinue.errors import RetinueError
+from retinue.checks import STORE_FILE, is_store_file
 from retinue.messages.decoding import decode
-from retinue.messages.secrets import redact
+from retinue.teams.definition import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, Location
 
-Keys = tuple[str | int, ...]
-
-
-@attrs.frozen
-class Place:
-    """`place / "tools" / 0` goes deeper. A reader that knows line numbers fills in `lines`."""
-
-    file: str
-    keys: Keys = ()
-    lines: dict[Keys, int] = attrs.Factory(dict)
-
-    def __truediv__(self, key: str | int) -> "Place":
-        return Place(self.file, (*self.keys, key), self.lines)
-
-    def error(self, problem: str, line: int | None = None) -> RetinueError:
-        line = line or self.lines.get(self.keys)
-        path = "".join(map(_step, self.keys)).removeprefix(".")
-        where = self.file + (f", line {line}" if line else "") + (f", at {path}" if path else "")
-        return RetinueError(
-            redact(f"{where}: {problem}"),
-            code="INVALID_DEFINITION",
-            details={"file": self.file, "line": line, "place": path},
-        )
-
-    def unknown(self, what: str, word: str, valid: Collection[str]) -> RetinueError:
-        hint = did_you_mean(word, valid)
-        choices = ", ".join(list(valid)[:20]) + (", and more" if len(valid) > 20 else "")
-        return self.error(f"Unknown {what} {word[:80]!r}.{hint} Choose from: {choices}.")
-
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Turn the complaint of a constructor, such as `Limits`, into a mistake at this place."""
-        try:
-            yield
-        except RetinueError as error:
-            if error.code == "INVALID_DEFINITION":
-                raise
-            raise self.error(error.message) from None
+_MAX_BYTES = 2**20
+_REPEATED = "The key {!r} appears twice. Remove or rename one."
 
 
-def _step(key: str | int) -> str:
-    return f".{key}" if isinstance(key, str) and key and key.isprintable() else f"[{key!r}]"
+def read_team_file(path: Path, where: Location) -> Any:
+    """The file's data, or `None` if it is empty. For YAML it also fills in `where.lines`."""
+    if (parse := _PARSERS.get(path.suffix.lower())) is None:
+        raise where.error(f"The name of a team file ends in one of {', '.join(_PARSERS)}.")
+    text = _text_of(path, where)
+    try:
+        return parse(text, where) if text.strip() else None
+    except RecursionError:
+        raise where.error(TOO_DEEP) from None
+    except (ValueError, OverflowError) as error:  # An escape beyond Unicode gives the second.
+        line = int(found[1]) if (found := re.search(r"line (\d+),? column", str(error))) else None
+        problem = _not_valid(path.suffix[1:].upper(), str(error), text, line)
+        raise where.error(problem, line) from None
 
 
-# FOLD: The limits on a definition, whether it comes from a file or a mapping.
-
-MAX_DEPTH = 64
-MAX_VALUES = 100_000  # with each alias counted as all that it stands for
-
-TOO_DEEP = f"The nesting is deeper than {MAX_DEPTH} levels. Flatten it, as with $defs in a schema."
-TOO_MANY = f"There are over {MAX_VALUES:,} values, counting what aliases repeat. Split the team."
-
-
-def check_size(data: object, place: Place) -> None:
-    """Bounds the work of all that follows. It also finds a mapping that holds itself."""
-    level, count = [data], 0
-    for _ in range(MAX_DEPTH + 1):
-        below: list[object] = []
-        for value in level:
-            if isinstance(value, Mapping | list | tuple):
-                below += value.values() if isinstance(value, Mapping) else value
-            elif isinstance(value, int) and abs(value) > MAX_NUMBER:
-                raise place.error(f"A number is beyond {MAX_NUMBER:g}. Use a smaller one.")
-            if count + len(below) > MAX_VALUES:
-                raise place.error(TOO_MANY)
-        level, count = below, count + len(below)
-    if level:
-        raise place.error(TOO_DEEP)
+def _text_of(path: Path, where: Location) -> str:
+    try:
+        if is_store_file(path):
+            raise where.error(f"The file {STORE_FILE} Name a team file.")
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise where.error(f"A team file may have {_MAX_BYTES >> 20} MiB. Split the team.")
+        return re.sub("\r\n?", "\n", decode(data, str(path)))
+    except OSError as error:
+        raise where.error(f"The file cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise where.error(f"The file cannot be read: {error}. Save it as UTF-8.") from None
 
 
-# FOLD: The usual causes of a syntax error, which the parsers do not name.
-
-DUPLICATE = "The key {!r} appears twice. Remove or rename one."
-
+# These are the usual causes of a syntax error, each with its sign in the line.
 _CAUSES = [
     (r"^\s*```", "Remove the ``` lines of Markdown."),
     ("\xa0", "The line has a no-break space, as copied from a web page. Type a plain one."),
     ("[\u201c\u201d]", "The line has curly quotes. Type straight ones."),
 ]
-_BY_FORMAT = {
+_CAUSES_BY_FORMAT = {
     "YAML": [
         (r"^ *\t", "Indent with spaces, not tabs."),
         (r"^[ -]*\w+: +[^\"'{\[].*: ", "Put text that has a colon in quotes."),
@@ -107,76 +67,146 @@ _BY_FORMAT = {
 }
 
 
-def not_valid(format: str, problem: str, text: str, line: int | None) -> str:
-    """Never quotes the line, which may hold a key."""
+def _not_valid(format: str, problem: str, text: str, line: int | None) -> str:
+    """A parser's complaint, with its likely cause, which the parsers do not name."""
     written = "".join(text.split("\n")[line - 1 : line])[:1000] if line else ""
-    causes = _CAUSES + _BY_FORMAT.get(format, [])
+    causes = _CAUSES + _CAUSES_BY_FORMAT.get(format, [])
     hint = next((f" {advice}" for sign, advice in causes if re.search(sign, written)), "")
-    if not hint and format == "YAML" and (at := text.find(":\xa0")) >= 0:  # noticed a line late
+    # PyYAML notices this cause only on a later line.
+    if not hint and format == "YAML" and (at := text.find(":\xa0")) >= 0:
         line = text.count("\n", 0, at) + 1
         hint = f" Line {line} has a no-break space after its colon. Type a plain one."
     return f"This is not valid {format}: {problem}.{hint}"
 
 
-# FOLD: A team file to plain data.
-
-MAX_BYTES = 2**20
-
-
-def read(path: Path, place: Place) -> Any:
-    if (parse := _PARSERS.get(path.suffix.lower())) is None:
-        raise place.error(f"The name of a team file ends in one of {', '.join(_PARSERS)}.")
-    try:
-        if is_store_file(path):
-            raise place.error(f"The file {STORE_FILE} Name a team file.")
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise place.error(f"A team file may have {MAX_BYTES >> 20} MiB. Split the team.")
-        text = re.sub("\r\n?", "\n", decode(data, str(path)))
-    except OSError as error:
-        raise place.error(f"The file cannot be read: {error.strerror}.") from None
-    except ValueError as error:
-        raise place.error(f"The file cannot be read: {error}. Save it as UTF-8.") from None
-    try:
-        return parse(text, place) if text.strip() else None
-    except RecursionError:
-        raise place.error(TOO_DEEP) from None
-    except (ValueError, OverflowError) as error:  # the second for an escape beyond Unicode
-        line = int(found[1]) if (found := re.search(r"line (\d+),? column", str(error))) else None
-        problem = not_valid(path.suffix[1:].upper(), str(error), text, line)
-        raise place.error(problem, line) from None
+def _parse_json(text: str, where: Location) -> Any:
+    return _without_repeats(json.loads(text, object_pairs_hook=tuple), where)
 
 
-def _yaml(text: str, place: Place) -> Any:
-    from retinue.teams.yaml_reader import parse  # PyYAML is slow to import
-
-    return parse(text, place)
-
-
-def _toml(text: str, place: Place) -> Any:
-    return tomllib.loads(text)
-
-
-class _Pairs(list[tuple[str, Any]]):
-    """A JSON object as it was written, repeated keys and all."""
-
-
-def _json(text: str, place: Place) -> Any:
-    return _without_repeats(json.loads(text, object_pairs_hook=_Pairs), place)
-
-
-def _without_repeats(value: Any, place: Place) -> Any:
-    if not isinstance(value, list):
+def _without_repeats(value: Any, where: Location) -> Any:
+    """Each object comes as a tuple of its pairs, because `json` would drop a repeated key."""
+    if isinstance(value, list):
+        return [_without_repeats(item, where / index) for index, item in enumerate(value)]
+    if not isinstance(value, tuple):
         return value
-    if not isinstance(value, _Pairs):
-        return [_without_repeats(item, place / index) for index, item in enumerate(value)]
     mapping = {}
     for key, item in value:
         if key in mapping:
-            raise (place / key).error(DUPLICATE.format(key))
-        mapping[key] = _without_repeats(item, place / key)
+            raise (where / key).error(_REPEATED.format(key))
+        mapping[key] = _without_repeats(item, where / key)
     return mapping
 
 
-_PARSERS = {".yaml": _yaml, ".yml": _yaml, ".toml": _toml, ".json": _json}
+def _parse_yaml(text: str, where: Location) -> Any:
+    import yaml  # It is slow to import, so each function that needs it does so.
+
+    try:
+        return _YamlBuilder(yaml.parse(text, yaml.SafeLoader)).document(where)
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line.
+        problem, line = str(error.problem), mark.line + 1 if (mark := error.problem_mark) else None
+        if error.context_mark:
+            problem += f" ({error.context}, from line {error.context_mark.line + 1})"
+        raise where.error(_not_valid("YAML", problem, text, line), line) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise where.error("YAML allows no control character. Remove it.", line) from None
+
+
+# PyYAML follows YAML 1.1, where `no` is false, `007` is seven and `2030-01-01` is a date. That
+# would silently change the labels in a schema, so only these forms are converted.
+_DIGITS = r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)"
+_UNQUOTED: list[tuple[re.Pattern[str], Callable[[str], object]]] = [
+    (re.compile("|~|null|Null|NULL"), lambda text: None),
+    (re.compile("true|True|TRUE"), lambda text: True),
+    (re.compile("false|False|FALSE"), lambda text: False),
+    (re.compile(_DIGITS), int),
+    (re.compile(rf"({_DIGITS}(\.[0-9]*)?|[-+]?\.[0-9]+)([eE][-+]?[0-9]+)?"), float),
+]
+
+
+class _YamlBuilder:
+    """Builds plain data from the events of PyYAML's parser. It obeys no tag.
+
+    PyYAML's composer and loader do not serve, because they read the whole file before any limit
+    can stop them, let an alias hold itself, drop a repeated key, and keep no value's line.
+    """
+
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = events
+        self._anchors: dict[str | None, tuple[Any, int]] = {}  # Each has its value and its count.
+        self._count = 0
+
+    def document(self, where: Location) -> Any:
+        """The one document that is not empty."""
+        from yaml import NodeEvent
+
+        found = None
+        for event in self._events:
+            if isinstance(event, NodeEvent) and (value := self._value(event, where)) is not None:
+                if found is not None:
+                    raise where.error("A second document begins. Keep one.", _line(event))
+                found = value
+        return found
+
+    def _value(self, event: Any, where: Location) -> Any:
+        from yaml import AliasEvent, ScalarEvent, SequenceEndEvent, SequenceStartEvent
+
+        where.lines.setdefault(where.keys, _line(event))
+        before, self._count = self._count, self._count + 1
+        if len(where.keys) > MAX_DEPTH:
+            raise Location(where.file).error(TOO_DEEP, _line(event))
+        if self._count > MAX_VALUES:
+            raise where.error(TOO_MANY)
+        if isinstance(event, AliasEvent):
+            if event.anchor not in self._anchors:
+                raise where.error(f"The alias *{event.anchor} needs a finished anchor above it.")
+            value, count = self._anchors[event.anchor]
+            self._count = before + count
+            return value
+        if event.tag is not None:
+            raise where.error("A team file has no YAML tags. Put text that has a ! in quotes.")
+        if isinstance(event, ScalarEvent):
+            value = _unquoted(event.value) if event.style is None else event.value
+        elif isinstance(event, SequenceStartEvent):
+            value = []
+            while not isinstance(item := next(self._events), SequenceEndEvent):
+                value.append(self._value(item, where / len(value)))
+        else:
+            value = self._mapping(where)
+        self._anchors[event.anchor] = value, self._count - before
+        return value
+
+    def _mapping(self, where: Location) -> dict[str, Any]:
+        from yaml import MappingEndEvent, ScalarEvent
+
+        own: dict[str, Any] = {}
+        while not isinstance(event := next(self._events), MappingEndEvent):
+            if not isinstance(event, ScalarEvent):
+                raise where.error("A key must be text. Put any {{ in quotes.", _line(event))
+            key, inner = event.value, where / event.value
+            inner.lines[inner.keys] = _line(event)
+            if key in own:
+                raise inner.error(_REPEATED.format(key))
+            own[key] = self._value(next(self._events), inner)
+        merged = own.pop("<<", [])
+        for other in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(other, dict):
+                raise (where / "<<").error("Only a mapping can be merged, as in `<<: *reader`.")
+            own |= {key: value for key, value in other.items() if key not in own}
+        return own
+
+
+def _unquoted(text: str) -> object:
+    return next((convert(text) for form, convert in _UNQUOTED if form.fullmatch(text)), text)
+
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
+_PARSERS: dict[str, Callable[[str, Location], Any]] = {
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+    ".toml": lambda text, where: tomllib.loads(text),
+    ".json": _parse_json,
+}

@@ -1,4 +1,4 @@
-"""`${VARIABLE}` in settings, so that a team file need hold no secret."""
+"""Makes the models, tools and MCP servers that a definition names, and fills in `${VARIABLE}`."""
 
 import importlib
 import inspect
@@ -19,142 +19,146 @@ from retinue.messages.specs import ProviderTool
 from retinue.models.model import Model
 from retinue.models.names import check_name, model_named
 from retinue.teams.builtin_tools import BUILT_IN, Workspace
-from retinue.teams.definition import Compaction, ModelSettings, ServerSettings, ToolSettings
-from retinue.teams.reading import Place
+from retinue.teams.definition import (
+    Compaction,
+    Location,
+    ModelSettings,
+    ServerSettings,
+    ToolSettings,
+)
 from retinue.tools.mcp.client import MCP
 from retinue.tools.registry import ProviderSideTool, ToolLike, ToolRegistry, ToolSource
 from retinue.tools.tool import Tool
 
-_USE = re.compile(r"\$\$\{|\$\{(?:(?P<name>\w+)(?::-(?P<default>[^{}]*))?\})?", re.ASCII)
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?:(?P<name>\w+)(?::-(?P<default>[^{}]*))?\})?", re.ASCII)
 
 
-class Variables:
-    """While this lives, the secrets that it has filled in are blanked wherever they turn up."""
+class Resources:
+    """What all the agents and conversations of one team share.
 
-    def __init__(self) -> None:
-        self._secrets: dict[str, Secret] = {}  # by value
-        self._suspects: list[Secret] = []
-
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        """A mistake shows no variable's value. Later, one such as a folder must be legible."""
-        try:
-            yield
-        finally:
-            self._suspects.clear()
-
-    def fill(self, value: Any, place: Place) -> Any:
-        if isinstance(value, str):
-            return _USE.sub(lambda use: self._value_of(use, place), value)
-        if isinstance(value, dict):
-            return {key: self.fill(item, place / key) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.fill(item, place / index) for index, item in enumerate(value)]
-        return value
-
-    def _value_of(self, use: re.Match[str], place: Place) -> str:
-        if use[0] == "$${":
-            return "${"
-        if (name := use["name"]) is None:
-            raise place.error("Write ${NAME} or ${NAME:-default}, or $${ for those characters.")
-        if value := os.environ.get(name):
-            self._suspects.append(Secret(value))
-            secrets = [*secrets_in(name, value), *secrets_in(str(place.keys[-1]), value)]
-            # A gateway may call its key anything, and this one was kept out of the file.
-            if "headers" in place.keys and looks_random(value.strip()):
-                secrets.append(value.strip())
-            self._secrets |= {secret: Secret(secret) for secret in secrets}
-            return value
-        if use["default"] is None:
-            raise place.error(f"The environment variable {name} is not set, or is empty. Set it.")
-        return use["default"]
-
-
-# FOLD: The models, tools and servers that a definition names. All its conversations share them.
-
-
-class Supplies:
-    """Equal settings give one object, and so one rate limit or one server process."""
+    Equal settings give one object, and so one rate limit or one server process. A value is
+    redacted for as long as a `Secret` for it lives, so the team keeps this object.
+    """
 
     def __init__(
         self, tools: Iterable[ToolLike], model: Model | str | None, workspace: Workspace, home: Path
     ) -> None:
-        self.variables = Variables()
-        self.workspace = workspace
+        """`model` replaces every agent's. `home` is the folder of the team's file."""
+        self.folder = workspace.folder
         self._tools: dict[str, ToolLike] = {name: getattr(workspace, name) for name in BUILT_IN}
         self._tools |= {tool.name: tool for tool in ToolRegistry(tools)}
-        self._every_model = model
+        self._model_for_all = model
         self._home = home
         self._models: dict[str, Model] = {}
         self._servers: dict[str, MCP] = {}
+        self._secrets: dict[str, Secret] = {}
+        self._hidden_while_loading: list[Secret] = []
 
-    def model(self, settings: str | ModelSettings | None, place: Place) -> Model | str:
-        if self._every_model is not None:
-            return self._every_model
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Within the block, the value of every variable is redacted, so that no mistake shows it.
+
+        Afterwards only secrets are, since a value such as a folder must be legible in results.
+        """
+        try:
+            yield
+        finally:
+            self._hidden_while_loading.clear()
+
+    def model(self, settings: str | ModelSettings | None, where: Location) -> Model | str:
+        if self._model_for_all is not None:
+            return self._model_for_all
         if settings is None:
-            raise place.error("The agent has no model. Add one, as in `model: ollama:qwen3`.")
-        with place.blamed():
+            raise where.error("The agent has no model. Add one, as in `model: ollama:qwen3`.")
+        with where.locating_errors():
             if isinstance(settings, str):
-                check_name(name := str(self.variables.fill(settings, place)))
+                check_name(name := str(self.fill(settings, where)))
                 return name
             if (key := repr(settings)) not in self._models:
-                self._models[key] = model_named(**self.variables.fill(_given(settings), place))
+                self._models[key] = model_named(**self.fill(_given(settings), where))
             return self._models[key]
 
-    def compactor(self, settings: Compaction, own: Model | str, place: Place) -> PromptCompactor:
-        model = own if settings.model is None else self.model(settings.model, place / "model")
-        with place.blamed():
+    def compactor(self, settings: Compaction, own: Model | str, where: Location) -> PromptCompactor:
+        model = own if settings.model is None else self.model(settings.model, where / "model")
+        with where.locating_errors():
             return PromptCompactor(model, **_given(structs.replace(settings, model=None)))
 
-    def server(self, name: str, settings: ServerSettings, place: Place) -> MCP:
+    def server(self, name: str, settings: ServerSettings, where: Location) -> MCP:
         if (key := repr((name, settings))) not in self._servers:
-            given = self.variables.fill(_given(settings), place)
+            given = self.fill(_given(settings), where)
             if isinstance(given["approval"], list):
                 given["approval"] = dict.fromkeys(given["approval"], True)
-            with place.blamed():
+            with where.locating_errors():
                 self._servers[key] = MCP(name=name, **given)
         return self._servers[key]
 
-    def tool(self, settings: str | ToolSettings, place: Place) -> Tool | ToolSource:
+    def tool(self, settings: str | ToolSettings, where: Location) -> Tool | ToolSource:
         if isinstance(settings, str):
-            return self._named(settings, place)
-        tool = self._named(settings.name, place / "name")
+            return self._named(settings, where)
+        tool = self._named(settings.name, where / "name")
         if settings.approval is None and settings.approver is None:
             return tool
         if isinstance(tool, ToolSource | ProviderSideTool):
-            raise place.error(
+            raise where.error(
                 f"{settings.name!r} is a server's or a provider's, so its approvals cannot be set "
                 "here. Give its name alone."
             )
-        with place.blamed():
+        with where.locating_errors():
             return tool._with_approval(settings.approval, settings.approver)
 
-    def _named(self, name: str, place: Place) -> Tool | ToolSource:
+    def _named(self, name: str, where: Location) -> Tool | ToolSource:
         if name not in self._tools:
             if ":" not in name:
-                raise place.unknown("tool", name, [*self._tools, "module:function"])
-            self._tools[name] = self._imported(name, place)
-        with place.blamed():
+                raise where.unknown("tool", name, [*self._tools, "module:function"])
+            self._tools[name] = self._imported(name, where)
+        with where.locating_errors():
             (tool,) = ToolRegistry([self._tools[name]])
         return tool
 
-    def _imported(self, name: str, place: Place) -> Any:
+    def _imported(self, name: str, where: Location) -> Any:
         module, _, attributes = name.partition(":")
         try:
             with importing_from(self._home, Path.cwd()):
                 found = importlib.import_module(module)
         except Exception as error:
             cause = f"{type(error).__name__}: {text_of(error)}"
-            raise place.error(f"The module {module!r} cannot be imported. {cause}") from error
+            raise where.error(f"The module {module!r} cannot be imported. {cause}") from error
         for attribute in attributes.split("."):
             if not hasattr(found, attribute):
                 known = [each for each, _ in inspect.getmembers(found, callable) if each[0] != "_"]
-                raise place.unknown("function", attribute, known)
+                raise where.unknown("function", attribute, known)
             found = getattr(found, attribute)
         if not (callable(found) or isinstance(found, Tool | ToolSource | ProviderTool)):
-            kind = type(found).__name__  # and never its value, which may be a secret
-            raise place.error(f"A tool is a function, but {name!r} is of type {kind}.")
+            kind = type(found).__name__  # Its value may be a secret.
+            raise where.error(f"A tool is a function, but {name!r} is of type {kind}.")
         return found
+
+    def fill(self, value: Any, where: Location) -> Any:
+        """`value` with each `${VARIABLE}` in its text replaced, so that a file need hold no key."""
+        if isinstance(value, str):
+            return _VARIABLE.sub(lambda use: self._value_of(use, where), value)
+        if isinstance(value, dict):
+            return {key: self.fill(item, where / key) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.fill(item, where / index) for index, item in enumerate(value)]
+        return value
+
+    def _value_of(self, use: re.Match[str], where: Location) -> str:
+        if use[0] == "$${":
+            return "${"
+        if (name := use["name"]) is None:
+            raise where.error("Write ${NAME} or ${NAME:-default}, or $${ for those characters.")
+        if value := os.environ.get(name):
+            self._hidden_while_loading.append(Secret(value))
+            secrets = [*secrets_in(name, value), *secrets_in(str(where.keys[-1]), value)]
+            # A gateway may call its key anything, and this one was kept out of the file.
+            if "headers" in where.keys and looks_random(value.strip()):
+                secrets.append(value.strip())
+            self._secrets |= {secret: Secret(secret) for secret in secrets}
+            return value
+        if use["default"] is None:
+            raise where.error(f"The environment variable {name} is not set, or is empty. Set it.")
+        return use["default"]
 
 
 @contextmanager
@@ -174,5 +178,5 @@ def importing_from(*folders: Path) -> Iterator[None]:
 
 
 def _given(settings: Struct) -> dict[str, Any]:
-    """Without what the file leaves out, so that each default lives in one place."""
+    """The settings that the file gives. The others keep the defaults of their constructors."""
     return {key: value for key, value in structs.asdict(settings).items() if value is not None}

@@ -1,4 +1,7 @@
-"""The JSON Schema of team files. `python -m retinue.teams.schema` prints it."""
+"""The JSON Schema of team files. `python -m retinue.teams.schema` prints it.
+
+It is apart from `definition`, because Python warns when it runs a module that is already imported.
+"""
 
 import json
 from typing import Any

@@ -1,4 +1,11 @@
-"""One agent of a team: checked once, and made anew for each conversation."""
+"""A team: loaded from its definition, and hosted by a supervisor.
+
+`Team.load` reads the file (`reading`), checks its shape (`definition`), and makes the models, tools
+and servers that it names (`resources`). That gives a `Role` for each agent. A conversation needs
+agents of its own, so `Team.host` registers factories that make them from the roles.
+"""
+
+from __future__ import annotations
 
 import functools
 import hashlib
@@ -7,15 +14,13 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast, final
 
-import attrs
-
 from retinue.actors.portal import StandIn, with_real
 from retinue.agents.agent import Agent
 from retinue.agents.base import BaseAgent
 from retinue.agents.handoff import handoff
 from retinue.agents.hooks import NO_HOOKS, Approver, Hooks
-from retinue.agents.output import Output
-from retinue.agents.peer import Addressee, peer
+from retinue.agents.output import output_for
+from retinue.agents.peer import peer
 from retinue.agents.persona import check_model
 from retinue.agents.subagent import subagent
 from retinue.checks import invalid
@@ -25,163 +30,22 @@ from retinue.messages.text import clean
 from retinue.models.model import Model
 from retinue.supervisor import Supervisor
 from retinue.teams.builtin_tools import BUILT_IN, Workspace
-from retinue.teams.definition import (
-    MAX_AGENTS,
-    MEMBER_TYPES,
-    NAME,
-    ClaudeCodeMember,
-    Definition,
-    ModelMember,
-    output_of,
-    shaped,
-)
-from retinue.teams.reading import Place, check_size, read
-from retinue.teams.resources import Supplies
+from retinue.teams.definition import ClaudeCodeMember, Location, Member, ModelMember, members_in
+from retinue.teams.reading import read_team_file
+from retinue.teams.resources import Resources
 from retinue.tools.registry import ToolLike, ToolRegistry
 
-
-@attrs.frozen
-class Role:
-    name: str
-    member: ModelMember | ClaudeCodeMember
-    place: Place
-    _output: Output | None
-    _construct: Callable[..., Agent | ClaudeCode]
-
-    @property
-    def description(self) -> str:
-        return self.member.description or f"The agent {self.name}."
-
-    @property
-    def tool_names(self) -> list[str]:
-        return _tool_names(self.member)
-
-    @property
-    def uses_folder(self) -> bool:
-        """Whether it has built-in tools, ours or Claude Code's."""
-        has_ours = any(name in BUILT_IN for name in self.tool_names)
-        return has_ours or isinstance(self.member, ClaudeCodeMember)
-
-    def links(self, key: str) -> list[str]:
-        """The names under `subagents`, `peers` or `handoffs`."""
-        return getattr(self.member, key, [])
-
-    def make(self, hooks: Hooks) -> tuple[BaseAgent, ToolRegistry]:
-        """A new agent, and its tools, to which the links to other agents are still to be added."""
-        agent = self._construct(hooks=hooks)
-        agent._output = self._output
-        return agent, agent._persona.registry if isinstance(agent, Agent) else agent._registry
-
-
-def _tool_names(member: ModelMember | ClaudeCodeMember) -> list[str]:
-    return [tool if isinstance(tool, str) else tool.name for tool in member.tools]
-
-
-def role_of(name: str, data: Mapping[str, Any], supplies: Supplies, place: Place) -> Role:
-    if not NAME.fullmatch(name):
-        raise place.error("An agent's name is 1 to 52 ASCII letters, digits, '_' or '-'.")
-    if (kind := str(data.get("type") or "agent")) not in MEMBER_TYPES:
-        raise (place / "type").unknown("type", kind, MEMBER_TYPES)
-    member = shaped(data, MEMBER_TYPES[kind], place)
-    names = _tool_names(member)
-    for at, tool in enumerate(names):
-        if names.index(tool) < at:
-            raise (place / "tools" / at).error(f"The tool {tool!r} is listed twice. Remove one.")
-    tools = [supplies.tool(tool, place / "tools" / at) for at, tool in enumerate(member.tools)]
-    tools += [supplies.server(key, each, place / "mcp" / key) for key, each in member.mcp.items()]
-    output = output_of(member.output, place / "output")
-    construct = functools.partial(
-        _agent(member, supplies, place)
-        if isinstance(member, ModelMember)
-        else _claude_code(member, supplies, place),
-        name=name,
-        system=member.system,
-        tools=tools,
-        limits=member.limits,
-        budget=member.budget,
-    )
-    with place.blamed():
-        construct()
-    return Role(name, member, place, output, construct)
-
-
-def _agent(member: ModelMember, supplies: Supplies, place: Place) -> Callable[..., Any]:
-    model = supplies.model(member.model, place / "model" if member.model else place)
-    compactor = None
-    if member.compaction is not None:
-        compactor = supplies.compactor(member.compaction, model, place / "compaction")
-    return functools.partial(Agent, model, options=member.options, compactor=compactor)
-
-
-def _claude_code(member: ClaudeCodeMember, supplies: Supplies, place: Place) -> Callable[..., Any]:
-    return functools.partial(
-        ClaudeCode,
-        cwd=supplies.workspace.folder,
-        model=supplies.variables.fill(member.model, place / "model"),
-        cli_path=supplies.variables.fill(member.cli_path, place / "cli_path"),
-        env=supplies.variables.fill(member.env, place / "env"),
-        builtin_tools=member.builtin_tools,
-        allowed_tools=member.allowed_tools,
-        permission_mode=member.permission_mode,
-        max_turns=member.max_turns,
-    )
-
-
-# FOLD: How the agents of a team reach each other: as subagents, as peers and by handoffs.
-
-
-def check_links(role: Role, roles: Mapping[str, Role]) -> None:
-    tools = {tool.name for tool in role.make(NO_HOOKS)[1]}
-    for key in ("subagents", "peers", "handoffs"):
-        for index, name in enumerate(role.links(key)):
-            place = role.place / key / index
-            if name not in roles:
-                raise place.unknown("agent", name, roles)
-            if key == "peers" and name == role.name:
-                raise place.error("As its own peer it would wait for itself. Use subagents.")
-            if key == "handoffs" and not isinstance(roles[name].member, ModelMember):
-                raise place.error("Claude Code cannot take a conversation over. Use subagents.")
-            if (tool := f"transfer_to_{name}" if key == "handoffs" else name) in tools:
-                raise place.error(f"The agent already has a tool {tool!r}. Remove or rename one.")
-            tools.add(tool)
-
-
-def linked(
-    first: str, roles: Mapping[str, Role], hooks: Hooks, address: Callable[[str], Addressee]
-) -> BaseAgent:
-    """A new agent, with all that it can reach. Links come second, so that they may circle."""
-    made = {first: roles[first].make(hooks)}
-    unlinked = [first]
-
-    def agent(name: str) -> BaseAgent:
-        if name not in made:
-            made[name] = roles[name].make(hooks)
-            unlinked.append(name)
-        return made[name][0]
-
-    while unlinked:
-        role = roles[unlinked.pop()]
-        _, tools = made[role.name]
-        for name in role.links("subagents"):
-            tools.add(subagent(agent(name), name=name, description=roles[name].description))
-        for name in role.links("peers"):
-            tools.add(peer(address(name), description=roles[name].description))
-        for name in role.links("handoffs"):
-            tools.add(handoff(cast(Agent, agent(name)), description=roles[name].description))
-    return agent(first)
-
-
-# FOLD: A team: loaded from its definition, and hosted by a supervisor.
+_LINKS = ("subagents", "peers", "handoffs")
 
 
 @final
 class Team:
     """The agents of one definition. `Team.load` makes one."""
 
-    def __init__(self, roles: Mapping[str, Role], supplies: Supplies, path: Path | None) -> None:
+    def __init__(self, roles: Mapping[str, Role], resources: Resources, path: Path | None) -> None:
         self._roles = roles
         self._path = None if path is None else os.path.abspath(path)
-        self._supplies = supplies  # whose secrets are blanked for as long as it lives
+        self._resources = resources
 
     @classmethod
     def load(
@@ -191,7 +55,7 @@ class Team:
         tools: Iterable[ToolLike] = (),
         model: Model | str | None = None,
         folder: str | os.PathLike[str] | None = None,
-    ) -> "Team":
+    ) -> Team:
         """Read a YAML, TOML or JSON file, or a mapping. A mistake raises `INVALID_DEFINITION`.
 
         The definition may name any of `tools`. `model` replaces the model of every agent but
@@ -199,18 +63,26 @@ class Team:
         """
         if model is not None:
             check_model(model)
-        path = None
         if isinstance(path_or_mapping, Mapping):
-            data, place, home = path_or_mapping, Place("The team's definition"), Path.cwd()
+            path, where = None, Location("The team's definition")
+            data, home = path_or_mapping, Path.cwd()
         elif isinstance(path_or_mapping, str | os.PathLike):
             path = Path(path_or_mapping)
-            data, home = read(path, place := Place(str(path))), path.absolute().parent
+            where = Location(str(path))
+            data, home = read_team_file(path, where), path.absolute().parent
         else:
             kind = type(path_or_mapping).__name__
             raise invalid(f"Team.load() takes the path of a file, or a mapping, not {kind}.")
-        supplies = Supplies(tools, model, Workspace("." if folder is None else folder), home)
-        with supplies.variables.loading():
-            return cls(_roles_in(data, supplies, place), supplies, path)
+        resources = Resources(tools, model, Workspace("." if folder is None else folder), home)
+        members, where = members_in(data, where), where / "agents"
+        with resources.loading():
+            roles = {
+                name: Role(name, member, resources, where / name)
+                for name, member in members.items()
+            }
+            for name, role in roles.items():
+                _check_links(role, roles, where / name)
+        return cls(roles, resources, path)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -245,21 +117,45 @@ class Team:
             s._open_hosting().host(name, factory, max_running, role.description, place)
 
     def _place(self) -> str:
-        """The team and its folder, if it acts on that. An edited prompt makes no other team."""
+        """What ties a turn to this team, and to its folder if it acts on that.
+
+        Stores keep this text, so its recipe must not change. An edited prompt leaves it the same.
+        """
         uses_folder = any(role.uses_folder for role in self._roles.values())
-        folder = os.path.realpath(self._supplies.workspace.folder) if uses_folder else NO_FOLDER
+        folder = os.path.realpath(self._resources.folder) if uses_folder else NO_FOLDER
         if self._path is not None:
             return clean(f"{self._path} in {folder}")
-        links = ("subagents", "peers", "handoffs")
         shape = sorted(
-            (name, sorted(role.tool_names), [sorted(role.links(key)) for key in links])
+            (name, sorted(role.tool_names), [sorted(role.links(key)) for key in _LINKS])
             for name, role in self._roles.items()
         )
         digest = hashlib.sha256(repr(shape).encode()).hexdigest()[:12]
         return clean(f"the team {digest} in {folder}")
 
     def _make(self, s: Supervisor, hooks: Hooks, name: str, id: str) -> BaseAgent:
-        return linked(name, self._roles, hooks, lambda peer: s.address(peer, id))
+        """A new agent, with all that it can reach. Links come second, so that they may circle."""
+        made: dict[str, tuple[BaseAgent, ToolRegistry]] = {}
+        unlinked: list[str] = []
+
+        def agent(name: str) -> BaseAgent:
+            if name not in made:
+                made[name] = self._roles[name].make(hooks)
+                unlinked.append(name)
+            return made[name][0]
+
+        first = agent(name)
+        while unlinked:
+            role = self._roles[unlinked.pop()]
+            _, tools = made[role.name]
+            for other in role.links("subagents"):
+                description = self._roles[other].description
+                tools.add(subagent(agent(other), name=other, description=description))
+            for other in role.links("peers"):
+                tools.add(peer(s.address(other, id), description=self._roles[other].description))
+            for other in role.links("handoffs"):
+                description = self._roles[other].description
+                tools.add(handoff(cast(Agent, agent(other)), description=description))
+        return first
 
     def __repr__(self) -> str:
         return f"<Team {', '.join(self.names)}>"
@@ -270,18 +166,91 @@ def roles_of(team: Team) -> list[Role]:
     return list(team._roles.values())
 
 
-def _roles_in(data: object, supplies: Supplies, place: Place) -> dict[str, Role]:
-    check_size(data, place)
-    if not data:
-        raise place.error("It is empty. A team begins with `version: 1`, then `agents`.")
-    if isinstance(data, Mapping):
-        data = {key: value for key, value in data.items() if key != "$schema"}  # for editors
-        if type(version := data.get("version")) is int and version != 1:
-            raise (place / "version").error(f"This Retinue reads version 1, not {version}.")
-    agents, place = shaped(data, Definition, place).agents, place / "agents"
-    if not 1 <= len(agents) <= MAX_AGENTS:
-        raise place.error(f"A team has 1 to {MAX_AGENTS} agents, not {len(agents)}.")
-    roles = {name: role_of(name, each, supplies, place / name) for name, each in agents.items()}
-    for role in roles.values():
-        check_links(role, roles)
-    return roles
+class Role:
+    """One agent of a team. It is checked once, and made anew for each conversation."""
+
+    def __init__(self, name: str, member: Member, resources: Resources, where: Location) -> None:
+        self.name = name
+        self.member = member
+        self.description = member.description or f"The agent {name}."
+        self.tool_names = [tool if isinstance(tool, str) else tool.name for tool in member.tools]
+        self._construct = functools.partial(
+            _constructor(member, resources, where),
+            name=name,
+            system=member.system,
+            tools=self._tools(resources, where),
+            limits=member.limits,
+            budget=member.budget,
+        )
+        with (where / "output").locating_errors():
+            self._output = output_for(member.output)
+        with where.locating_errors():
+            self._construct()
+
+    def _tools(self, resources: Resources, where: Location) -> list[ToolLike]:
+        tools: dict[str, ToolLike] = {}
+        for index, name in enumerate(self.tool_names):
+            entry = where / "tools" / index
+            if name in tools:
+                raise entry.error(f"The tool {name!r} is listed twice. Remove one.")
+            tools[name] = resources.tool(self.member.tools[index], entry)
+        servers = [
+            resources.server(name, settings, where / "mcp" / name)
+            for name, settings in self.member.mcp.items()
+        ]
+        return [*tools.values(), *servers]
+
+    @property
+    def uses_folder(self) -> bool:
+        """Whether it has built-in tools, ours or Claude Code's."""
+        has_ours = any(name in BUILT_IN for name in self.tool_names)
+        return has_ours or isinstance(self.member, ClaudeCodeMember)
+
+    def links(self, key: str) -> list[str]:
+        """The names under `subagents`, `peers` or `handoffs`."""
+        return getattr(self.member, key, [])
+
+    def make(self, hooks: Hooks) -> tuple[BaseAgent, ToolRegistry]:
+        """A new agent, and its tools, to which the links to other agents are still to be added."""
+        agent = self._construct(hooks=hooks)
+        agent._output = self._output
+        return agent, agent._persona.registry if isinstance(agent, Agent) else agent._registry
+
+
+def _constructor(
+    member: Member, resources: Resources, where: Location
+) -> Callable[..., Agent | ClaudeCode]:
+    """The agent's class, with the arguments that only this class takes."""
+    if isinstance(member, ModelMember):
+        model = resources.model(member.model, where / "model" if member.model else where)
+        compactor = None
+        if member.compaction is not None:
+            compactor = resources.compactor(member.compaction, model, where / "compaction")
+        return functools.partial(Agent, model, options=member.options, compactor=compactor)
+    return functools.partial(
+        ClaudeCode,
+        cwd=resources.folder,
+        model=resources.fill(member.model, where / "model"),
+        cli_path=resources.fill(member.cli_path, where / "cli_path"),
+        env=resources.fill(member.env, where / "env"),
+        builtin_tools=member.builtin_tools,
+        allowed_tools=member.allowed_tools,
+        permission_mode=member.permission_mode,
+        max_turns=member.max_turns,
+    )
+
+
+def _check_links(role: Role, roles: Mapping[str, Role], where: Location) -> None:
+    tools = {tool.name for tool in role.make(NO_HOOKS)[1]}
+    for key in _LINKS:
+        for index, name in enumerate(role.links(key)):
+            link = where / key / index
+            if name not in roles:
+                raise link.unknown("agent", name, roles)
+            if key == "peers" and name == role.name:
+                raise link.error("As its own peer it would wait for itself. Use subagents.")
+            if key == "handoffs" and not isinstance(roles[name].member, ModelMember):
+                raise link.error("Claude Code cannot take a conversation over. Use subagents.")
+            if (tool := f"transfer_to_{name}" if key == "handoffs" else name) in tools:
+                raise link.error(f"The agent already has a tool {tool!r}. Remove or rename one.")
+            tools.add(tool)
