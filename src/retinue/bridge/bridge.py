@@ -1,4 +1,8 @@
-"""A supervisor's life on the bridge's thread."""
+"""`Bridge`, which keeps a supervisor open on a background thread for as long as its block runs.
+
+The supervisor's whole `async with` is one call in the trio thread. Entering the block waits until
+the supervisor is open. Leaving it lets that call end, or cancels it after an error, and waits.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -21,6 +25,7 @@ P = ParamSpec("P")
 def _with_options_of(
     kind: Callable[P, object],
 ) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Tells a type checker that a method takes the arguments of `kind`."""
     return lambda method: method
 
 
@@ -36,9 +41,9 @@ class Bridge:
     def __init__(self, **options: Any) -> None:
         self._supervisor = Supervisor(**options)
         self._leaving = trio.Event()
-        self._body_scope = trio.CancelScope()
-        self._body: asyncio.Task[Any] | None = None
-        self._has_cancelled_body = False
+        self._scope = trio.CancelScope()
+        self._block_task: asyncio.Task[Any] | None = None
+        self._has_cancelled_block = False
 
     async def __aenter__(self) -> SupervisorProxy[Async]:
         if (loop := asyncio._get_running_loop()) is None:
@@ -49,17 +54,17 @@ class Bridge:
         except BaseException as error:
             await self.__aexit__(type(error), error, None)
             raise
-        self._body = asyncio.current_task()
-        self._life.when_done(loop, self._cancel_body)
+        self._block_task = asyncio.current_task()
+        self._supervising.when_done(loop, self._cancel_block)
         return SupervisorProxy(Async(self._thread), self._supervisor)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        body, self._body = self._body, None
-        if body is not None and self._has_cancelled_body:
-            body.uncancel()
+        task, self._block_task = self._block_task, None
+        if task is not None and self._has_cancelled_block:
+            task.uncancel()
         if not self._thread.is_lost:
             with self._closing(error):
-                await self._life.wait()
+                await self._supervising.wait()
 
     def __enter__(self) -> SupervisorProxy[Blocking]:
         opening = self._open(None)
@@ -73,21 +78,21 @@ class Bridge:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self._thread.is_lost:
             with self._closing(error):
-                self._life.block()
+                self._supervising.block()
 
     def _open(self, loop: asyncio.AbstractEventLoop | None) -> Call[None]:
-        """Start the supervisor's life. The call that it returns ends once that is open."""
+        """Start the thread and the supervisor. The call that it returns ends once that is open."""
         if hasattr(self, "_thread"):
             raise invalid("A Bridge can be opened only once. Make a new one.")
         self._thread = TrioThread(loop)
         opening: Call[None] = Call(self._thread)
-        self._life = self._thread.start(partial(self._live, opening.outcome))
-        opening.scope = self._body_scope
+        opening.scope = self._scope  # To cancel the opening is to cancel the supervisor.
+        self._supervising = self._thread.start(partial(self._supervise, opening.outcome))
         return opening
 
-    async def _live(self, opened: Future[None]) -> None:
+    async def _supervise(self, opened: Future[None]) -> None:
         try:
-            with self._body_scope:
+            with self._scope:
                 async with self._supervisor:
                     opened.set_result(None)
                     await self._leaving.wait()
@@ -96,18 +101,18 @@ class Bridge:
                 raise
             opened.set_exception(error)
         if not opened.done():
-            opened.set_result(None)  # it was cancelled, and its waiter knows
+            opened.set_result(None)  # The waiter cancelled the opening, and needs no error.
 
     @contextmanager
     def _closing(self, error: BaseException | None) -> Iterator[None]:
         """Let the supervisor drain or, after an error, abort all its work."""
         try:
-            self._thread.soon(self._leaving.set if error is None else self._body_scope.cancel)
+            self._thread.call_soon(self._leaving.set if error is None else self._scope.cancel)
             yield
         finally:
-            self._thread.stop(wait=self._life.outcome.done())
+            self._thread.stop(wait=self._supervising.outcome.done())
 
-    def _cancel_body(self) -> None:
-        """The supervisor has failed, and says why from the `async with`."""
-        if self._body is not None:
-            self._has_cancelled_body = self._body.cancel()
+    def _cancel_block(self) -> None:
+        """If the supervisor ends while the block runs, it has failed. `__aexit__` raises why."""
+        if self._block_task is not None:
+            self._has_cancelled_block = self._block_task.cancel()

@@ -1,4 +1,9 @@
-"""One set of proxies serves asyncio and plain code. Their mode says how a call waits."""
+"""The proxies that a bridge gives out in place of supervisors, agents, addresses and handles.
+
+One set of classes serves asyncio and plain code. A proxy's mode says how a call waits: `Async`
+gives a coroutine, and `Blocking` blocks. A sync method makes one trip to the trio thread in either
+mode. The overloads are there so that a type checker knows which of the two a call gives.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,6 @@ from typing import (
 import trio
 
 from retinue.actors.actor import Actor
-from retinue.actors.caller import CALLER, Caller
 from retinue.actors.cell import DEFAULT_CAPACITY
 from retinue.actors.elsewhere import wrong_loop
 from retinue.actors.handle import Handle
@@ -47,13 +51,22 @@ if TYPE_CHECKING:
 
 
 P = ParamSpec("P")
+M = TypeVar("M")
 R = TypeVar("R")
-T_co = TypeVar("T_co", covariant=True)
+T = TypeVar("T")
+R_co = TypeVar("R_co", covariant=True)
+Parent = TypeVar("Parent", bound=Group)
+TurnTaker = TypeVar("TurnTaker", BaseAgent, Address)
 
-Later: TypeAlias = Coroutine[Any, Any, R]
+_Pending: TypeAlias = Coroutine[Any, Any, R]
+
+# An asyncio task takes this many waiting events before it lets the loop's other tasks run.
+_EVENTS_PER_YIELD = 64
 
 
 class _Mode(ABC):
+    """How a proxy's calls wait. The methods are private because the subclasses are public."""
+
     def __init__(self, thread: TrioThread) -> None:
         self._thread = thread
 
@@ -62,8 +75,8 @@ class _Mode(ABC):
         """Run `work` in the trio thread."""
 
     @abstractmethod
-    def _give(self, read: Callable[[], Any]) -> Any:
-        """Like `_wait`, for what is there already."""
+    def _read(self, read: Callable[[], Any]) -> Any:
+        """Like `_wait`, for what is already there, so that it works after the bridge has closed."""
 
 
 @final
@@ -73,13 +86,10 @@ class Async(_Mode):
     async def _wait(self, work: Callable[[], Awaitable[R]]) -> R:
         if self._thread.is_current:
             return await work()
-        asyncio.get_running_loop()  # with none, fail before there is work that nobody owns
+        asyncio.get_running_loop()  # With no loop, this raises before any work has started.
         return await self._thread.start(work).wait()
 
-    async def _let_others_run(self) -> None:
-        await (trio.lowlevel.checkpoint() if trio.lowlevel.in_trio_task() else asyncio.sleep(0))
-
-    async def _give(self, read: Callable[[], R]) -> R:
+    async def _read(self, read: Callable[[], R]) -> R:
         return read()
 
 
@@ -98,54 +108,57 @@ class Blocking(_Mode):
                 "A blocking call here would stop the loop that all asyncio tools share. Use "
                 "`await asyncio.to_thread(agent.ask, ...)`."
             )
-        if self._is_sync_tool():
-            return trio.from_thread.run(work)  # beneath the tool's call, which then owns the work
+        if self._thread.is_in_sync_tool():
+            return trio.from_thread.run(work)  # The tool's own call then owns the work.
         return self._thread.run(work)
 
-    def _give(self, read: Callable[[], R]) -> R:
+    def _read(self, read: Callable[[], R]) -> R:
         return read()
-
-    def _is_sync_tool(self) -> bool:
-        caller = CALLER.get()
-        if not isinstance(caller, Caller) or caller.job.cell.root.token is not self._thread.token:
-            return False
-        try:
-            trio.from_thread.check_cancelled()
-        except RuntimeError:  # not one of trio's threads
-            return False
-        return True
 
 
 Mode = TypeVar("Mode", bound=_Mode)
 
 
-class Proxy(StandIn[T_co], Generic[Mode, T_co]):
-    def __init__(self, mode: Mode, real: T_co) -> None:
+class _Proxy(StandIn[R_co], Generic[Mode, R_co]):
+    def __init__(self, mode: Mode, real: R_co) -> None:
         self._mode: Mode = mode
         self._real = real
 
-    def _now(self, method: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def _call(self, method: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._mode._thread.run_sync(partial(method, *args, **kwargs))
 
-    def _use(self, act: Callable[[T_co], R]) -> R:
-        return self._now(act, self._real)
+    def _handle_from(
+        self, method: Callable[..., Handle[R]], /, *args: Any, **kwargs: Any
+    ) -> HandleProxy[Mode, R]:
+        return HandleProxy(self._mode, self._call(method, *args, **kwargs))
+
+    def _handle_awaited_from(
+        self, method: Callable[..., Awaitable[Handle[R]]], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        async def work() -> HandleProxy[Mode, R]:
+            return HandleProxy(self._mode, await method(*args, **kwargs))
+
+        return self._mode._wait(work)
+
+    def _use(self, act: Callable[[R_co], R]) -> R:
+        return self._call(act, self._real)
 
     def __repr__(self) -> str:
         return f"<Proxy of {self._real!r}>"
 
 
-class at_once(Generic[P, R]):
+class _SyncMethod(Generic[P, R]):
     """A proxy's copy of a sync method, with its signature and its docstring."""
 
     def __init__(self, method: Callable[Concatenate[Any, P], R]) -> None:
         self.__doc__ = method.__doc__
         self._name = method.__name__
 
-    def __get__(self, proxy: Proxy[Any, Any], owner: object = None) -> Callable[P, R]:
-        return self if proxy is None else partial(proxy._now, getattr(proxy._real, self._name))
+    def __get__(self, proxy: _Proxy[Any, Any], owner: object = None) -> Callable[P, R]:
+        return self if proxy is None else partial(proxy._call, getattr(proxy._real, self._name))
 
 
-class waits(Generic[P, R]):
+class _AsyncMethod(Generic[P, R]):
     """A proxy's copy of an async method, to await or to block on."""
 
     def __init__(self, method: Callable[Concatenate[Any, P], Awaitable[R]]) -> None:
@@ -153,29 +166,24 @@ class waits(Generic[P, R]):
         self._name = method.__name__
 
     @overload
-    def __get__(self, proxy: Proxy[Async, Any], owner: object = None) -> Callable[P, Later[R]]: ...
+    def __get__(
+        self, proxy: _Proxy[Async, Any], owner: object = None
+    ) -> Callable[P, _Pending[R]]: ...
     @overload
-    def __get__(self, proxy: Proxy[Blocking, Any], owner: object = None) -> Callable[P, R]: ...
-    def __get__(self, proxy: Proxy[Any, Any], owner: object = None) -> Any:
+    def __get__(self, proxy: _Proxy[Blocking, Any], owner: object = None) -> Callable[P, R]: ...
+    def __get__(self, proxy: _Proxy[Any, Any], owner: object = None) -> Any:
         if proxy is None:
             return self
         method = getattr(proxy._real, self._name)
         return lambda *args, **kwargs: proxy._mode._wait(partial(method, *args, **kwargs))
 
 
-# FOLD: A handle, for another thread.
-
-R_co = TypeVar("R_co", covariant=True)
-
-_BURST = 64  # how many waiting events an asyncio task takes before the loop's others get a turn
-
-
 @final
-class HandleProxy(Proxy[Mode, Handle[R_co]], Generic[Mode, R_co]):
+class HandleProxy(_Proxy[Mode, Handle[R_co]], Generic[Mode, R_co]):
     """Stands for a `Handle`. Once settled, it can be read even after the bridge has closed."""
 
-    accepted = waits(Handle.accepted)
-    cancel = at_once(Handle.cancel)
+    accepted = _AsyncMethod(Handle.accepted)
+    cancel = _SyncMethod(Handle.cancel)
 
     @property
     def id(self) -> str:
@@ -190,13 +198,13 @@ class HandleProxy(Proxy[Mode, Handle[R_co]], Generic[Mode, R_co]):
         return self._real.usage
 
     @overload
-    def result(self: HandleProxy[Async, R]) -> Later[R]: ...
+    def result(self: HandleProxy[Async, R]) -> _Pending[R]: ...
     @overload
     def result(self: HandleProxy[Blocking, R]) -> R: ...
     def result(self) -> Any:
         """Return the reply, or raise. Cancelling this wait does not cancel the work."""
         job = self._real._job
-        return self._mode._give(job.outcome) if job.settled else self._mode._wait(self._real.result)
+        return self._mode._read(job.outcome) if job.settled else self._mode._wait(self._real.result)
 
     @overload
     def events(self: HandleProxy[Async, R]) -> AsyncIterator[Event]: ...
@@ -208,7 +216,10 @@ class HandleProxy(Proxy[Mode, Handle[R_co]], Generic[Mode, R_co]):
 
 
 class _Events:
-    """Events are only ever appended, so it crosses threads only when it has to wait."""
+    """A position in a handle's events.
+
+    Events are only ever appended, so any thread may read them, and only a wait crosses threads.
+    """
 
     def __init__(self, handle: HandleProxy[Any, Any]) -> None:
         self._mode = handle._mode
@@ -218,7 +229,7 @@ class _Events:
     def _must_wait(self) -> bool:
         return not self._job.settled and self._position == len(self._job.events)
 
-    async def _change(self) -> None:
+    async def _wait_for_change(self) -> None:
         if self._must_wait():
             await self._job.wait(self._job.changed)
 
@@ -230,70 +241,43 @@ class _Events:
 
 
 class _AsyncEvents(_Events, AsyncIterator[Event]):
-    _mode: Async
-
     async def __anext__(self) -> Event:
-        if self._position % _BURST == 0:
-            await self._mode._let_others_run()
+        if self._position % _EVENTS_PER_YIELD == 0:
+            await (trio.lowlevel.checkpoint() if trio.lowlevel.in_trio_task() else asyncio.sleep(0))
         while self._must_wait():
-            await self._mode._wait(self._change)
+            await self._mode._wait(self._wait_for_change)
         return self._take(StopAsyncIteration)
 
 
 class _BlockingEvents(_Events, Iterator[Event]):
     def __next__(self) -> Event:
         while self._must_wait():
-            self._mode._wait(self._change)
+            self._mode._wait(self._wait_for_change)
         return self._take(StopIteration)
 
 
-def handle_now(
-    mode: Mode, make: Callable[..., Handle[R]], /, *args: Any, **kwargs: Any
-) -> HandleProxy[Mode, R]:
-    """Call a sync method that gives a handle."""
-    return mode._thread.run_sync(lambda: HandleProxy(mode, make(*args, **kwargs)))
-
-
-def handle_later(
-    mode: Mode, find: Callable[..., Awaitable[Handle[R]]], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Call an async method that gives a handle."""
-
-    async def work() -> object:
-        return HandleProxy(mode, await find(*args, **kwargs))
-
-    return mode._wait(work)
-
-
-# FOLD: Actors, agents and addresses, for another thread.
-
-M = TypeVar("M")
-T = TypeVar("T")
-Real = TypeVar("Real", BaseAgent, Address)
-
-
 @final
-class ActorProxy(Proxy[Mode, Actor[M, R]], Generic[Mode, M, R]):
+class ActorProxy(_Proxy[Mode, Actor[M, R]], Generic[Mode, M, R]):
     """Stands for a plain `Actor`."""
 
-    clear = at_once(Actor.clear)
+    clear = _SyncMethod(Actor.clear)
 
     @property
     def name(self) -> str:
         return self._real.name
 
     def send(self, message: M) -> HandleProxy[Mode, R]:
-        return handle_now(self._mode, self._real.send, message)
+        return self._handle_from(self._real.send, message)
 
     @overload
-    def ask(self: ActorProxy[Async, M, R], message: M) -> Later[R]: ...
+    def ask(self: ActorProxy[Async, M, R], message: M) -> _Pending[R]: ...
     @overload
     def ask(self: ActorProxy[Blocking, M, R], message: M) -> R: ...
     def ask(self, message: M) -> Any:
         return self._mode._wait(partial(self._real.ask, message))
 
 
-class _TurnTaker(Proxy[Mode, Real]):
+class _TurnTakerProxy(_Proxy[Mode, TurnTaker]):
     """The sends of agents and addresses. Only an address takes `key`."""
 
     @overload
@@ -309,49 +293,49 @@ class _TurnTaker(Proxy[Mode, Real]):
         self, input: object, *, output: object, **options: Unpack[KeyedOptions]
     ) -> HandleProxy[Mode, Result[Any]]: ...
     def send(self, input: object, **options: Any) -> Any:
-        return handle_now(self._mode, self._real.send, input, **options)
+        return self._handle_from(self._real.send, input, **options)
 
     @overload
     def ask(
-        self: Proxy[Async, Any], input: object, *, output: None = None,
+        self: _Proxy[Async, Any], input: object, *, output: None = None,
         **options: Unpack[KeyedOptions],
-    ) -> Later[Result[str]]: ...  # fmt: skip
+    ) -> _Pending[Result[str]]: ...  # fmt: skip
     @overload
     def ask(
-        self: Proxy[Async, Any], input: object, *, output: type[T], **options: Unpack[KeyedOptions]
-    ) -> Later[Result[T]]: ...
+        self: _Proxy[Async, Any], input: object, *, output: type[T], **options: Unpack[KeyedOptions]
+    ) -> _Pending[Result[T]]: ...
     @overload
     def ask(
-        self: Proxy[Async, Any], input: object, *, output: object, **options: Unpack[KeyedOptions]
-    ) -> Later[Result[Any]]: ...
+        self: _Proxy[Async, Any], input: object, *, output: object, **options: Unpack[KeyedOptions]
+    ) -> _Pending[Result[Any]]: ...
     @overload
     def ask(
-        self: Proxy[Blocking, Any], input: object, *, output: None = None,
+        self: _Proxy[Blocking, Any], input: object, *, output: None = None,
         **options: Unpack[KeyedOptions],
     ) -> Result[str]: ...  # fmt: skip
     @overload
     def ask(
-        self: Proxy[Blocking, Any], input: object, *, output: type[T],
+        self: _Proxy[Blocking, Any], input: object, *, output: type[T],
         **options: Unpack[KeyedOptions],
     ) -> Result[T]: ...  # fmt: skip
     @overload
     def ask(
-        self: Proxy[Blocking, Any], input: object, *, output: object,
+        self: _Proxy[Blocking, Any], input: object, *, output: object,
         **options: Unpack[KeyedOptions],
     ) -> Result[Any]: ...  # fmt: skip
-    def ask(self: Proxy[Any, Any], input: object, **options: Any) -> Any:
+    def ask(self: _Proxy[Any, Any], input: object, **options: Any) -> Any:
         """`send` and wait. Cancelling the caller aborts the turn, and waits until it unwinds."""
         return self._mode._wait(partial(self._real.ask, input, **options))
 
 
 @final
-class AgentProxy(_TurnTaker[Mode, BaseAgent]):
+class AgentProxy(_TurnTakerProxy[Mode, BaseAgent]):
     """Stands for an `Agent` or a `ClaudeCode`. What the real one lacks raises `AttributeError`."""
 
-    clear = at_once(Agent.clear)
-    stop = at_once(Agent.stop)
-    compact = waits(Agent.compact)
-    reset = waits(Agent.reset)
+    clear = _SyncMethod(Agent.clear)
+    stop = _SyncMethod(Agent.stop)
+    compact = _AsyncMethod(Agent.compact)
+    reset = _AsyncMethod(Agent.reset)
 
     @property
     def name(self) -> str:
@@ -359,25 +343,25 @@ class AgentProxy(_TurnTaker[Mode, BaseAgent]):
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        return self._now(lambda: self._real.messages)
+        return self._call(lambda: self._real.messages)
 
     @property
     def session_id(self) -> str | None:
         return cast("ClaudeCode", self._real).session_id
 
     def steer(self, text: str, *, interrupt: bool = False) -> HandleProxy[Mode, Result[Any]]:
-        return handle_now(self._mode, cast(Agent, self._real).steer, text, interrupt=interrupt)
+        return self._handle_from(cast(Agent, self._real).steer, text, interrupt=interrupt)
 
 
 @final
-class AddressProxy(_TurnTaker[Mode, Address]):
+class AddressProxy(_TurnTakerProxy[Mode, Address]):
     """Stands for an `Address`."""
 
-    stop = waits(Address.stop)
-    clear = waits(Address.clear)
-    history = waits(Address.history)
-    reset = waits(Address.reset)
-    delete = waits(Address.delete)
+    stop = _AsyncMethod(Address.stop)
+    clear = _AsyncMethod(Address.clear)
+    history = _AsyncMethod(Address.history)
+    reset = _AsyncMethod(Address.reset)
+    delete = _AsyncMethod(Address.delete)
 
     @property
     def kind(self) -> str:
@@ -390,23 +374,18 @@ class AddressProxy(_TurnTaker[Mode, Address]):
     @overload
     def steer(
         self: AddressProxy[Async], text: str, *, interrupt: bool = False
-    ) -> Later[HandleProxy[Async, Result[Any]]]: ...
+    ) -> _Pending[HandleProxy[Async, Result[Any]]]: ...
     @overload
     def steer(
         self: AddressProxy[Blocking], text: str, *, interrupt: bool = False
     ) -> HandleProxy[Blocking, Result[Any]]: ...
     def steer(self, text: str, *, interrupt: bool = False) -> Any:
-        return handle_later(self._mode, self._real.steer, text, interrupt=interrupt)
+        return self._handle_awaited_from(self._real.steer, text, interrupt=interrupt)
 
 
-# FOLD: Supervisors and their groups, for another thread.
-
-G = TypeVar("G", bound=Group)
-
-
-class _Parent(Proxy[Mode, G]):
-    remove = waits(Group.remove)
-    tree = at_once(Group.tree)
+class _ParentProxy(_Proxy[Mode, Parent]):
+    remove = _AsyncMethod(Group.remove)
+    tree = _SyncMethod(Group.tree)
 
     @overload
     def spawn(  # type: ignore[overload-overlap]
@@ -421,7 +400,7 @@ class _Parent(Proxy[Mode, G]):
         capacity: int = DEFAULT_CAPACITY,
     ) -> ActorProxy[Mode, M, R]: ...
     def spawn(self, actor: Actor[Any, Any], **options: Any) -> Any:
-        self._now(lambda: self._real.spawn(actor, **options))
+        self._call(lambda: self._real.spawn(actor, **options))
         if isinstance(actor, BaseAgent):
             return AgentProxy(self._mode, actor)
         return ActorProxy(self._mode, actor)
@@ -434,34 +413,36 @@ class _Parent(Proxy[Mode, G]):
         restart: Restart | None = None,
         budget: Budget | None = None,
     ) -> GroupProxy[Mode]:
-        group = self._now(self._real.group, name, strategy=strategy, restart=restart, budget=budget)
+        group = self._call(
+            self._real.group, name, strategy=strategy, restart=restart, budget=budget
+        )
         return GroupProxy(self._mode, group)
 
 
 @final
-class GroupProxy(_Parent[Mode, Group]):
+class GroupProxy(_ParentProxy[Mode, Group]):
     """Stands for a `Group`. What it makes is a proxy too."""
 
 
 @final
-class SupervisorProxy(_Parent[Mode, Supervisor]):
+class SupervisorProxy(_ParentProxy[Mode, Supervisor]):
     """Stands for the `Supervisor` that a `Bridge` runs, and takes the same arguments."""
 
-    host = at_once(Supervisor.host)
-    approvals = waits(Supervisor.approvals)
-    decide = waits(Supervisor.decide)
+    host = _SyncMethod(Supervisor.host)
+    approvals = _AsyncMethod(Supervisor.approvals)
+    decide = _AsyncMethod(Supervisor.decide)
 
     def address(self, kind: str, id: str) -> AddressProxy[Mode]:
-        return AddressProxy(self._mode, self._now(self._real.address, kind, id))
+        return AddressProxy(self._mode, self._call(self._real.address, kind, id))
 
     @overload
     def handle(
         self: SupervisorProxy[Async], id: str, output: type[T]
-    ) -> Later[HandleProxy[Async, Result[T]]]: ...
+    ) -> _Pending[HandleProxy[Async, Result[T]]]: ...
     @overload
     def handle(
         self: SupervisorProxy[Async], id: str, output: object = None
-    ) -> Later[HandleProxy[Async, Result[Any]]]: ...
+    ) -> _Pending[HandleProxy[Async, Result[Any]]]: ...
     @overload
     def handle(
         self: SupervisorProxy[Blocking], id: str, output: type[T]
@@ -471,4 +452,4 @@ class SupervisorProxy(_Parent[Mode, Supervisor]):
         self: SupervisorProxy[Blocking], id: str, output: object = None
     ) -> HandleProxy[Blocking, Result[Any]]: ...
     def handle(self, id: str, output: object = None) -> Any:
-        return handle_later(self._mode, self._real.handle, id, output)
+        return self._handle_awaited_from(self._real.handle, id, output)

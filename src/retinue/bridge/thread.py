@@ -1,4 +1,13 @@
-"""The bridge's trio thread, and the calls that are made into it."""
+"""The bridge's trio thread, and the calls that other threads make into it.
+
+While the thread runs, only it may change Retinue's objects. Another thread hands it a function
+with trio's `run_sync_soon`, and gets the outcome back in a `Future`. trio's own `from_thread.run`
+does not serve, because it blocks an asyncio loop, and its caller cannot cancel the work.
+
+Async work is a `Call`, which its waiter owns. If the waiter is cancelled or interrupted, it cancels
+the work and waits until that has unwound (G2). The work runs in a `Portal`, which is a nursery for
+such calls. An asyncio tool has a portal of its own, so that what it asks runs beneath its call.
+"""
 
 import asyncio
 import os
@@ -12,6 +21,7 @@ from typing import Generic, TypeVar
 
 import trio
 
+from retinue.actors.caller import CALLER, Caller
 from retinue.actors.elsewhere import wrong_loop
 from retinue.actors.portal import PORTAL, Portal, closed, settle
 from retinue.tools.loops import HOST_LOOP
@@ -20,6 +30,8 @@ T = TypeVar("T")
 
 
 class TrioThread:
+    """A trio run on a thread of its own. `host_loop` is where asyncio tools are to run."""
+
     def __init__(self, host_loop: asyncio.AbstractEventLoop | None) -> None:
         started: Future[Portal] = Future()
         self._thread = threading.Thread(
@@ -28,7 +40,7 @@ class TrioThread:
         self._thread.start()
         self._portal = started.result()
         self._process = os.getpid()
-        self.token = self._portal.token
+        self._token = self._portal.token
 
     @property
     def is_lost(self) -> bool:
@@ -39,10 +51,21 @@ class TrioThread:
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
+    def is_in_sync_tool(self) -> bool:
+        """Whether the caller is in a thread that trio started for one of this bridge's tools."""
+        caller = CALLER.get()
+        if not isinstance(caller, Caller) or caller.job.cell.root.token is not self._token:
+            return False
+        try:
+            trio.from_thread.check_cancelled()
+        except RuntimeError:  # This is not one of trio's threads.
+            return False
+        return True
+
     def run_sync(self, act: Callable[[], T]) -> T:
-        """With the thread gone, nothing else touches its objects, so `act` runs right here."""
+        """Call `act` in the thread, and wait. Once that has ended, `act` is safe to call here."""
         outcome: Future[T] = Future()
-        if self.is_current or not self.soon(settle, outcome, act):
+        if self.is_current or not self.call_soon(settle, outcome, act):
             return act()
         return outcome.result()
 
@@ -52,32 +75,36 @@ class TrioThread:
         return call
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Start and block. The work can begin, and Ctrl-C come, before the hand-over returns."""
+        """Start the work and block until it ends.
+
+        This is not `start` and then `block`, because Ctrl-C can come during the hand-over, when
+        the work may or may not have begun.
+        """
         call: Call[T] = Call(self)
         try:
             self._hand_over(work, call)
             call.outcome.exception()
         except BaseException:
-            if not call.outcome.cancel():  # too late: it has begun
+            if not call.outcome.cancel():  # The work has begun.
                 call.cancel_and_block()
             raise
         return call.outcome.result()
 
-    def soon(self, act: Callable[..., object], *arguments: object) -> bool:
-        """Have the thread call `act`, with the caller's context variables."""
+    def call_soon(self, act: Callable[..., object], *arguments: object) -> bool:
+        """Have the thread call `act` in the caller's context. `False` if the thread has ended."""
         if self.is_lost:
             raise wrong_loop(
                 "The bridge's thread is gone, because this process has forked or is exiting. "
                 "Open a bridge after the fork, and close it before the exit."
             )
         try:
-            self.token.run_sync_soon(copy_context().run, act, *arguments)
+            self._token.run_sync_soon(copy_context().run, act, *arguments)
         except trio.RunFinishedError:
             return False
         return True
 
     def stop(self, *, wait: bool) -> None:
-        self.soon(self._stopping.set)
+        self.call_soon(self._stopping.set)
         if wait:
             self._thread.join()
 
@@ -86,13 +113,13 @@ class TrioThread:
             if call.outcome.set_running_or_notify_cancel():
                 self._nearest_portal().start(work, call.scope, call.outcome)
 
-        if not self.soon(begin):
+        if not self.call_soon(begin):
             call.outcome.set_exception(closed())
 
     def _nearest_portal(self) -> Portal:
-        """That of the asyncio tool which is asking, or else the bridge's own."""
+        """The portal of the asyncio tool that is asking, or else the bridge's own."""
         portal = PORTAL.get()
-        return portal if portal and portal.is_open and portal.token is self.token else self._portal
+        return portal if portal and portal.is_open and portal.token is self._token else self._portal
 
     def _run(self, host_loop: asyncio.AbstractEventLoop | None, started: Future[Portal]) -> None:
         async def main() -> None:
@@ -112,7 +139,7 @@ class TrioThread:
 
 
 class Call(Generic[T]):
-    """Work in the trio thread. Its waiter owns it: interrupted, it cancels it and waits on."""
+    """Work in the trio thread. If its waiter is interrupted, it is cancelled and waited for."""
 
     def __init__(self, thread: TrioThread) -> None:
         self.scope = trio.CancelScope()
@@ -120,7 +147,7 @@ class Call(Generic[T]):
         self._thread = thread
 
     def cancel(self) -> None:
-        self._thread.soon(self.scope.cancel)
+        self._thread.call_soon(self.scope.cancel)
 
     async def wait(self) -> T:
         done = asyncio.Event()
@@ -144,13 +171,13 @@ class Call(Generic[T]):
         return self.outcome.result()
 
     def cancel_and_block(self) -> None:
-        """After Ctrl-C. A second one does not wait."""
+        """What follows Ctrl-C. A second Ctrl-C ends this wait too."""
         self.cancel()
         self.outcome.exception()
 
     def when_done(self, loop: asyncio.AbstractEventLoop, act: Callable[[], object]) -> None:
         def tell(_: object) -> None:
-            with suppress(RuntimeError):  # the loop is closed, so nobody waits
+            with suppress(RuntimeError):  # The loop is closed, so nobody waits.
                 loop.call_soon_threadsafe(act)
 
         self.outcome.add_done_callback(tell)
