@@ -34,7 +34,7 @@ drain_option = click.option(
     type=click.FloatRange(min=0),
     default=20,
     show_default=True,
-    help="Time for running calls to finish, once text to stop.",
+    help="Time for running calls to finish, once told to stop.",
 )
 
 

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -96,6 +97,13 @@ def test_a_file_may_be_larger_than_the_sample_that_tells_its_encoding(batch, enc
     cell = "日本語😀" * 20_000
     batch(f"pad,text\n{cell},a\n{cell},b\n{cell},上\n".encode(encoding))
     assert batch.asked == ["a", "b", "上"]
+
+
+@pytest.mark.parametrize(("before", "after"), [("", ""), ('"', '" and more')], ids=["plain", "odd"])
+def test_a_long_cell_is_read_without_raising_the_csv_limit_of_the_users_tools(batch, before, after):
+    cell = before + "x" * 200_000 + after
+    batch(f"id\ttext\n1\t{cell}\n", reply=lambda _: str(csv.field_size_limit()))
+    assert (batch.asked, batch.column("response")) == ([cell], ["131072"])
 
 
 def test_an_encoding_can_be_named(batch):

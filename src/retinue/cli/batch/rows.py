@@ -1,6 +1,8 @@
-"""The rows of a file, in whichever format it has."""
+"""The rows of a file: JSON Lines, or CSV and TSV as spreadsheets save them and people join them.
 
-import csv
+A file that can be read in two ways is refused, with the option that settles the doubt.
+"""
+
 import functools
 import json
 import re
@@ -9,18 +11,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from retinue.cli.batch.header import (
     Header,
-    either,
+    HeaderFinder,
     has_number,
     have_like_ids,
+    name_of,
     names_in,
-    read_header,
+    two_headers_message,
 )
-from retinue.cli.batch.source import FENCE, Record, Source, read_records
-from retinue.cli.batch.template import LONGEST_NAME, Columns, Entry, Template, loosely
+from retinue.cli.batch.source import FENCE, Dialect, Record, Source, has_unpaired_quotes
+from retinue.cli.batch.template import Columns, FilledRow, Template
 from retinue.cli.terminal import count, note
 from retinue.messages.text import from_json, to_json
 
@@ -28,74 +31,6 @@ MAX_ROWS = 10_000_000
 
 _OBJECT = re.compile(r'\s*\{\s*"')
 _ONE_A_LINE = 'JSON Lines has one whole object on each line, such as {"text": "Hello"}.'
-
-
-def read_rows(
-    path: Path, template: Template, encoding: str | None, layout: "Layout"
-) -> Iterator[Entry]:
-    """Every row that is not empty. A fault raises `INVALID_OPTIONS`, which names its line."""
-    source = Source(path, encoding)
-    if (first := next(filter(_has_data, source.lines()), None)) is None:
-        raise source.error("It is empty.")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _OBJECT.match(first)
-    if is_json and layout.header_lines:
-        raise source.error("It is JSON Lines, which has no header. Drop --header-row.")
-    entries = _json_rows(source, template) if is_json else table_rows(source, template, layout)
-    gaps = first_gap = 0
-    for number, entry in enumerate(entries, 1):
-        if number > MAX_ROWS:
-            raise source.error(f"A batch may have {MAX_ROWS:,} rows. Split the file.")
-        if entry.has_gap:
-            gaps, first_gap = gaps + 1, first_gap or number
-        yield entry
-    if gaps:
-        note(
-            f"--prompt uses an empty cell in {count(gaps, 'row')}, first in row {first_gap}. "
-            "If that is a total or a note and not data, remove it."
-        )
-
-
-def _has_data(line: str) -> bool:
-    return bool(line.strip()) and not line.startswith(FENCE)
-
-
-def _parsed(line: str) -> object:
-    """Python writes a missing number as NaN, which is read as null. Infinity stays a word."""
-    if "NaN" in line or "Infinity" in line:
-        with suppress(ValueError, RecursionError):
-            line = to_json(
-                json.loads(line, parse_constant=lambda word: None if word == "NaN" else word)
-            )
-    return from_json(line)
-
-
-def _json_rows(source: Source, template: Template) -> Iterator[Entry]:
-    """A row that lacks a key fails alone. If they all do, the template is at fault."""
-    refusal, any_fits = None, False
-    columns_for = functools.lru_cache(64)(lambda keys: Columns(keys, template))
-    for number, line in enumerate(source.lines(), 1):
-        if not _has_data(line):
-            continue
-        try:
-            row = _parsed(line.strip())
-        except ValueError as error:
-            raise source.error(f"This is not valid JSON ({error}). {_ONE_A_LINE}", number) from None
-        if not isinstance(row, dict):
-            raise source.error(f"This is not an object. {_ONE_A_LINE}", number)
-        if not row:
-            continue
-        try:
-            entry, any_fits = columns_for(tuple(row)).entry(list(row.values())), True
-        except ValueError as error:
-            entry = Entry(row, "", has_gap=False, fault=str(error))
-            refusal = refusal or source.error(str(error), number)
-        yield entry
-    if refusal and not any_fits:
-        raise refusal
-
-
-# FOLD: CSV and TSV, as spreadsheets save them and as people join them.
-
 _NO_SEPARATOR = "\x1f"
 _DIGITS = re.compile(r"\d+")
 
@@ -107,18 +42,101 @@ class Layout(NamedTuple):
     has_short_rows: bool
 
 
-def table_rows(source: Source, template: Template, layout: Layout) -> Iterator[Entry]:
-    header = read_header(source, template, layout.header_lines)
-    top = header.record
-    # A spreadsheet quotes only its own separator, and a single column does not show which it is.
-    separator = top.separator if len(top.cells) > 1 else _NO_SEPARATOR
-    records = read_records(source, separator, after=top.end, **_dialect(source, top))
-    if len(first_two := list(islice(records, 2))) == 1:  # a lone row is no piece of another
+def read_rows(
+    path: Path, template: Template, encoding: str | None, layout: Layout
+) -> Iterator[FilledRow]:
+    """Every row that is not empty. A fault raises `INVALID_OPTIONS`, which names its line."""
+    source = Source(path, encoding)
+    if (first := next(filter(_has_data, source.lines()), None)) is None:
+        raise source.error("It is empty.")
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _OBJECT.match(first)
+    if is_json and layout.header_lines:
+        raise source.error("It is JSON Lines, which has no header. Drop --header-row.")
+    rows = _json_rows(source, template) if is_json else _table_rows(source, template, layout)
+    gaps = first_gap = 0
+    for number, row in enumerate(rows, 1):
+        if number > MAX_ROWS:
+            raise source.error(f"A batch may have {MAX_ROWS:,} rows. Split the file.")
+        if row.has_empty_cell:
+            gaps, first_gap = gaps + 1, first_gap or number
+        yield row
+    if gaps:
+        note(
+            f"--prompt uses an empty cell in {count(gaps, 'row')}, first in row {first_gap}. "
+            "If that is a total or a note and not data, remove it."
+        )
+
+
+def _has_data(line: str) -> bool:
+    return bool(line.strip()) and not line.startswith(FENCE)
+
+
+def _parse_json(line: str) -> object:
+    """Python writes a missing number as NaN, which is read as null. Infinity stays a word."""
+    if "NaN" in line or "Infinity" in line:
+        with suppress(ValueError, RecursionError):
+            line = to_json(
+                json.loads(line, parse_constant=lambda word: None if word == "NaN" else word)
+            )
+    return from_json(line)
+
+
+def _json_rows(source: Source, template: Template) -> Iterator[FilledRow]:
+    """A row that lacks a key fails alone. If they all do, the template is at fault."""
+    refusal, any_fits = None, False
+    columns_for = functools.lru_cache(64)(lambda keys: Columns(keys, template))
+    for number, line in enumerate(source.lines(), 1):
+        if not _has_data(line):
+            continue
+        try:
+            cells = _parse_json(line.strip())
+        except ValueError as error:
+            raise source.error(f"This is not valid JSON ({error}). {_ONE_A_LINE}", number) from None
+        if not isinstance(cells, dict):
+            raise source.error(f"This is not an object. {_ONE_A_LINE}", number)
+        if not cells:
+            continue
+        try:
+            row, any_fits = columns_for(tuple(cells)).fill(list(cells.values())), True
+        except ValueError as error:
+            row = FilledRow(cells, "", has_empty_cell=False, fault=str(error))
+            refusal = refusal or source.error(str(error), number)
+        yield row
+    if refusal and not any_fits:
+        raise refusal
+
+
+def _table_rows(source: Source, template: Template, layout: Layout) -> Iterator[FilledRow]:
+    header = HeaderFinder(source, template).find(layout.header_lines)
+    records = source.records(_dialect(source, header.record), after=header.record.end)
+    if len(first_two := list(islice(records, 2))) == 1:
+        # A lone row cannot be a piece of another.
         layout = layout._replace(has_short_rows=True)
     table = _Table(source, template, layout, header)
     for record in chain(first_two, records):
         if record.cells != [FENCE] and not table.takes_as_header(record):
-            yield header.columns.entry(table.cells_of(record))
+            yield header.columns.fill(table.cells_of(record))
+
+
+def _dialect(source: Source, header: Record) -> Dialect:
+    # A spreadsheet quotes only its own separator, and a single column does not show which it is.
+    separator = header.separator if len(header.cells) > 1 else _NO_SEPARATOR
+    if header.separator == "\t" and _is_unquoted(source, header):
+        return Dialect(separator, has_quotes=False)
+    # A file that is typed by hand may have a space after every separator.
+    line = next(islice(source.lines(), header.line - 1, None))
+    is_spaced = line.count(f"{header.separator} ") == len(header.cells) - 1 > 0
+    return Dialect(separator, is_strict=True, is_spaced=is_spaced)
+
+
+def _is_unquoted(source: Source, header: Record) -> bool:
+    """Many programs write TSV with no quoting. Then each line is a row, and quotes may not pair."""
+    has_odd_quotes = False
+    for line in islice(source.lines(), header.end, None):
+        if line.strip() and line.count("\t") != len(header.cells) - 1:
+            return False
+        has_odd_quotes = has_odd_quotes or has_unpaired_quotes(line, "\t")
+    return has_odd_quotes
 
 
 class _Table:
@@ -132,9 +150,10 @@ class _Table:
         self._start_part(header.record)
 
     def _start_part(self, top: Record) -> None:
+        """Begin the rows under `top`, which is the header or a repeat of it."""
         self._top = top
-        self._named = 1 + max(at for at, name in enumerate(top.cells) if name.strip())
-        self._used = self._template.positions_in([name.strip() for name in top.cells])
+        self._named_width = 1 + max(at for at, name in enumerate(top.cells) if name.strip())
+        self._positions = self._template.positions_in([name.strip() for name in top.cells])
         self._previous: Record | None = None
         self._short: deque[int] = deque()  # the separators in each of the latest short rows
         self._short_separators = 0
@@ -146,33 +165,32 @@ class _Table:
         if is_wide and hash(first.strip()) in self._header.titles and record.filled == 1:
             return True
         in_place = all(
-            at < len(cells) and _name(cells[at]) == self._template.names[name]
-            for name, at in self._used.items()
+            at < len(cells) and name_of(cells[at]) == self._template.names[name]
+            for name, at in self._positions.items()
         )
-        if not in_place and _name(first) not in self._names:
+        if not in_place and name_of(first) not in self._names:
             return False
         names = names_in(cells)
         if is_wide and names in self._levels:
-            self._follow(record)
+            self._follow_repeat(record)
             return True
-        is_alike = len(self._names.intersection(names)) > 1 and not self._template.missing_from(
-            cells
-        )
+        shares_names = len(self._names.intersection(names)) > 1
+        is_alike = shares_names and not self._template.missing_from(cells)
         is_data = has_number(cells) and not has_number(self._top.cells)
         is_data |= self._previous is not None and have_like_ids(cells, self._previous.cells)
         if self._layout.header_lines is None and (in_place or is_alike) and not is_data:
-            message = either(record.line, self._top.line)
+            message = two_headers_message(record.line, self._top.line)
             if is_wide:
                 message += " If files with different columns were joined, run each by itself."
             raise self._source.error(message, record.line)
         return False
 
-    def _follow(self, record: Record) -> None:
+    def _follow_repeat(self, record: Record) -> None:
         """Read the next rows by this repeat of the header."""
         first = self._header.record
         if len(self._levels) > 1:
-            spellings = ([*map(_name, level)] for level in self._header.levels)
-            found = [*map(_name, record.cells)]
+            spellings = ([*map(name_of, level)] for level in self._header.levels)
+            found = [*map(name_of, record.cells)]
             if not any(all(map(str.__eq__, found, each)) for each in spellings):
                 message = "The header comes again, in another order. Run each part by itself."
                 raise self._source.error(message, record.line)
@@ -180,7 +198,7 @@ class _Table:
         # Names that differ only in their case are told apart where the repeat keeps that.
         order: list[int | None] = [None] * len(first.cells)
         left = dict(enumerate(record.cells))
-        for spelling in (str.strip, _name):
+        for spelling in (str.strip, name_of):
             places: defaultdict[str, deque[int]] = defaultdict(deque)
             for at, cell in left.items():
                 places[spelling(cell)].append(at)
@@ -193,7 +211,7 @@ class _Table:
         self._start_part(record._replace(cells=[spelt.get(at, "") for at in range(max(spelt) + 1)]))
 
     def cells_of(self, record: Record) -> list[str]:
-        """In the order of the first header."""
+        """The row's cells in the order of the first header. Raises if it has too many or few."""
         cells, top = record.cells, self._top
         if any(cell.strip() for cell in cells[len(top.cells) :]):
             raise self._source.error(
@@ -201,7 +219,7 @@ class _Table:
                 f"{top.separator!r}. If the header is on another line, give it with --header-row.",
                 record.line,
             )
-        if len(cells) >= self._named:
+        if len(cells) >= self._named_width:
             self._short.clear()
             self._short_separators = 0
         elif not self._layout.has_short_rows and self._may_be_broken(record):
@@ -229,43 +247,18 @@ class _Table:
         """
         self._short.append(len(record.cells) - 1)
         self._short_separators += len(record.cells) - 1
-        while self._short_separators >= self._named:
+        while self._short_separators >= self._named_width:
             self._short_separators -= self._short.popleft()
         if len(record.cells) == 1:
             return True
         if self._previous is None:
             return False
         start, usual = record.cells[0].strip(), self._previous.cells[0].strip()
-        if _DIGITS.search(usual):  # an id or a date, by which the start of a row is known
+        if _DIGITS.search(usual):
+            # Rows start with an id or a date, so a piece of one is known by its lack of that.
             if _DIGITS.sub("0", start) == _DIGITS.sub("0", usual) and len(start) <= len(usual) + 2:
                 return False
             if start and not _DIGITS.search(start):
                 return True
         is_prose = record.cells[1].startswith(" ")
-        return is_prose or self._short_separators == self._named - 1
-
-
-def _name(cell: str) -> str:
-    return loosely(cell[:LONGEST_NAME])
-
-
-def _dialect(source: Source, header: Record) -> dict[str, Any]:
-    if header.separator == "\t" and _is_unquoted(source, header):
-        return {"quoting": csv.QUOTE_NONE}
-    # A file that is typed by hand may have a space after every separator.
-    line = next(islice(source.lines(), header.line - 1, None))
-    is_spaced = line.count(f"{header.separator} ") == len(header.cells) - 1 > 0
-    return {"strict": True, "skipinitialspace": is_spaced}
-
-
-def _is_unquoted(source: Source, header: Record) -> bool:
-    """Many programs write TSV with no quoting. Then each line is a row, and quotes may be odd."""
-    has_odd_quotes = False
-    for line in islice(source.lines(), header.end, None):
-        if line.strip() and line.count("\t") != len(header.cells) - 1:
-            return False
-        try:
-            next(csv.reader([line], delimiter="\t", strict=True))
-        except csv.Error:
-            has_odd_quotes = True
-    return has_odd_quotes
+        return is_prose or self._short_separators == self._named_width - 1

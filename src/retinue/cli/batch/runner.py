@@ -1,4 +1,8 @@
-"""Takes the waiting rows through the team, a few at a time."""
+"""Taking the waiting rows through the team, a few at a time, and showing how far that is.
+
+Each row is a conversation of its own, and is sent under a key that is the same in every run. So
+with a store, a run that follows a stop rejoins the row's turn instead of starting another.
+"""
 
 import re
 import sys
@@ -27,7 +31,7 @@ from retinue import (
 from retinue.agents.budgets import Meters, has_tool_call
 from retinue.checks import invalid
 from retinue.cli.approver import DeferredApprovals, TerminalApprover
-from retinue.cli.batch.results import Results, Row, error_for, line_for
+from retinue.cli.batch.results import ResultsFile, Row, error_for
 from retinue.cli.batch.unfinished import Attempt, Unfinished
 from retinue.cli.display import Canvas
 from retinue.cli.exits import Exit, stop_reason
@@ -42,8 +46,9 @@ from retinue.models.openai import errors as openai
 from retinue.models.wire.errors import error_in
 from retinue.stores.store import RETENTION
 
-MAX_REJECTED_KEYS = 20
-MAX_UNSERVED_ROWS = 5  # for want of a model or a quota
+# The run ends after this many rows in succession fail for the key, or for a model or a quota.
+_MAX_REJECTED_KEYS = 20
+_MAX_UNSERVED_ROWS = 5
 
 # These say nothing about a row, so every other row would meet them too.
 _ENDS_THE_RUN = {"INVALID_OPTIONS", "STORE_UNAVAILABLE"}
@@ -57,201 +62,14 @@ _GO_ON = (
     "repeat those that worked. Finish the task, and give your whole answer. The task was:\n\n"
 )
 
-
-@attrs.define
-class Runner:
-    _target: Target
-    _results: Results
-    _progress: "Progress"
-    _unfinished: Unfinished
-    _concurrency: int
-    _budget: Budget | None
-    _yes: bool
-    _at_work: dict[str, Row] = attrs.field(factory=dict, init=False)  # by conversation
-    _unserved: int = attrs.field(default=0, init=False)  # rows on end
-    _reason_to_end: str | None = attrs.field(default=None, init=False)
-
-    async def run(self, rows: Iterator[Row]) -> Exit:
-        approver, store = TerminalApprover(self._yes, self._label), self._unfinished.store
-        approver.pause = self._progress.canvas.paused
-
-        def is_ours(request: ApprovalRequest) -> bool:
-            return request.path[0].partition("/")[2] in self._at_work
-
-        is_private = self._unfinished.has_own_store
-        strays = await self._stop_strays()
-        async with (
-            Supervisor(
-                store=store,
-                budget=self._budget,
-                drain_timeout=0,
-                # A key that expired would let its row run anew.
-                retention=_TEN_YEARS if is_private else RETENTION,
-            ) as supervisor,
-            trio.open_nursery() as helpers,
-        ):
-            self._target.team.host(supervisor, approve=approver, max_running=self._concurrency)
-            helpers.start_soon(self._progress.animate)
-            if store is not None and not is_private:
-                # Another process may take a row, and defer its calls.
-                helpers.start_soon(DeferredApprovals(supervisor, approver, is_ours).answer_forever)
-            async with trio.open_nursery() as workers:
-                for _ in range(self._concurrency):
-                    workers.start_soon(self._work, supervisor, rows)
-            if self._progress.status == Exit.DONE:
-                for attempt in strays:
-                    await self._delete(supervisor, attempt)
-            helpers.cancel_scope.cancel()
-        return self._progress.status
-
-    async def _stop_strays(self) -> list[Attempt]:
-        """Abort the turns of rows that have changed or gone, which hosting would resume."""
-        if not (strays := self._unfinished.match()):
-            return []
-        async with Supervisor(store=self._unfinished.store) as supervisor:
-            for attempt in strays:
-                for address in self._addresses(supervisor, attempt):
-                    await address.clear("its row has changed")
-        return [self._unfinished.end(attempt) for attempt in strays]
-
-    def _addresses(self, supervisor: Supervisor, attempt: Attempt) -> list[Address]:
-        """The main agent's comes first."""
-        peers = (name for role in self._target.roles for name in role.links("peers"))
-        names = dict.fromkeys([self._target.team.main, *peers])
-        return [supervisor.address(name, attempt.id) for name in names]
-
-    async def _delete(self, supervisor: Supervisor, attempt: Attempt) -> None:
-        for address in reversed(self._addresses(supervisor, attempt)):
-            await address.delete()
-        self._unfinished.forget(attempt)
-
-    def _label(self, name: str) -> str:
-        """An agent's name in a path, with its row in the place of its conversation."""
-        kind, _, id = name.partition("/")
-        return f"{kind} (row {row.number})" if (row := self._at_work.get(id)) else name
-
-    async def _work(self, supervisor: Supervisor, rows: Iterator[Row]) -> None:
-        while not self._progress.is_out_of_budget and (row := next(rows, None)):
-            if row.fault:
-                self._record(supervisor, row, invalid(row.fault), NO_USAGE)
-                await trio.lowlevel.checkpoint()
-            else:
-                await self._take(supervisor, row)
-            if self._reason_to_end is not None:
-                raise RetinueError(self._reason_to_end)
-
-    async def _take(self, supervisor: Supervisor, row: Row) -> None:
-        attempt = self._unfinished.begin(row)
-        self._at_work[attempt.id] = row
-        handle = self._send(supervisor, row, attempt)
-        try:
-            outcome = await self._outcome(handle)
-            if not cast(RemoteJob, handle._job).is_first and error_for(row, outcome):
-                # An earlier run sent it, so the cause of its failure may have been mended since.
-                attempt = await self._set_aside(supervisor, attempt, handle)
-                self._unfinished.mark(attempt)
-                handle = self._send(supervisor, row, attempt)
-                outcome = await self._outcome(handle)
-        except trio.Cancelled:
-            # It may have ended in the same instant as Ctrl-C.
-            if handle.state == "done" and not error_for(row, result := handle._job.outcome()):
-                self._record(supervisor, row, result, handle.usage)
-                self._unfinished.forget(attempt)
-            raise
-        del self._at_work[attempt.id]
-        if self._record(supervisor, row, outcome, handle.usage):
-            self._unfinished.forget(attempt)  # at once, or a row with the same prompt could get it
-            await self._delete(supervisor, attempt)
-        else:
-            await self._set_aside(supervisor, attempt, handle)
-
-    def _send(self, supervisor: Supervisor, row: Row, attempt: Attempt) -> Handle[Result[Any]]:
-        """The key is the same in every run, so that the next one rejoins an unfinished turn."""
-        address = supervisor.address(self._target.team.main, attempt.id)
-        if attempt.number == 0:
-            return address.send(row.prompt, key="row")
-        return address.send(_GO_ON + row.prompt, key=f"row, again {attempt.number}")
-
-    async def _outcome(self, handle: Handle[Result[Any]]) -> Result[Any] | Exception:
-        try:
-            return await handle.result()
-        except Exception as error:
-            if isinstance(error, RetinueError) and error.code in _ENDS_THE_RUN:
-                raise
-            return error
-        finally:
-            self._progress.usage += handle.usage
-
-    async def _set_aside(
-        self, supervisor: Supervisor, failed: Attempt, handle: Handle[Result[Any]]
-    ) -> Attempt:
-        """Return the next attempt, which starts afresh unless the row has called a tool."""
-        if self._unfinished.store and (failed.number or await _has_called_tools(handle)):
-            return self._unfinished.end(failed)
-        await self._delete(supervisor, failed)
-        return failed
-
-    def _record(
-        self, supervisor: Supervisor, row: Row, outcome: Result[Any] | Exception, usage: Usage
-    ) -> bool:
-        """Whether the result is good."""
-        stopped = stop_reason(outcome)
-        if stopped == "budget" and _is_spent(supervisor):
-            self._progress.is_out_of_budget = True
-            if not usage.requests:
-                return False  # it never began
-        error = error_for(row, outcome)
-        self._results.add(row, line_for(row, outcome, error, usage))
-        self._progress.add(error, stopped_early=stopped is not None)
-        if not row.fault:
-            self._count_unserved(outcome)
-        return error is None
-
-    def _count_unserved(self, outcome: Result[Any] | Exception) -> None:
-        """One such failure may be the row's own, as when only it is handed to a second agent."""
-        failure = outcome.error if isinstance(outcome, Err) else None
-        if not isinstance(failure, ModelFailure) or not (lack := _lack_behind(failure)):
-            self._unserved = 0
-            return
-        self._unserved += 1
-        limit, fault, advice = lack
-        if self._unserved >= limit:
-            self._reason_to_end = (
-                f"The provider {fault} for {limit} rows on end. {advice}, and run the same "
-                "command again."
-            )
-
-
-def _lack_behind(failure: ModelFailure) -> tuple[int, str, str] | None:
-    """For what any row would meet: how many rows may, what the provider did, and the way out."""
-    if failure.type == "authentication":
-        return MAX_REJECTED_KEYS, "rejected the API key", "Check the key"
-    if failure.status == 402 or any(each.is_spent(failure) for each in (anthropic, gemini, openai)):
-        return MAX_UNSERVED_ROWS, "had no quota or credit left", "Add some or give another --model"
-    code = error_in(failure.raw).get("code")
-    if failure.status == 404 or _NO_MODEL.search(f"{failure.type} {code} {failure.message}"):
-        return MAX_UNSERVED_ROWS, "did not have the model", "Check its name and address"
-    return None
-
-
-async def _has_called_tools(handle: Handle[Result[Any]]) -> bool:
-    return any([isinstance(event, ToolStarted) async for event in handle.events()])
-
-
-def _is_spent(supervisor: Supervisor) -> bool:
-    """Whether it is `--budget` that ran out, and not just one agent's."""
-    meters = cast(Meters, supervisor._root.top.tallies)
-    return any(meter.spent for meter in meters) or not has_tool_call(meters)
-
-
-# FOLD: How far a batch is: a bar at a terminal, plain lines elsewhere, and a summary at the end.
-
 _FRAME_SECONDS = 0.2
 _PLAIN_SECONDS = 10
 _FAILURES_SHOWN = 10
 
 
 class Progress:
+    """A bar at a terminal, plain lines elsewhere, and a summary at the end."""
+
     def __init__(self, total: int, reused: int, out: Path) -> None:
         self.canvas = Canvas()
         self.usage = NO_USAGE
@@ -302,7 +120,7 @@ class Progress:
             say(f"Nothing to do. {found}{advice}", err=True)
             return
         if not (self._good or self._failed or self.usage.requests or self.is_out_of_budget):
-            return  # it never got going, and its error says why
+            return  # The run never got going, and its error says why.
         counts = {"kept from before": self._reused, "failed": self._failed, "left": self._left}
         others = "".join(f", {number:,} {what}" for what, number in counts.items() if number)
         rows = f"{count(self._total, 'row')}: {self._good:,} done{others}"
@@ -331,3 +149,192 @@ class Progress:
         bar = ProgressBar(self._total, self._total - self._left, width)
         line.add_row(bar, Text(figures[: room - width]))
         self.canvas.draw(line)
+
+
+@attrs.define
+class Runner:
+    _target: Target
+    _results: ResultsFile
+    _progress: Progress
+    _unfinished: Unfinished
+    _concurrency: int
+    _budget: Budget | None
+    _yes: bool
+    _at_work: dict[str, Row] = attrs.field(factory=dict, init=False)  # by conversation
+    _unserved: int = attrs.field(default=0, init=False)  # rows in succession
+    _reason_to_end: str | None = attrs.field(default=None, init=False)
+
+    async def run(self, rows: Iterator[Row]) -> Exit:
+        approver, store = TerminalApprover(self._yes, self._label), self._unfinished.store
+        approver.pause = self._progress.canvas.paused
+
+        def is_ours(request: ApprovalRequest) -> bool:
+            return request.path[0].partition("/")[2] in self._at_work
+
+        has_own_store = self._unfinished.has_own_store
+        orphans = await self._abort_orphans()
+        async with (
+            Supervisor(
+                store=store,
+                budget=self._budget,
+                drain_timeout=0,
+                # A key that expired would let its row run anew.
+                retention=_TEN_YEARS if has_own_store else RETENTION,
+            ) as supervisor,
+            trio.open_nursery() as helpers,
+        ):
+            self._target.team.host(supervisor, approve=approver, max_running=self._concurrency)
+            helpers.start_soon(self._progress.animate)
+            if store is not None and not has_own_store:
+                # Another process may take a row, and defer its calls.
+                helpers.start_soon(DeferredApprovals(supervisor, approver, is_ours).answer_forever)
+            async with trio.open_nursery() as workers:
+                for _ in range(self._concurrency):
+                    workers.start_soon(self._work, supervisor, rows)
+            if self._progress.status == Exit.DONE:
+                for attempt in orphans:
+                    await self._delete(supervisor, attempt)
+            helpers.cancel_scope.cancel()
+        return self._progress.status
+
+    async def _abort_orphans(self) -> list[Attempt]:
+        """Abort the turns of rows that have changed or gone, which hosting would resume."""
+        if not (orphans := self._unfinished.match()):
+            return []
+        async with Supervisor(store=self._unfinished.store) as supervisor:
+            for attempt in orphans:
+                for address in self._addresses(supervisor, attempt):
+                    await address.clear("its row has changed")
+        return [self._unfinished.end(attempt) for attempt in orphans]
+
+    def _addresses(self, supervisor: Supervisor, attempt: Attempt) -> list[Address]:
+        """The addresses of the row's main agent and of its peers, in that order."""
+        peers = (name for role in self._target.roles for name in role.links("peers"))
+        names = dict.fromkeys([self._target.team.main, *peers])
+        return [supervisor.address(name, attempt.id) for name in names]
+
+    async def _delete(self, supervisor: Supervisor, attempt: Attempt) -> None:
+        for address in reversed(self._addresses(supervisor, attempt)):
+            await address.delete()
+        self._unfinished.forget(attempt)
+
+    def _label(self, name: str) -> str:
+        """An agent's name in a path, with its row in the place of its conversation."""
+        kind, _, id = name.partition("/")
+        return f"{kind} (row {row.number})" if (row := self._at_work.get(id)) else name
+
+    async def _work(self, supervisor: Supervisor, rows: Iterator[Row]) -> None:
+        while not self._progress.is_out_of_budget and (row := next(rows, None)):
+            if row.fault:
+                self._record(supervisor, row, invalid(row.fault), NO_USAGE)
+                await trio.lowlevel.checkpoint()
+            else:
+                await self._run_row(supervisor, row)
+            if self._reason_to_end is not None:
+                raise RetinueError(self._reason_to_end)
+
+    async def _run_row(self, supervisor: Supervisor, row: Row) -> None:
+        attempt = self._unfinished.begin(row)
+        self._at_work[attempt.id] = row
+        handle = self._send(supervisor, row, attempt)
+        try:
+            outcome = await self._outcome(handle)
+            if not cast(RemoteJob, handle._job).is_first and error_for(row, outcome):
+                # An earlier run sent it, so the cause of its failure may have been mended since.
+                attempt = await self._set_aside(supervisor, attempt, handle)
+                self._unfinished.mark(attempt)
+                handle = self._send(supervisor, row, attempt)
+                outcome = await self._outcome(handle)
+        except trio.Cancelled:
+            # It may have ended in the same instant as Ctrl-C.
+            if handle.state == "done":
+                with trio.CancelScope(shield=True):
+                    result = await handle.result()
+                if not error_for(row, result):
+                    self._record(supervisor, row, result, handle.usage)
+                    self._unfinished.forget(attempt)
+            raise
+        del self._at_work[attempt.id]
+        if self._record(supervisor, row, outcome, handle.usage):
+            # A marker that outlived a kill here could go to another row with the same prompt.
+            self._unfinished.forget(attempt)
+            await self._delete(supervisor, attempt)
+        else:
+            await self._set_aside(supervisor, attempt, handle)
+
+    def _send(self, supervisor: Supervisor, row: Row, attempt: Attempt) -> Handle[Result[Any]]:
+        address = supervisor.address(self._target.team.main, attempt.id)
+        if attempt.number == 0:
+            return address.send(row.prompt, key="row")
+        return address.send(_GO_ON + row.prompt, key=f"row, again {attempt.number}")
+
+    async def _outcome(self, handle: Handle[Result[Any]]) -> Result[Any] | Exception:
+        try:
+            return await handle.result()
+        except Exception as error:
+            if isinstance(error, RetinueError) and error.code in _ENDS_THE_RUN:
+                raise
+            return error
+        finally:
+            self._progress.usage += handle.usage
+
+    async def _set_aside(
+        self, supervisor: Supervisor, failed: Attempt, handle: Handle[Result[Any]]
+    ) -> Attempt:
+        """Return the next attempt, which starts afresh unless the row has called a tool."""
+        if self._unfinished.store and (failed.number or await _has_called_tools(handle)):
+            return self._unfinished.end(failed)
+        await self._delete(supervisor, failed)
+        return failed
+
+    def _record(
+        self, supervisor: Supervisor, row: Row, outcome: Result[Any] | Exception, usage: Usage
+    ) -> bool:
+        """Write and count the row's result, and return whether it is good."""
+        stopped = stop_reason(outcome)
+        if stopped == "budget" and _is_spent(supervisor):
+            self._progress.is_out_of_budget = True
+            if not usage.requests:
+                return False  # The row never began, so it gets no line.
+        error = error_for(row, outcome)
+        self._results.add(row, outcome, error, usage)
+        self._progress.add(error, stopped_early=stopped is not None)
+        if not row.fault:
+            self._count_unserved(outcome)
+        return error is None
+
+    def _count_unserved(self, outcome: Result[Any] | Exception) -> None:
+        """One such failure may be the row's own, as when only it is handed to a second agent."""
+        failure = outcome.error if isinstance(outcome, Err) else None
+        if not isinstance(failure, ModelFailure) or not (outage := _outage_behind(failure)):
+            self._unserved = 0
+            return
+        self._unserved += 1
+        limit, fault, advice = outage
+        if self._unserved >= limit:
+            self._reason_to_end = (
+                f"The provider {fault} for {limit} rows on end. {advice}, and run the same "
+                "command again."
+            )
+
+
+def _outage_behind(failure: ModelFailure) -> tuple[int, str, str] | None:
+    """If any row would meet this failure: how many may, what the provider did, and the way out."""
+    if failure.type == "authentication":
+        return _MAX_REJECTED_KEYS, "rejected the API key", "Check the key"
+    if failure.status == 402 or any(each.is_spent(failure) for each in (anthropic, gemini, openai)):
+        return _MAX_UNSERVED_ROWS, "had no quota or credit left", "Add some or give another --model"
+    code = error_in(failure.raw).get("code")
+    if failure.status == 404 or _NO_MODEL.search(f"{failure.type} {code} {failure.message}"):
+        return _MAX_UNSERVED_ROWS, "did not have the model", "Check its name and address"
+    return None
+
+
+async def _has_called_tools(handle: Handle[Result[Any]]) -> bool:
+    return any([isinstance(event, ToolStarted) async for event in handle.events()])
+
+
+def _is_spent(supervisor: Supervisor) -> bool:
+    """Whether it is `--budget` that ran out, and not just one agent's."""
+    meters = cast(Meters, supervisor._root.top.tallies)
+    return any(meter.spent for meter in meters) or not has_tool_call(meters)

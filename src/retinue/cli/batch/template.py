@@ -1,4 +1,4 @@
-"""The prompt's template, and which columns its names mean."""
+"""The prompt's template, which columns its names mean, and how a row fills it."""
 
 import re
 import unicodedata
@@ -8,29 +8,29 @@ from typing import NamedTuple
 from retinue.checks import did_you_mean, invalid
 from retinue.messages.text import clean, to_json
 
-# Wider than `Instruct`'s names, since a column may be called "Price (€)" or "How was it?".
-_NAME = re.compile(r'\{\{[ \t]*+([^\s{}"][^{}\n]{0,200}+)\}\}')
-_IGNORED = re.compile(r"[\s_\-\u200b\ufeff]+")
-_SHOWN = 30
-
-# Ten times a name in the template. A longer cell is data, and slow to compare.
+# This is more than a spreadsheet has. A short row is padded to the header's width, so each row
+# costs that much however little it holds.
+MAX_COLUMNS = 20_000
+# This is ten times the longest name in a template. A longer cell is data, and slow to compare.
 LONGEST_NAME = 2000
 
+# It allows more than `Instruct` does, since a column may be called "Price (€)" or "How was it?".
+_NAME = re.compile(r'\{\{[ \t]*+([^\s{}"][^{}\n]{0,200}+)\}\}')
+_IGNORED = re.compile(r"[\s_\-\u200b\ufeff]+")
+_NAMES_SHOWN = 30
 
-def loosely(name: str) -> str:
+
+def normalised(name: str) -> str:
     """What is left of a name without its letter case, spaces, underscores and hyphens."""
     return _IGNORED.sub("", unicodedata.normalize("NFKC", name).casefold()) or name.strip()
 
 
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-    return ", ".join(repr(name[:60]) for name in names[:_SHOWN]) + more
-
-
 class Template:
+    """`names` maps each name in double braces to its normalised form."""
+
     def __init__(self, text: str) -> None:
         self._text = clean(text)
-        self.names = {name.strip(): loosely(name) for name in _NAME.findall(self._text)}
+        self.names = {name.strip(): normalised(name) for name in _NAME.findall(self._text)}
         if not self.names:
             raise invalid(
                 "--prompt names no column, so every row would get the same prompt. Put a column's "
@@ -38,23 +38,23 @@ class Template:
             )
 
     def missing_from(self, columns: Iterable[str]) -> list[str]:
-        found = {loosely(column) for column in columns if len(column) <= LONGEST_NAME}
-        return [name for name, loose in self.names.items() if loose not in found]
+        found = {normalised(column) for column in columns if len(column) <= LONGEST_NAME}
+        return [name for name, normal in self.names.items() if normal not in found]
 
     def positions_in(self, columns: Sequence[str]) -> dict[str, int]:
-        """Where each name is among `columns`, which lack none. `ValueError` if it is in two."""
+        """The column of each name. All must be there, and two that match raise `ValueError`."""
         positions = {}
-        for name, loose in self.names.items():
-            alike = [at for at, column in enumerate(columns) if loosely(column) == loose]
+        for name, normal in self.names.items():
+            alike = [at for at, column in enumerate(columns) if normalised(column) == normal]
             best = [at for at in alike if columns[at] == name] or alike
             if len(best) > 1:
-                twins = listed([columns[at] for at in best])
-                raise ValueError(f"{{{{{name}}}}} could be any of {twins}. Rename all but one.")
+                shown = _listed([columns[at] for at in best])
+                raise ValueError(f"{{{{{name}}}}} could be any of {shown}. Rename all but one.")
             positions[name] = best[0]
         return positions
 
     def fill(self, values: Mapping[str, object]) -> str:
-        """In one pass, so a cell that holds braces stays text."""
+        """Fill in every name in one pass, so that a cell that holds braces stays text."""
 
         def text_for(match: re.Match[str]) -> str:
             value = values[match[1].strip()]
@@ -63,28 +63,28 @@ class Template:
         return _NAME.sub(text_for, self._text)
 
 
-# FOLD: From the cells of a row to its input and its prompt.
+class FilledRow(NamedTuple):
+    """A row's cells by column, and its prompt."""
 
-# More than a spreadsheet has. A short row is filled up to the header's width, and costs as much.
-MAX_COLUMNS = 20_000
-
-
-class Entry(NamedTuple):
     input: dict[str, object]
     prompt: str
-    has_gap: bool  # a cell that the prompt uses is empty
-    fault: str = ""  # why it has no prompt
+    has_empty_cell: bool  # among those that the prompt uses
+    fault: str = ""  # why it has no prompt, if it has none
 
 
 class Columns:
-    """One header, or the keys of one JSON object. `ValueError` if the template does not fit."""
+    """A header, or a JSON object's keys. It raises `ValueError` if the template does not fit."""
 
     def __init__(self, header: Sequence[str], template: Template) -> None:
         if len(header) > MAX_COLUMNS:
             raise ValueError(f"A row may have {MAX_COLUMNS:,} columns. Remove the unused ones.")
         header = [name.strip() for name in header]
         if missing := template.missing_from(header):
-            raise ValueError(_lacking(missing, [name for name in header if name]))
+            found = [name for name in header if name]
+            raise ValueError(
+                f"--prompt uses {_listed(missing)}, but there is no such column. "
+                f"Found: {_listed(found) or 'none'}.{did_you_mean(missing[0], found)}"
+            )
         self._template = template
         self._positions = template.positions_in(header)
         self._nameless = {at for at, name in enumerate(header) if not name}
@@ -98,7 +98,7 @@ class Columns:
             keys[key] = None
         self._keys = list(keys)
 
-    def entry(self, cells: Sequence[object]) -> Entry:
+    def fill(self, cells: Sequence[object]) -> FilledRow:
         """Cells that are missing at the end are empty, as some spreadsheets leave them out."""
         cells = [*cells, *[""] * (len(self._keys) - len(cells))]
         input = {
@@ -109,12 +109,12 @@ class Columns:
         values = {
             name: "" if cells[at] is None else cells[at] for name, at in self._positions.items()
         }
-        has_gap = any(isinstance(value, str) and not value.strip() for value in values.values())
-        return Entry(input, self._template.fill(values), has_gap)
+        has_empty_cell = any(
+            isinstance(value, str) and not value.strip() for value in values.values()
+        )
+        return FilledRow(input, self._template.fill(values), has_empty_cell)
 
 
-def _lacking(missing: Sequence[str], found: Sequence[str]) -> str:
-    return (
-        f"--prompt uses {listed(missing)}, but there is no such column. "
-        f"Found: {listed(found) or 'none'}.{did_you_mean(missing[0], found)}"
-    )
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(repr(name[:60]) for name in names[:_NAMES_SHOWN]) + more

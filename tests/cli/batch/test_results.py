@@ -1,14 +1,18 @@
-import json
-from hashlib import sha256
+"""The results file: what a later run reuses, and what may not be written or opened."""
+
+import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import trio
 
-from retinue import Agent, ModelFailure, Supervisor
+from retinue import ModelFailure, Supervisor
 from retinue.testing import ScriptedModel, call, override
-from tests.cli.batch.conftest import TEAM
+from tests.cli.screen import environment
 from tests.support.needs import posix_only
+from tests.support.release import released_source
 
 ROWS = "id,text\n1,a\n2,b\n3,c\n"
 
@@ -79,6 +83,62 @@ def test_a_line_of_the_first_release_still_fits(batch):
     assert batch.column("response") == ["kept"]
 
 
+# It has everything that a fingerprint covers, and lists that are not in order.
+WHOLE_TEAM = """
+version: 1
+agents:
+  lead:
+    description: Répartit.
+    system: |
+      Sort the "ticket".
+    output: {type: object, required: [kind], properties: {kind: {type: string}}}
+    tools: [read_file, makers:lookup, list_files]
+    subagents: [writer, clerk]
+    peers: [critic]
+  writer: {description: Writes., handoffs: [critic, clerk]}
+  clerk:
+    description: Counts.
+    mcp: {web: {command: [never-started]}, disk: {command: [never-started]}}
+  critic: {description: Judges.}
+"""
+MAKERS = """
+from retinue import Agent
+from retinue.testing import ScriptedModel
+
+def lookup() -> str:
+    "Look it up."
+
+def make():
+    return Agent(ScriptedModel([]))
+"""
+RELEASED_COMMAND = """
+import retinue.cli
+from retinue.testing import ScriptedModel, override
+
+assert "released" in retinue.__file__
+with override(ScriptedModel(lambda request: '{"kind": "old"}')):
+    retinue.cli.main()
+"""
+
+
+@pytest.mark.parametrize("team", ["team.yaml --model chat:any", "makers:make"])
+def test_results_that_the_first_release_wrote_are_reused(batch, retinue, tmp_path, team):
+    batch.team.write_text(WHOLE_TEAM, encoding="utf-8")
+    Path("makers.py").write_text(MAKERS)
+    Path("rows.csv").write_text('ID,Text\n007,"Crème, ""brûlée""\nfür 5 €"\n8,\n', encoding="utf-8")
+    options = "--prompt", "{{id}}: {{text}}", "--out", "out.jsonl"
+    arguments = "batch", *team.split(), "rows.csv", *options
+    released = [sys.executable, "-c", RELEASED_COMMAND, *arguments]
+    env = environment(PYTHONPATH=str(released_source(tmp_path)))
+    subprocess.run(released, env=env, check=True, timeout=120)
+    written = batch.out.read_bytes()
+    assert batch.column("ok") == [True, True]
+    with override(ScriptedModel([])):
+        result = retinue(*arguments, real_time=True)
+    assert (result.exit_code, "Nothing to do" in result.stderr) == (0, True)
+    assert batch.out.read_bytes() == written
+
+
 @pytest.mark.parametrize("whole_lines", [0, 2])
 @pytest.mark.parametrize("length", [1, 8, 60, -2])
 def test_a_torn_last_line_is_done_again(batch, whole_lines, length):
@@ -119,115 +179,53 @@ def test_the_results_of_one_function_are_not_reused_for_another(batch, retinue):
         assert told in retinue("batch", f"makers:{name}", *options, real_time=True).stderr
 
 
-@pytest.fixture
-def paying(piped):
-    """Run a team that pays once a conversation, and then gives `answer`. It takes real time."""
-    Path("team.yaml").write_text(f"{TEAM}    tools: [{__name__}:pay]\n")
-
-    def run(rows, answer, *options):
-        def reply(request):
-            if any(message.results for message in request.messages):
-                return answer() if callable(answer) else answer
-            return call("pay", name=request.messages[0].text)
-
-        Path("rows.csv").write_text(rows)
-        arguments = "team.yaml", "rows.csv", "--prompt", "{{text}}", "--out", "out.jsonl"
-        with override(ScriptedModel(reply)):
-            return piped("batch", *arguments, "--model", "chat:any", *options)
-
-    return run
+async def make_store(name):
+    async with Supervisor(store=f"sqlite:///{name}"):
+        pass
 
 
-async def pay(name: str) -> str:
-    """Pay someone."""
-    with Path("ledger").open("a") as ledger:
-        ledger.write(name)
-    return "Paid."
+def test_a_store_is_taken_neither_for_the_rows_nor_for_the_results(batch, retinue):
+    trio.run(make_store, "chats.db")
+    before, batch.out = Path("chats.db").read_bytes(), Path("chats.db")
+    as_rows = retinue(
+        "batch", "team.yaml", "chats.db", "--prompt", "{{a}}", "--out", "o", script=str
+    )
+    for result in (as_rows, batch("text\na\n")):
+        assert (result.exit_code, "belongs to a store" in result.stderr) == (2, True)
+    assert Path("chats.db").read_bytes() == before
 
 
-def paid():
-    return "".join(sorted(Path("ledger").read_text()))
+def test_results_are_not_written_into_a_new_store_of_the_same_name(batch):
+    assert "belongs to a store" in batch("text\na\n", "--store", f"sqlite:///{batch.out}").stderr
+    trio.run(make_store, batch.out)
 
 
-def crash():
-    raise ZeroDivisionError
+def test_a_search_leaves_the_batch_its_lock(batch):
+    def reply(text):
+        if text == "a":
+            return call("search_files", text="needle")
+        code = "import sqlite3; sqlite3.connect('out.jsonl.lock', 0).execute('BEGIN EXCLUSIVE')"
+        return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+    batch.team.write_text(f"{batch.team.read_text()}    tools: [search_files]\n")
+    batch("text\na\n", reply=reply)
+    assert "database is locked" in batch.column("response")[0]
 
 
-@pytest.mark.parametrize("store", [(), ("--store", "sqlite:///rows.db")], ids=["own", "given"])
-@pytest.mark.parametrize(
-    ("answer", "options"),
-    [
-        (ModelFailure("No.", "invalid_request_error", 400), ()),
-        ("", ()),
-        (crash, ()),
-        ("Done.", ("--budget", "requests=1")),
-    ],
-    ids=["failure", "empty", "crash", "budget"],
-)
-def test_a_row_that_failed_after_a_call_goes_on_without_it(paying, store, answer, options):
-    for _ in range(2):
-        assert paying(ROWS, answer, *options, *store).exit_code != 0
-    assert paying("text\nd\nc\nb\na\n", "Done.", *store).exit_code == 0
-    assert (paid(), Path("out.jsonl").read_text().count('"response":"Done."')) == ("abcd", 4)
-    assert not Path("out.jsonl.unfinished").exists()
+@posix_only("a file that can be removed while it is open")
+def test_a_run_that_starts_as_another_ends_does_not_share_the_results_with_a_third(
+    batch, monkeypatch
+):
+    lock, connect = Path("out.jsonl.lock"), sqlite3.connect
 
+    def connect_as_the_lock_changes_hands(path, **options):
+        connection = connect(path, **options)
+        if path == lock:
+            lock.unlink()
+            lock.touch()
+        return connection
 
-def test_rows_with_the_same_prompt_each_make_their_own_call(paying):
-    paying("text\nb\na\n", "")
-    assert paying("text\na\nc\na\n", "Done.").exit_code == 0
-    assert paid() == "aabc"
-    paying("text\ne\ne\n", "")
-    assert paying("text\nf\ne\ne\ne\n", "Done.").exit_code == 0
-    assert paid() == "aabceeef"
-
-
-def test_a_run_that_ended_for_its_quota_finishes_once_there_is_some(paying):
-    rows = "text\n" + "\n".join("abcdefghijklmnopqrst")
-    assert "no quota" in paying(rows, ModelFailure("Pay.", "insufficient_quota", 429)).stderr
-    assert (paying(rows, "Done.").exit_code, paid()) == (0, "abcdefghijklmnopqrst")
-
-
-def test_nothing_is_kept_for_a_row_that_failed_before_any_call(paying):
-    assert paying(ROWS, "Done.", "--budget", "requests=2", "--concurrency", "1").exit_code == 3
-    assert not Path("out.jsonl.unfinished").exists()
-
-
-@pytest.mark.parametrize("is_given_first", [False, True])
-def test_unfinished_rows_are_not_started_again_in_another_store(paying, is_given_first):
-    given = ("--store", "sqlite:///rows.db")
-    first, second = (given, ()) if is_given_first else ((), given)
-    paying(ROWS, "", *first)
-    result = paying(ROWS, "Done.", *second)
-    assert (result.exit_code, "in another store" in result.stderr, paid()) == (2, True, "abc")
-
-
-def test_a_row_that_the_first_release_left_in_a_store_is_rejoined(folder, paying):
-    """That release kept no folder, so the row is found by its conversation's id and its key."""
-    store = "sqlite:///rows.db"
-    paying("text\na\n", "Done.")
-    fingerprint = json.loads(Path("out.jsonl").read_text())["fingerprint"]
-    Path("out.jsonl").unlink()
-    batch = sha256(bytes(folder / "out.jsonl")).hexdigest()[:8]
-
-    async def first_release():
-        async with Supervisor(store=store) as s:
-            s.host("clerk", lambda id: Agent(ScriptedModel(["Paid before."])))
-            await s.address("clerk", f"row-1-{batch}{fingerprint[:16]}").ask("a", key="row")
-
-    trio.run(first_release)
-    assert paying("text\na\n", "Done.", "--store", store).exit_code == 0
-    assert (paid(), json.loads(Path("out.jsonl").read_text())["response"]) == ("a", "Paid before.")
-
-
-def test_unfinished_rows_do_not_go_on_in_another_folder(paying, piped, folder, monkeypatch):
-    team = folder / "team.yaml"
-    team.write_text(team.read_text().replace(":pay]", ":pay, read_file]"))
-    paying(ROWS, "")
-    (folder / "other").mkdir()
-    monkeypatch.chdir("other")
-    options = "--prompt", "{{text}}", "--out", "../out.jsonl", "--model", "chat:any"
-    with override(ScriptedModel([])):
-        result = piped("batch", str(team), "../rows.csv", *options)
-    assert (result.exit_code, f"in {folder.resolve()}. Run" in result.stderr) == (2, True)
-    monkeypatch.chdir(folder)
-    assert (paying(ROWS, "Done.").exit_code, paid()) == (0, "abc")
+    monkeypatch.setattr(sqlite3, "connect", connect_as_the_lock_changes_hands)
+    result = batch(ROWS)
+    assert (result.exit_code, "Another batch is writing" in result.stderr) == (2, True)
+    assert (batch.asked, lock.exists()) == ([], True)
