@@ -23,7 +23,7 @@ import msgspec
 from retinue import Agent, Limits, Message, ModelFailure, Supervisor, Text, ToolResult
 from retinue.agents.replies import admit
 from retinue.models import ModelRequest, ModelResponse, Price
-from retinue.models.http.retry import Setback
+from retinue.models.http.retries import redacted
 from retinue.models.protocols.codec import json_or_text
 from tests.fuzz.outcomes import check_encodable, check_history, check_usage
 from tests.fuzz.target import SHARED, Target, run_virtually
@@ -47,9 +47,8 @@ class Head(msgspec.Struct):
 
 
 def target(name):
-    sources = [f"models/{name}/*.py", "models/wire/*.py", "models/protocols/*.py"]
-    if name in ("chat", "responses"):
-        sources.append("models/openai/*.py")
+    files = [f"{name}_*", "codec", "errors", *(["openai"] if name in ("chat", "responses") else [])]
+    sources = [f"models/protocols/{file}.py" for file in files]
     seeds = [*_own(BY_NAME[name]), *_recorded(BY_NAME[name])]
     return Target(partial(_run, name), seeds, b"\n\n", sources)
 
@@ -88,27 +87,26 @@ def _run(name, data):
         _take_whole_way(name, other, head, body)
     codec = MODELS[name]._codec
     try:
-        reply = _decode(codec, head, body.decode(errors="replace"))
+        outcome = _decode(codec, head, body.decode(errors="replace"))
     except ValueError:  # for the transport to make a `ModelFailure` of
         return "unreadable"
-    if isinstance(reply, ModelResponse):
-        _continue_after(admit(reply, "step"), MODELS[name], MODELS[other])
-    elif isinstance(reply, ModelFailure):
-        assert reply.message and (codec.retry_after(reply) or 0) >= 0
-        check_encodable(Setback(reply).public_failure())
-    return type(reply).__name__
+    if isinstance(outcome, ModelResponse):
+        _continue_after(admit(outcome, "step"), MODELS[name], MODELS[other])
+    elif isinstance(outcome, ModelFailure):
+        assert outcome.message and (codec.retry_after(outcome) or 0) >= 0
+        check_encodable(redacted(outcome))
+    return type(outcome).__name__
 
 
 def _decode(codec, head, body):
     if head.status != 200:
         return codec.failure(head.status, json_or_text(body))
-    sizes = {"_ran_tools": int, "_ended_at": int}
-    stream = SimpleNamespace(text=len, thinking=len, report_usage=check_usage, **sizes)
+    stream = SimpleNamespace(text=len, thinking=len, report_usage=check_usage)
     decoder = codec.decoder(stream)
     for name, data in _EVENT.findall(body):
         if decoder.feed(name or "message", data):
             break
-    return decoder.reply()
+    return decoder.outcome()
 
 
 def _continue_after(message, *models):

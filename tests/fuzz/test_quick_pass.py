@@ -15,10 +15,14 @@ from tests.fuzz.team_files import sealed
 
 # For each target: how many inputs to try, and a guard without which it must fail.
 PASSES = {
-    "anthropic": (400, "retinue.models.anthropic.events.tokens", lambda count: count or 0),
-    "responses": (400, "retinue.models.openai.errors.error_in", lambda body: body["error"]),
-    "gemini": (400, "retinue.models.gemini.chunks.tokens", lambda count: count or 0),
-    "chat": (400, "retinue.models.wire.errors._text", lambda value: value),
+    "anthropic": (
+        400,
+        "retinue.models.protocols.anthropic_stream.tokens",
+        lambda count: count or 0,
+    ),
+    "responses": (400, "retinue.models.protocols.errors.error_in", lambda body: body["error"]),
+    "gemini": (400, "retinue.models.protocols.gemini_stream.tokens", lambda count: count or 0),
+    "chat": (400, "retinue.models.protocols.errors._text", lambda value: value),
     "frames": (100, "retinue.claude_code.program.parse", lambda line: json_or_text(line.decode())),
     "records": (150, "retinue.durable.formats.corrupt", lambda cause: cause),
     "teams": (

@@ -15,7 +15,7 @@ def no_provider_settings(monkeypatch):
 @pytest.fixture
 def short_backoff(monkeypatch):
     """Sockets need the real clock, so the waits themselves are shortened."""
-    monkeypatch.setattr("retinue.models.http.retry.FIRST_BACKOFF", 0.002)
+    monkeypatch.setattr("retinue.models.http.retries.FIRST_BACKOFF", 0.002)
 
 
 @pytest.fixture(params=PROTOCOLS)

@@ -89,7 +89,7 @@ def test_a_longer_history_gives_the_encoder_no_more_values_to_walk(protocol):
     ids=["ended", "cut", "stalled", "garbled", "oversized", "html-502", "html-200", "json-200"],
 )
 async def test_a_bad_response_is_a_model_failure(monkeypatch, protocol, respond, kind, words):
-    monkeypatch.setattr("retinue.models.http.body.MAX_EVENT", 2**20)
+    monkeypatch.setattr("retinue.models.http.exchange.MAX_EVENT", 2**20)
     options = {"retries": 0, "timeout": 0.5 if kind == "timeout" else 30}
     result, _ = await ask(protocol, respond(protocol.half("Half")), model=options)
     assert (result.error.kind, result.error.type) == ("model", kind)

@@ -27,7 +27,7 @@ from retinue.checks import check_type
 from retinue.errors import RetinueError
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
-from retinue.models.model import DEFAULT_OPTIONS, Model, ModelOptions
+from retinue.models.model import DEFAULT_OPTIONS, Model, ModelOptions, provider_of
 from retinue.tools.registry import ToolLike, ToolRegistry
 
 
@@ -111,7 +111,7 @@ class Agent(BaseAgent):
 
     def _provider(self) -> str:
         assert self._cell is not None
-        return self._persona.model_under(self._cell.root)._provider
+        return provider_of(self._persona.model_under(self._cell.root))
 
     def _speaker(self, turn: ActiveTurn) -> Persona:
         """Whose step this is, after any handoffs. A speaker with `deps` brings them along."""

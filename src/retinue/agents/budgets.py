@@ -6,7 +6,7 @@ import attrs
 
 from retinue.checks import check_amount, check_count, check_type, invalid
 from retinue.messages.usage import NO_USAGE, Usage
-from retinue.models.model import Model
+from retinue.models.model import Model, cost_of
 
 
 @attrs.frozen
@@ -67,7 +67,7 @@ def meters_for(*budgets: Budget | None) -> Meters:
 
 def reserve_request(meters: Meters, model: Model) -> bool:
     """Take a request from every meter or from none. Nothing can come between, so it is exact."""
-    if any(meter.usd < math.inf for meter in meters) and model._cost(NO_USAGE) is None:
+    if any(meter.usd < math.inf for meter in meters) and cost_of(model, NO_USAGE) is None:
         raise invalid(
             f"A usd budget needs the price of {model.name!r}. Give the model price=Price(...), "
             "or install retinue[prices] if it is a well-known one."

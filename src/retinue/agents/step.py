@@ -23,7 +23,8 @@ from retinue.models.model import (
     ModelOutcome,
     ModelRequest,
     ModelResponse,
-    ModelStream,
+    RequestTracker,
+    only_reads,
     overlay,
 )
 
@@ -48,7 +49,7 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     )
     if hook := turn.agent._hooks.before_request:
         request = await _rewritten(turn, hook, request)
-    if not model._only_reads:
+    if not only_reads(model):
         request = _editable(request)
 
     # No request follows an abort, and a model that never waits does not hog the thread.
@@ -60,22 +61,28 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
         turn.stopping = "budget"
         return None
 
-    stream = ModelStream(job, model, partial(reserve_request, meters) if meters else None)
-    stream._muted = turn.is_checked
-    stream._refusal = job.cell.root.service(Overrides).refusal(persona.name, persona.kind)
+    stream = RequestTracker(
+        job,
+        model,
+        partial(reserve_request, meters) if meters else None,
+        muted=turn.is_checked,
+        offline_error=job.cell.root.service(Overrides).refusal(persona.name, persona.kind),
+    )
     work = _respond(turn, request, stream)
     return await (work if turn.spans is None else turn.spans.request(work, request, stream))
 
 
-async def _respond(turn: ActiveTurn, request: ModelRequest, stream: ModelStream) -> Failure | None:
+async def _respond(
+    turn: ActiveTurn, request: ModelRequest, stream: RequestTracker
+) -> Failure | None:
     try:
         with strays_as_errors:
-            reply = await stream._model.respond(request, stream)
+            reply = await stream.model.respond(request, stream)
     except BaseException:
-        turn.partial = stream._partial()
+        turn.partial = stream.partial_message()
         raise
     finally:
-        usage = stream._bank()
+        usage = stream.end_attempt()
         if turn.meters:
             release_requests(turn.meters, usage.requests)
         turn.job.spend(usage)
@@ -105,16 +112,16 @@ def _options(turn: ActiveTurn, options: ModelOptions) -> ModelOptions:
 
 
 def _take_reply(
-    turn: ActiveTurn, reply: ModelOutcome, stream: ModelStream, usage: Usage
+    turn: ActiveTurn, reply: ModelOutcome, stream: RequestTracker, usage: Usage
 ) -> Failure | None:
     job = turn.job
     if isinstance(reply, ModelResponse):
         message = admit(reply, f"{job.id}.{turn.progress.steps + 1}")
         if recovery := turn.conversation.recovery:
             omissions.after_success(turn, recovery)
-        if not stream._shown and (text := message.text):
+        if not stream.has_shown and (text := message.text):
             stream.text(text)
-        turn.offer_step(records.Stepped(message, reply.finish, stream._context_tokens), usage)
+        turn.offer_step(records.Stepped(message, reply.finish, stream.context_tokens), usage)
         return None
     if isinstance(reply, ModelFailure):
         return replace(reply, usage=usage)

@@ -1,18 +1,11 @@
 """Models: the interface that an agent calls, and the providers that implement it."""
 
-import importlib
 from typing import TYPE_CHECKING
 
 from retinue.messages.specs import ToolSpec
 from retinue.models.model import Model, ModelRequest, ModelResponse, ModelStream
 from retinue.models.names import Fallback
 from retinue.models.prices import Price
-
-if TYPE_CHECKING:
-    from retinue.models.anthropic.model import Anthropic
-    from retinue.models.chat.model import ChatCompletions
-    from retinue.models.gemini.model import Gemini
-    from retinue.models.responses.model import OpenAI
 
 __all__ = [
     "Anthropic",
@@ -28,17 +21,14 @@ __all__ = [
     "ToolSpec",
 ]
 
-_PROVIDERS = {
-    "Anthropic": "anthropic",
-    "ChatCompletions": "chat",
-    "Gemini": "gemini",
-    "OpenAI": "responses",
-}
-
-if not TYPE_CHECKING:  # or a type checker would accept any name
+if TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
+    from retinue.models.providers import Anthropic, ChatCompletions, Gemini, OpenAI
+else:
 
     def __getattr__(name: str) -> object:
-        """A provider is imported when it is first used."""
-        if name not in _PROVIDERS:
+        """Import the providers, and the transport with them, when one is first used."""
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_PROVIDERS[name]}.model"), name)
+        from retinue.models import providers
+
+        return getattr(providers, name)

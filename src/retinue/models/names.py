@@ -1,49 +1,39 @@
-"""Strings such as `"ollama:qwen3"`, and the models that they name."""
+"""Choosing a model: by a name such as `"ollama:qwen3"`, or by trying several with `Fallback`."""
 
-from collections.abc import Callable
 from typing import Any
 
-from retinue import models
 from retinue.checks import invalid
 from retinue.messages.failures import ModelFailure
 from retinue.messages.usage import Usage
-from retinue.models.model import Model, ModelOutcome, ModelRequest, ModelStream
+from retinue.models.model import (
+    Model,
+    ModelOutcome,
+    ModelRequest,
+    ModelStream,
+    cost_of,
+    provider_of,
+    tracker_of,
+)
 
-
-def _ollama(model: str, **options: Any) -> Model:
-    from retinue.models.chat.model import Ollama
-
-    return Ollama(model, **options)
-
-
-def _openrouter(model: str, **options: Any) -> Model:
-    from retinue.models.chat.model import OpenRouter
-
-    return OpenRouter(model, **options)
-
-
-def _provider(name: str) -> Callable[..., Model]:
-    return lambda model, **options: getattr(models, name)(model, **options)
-
-
-_BUILDERS: dict[str, Callable[..., Model]] = {
-    "anthropic": _provider("Anthropic"),
-    "chat": _provider("ChatCompletions"),
-    "gemini": _provider("Gemini"),
-    "ollama": _ollama,
-    "openai": _provider("OpenAI"),
-    "openrouter": _openrouter,
+# Each prefix names a class in `providers`, which is imported only when a model is built.
+_CLASSES = {
+    "anthropic": "Anthropic",
+    "chat": "ChatCompletions",
+    "gemini": "Gemini",
+    "ollama": "Ollama",
+    "openai": "OpenAI",
+    "openrouter": "OpenRouter",
 }
 
 
 def check_name(name: str) -> None:
-    """Raise unless `name` is a known prefix, a colon and a model. Needs no key."""
+    """Raise unless `name` is a known prefix, a colon and a model. This needs no key."""
     prefix, _, model = name.partition(":")
-    if prefix not in _BUILDERS:
+    if prefix not in _CLASSES:
         from difflib import get_close_matches
 
-        known = ", ".join(f"'{known}:'" for known in _BUILDERS)
-        nearest = get_close_matches(prefix.lower(), _BUILDERS, n=1)
+        known = ", ".join(f"'{known}:'" for known in _CLASSES)
+        nearest = get_close_matches(prefix.lower(), _CLASSES, n=1)
         hint = f" Did you mean '{nearest[0]}:{model}'?" if nearest else ""
         raise invalid(f"Unknown model {name!r}: a name starts with one of {known}.{hint}")
     if not model.strip():
@@ -51,13 +41,20 @@ def check_name(name: str) -> None:
 
 
 def model_named(name: str, **options: Any) -> Model:
+    """Build the model that `name` names. `options` are the keyword arguments of its class."""
+    from retinue.models import providers
+
     check_name(name)
     prefix, _, model = name.partition(":")
-    return _BUILDERS[prefix](model, **options)
+    built: Model = getattr(providers, _CLASSES[prefix])(model, **options)
+    return built
 
 
 class NamedModels(dict[str, Model]):
-    """Builds each model on first use and keeps it, so that agents with one name share pauses."""
+    """Builds each model on first use and keeps it.
+
+    Agents that use one name therefore share one object, and all wait when its provider asks.
+    """
 
     def __missing__(self, name: str) -> Model:
         self[name] = model_named(name)
@@ -75,16 +72,18 @@ class Fallback(Model):
             raise invalid("Fallback takes one or more models, such as Fallback(first, second).")
         named = NamedModels()
         self._first, *self._rest = (named[m] if isinstance(m, str) else m for m in models)
-        self.name, self._provider = self._first.name, self._first._provider
+        self.name, self._provider = self._first.name, provider_of(self._first)
         self.native_search = all(model.native_search for model in (self._first, *self._rest))
 
     def _cost(self, usage: Usage) -> float | None:
-        return self._first._cost(usage)
+        return cost_of(self._first, usage)
 
     async def respond(self, request: ModelRequest, stream: ModelStream) -> ModelOutcome:
-        reply = await self._first.respond(request, stream)
+        outcome = await self._first.respond(request, stream)
         for model in self._rest:
-            if not (isinstance(reply, ModelFailure) and stream._switch(model, reply)):
+            if not (
+                isinstance(outcome, ModelFailure) and tracker_of(stream).switch(model, outcome)
+            ):
                 break
-            reply = await model.respond(request, stream)
-        return reply
+            outcome = await model.respond(request, stream)
+        return outcome

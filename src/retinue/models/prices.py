@@ -1,4 +1,4 @@
-"""What tokens cost in dollars."""
+"""What tokens cost in dollars, at a price that the user gives or the `prices` extra lists."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def cost_at(price: Price, usage: Usage) -> float:
 
 
 def listed_price(url: str, model: str, input_tokens: int, *, hour_cache: bool) -> Price | None:
-    """What the provider at `url` charges now. Some charge more for a longer prompt."""
+    """Return what the provider at `url` charges now. Some charge more for a longer prompt."""
     if (entry := _entry(url, model)) is None:
         return None
     rates = entry.get_prices(datetime.now(UTC))
@@ -57,7 +57,7 @@ def listed_price(url: str, model: str, input_tokens: int, *, hour_cache: bool) -
 @lru_cache(maxsize=1024)
 def _entry(url: str, model: str) -> ModelInfo | None:
     """The address decides the provider, since any server can give its model a famous name."""
-    if not url.startswith("https:"):  # no provider's, so spare the slow import
+    if not url.startswith("https:"):  # No provider has such an address, and the import is slow.
         return None
     try:
         from genai_prices.data import providers

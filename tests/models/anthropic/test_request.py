@@ -16,8 +16,7 @@ from retinue import (
 )
 from retinue.messages.specs import WEB_SEARCH, ProviderTool
 from retinue.models import ModelRequest
-from retinue.models.anthropic.dialect import Dialect
-from retinue.models.anthropic.request import encode_request
+from retinue.models.protocols.anthropic_request import AnthropicCodec
 from tests.models.anthropic.asking import ask, body_of
 from tests.models.anthropic.protocol import (
     MODEL,
@@ -149,7 +148,7 @@ async def test_files_are_blocks_in_prompts_and_in_results_and_repeated_ids_are_r
     ],
 )
 def test_provider_tools_are_in_the_providers_words(tool, sent):
-    body = encode_request(ModelRequest([], tools=[tool]), Dialect.of("claude", "host"), True)
+    body = AnthropicCodec("claude", "host", True, "").body(ModelRequest([], tools=[tool]))
     check_request(body)
     assert body["tools"] == [{"name": tool.name, **sent}]
 

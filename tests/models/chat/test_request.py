@@ -7,8 +7,7 @@ import pytest
 from retinue import File, Instruct, Message, ModelOptions, Text, Thinking, ToolCall, ToolResult
 from retinue.messages.specs import WEB_SEARCH
 from retinue.models import ChatCompletions, ModelRequest
-from retinue.models.chat.dialect import Dialect
-from retinue.models.chat.request import encode_request
+from retinue.models.protocols.chat_request import ChatCodec
 from tests.models.chat.protocol import check_request
 from tests.models.chatting import ask, call_delta, says, whole
 
@@ -57,7 +56,7 @@ async def test_options_and_tools_are_sent_and_extra_is_merged():
 )
 def test_each_host_gets_its_own_words(model, host, expected):
     request = ModelRequest([], options=ModelOptions(max_output_tokens=9, reasoning=4000))
-    body = encode_request(request, Dialect.of(model, host))
+    body = ChatCodec(model, host).body(request)
     assert {name: body[name] for name in body if re.match("max|reason", name)} == expected
 
 
@@ -163,5 +162,5 @@ def test_only_openrouter_searches_the_web_itself():
         "any", base_url="https://openrouter.ai/api/v1", api_key="k"
     ).native_search
     assert not ChatCompletions("any", api_key="k").native_search
-    body = encode_request(ModelRequest([], tools=[WEB_SEARCH]), Dialect.of("any", "openrouter.ai"))
+    body = ChatCodec("any", "openrouter.ai").body(ModelRequest([], tools=[WEB_SEARCH]))
     assert body["tools"] == [{"type": "openrouter:web_search"}]

@@ -6,7 +6,7 @@ import pytest
 from retinue import File, Instruct, Message, ModelOptions, Text, Thinking, ToolCall, ToolResult
 from retinue.messages.specs import WEB_SEARCH, ProviderTool, ToolSpec
 from retinue.models import ModelRequest
-from retinue.models.gemini.codec import GeminiCodec
+from retinue.models.protocols.gemini_request import GeminiCodec
 from tests.models.gemini.asking import NEW, OLD, ask, body_of, calls
 from tests.models.gemini.protocol import check_request, says, whole
 

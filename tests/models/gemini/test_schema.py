@@ -3,7 +3,7 @@ import copy
 import msgspec
 import pytest
 
-from retinue.models.gemini.schema import adapt_schema
+from retinue.models.protocols.schemas import gemini_schema
 from tests.models.gemini.asking import body_of
 
 TEXT, REF = {"type": "string"}, {"$ref": "#/$defs/A"}
@@ -25,7 +25,7 @@ TEXT, REF = {"type": "string"}, {"$ref": "#/$defs/A"}
 def test_a_schema_is_rewritten_in_geminis_subset(given, adapted):
     schema = {"$schema": "", "properties": {"pattern": given}, "definitions": {"A": TEXT}}
     before = copy.deepcopy(schema)
-    assert adapt_schema(schema) == {"properties": {"pattern": adapted}, "$defs": {"A": TEXT}}
+    assert gemini_schema(schema) == {"properties": {"pattern": adapted}, "$defs": {"A": TEXT}}
     assert schema == before
 
 

@@ -48,7 +48,7 @@ async def test_a_broken_response_is_a_failure_and_never_a_short_answer(response,
     ids=["event", "response"],
 )
 async def test_an_endless_stream_is_refused(monkeypatch, limit, body, words):
-    monkeypatch.setattr(f"retinue.models.http.body.{limit}", 2**20)
+    monkeypatch.setattr(f"retinue.models.http.exchange.{limit}", 2**20)
     result, _ = await ask(Response(body, then="stall"))
     assert words in result.error.message
 

@@ -18,7 +18,7 @@ from retinue.errors import RetinueError
 from retinue.messages.failures import Failure, ModelFailure
 from retinue.messages.parts import ToolCall, ToolResult
 from retinue.messages.usage import NO_USAGE, Usage
-from retinue.models.model import ModelRequest, ModelStream
+from retinue.models.model import ModelRequest, RequestTracker, provider_of, server_of
 
 if TYPE_CHECKING:
     from retinue.agents.turn import ActiveTurn
@@ -76,12 +76,12 @@ class Spans:
             return result
 
     async def request(
-        self, work: Awaitable[Failure | None], request: ModelRequest, stream: ModelStream
+        self, work: Awaitable[Failure | None], request: ModelRequest, stream: RequestTracker
     ) -> Failure | None:
         self._meter(_labels("execute_tool", self._turn.agent._provider()))  # what tools reported
-        model, began = stream._model, time.perf_counter()
-        labels = _labels("chat", model._provider) | {"gen_ai.request.model": model.name}
-        labels |= model._server
+        model, began = stream.model, time.perf_counter()
+        labels = _labels("chat", provider_of(model)) | {"gen_ai.request.model": model.name}
+        labels |= server_of(model)
         facts = {
             "gen_ai.request.max_tokens": request.options.max_output_tokens,
             "gen_ai.request.temperature": request.options.temperature,
@@ -101,7 +101,7 @@ class Spans:
                 raise
             finally:
                 _describe(span, _usage(self._unmetered))
-                span.set_attribute("gen_ai.response.model", stream._model.name)
+                span.set_attribute("gen_ai.response.model", stream.model.name)
                 self._meter(labels)
                 labels |= {"error.type": error_type} if error_type else {}
                 self._instruments.durations.record(time.perf_counter() - began, labels)

@@ -40,10 +40,7 @@ from retinue.cli.terminal import as_text, count, dollars, duration, excerpt, is_
 from retinue.durable.remote import RemoteJob
 from retinue.errors import TaskError
 from retinue.messages.usage import NO_USAGE, Usage
-from retinue.models.anthropic import errors as anthropic
-from retinue.models.gemini import errors as gemini
-from retinue.models.openai import errors as openai
-from retinue.models.wire.errors import error_in
+from retinue.models.protocols.errors import error_in, is_spent
 from retinue.stores.store import RETENTION
 
 # The run ends after this many rows in succession fail for the key, or for a model or a quota.
@@ -322,7 +319,7 @@ def _outage_behind(failure: ModelFailure) -> tuple[int, str, str] | None:
     """If any row would meet this failure: how many may, what the provider did, and the way out."""
     if failure.type == "authentication":
         return _MAX_REJECTED_KEYS, "rejected the API key", "Check the key"
-    if failure.status == 402 or any(each.is_spent(failure) for each in (anthropic, gemini, openai)):
+    if failure.status == 402 or is_spent(failure):
         return _MAX_UNSERVED_ROWS, "had no quota or credit left", "Add some or give another --model"
     code = error_in(failure.raw).get("code")
     if failure.status == 404 or _NO_MODEL.search(f"{failure.type} {code} {failure.message}"):

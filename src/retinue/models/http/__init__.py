@@ -1,1 +1,1 @@
-"""The one HTTP transport: addresses, keys, connections, limits and retries."""
+"""The one HTTP transport, which every provider uses. Start at `transport.py`."""

@@ -1,4 +1,9 @@
-"""Where a model's requests go and what they carry, checked once. No message here shows a key."""
+"""Where a model's requests go and which headers they carry, checked once when it is built.
+
+The key in a vendor's environment variable goes only to the vendor's own host over HTTPS, or to the
+address in the vendor's URL variable. Any other server gets only a key that was passed for it. No
+message here shows a key.
+"""
 
 import os
 import re
@@ -12,7 +17,14 @@ import attrs
 
 from retinue.checks import check_not_store, check_type, invalid
 from retinue.messages.secrets import Secret, secrets_in
+from retinue.models.protocols.codec import Codec
 
+_HEADERS = {
+    "accept": "text/event-stream",
+    "accept-encoding": "identity",
+    "content-type": "application/json",
+    "user-agent": "retinue",
+}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -23,32 +35,27 @@ class Vendor(NamedTuple):
     key_variable: str
     url_variable: str = ""
     as_url: Callable[[str], str] = str
-    """Turns the value of `url_variable`, which may be empty, into a URL."""
+    """This turns the value of `url_variable`, which may be empty, into a URL."""
     makes_models: bool = True
+    """This is false for a vendor that serves other makers' models."""
 
     def configured_url(self) -> str:
-        """Where requests go unless a model has a `base_url`."""
+        """Return where requests go unless a model has a `base_url`."""
         return self.as_url(os.environ.get(self.url_variable, "").strip()) or self.base_url
 
     def owns(self, base: SplitResult) -> bool:
-        """Whether the host is the vendor's own, or a regional one below it."""
+        """Return whether the host is the vendor's own, or a regional one below it."""
         own = re.escape(urlsplit(self.base_url).netloc)
         return bool(re.fullmatch(rf"([a-z0-9-]+\.)?{own}", base.hostname or ""))
 
     def trusts(self, base: SplitResult) -> bool:
-        """Whether the key in the vendor's variable is meant for this address."""
-        if self.owns(base) and (base.scheme, base.port or 443) == ("https", 443):
+        """Return whether the key in the vendor's variable is meant for this address."""
+        if self.owns(base) and (base.scheme, port_of(base)) == ("https", 443):
             return True
         try:
             return _address(base) == _address(urlsplit(self.configured_url()))
         except ValueError:
             return False
-
-
-def _address(url: SplitResult) -> tuple[object, ...]:
-    """The path counts, because one gateway leads to several vendors."""
-    port = url.port or (443 if url.scheme == "https" else 80)
-    return url.scheme, url.hostname, port, url.path.rstrip("/")
 
 
 @attrs.frozen(repr=False)
@@ -69,10 +76,60 @@ class Endpoint:
     headers: Mapping[str, str]
     route: Route
     timeout: float
-    secrets: tuple[Secret, ...]  # kept alive here, so that `redact` knows them
+    key_advice: str | None
+    """If the requests carry no key, this says how to give one."""
+    secrets: tuple[Secret, ...]
+    """`redact` hides a secret only while something refers to it."""
 
 
-def parse_url(name: str, url: str) -> SplitResult:
+def make_endpoint(
+    base: SplitResult,
+    vendor: Vendor,
+    codec: Codec,
+    *,
+    api_key: str | None,
+    headers: Mapping[str, str] | None,
+    timeout: float,
+    proxy: str | None,
+    ca_bundle: str | os.PathLike[str] | None,
+) -> Endpoint:
+    """Check a model's options, and complete them from the vendor's variables."""
+    key = _find_key(api_key, vendor, base)
+    sent = {**_HEADERS, **codec.headers(key), **checked_headers(headers or {})}
+    return Endpoint(
+        url=_below(base, codec.path),
+        host=base.netloc,
+        headers=sent,
+        route=_find_route(base, proxy, ca_bundle),
+        timeout=timeout,
+        key_advice=None if key or _secrets_of(sent) else _key_advice(vendor, base),
+        secrets=_secrets_of(sent, base.geturl(), proxy),
+    )
+
+
+# Addresses
+
+
+def find_base_url(given: str | None, vendor: Vendor) -> SplitResult:
+    name = "base_url"
+    if given is None:
+        name, given = vendor.url_variable, vendor.configured_url()
+    base = _parse_url(name, given)
+    if "@" in base.netloc:
+        raise invalid(f"{name} must not hold a user or password. Use api_key= or headers=.")
+    return base
+
+
+def port_of(url: SplitResult) -> int:
+    return url.port or (443 if url.scheme == "https" else 80)
+
+
+def _address(url: SplitResult) -> tuple[object, ...]:
+    """The path counts, because one gateway leads to several vendors."""
+    return url.scheme, url.hostname, port_of(url), url.path.rstrip("/")
+
+
+def _parse_url(name: str, url: str) -> SplitResult:
     check_type(name, url, str)
     try:
         parts = urlsplit(url.strip())
@@ -83,37 +140,51 @@ def parse_url(name: str, url: str) -> SplitResult:
     raise invalid(f"{name} must be a URL that starts with http:// or https:// and has a host.")
 
 
-def find_base_url(given: str | None, vendor: Vendor) -> SplitResult:
-    name = "base_url"
-    if given is None:
-        name, given = vendor.url_variable, vendor.configured_url()
-    base = parse_url(name, given)
-    if "@" in base.netloc:
-        raise invalid(f"{name} must not hold a user or password. Use api_key= or headers=.")
-    return base
-
-
-def below(base: SplitResult, path: str) -> str:
-    """The URL of `path`, which keeps any query of `base`, such as Azure's `api-version`."""
+def _below(base: SplitResult, path: str) -> str:
+    """Return the URL of `path`, with any query of `base`, such as Azure's `api-version`."""
     path, _, query = path.partition("?")
     query = "&".join(filter(None, (base.query, query)))
     return base._replace(path=base.path.rstrip("/") + path, query=query, fragment="").geturl()
 
 
-def find_key(given: str | None, vendor: Vendor, base: SplitResult) -> str:
-    """The key, or `""`. Only the vendor's own host is known to need one."""
+def _find_route(
+    base: SplitResult, proxy: str | None, ca_bundle: str | os.PathLike[str] | None
+) -> Route:
+    if proxy is not None:
+        proxy = _parse_url("proxy", proxy).geturl()
+    if ca_bundle is not None:
+        try:
+            ca_bundle = os.path.abspath(ca_bundle)
+            check_not_store(ca_bundle)
+            trusting(ca_bundle)
+        except (OSError, TypeError) as error:
+            raise invalid(f"ca_bundle must be a file of PEM certificates: {error}") from None
+    return Route(base.scheme == "https", proxy, ca_bundle)
+
+
+@cache
+def trusting(ca_bundle: str) -> ssl.SSLContext:
+    """Return a TLS context that trusts the certificates in the file. Loading them is slow."""
+    return ssl.create_default_context(cafile=ca_bundle)
+
+
+# Keys and headers
+
+
+def _find_key(given: str | None, vendor: Vendor, base: SplitResult) -> str:
+    """Return the key, or `""`. Only the vendor's own host is known to need one."""
     key = ""
     if given is not None:
         key = _header_value("api_key", given)
     elif vendor.trusts(base):
         key = _header_value(vendor.key_variable, os.environ.get(vendor.key_variable, ""))
     if not key and vendor.owns(base):
-        raise invalid(f"No API key for {base.hostname}. {key_advice(vendor, base)}")
+        raise invalid(f"No API key for {base.hostname}. {_key_advice(vendor, base)}")
     return key
 
 
-def key_advice(vendor: Vendor, base: SplitResult) -> str:
-    """How to give a key to the server at `base`."""
+def _key_advice(vendor: Vendor, base: SplitResult) -> str:
+    """Say how to give a key to the server at `base`."""
     if vendor.trusts(base):
         return f"Set {vendor.key_variable} or api_key=."
     named = f" and the one in {vendor.url_variable}" if vendor.url_variable else ""
@@ -143,26 +214,6 @@ def _header_value(name: str, value: str) -> str:
     return value
 
 
-def secrets_of(headers: Mapping[str, str], *urls: str | None) -> tuple[Secret, ...]:
+def _secrets_of(headers: Mapping[str, str], *urls: str | None) -> tuple[Secret, ...]:
     settings = [*headers.items(), *(("url", url) for url in urls if url)]
     return tuple(Secret(each) for setting in settings for each in secrets_in(*setting))
-
-
-def find_route(
-    base: SplitResult, proxy: str | None, ca_bundle: str | os.PathLike[str] | None
-) -> Route:
-    if proxy is not None:
-        proxy = parse_url("proxy", proxy).geturl()
-    if ca_bundle is not None:
-        try:
-            ca_bundle = os.path.abspath(ca_bundle)
-            check_not_store(ca_bundle)
-            trusting(ca_bundle)
-        except (OSError, TypeError) as error:
-            raise invalid(f"ca_bundle must be a file of PEM certificates: {error}") from None
-    return Route(base.scheme == "https", proxy, ca_bundle)
-
-
-@cache
-def trusting(ca_bundle: str) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=ca_bundle)

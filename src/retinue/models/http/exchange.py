@@ -1,40 +1,110 @@
-"""One attempt: a request goes out, and whatever happens comes back as a value."""
+"""One attempt over HTTP: a request goes out, and whatever happens comes back as a value.
 
+This is the only module of the package that does I/O, and the only one that imports httpx2.
+
+httpx2's generators warn unless they end from the inside. So nothing here breaks or raises out of
+a loop over one. It cancels a scope and iterates on, and the next read unwinds them all.
+"""
+
+import re
 import ssl
-from contextlib import aclosing
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
+from email.utils import mktime_tz, parsedate_tz
+from functools import cache
+from typing import Any, Self, cast
 
 import httpx2
+import trio
 
 from retinue.messages.failures import ModelFailure, RefusalFailure
-from retinue.models.http.body import read_error, read_events
-from retinue.models.http.connections import Connections
-from retinue.models.http.endpoint import Endpoint
-from retinue.models.http.retry import Setback, asked_wait
-from retinue.models.model import ModelOutcome, ModelStream
-from retinue.models.protocols.codec import Codec, Decoder
+from retinue.models.http.endpoint import Endpoint, Route, trusting
+from retinue.models.http.retries import RetryableFailure
+from retinue.models.model import ModelOutcome
+from retinue.models.protocols.codec import Codec, Decoder, json_or_text
 
 CONNECT_SECONDS = 30.0
+MAX_EVENT = 32 * 2**20
+MAX_RESPONSE = 256 * 2**20
+MAX_ERROR_BODY = 2**20
+
+# Reading to the end keeps the connection for reuse, but is not worth a long wait.
+DRAIN_SECONDS = 0.25
+
+# A client's work grows with the square of its connections, so there are many small clients.
+STREAMS_PER_CLIENT = 16
+_LIMITS = httpx2.Limits(
+    max_connections=None, max_keepalive_connections=STREAMS_PER_CLIENT, keepalive_expiry=30
+)
+
+# Gemini can end a stream with an error as bare JSON, outside any event.
+_BARE_ERROR = re.compile(rb'^\[?\{\s*"error".*', re.MULTILINE | re.DOTALL)
+_TAIL = 2**14
+
+
+class Connections:
+    """A supervisor's HTTP clients. It lends them out, and makes another when all are full."""
+
+    def __init__(self) -> None:
+        self._clients: list[httpx2.AsyncClient] = []
+        # A client is listed once for each further stream that it can take.
+        self._free: defaultdict[Route, list[httpx2.AsyncClient]] = defaultdict(list)
+
+    @contextmanager
+    def client(self, route: Route) -> Iterator[httpx2.AsyncClient]:
+        free = self._free[route]
+        if not free:
+            self._clients.append(_new_client(route))
+            free += self._clients[-1:] * STREAMS_PER_CLIENT
+        client = free.pop()
+        try:
+            yield client
+        finally:
+            free.append(client)
+
+    async def aclose(self) -> None:
+        for client in self._clients:
+            await client.aclose()
+
+
+def _new_client(route: Route) -> httpx2.AsyncClient:
+    context = trusting(route.ca_bundle) if route.ca_bundle else _default_context(route.tls)
+    try:
+        return httpx2.AsyncClient(verify=context, proxy=route.proxy, limits=_LIMITS)
+    except (ImportError, ValueError) as error:
+        raise httpx2.UnsupportedProtocol(f"the proxy setting is unusable: {error}") from None
+
+
+@cache
+def _default_context(tls: bool) -> ssl.SSLContext:
+    """Loading certificates is slow. Plain HTTP gets a context that trusts none."""
+    return httpx2.create_ssl_context() if tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 async def exchange(
-    endpoint: Endpoint, codec: Codec, body: bytes, stream: ModelStream
-) -> ModelOutcome | Setback:
+    connections: Connections, endpoint: Endpoint, body: bytes, codec: Codec, decoder: Decoder
+) -> ModelOutcome | RetryableFailure:
+    """Post `body`, and feed the events that come back to `decoder`."""
     try:
-        with stream._service(Connections).client(endpoint.route) as client:
+        with connections.client(endpoint.route) as client:
             sent = client.send(_request(endpoint, body), stream=True)
             async with aclosing(await sent) as response:
                 if not response.is_success or _media_type(response) != "text/event-stream":
                     return await _rejected(endpoint, codec, response)
-                reply = await _read_reply(response, codec.decoder(stream))
+                outcome = await _read_outcome(response, decoder)
     except (httpx2.RequestError, httpx2.InvalidURL, OSError) as error:
         return _disconnected(endpoint, error)
     except ValueError as error:
         message = f"The response from {endpoint.host} cannot be read: {error}."
-        return Setback(ModelFailure(message, "invalid_response"))
-    if reply is None:
+        return ModelFailure(message, "invalid_response")
+    if outcome is None:
         message = f"The stream from {endpoint.host} ended before the answer was complete."
-        return Setback(ModelFailure(message, "incomplete_stream"), wait=0)
-    return Setback(reply, codec.retry_after(reply)) if isinstance(reply, ModelFailure) else reply
+        return RetryableFailure(ModelFailure(message, "incomplete_stream"))
+    if isinstance(outcome, ModelFailure) and (wait := codec.retry_after(outcome)) is not None:
+        return RetryableFailure(outcome, wait)
+    return outcome
 
 
 def _request(endpoint: Endpoint, body: bytes) -> httpx2.Request:
@@ -49,20 +119,14 @@ def _media_type(response: httpx2.Response) -> str:
     return str(response.headers.get("content-type", "")).partition(";")[0].strip().lower()
 
 
-async def _read_reply(response: httpx2.Response, decoder: Decoder) -> ModelOutcome | None:
-    try:
-        await read_events(response, decoder)
-    except httpx2.TransportError:
-        if decoder.reply() is None:  # a connection lost after a whole answer does no harm
-            raise
-    return decoder.reply()
+# Failed attempts
 
 
 async def _rejected(
     endpoint: Endpoint, codec: Codec, response: httpx2.Response
-) -> Setback | RefusalFailure:
-    """The response is an error, or is no stream."""
-    body = await read_error(response)
+) -> ModelFailure | RefusalFailure | RetryableFailure:
+    """Read a response that is an error, or that is not an event stream."""
+    body = await _read_error(response)
     if not response.is_success:
         failure = codec.failure(response.status_code, body)
     elif isinstance(body, dict) and body.get("error"):
@@ -72,26 +136,39 @@ async def _rejected(
             f"{endpoint.host} answered with {_media_type(response) or 'no content type'}, not an "
             "event stream. Check base_url, and that the server can stream."
         )
-        return Setback(ModelFailure(message, "invalid_response", raw=body))
-    if isinstance(failure, RefusalFailure):
+        return ModelFailure(message, "invalid_response", raw=body)
+    if isinstance(failure, RefusalFailure) or response.headers.get("x-should-retry") == "false":
         return failure
-    is_final = response.headers.get("x-should-retry") == "false"
-    wait = None if is_final else codec.retry_after(failure)
-    return Setback(failure, None if wait is None else max(wait, asked_wait(response.headers)))
+    if (wait := codec.retry_after(failure)) is None:
+        return failure
+    return RetryableFailure(failure, max(wait, _asked_wait(response.headers)))
 
 
-def _disconnected(endpoint: Endpoint, error: Exception) -> Setback:
+def _asked_wait(headers: Mapping[str, str]) -> float:
+    """Return the seconds that a response's headers ask for, or 0."""
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        with suppress(KeyError, ValueError):
+            return max(0.0, float(headers[name]) * unit)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(headers.get("retry-after", "")):
+            return max(0.0, mktime_tz(date) - time.time())
+    return 0.0
+
+
+def _disconnected(endpoint: Endpoint, error: Exception) -> ModelFailure | RetryableFailure:
+    """A timeout or a lost connection may pass, but a bad certificate or address will not."""
     if isinstance(error, httpx2.TimeoutException):
         waited = endpoint.timeout
         if isinstance(error, httpx2.ConnectTimeout):
             waited = min(waited, CONNECT_SECONDS)
         message = f"{endpoint.host} was silent for {waited:g} seconds."
-        return Setback(ModelFailure(message, "timeout"), wait=0)
+        return RetryableFailure(ModelFailure(message, "timeout"))
     causes = _causes(error)
     reason = next(filter(None, map(str, causes)), type(error).__name__)
     failure = ModelFailure(f"The connection to {endpoint.host} failed: {reason}", "connection")
     lasting = (ssl.SSLCertVerificationError, httpx2.InvalidURL, httpx2.UnsupportedProtocol)
-    return Setback(failure, None if any(isinstance(cause, lasting) for cause in causes) else 0)
+    is_final = any(isinstance(cause, lasting) for cause in causes)
+    return failure if is_final else RetryableFailure(failure)
 
 
 def _causes(error: BaseException) -> list[BaseException]:
@@ -100,3 +177,84 @@ def _causes(error: BaseException) -> list[BaseException]:
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
     return chain
+
+
+# Reading a body, within limits on its size
+
+
+async def _read_outcome(response: httpx2.Response, decoder: Decoder) -> ModelOutcome | None:
+    try:
+        await _read_events(response, decoder)
+    except httpx2.TransportError:
+        # A connection that is lost after a whole response does no harm.
+        if decoder.outcome() is None:
+            raise
+    return decoder.outcome()
+
+
+async def _read_events(response: httpx2.Response, decoder: Decoder) -> None:
+    """Feed `decoder` up to its last event. Raise `ValueError` if the stream is unreadable."""
+    meter = _Meter(response, MAX_EVENT)
+    response.encoding = "utf-8-sig"  # Events are UTF-8, whatever the header says.
+    ended = False
+    fault: Exception | None = None
+    with meter.scope:
+        async for event in httpx2.EventSource(response, max_event_size=None):
+            if ended or not event.data:
+                continue
+            meter.limit = min(meter.size + MAX_EVENT, MAX_RESPONSE)
+            try:
+                if ended := decoder.feed(event.event, event.data):
+                    meter.scope.relative_deadline = DRAIN_SECONDS
+            except Exception as error:
+                ended, fault = True, error
+                meter.scope.cancel()
+    if fault is not None:
+        raise fault
+    if meter.size > meter.limit and not ended:
+        what, limit = ("it", MAX_RESPONSE) if meter.size > MAX_RESPONSE else ("an event", MAX_EVENT)
+        raise ValueError(f"{what} is larger than {limit >> 20} MiB")
+    if not ended and (error_body := _BARE_ERROR.search(meter.tail)):
+        decoder.feed("error", error_body[0].decode(errors="replace"))
+
+
+async def _read_error(response: httpx2.Response) -> Any:
+    """Return as much of the body as arrives within the limit, as JSON data or else as text."""
+    pieces = []
+    with _Meter(response, MAX_ERROR_BODY).scope, suppress(httpx2.RequestError):
+        async for piece in response.aiter_text():
+            pieces.append(piece)
+    return json_or_text("".join(pieces))
+
+
+class _Meter(httpx2.AsyncByteStream):
+    """Stands in for a response's bytes, and cancels `scope` once they pass `limit`."""
+
+    def __init__(self, response: httpx2.Response, limit: int) -> None:
+        self._source = cast(httpx2.AsyncByteStream, response.stream)
+        self._chunks = aiter(self._source)
+        self.scope = trio.CancelScope()
+        self.limit = limit
+        self.size = 0
+        self.tail = bytearray()
+        response.stream = self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        async for chunk in self._chunks:
+            self.size += len(chunk)
+            self.tail += chunk[-_TAIL:]
+            del self.tail[:-_TAIL]
+            if self.size <= self.limit:
+                return chunk
+            self.scope.cancel()
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        # httpx2 itself leaves the body half read when it cannot decompress it.
+        with trio.move_on_after(0), suppress(httpx2.TransportError):
+            async for _ in self._chunks:
+                pass
+        await self._source.aclose()

@@ -1,98 +1,125 @@
-"""The seam between the transport and a wire protocol."""
+"""What the transport needs of a protocol, and the pieces that every protocol is built from.
+
+A request carries the whole history, so encoding all of it at each step would make a conversation
+cost the square of its length. Each codec therefore has an encoded history: an object whose `add`
+takes one message and keeps it as JSON. `digest` stores that object with the conversation, and gives
+it only the messages that are new since the last step. What has been encoded must then never depend
+on the request, and the key that a codec gives `digest` must name all that it does depend on.
+
+A message's `origin` names the protocol and host that wrote it. What only that provider can read,
+such as a signature, is kept in a part's `native` and goes back only to the same origin. The code
+calls such a message its `own`.
+"""
 
 import re
+from abc import ABC, abstractmethod
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from hashlib import sha256
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
 
 from retinue.messages.failures import ModelFailure, RefusalFailure
-from retinue.messages.parts import File, ToolCall
+from retinue.messages.parts import File, Part, Text, ToolCall, ToolResult
+from retinue.messages.sizes import BYTES_PER_TOKEN, estimate_tokens
 from retinue.messages.text import from_json, to_json
-from retinue.models.model import ModelOutcome, ModelRequest, ModelStream
+from retinue.messages.usage import NO_USAGE, Usage
+from retinue.models.model import ModelOutcome, ModelRequest, ModelResponse, ModelStream
 
+T = TypeVar("T")
 
-class Decoder(Protocol):
-    """Reads one response. Either method raises `ValueError` for data that it cannot read."""
+# Providers reject an empty message, and leaving it out would break the alternation of roles.
+EMPTY = "(empty)"
 
-    def feed(self, event: str, data: str) -> bool:
-        """Take one server-sent event, and return whether it is the last."""
+# This is above any true count or cost, and far from overflowing a sum.
+MAX_COUNT = 10**12
 
-    def reply(self) -> ModelOutcome | None:
-        """The answer, or `None` if the protocol's sign of completion has not come."""
+_NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 class Codec(Protocol):
     """One protocol, set up for one model at one host."""
 
     path: str
-    """Where requests go, below the base URL."""
+    """Requests go to this path, below the base URL."""
 
     def headers(self, key: str) -> Mapping[str, str]:
-        """The protocol's own headers, named in lower case. `key` is empty if there is none."""
+        """Return the protocol's headers, named in lower case. `key` is empty if there is none."""
 
     def body(self, request: ModelRequest) -> dict[str, Any]:
-        """The JSON of a streaming request. The transport merges `options.extra` into it."""
+        """Return the JSON of a streaming request. The transport merges `options.extra` into it."""
 
-    def decoder(self, stream: ModelStream) -> Decoder:
-        """A decoder for one attempt, which tells `stream` of text and usage."""
+    def decoder(self, stream: ModelStream) -> "Decoder":
+        """Return a decoder for one attempt."""
 
     def failure(self, status: int | None, body: Any) -> ModelFailure | RefusalFailure:
         """Read an error's body, which is JSON data or else text."""
 
     def retry_after(self, failure: ModelFailure) -> float | None:
-        """The least seconds before another attempt, usually 0. `None` if none can help."""
+        """Return the least seconds before another attempt, or `None` if none can help."""
 
 
-# Providers reject an empty message, and leaving it out would break the alternation of roles.
-EMPTY = "(empty)"
+class Decoder(ABC):
+    """Reads the events of one attempt, and tells `stream` of text and usage as they come.
+
+    `feed` and `outcome` raise `ValueError` for data that they cannot read.
+    """
+
+    def __init__(self, stream: ModelStream, origin: str) -> None:
+        self._stream = stream
+        self._origin = origin
+        self._outcome: ModelOutcome | None = None
+        self._usage = NO_USAGE
+        self._first_pass: int | None = None
+
+    @abstractmethod
+    def feed(self, event: str, data: str) -> bool:
+        """Take one server-sent event, and return whether it is the last."""
+
+    def outcome(self) -> ModelOutcome | None:
+        """Return the outcome, or `None` if the protocol's sign of completion has not come."""
+        return self._outcome
+
+    def context_tokens(self, request: ModelRequest, response: ModelResponse) -> int | None:
+        """Estimate the size of the history after `response`, or return `None` if usage tells it.
+
+        A provider that runs tools of its own reads the prompt again after each, and reports the
+        sum over all those passes. Taken for the history's size, that would cause early compactions.
+        """
+        if self._first_pass is None:
+            return None
+        prompt = self._first_pass or (
+            len(f"{request.system}{request.tools}") // BYTES_PER_TOKEN
+            + sum(estimate_tokens(each) + _native_tokens(each.parts) for each in request.messages)
+        )
+        size = prompt + self._usage.output_tokens + _native_tokens(response.parts)
+        return min(self._usage.total_tokens, size)
+
+    def _report(self, usage: Usage) -> None:
+        self._usage = usage
+        self._stream.report_usage(usage)
+
+    def _note_provider_tools(self, first_pass: int = 0) -> None:
+        """Note that the provider ran tools. `first_pass` is the tokens read before any, if told."""
+        self._first_pass = first_pass
+
+
+def _native_tokens(parts: Iterable[Part]) -> int:
+    """Estimate the tokens of a provider's own calls and results, which empty texts carry."""
+    natives = [part.native for part in parts if type(part) is Text and not part.text]
+    return sum(len(to_json(native)) for native in natives) // BYTES_PER_TOKEN
+
+
+# Writing a request
 
 
 def encoded(value: object) -> msgspec.Raw:
-    """JSON that is written once, and copied into every later request."""
+    """Encode a value now, so that every later request only copies its bytes."""
     return msgspec.Raw(to_json(value).encode())
 
 
-def without_none(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def asking_for_json(request: ModelRequest) -> str:
-    """The instruction that stands in for a schema which a provider cannot enforce."""
-    ask = "Give your final answer as JSON alone, with no other text,"
-    if request.tools:  # A small model that is asked for JSON alone skips them, and invents.
-        ask = (
-            "Call any tools that you need first. Once you have their results, give your final "
-            "answer as JSON"
-        )
-    return f"{ask} that fits this schema:\n{to_json(request.output_schema)}"
-
-
-def schema_in_words(request: ModelRequest) -> ModelRequest:
-    """The request with its schema in the system prompt alone."""
-    system = "\n\n".join(filter(None, (request.system, asking_for_json(request))))
-    return msgspec.structs.replace(request, system=system, output_schema=None)
-
-
-def base64_of(file: File) -> str:
-    return b64encode(file.data).decode()
-
-
-def data_url(file: File) -> str:
-    return f"data:{file.media_type};base64,{base64_of(file)}"
-
-
-def as_text(file: File) -> str | None:
-    """A text file's name and content, since few providers take one as an attachment."""
-    if not file.media_type.startswith(("text/", "application/json")):
-        return None
-    text = file.data.decode(errors="replace")
-    return f"{file.name}:\n{text}" if file.name else text or EMPTY
-
-
-class Joined:
+class EncodedItems:
     """Items of a JSON array, encoded once and kept end to end, so a request copies one piece."""
 
     def __init__(self) -> None:
@@ -105,16 +132,127 @@ class Joined:
             self._json += to_json(item).encode()
 
     def items(self) -> list[msgspec.Raw]:
-        """What stands for all of them in a list that is about to be encoded."""
+        """Return what stands for all of the items in a list that is about to be encoded."""
         return [msgspec.Raw(bytes(self._json))] if self._json else []
 
 
-_NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+class CallIds:
+    """Gives each call of one conversation an id that is unique, stable and `acceptable`."""
+
+    def __init__(self, acceptable: re.Pattern[str]) -> None:
+        self._acceptable = acceptable
+        self._by_call: dict[str, str] = {}
+        self._taken: set[str] = set()
+
+    def assign(self, call: ToolCall, *, own: bool) -> str:
+        """Keep the provider's id if the call is its `own`. Otherwise derive one from ours."""
+        wire_id = call.wire_id or ""
+        if not (own and self._acceptable.fullmatch(wire_id)):
+            wire_id = _derive_id(call.id)
+        while wire_id in self._taken:
+            wire_id = _derive_id(f"{call.id}/{len(self._taken)}/{wire_id}")
+        self._taken.add(wire_id)
+        self._by_call[call.id] = wire_id
+        return wire_id
+
+    def of(self, result: ToolResult) -> str:
+        """Return the id that `result` must cite."""
+        return self._by_call.get(result.call_id) or _derive_id(result.call_id)
+
+
+def _derive_id(seed: str) -> str:
+    # Nine letters and digits is Mistral's rule, and the strictest.
+    return sha256(seed.encode()).hexdigest()[:9]
 
 
 def wire_name(name: str) -> str:
-    """A model can invent a tool's name that its provider then refuses to read back."""
+    """Make a tool's name acceptable. A model can invent one that its provider then refuses."""
     return _NOT_IN_NAME.sub("_", name)[:64] or "_"
+
+
+def sendable(parts: Iterable[Part]) -> list[Text | File]:
+    """Return the files and the texts that are not blank, since providers refuse blank text."""
+    return [
+        part
+        for part in parts
+        if isinstance(part, File) or (isinstance(part, Text) and part.text.strip())
+    ]
+
+
+def files_heading(result: ToolResult, wire_id: str) -> Text:
+    """Introduce a result's files where they have to follow it as a user's message."""
+    return Text(f"Files from {result.name} (call {wire_id}):")
+
+
+def base64_of(file: File) -> str:
+    return b64encode(file.data).decode()
+
+
+def as_text(file: File) -> str | None:
+    """Return a text file's name and content, since few providers take one as an attachment."""
+    if not file.media_type.startswith(("text/", "application/json")):
+        return None
+    text = file.data.decode(errors="replace")
+    return f"{file.name}:\n{text}" if file.name else text or EMPTY
+
+
+def effort_for(tokens: int) -> Literal["low", "medium", "high"]:
+    """Turn a number of reasoning tokens into an effort, for a model that takes no number."""
+    return "low" if tokens <= 2048 else "medium" if tokens <= 8192 else "high"
+
+
+def asking_for_json(request: ModelRequest) -> str:
+    """Return the instruction that stands in for a schema which a provider cannot enforce."""
+    ask = "Give your final answer as JSON alone, with no other text,"
+    if request.tools:  # A small model that is asked for JSON alone skips its tools, and invents.
+        ask = (
+            "Call any tools that you need first. Once you have their results, give your final "
+            "answer as JSON"
+        )
+    return f"{ask} that fits this schema:\n{to_json(request.output_schema)}"
+
+
+def schema_in_words(request: ModelRequest) -> ModelRequest:
+    """Return the request with its output schema moved into the system prompt."""
+    system = "\n\n".join(filter(None, (request.system, asking_for_json(request))))
+    return msgspec.structs.replace(request, system=system, output_schema=None)
+
+
+def without_none(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+# Reading a response
+
+
+def decode_event(decoder: msgspec.json.Decoder[T], data: str) -> T:
+    """Decode `data`, or raise `ValueError`. Lone surrogates become U+FFFD."""
+    try:
+        return decoder.decode(data)
+    except (ValueError, RecursionError):
+        value: T = msgspec.convert(from_json(data), decoder.type, strict=decoder.strict)
+        return value
+
+
+def decode_chunk(decoder: msgspec.json.Decoder[T], event: str, data: str) -> T:
+    """Decode an event of a protocol that names none.
+
+    A named event, such as a ping, may hold anything, and reads as empty if it does not fit.
+    """
+    try:
+        return decode_event(decoder, data)
+    except ValueError:
+        if event == "message":
+            raise
+        return decoder.decode("{}")
+
+
+def json_or_text(text: str) -> Any:
+    """Decode an error's body, or return it as it is if it is not JSON."""
+    try:
+        return from_json(text)
+    except ValueError:
+        return text
 
 
 def read_call(
@@ -130,72 +268,11 @@ def read_call(
     return ToolCall(wire_id, name, value or {}, native=native)
 
 
-class WireIds:
-    """Gives each call of one conversation an id that is unique, stable and acceptable."""
-
-    def __init__(self, acceptable: re.Pattern[str]) -> None:
-        self._acceptable = acceptable
-        self._by_call: dict[str, str] = {}
-        self._taken: set[str] = set()
-
-    def assign(self, call: ToolCall, *, own: bool) -> str:
-        """Keep the provider's id if the call is its `own`. Otherwise derive one from ours."""
-        wire_id = call.wire_id or ""
-        if not (own and self._acceptable.fullmatch(wire_id)):
-            wire_id = _derive(call.id)
-        while wire_id in self._taken:
-            wire_id = _derive(f"{call.id}/{len(self._taken)}/{wire_id}")
-        self._taken.add(wire_id)
-        self._by_call[call.id] = wire_id
-        return wire_id
-
-    def of(self, call_id: str) -> str:
-        """The id that a result must cite."""
-        return self._by_call.get(call_id) or _derive(call_id)
-
-
-def _derive(seed: str) -> str:
-    # Nine letters and digits is Mistral's rule, and the strictest.
-    return sha256(seed.encode()).hexdigest()[:9]
-
-
-T = TypeVar("T")
-
-MAX_COUNT = 10**12  # above any true count or cost, and far from overflowing a sum
-
-
-def decode_event(decoder: msgspec.json.Decoder[T], data: str) -> T:
-    """Decode `data`, or raise `ValueError`. Lone surrogates become U+FFFD."""
-    try:
-        return decoder.decode(data)
-    except (ValueError, RecursionError):
-        value: T = msgspec.convert(from_json(data), decoder.type, strict=decoder.strict)
-        return value
-
-
-def decode_chunk(decoder: msgspec.json.Decoder[T], event: str, data: str) -> T:
-    """For protocols whose events have no names. One that has, such as a ping, may hold anything."""
-    try:
-        return decode_event(decoder, data)
-    except ValueError:
-        if event == "message":
-            raise
-        return decoder.decode("{}")
-
-
-def json_or_text(text: str) -> Any:
-    """An error's body, which need not be JSON."""
-    try:
-        return from_json(text)
-    except ValueError:
-        return text
-
-
 def tokens(count: int | None) -> int:
-    """A count that cannot be true is none. It would refill a budget, or overflow a price."""
+    """Read a count that cannot be true as 0, since it would refill a budget or overflow a cost."""
     return count if count and 0 < count <= MAX_COUNT else 0
 
 
 def storable(native: dict[str, Any]) -> dict[str, Any]:
-    """Raise `ValueError` for provider data that is nested too deeply to keep in a history."""
+    """Copy a provider's data, or raise `ValueError` if it is nested too deeply for a history."""
     return dict(from_json(to_json(native)))

@@ -1,15 +1,26 @@
-"""What OpenAI's two protocols spell alike."""
+"""What OpenAI's two protocols, Chat Completions and Responses, have in common."""
 
 import re
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self, get_args
 
 import msgspec
 
-from retinue.messages.parts import File, ToolCall
+from retinue.messages.parts import File, Part, Text, ToolCall
+from retinue.messages.specs import ToolSpec
 from retinue.messages.text import to_json
 from retinue.models.model import Effort, ModelOptions, ModelRequest
-from retinue.models.protocols.codec import data_url, schema_in_words, wire_name
-from retinue.models.wire.strict import strict_schema
+from retinue.models.protocols.codec import (
+    EMPTY,
+    as_text,
+    base64_of,
+    effort_for,
+    schema_in_words,
+    sendable,
+    wire_name,
+)
+from retinue.models.protocols.errors import openai_failure, openai_retry_after
+from retinue.models.protocols.schemas import openai_schema
 
 TOOL_MODES = ("auto", "none", "required")
 
@@ -18,20 +29,27 @@ _REASONS = re.compile(r"(?:ft:|.*/)?(?:o\d|codex|gpt-((?:[5-9]|[12]\d)(?:\.\d+)?
 _NEVER_REASONS = re.compile(r"(ft:|.*/)?(gpt-[34]|chatgpt-|gpt-5-chat)")
 
 
-def bearer(key: str) -> dict[str, str]:
-    return {"authorization": f"Bearer {key}"} if key else {}
+class OpenAICodec:
+    """The half of a `Codec` that is the same for both protocols."""
+
+    failure = staticmethod(openai_failure)
+    retry_after = staticmethod(openai_retry_after)
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"} if key else {}
 
 
 class Abilities(NamedTuple):
     """What a model accepts, as far as its name and its host tell.
 
-    An unknown name, such as an Azure deployment's or another vendor's, gets what the options say.
+    For an unknown name, such as an Azure deployment's or another vendor's, `reasons` is `None` and
+    the options are sent as they are.
     """
 
     is_openai: bool
     reasons: bool | None = None
     efforts: tuple[str, ...] = _EFFORTS
-    reasons_unasked: bool = False
+    reasons_by_default: bool = False
 
     @classmethod
     def of(cls, model: str, host: str) -> Self:
@@ -42,28 +60,29 @@ class Abilities(NamedTuple):
             return cls(at_openai)
         version = float(found[1] or 0)  # The o-series is the oldest.
         efforts = _efforts(model, version)
-        return cls(True, True, efforts, "none" not in efforts or version >= 5.5)
+        by_default = "none" not in efforts or version >= 5.5
+        return cls(is_openai=True, reasons=True, efforts=efforts, reasons_by_default=by_default)
 
     def effort(self, amount: str | int | None) -> str | None:
-        """The nearest that the model has. Neither protocol has a budget of tokens."""
+        """Return the nearest effort that the model has. Neither protocol takes a number."""
         if isinstance(amount, int):
-            amount = "low" if amount <= 2048 else "medium" if amount <= 8192 else "high"
+            amount = effort_for(amount)
         if amount is None or not self.efforts:
             return None
         enough = [each for each in _EFFORTS[_EFFORTS.index(amount) :] if each in self.efforts]
         return enough[0] if enough else self.efforts[-1]
 
     def temperature(self, options: ModelOptions) -> float | None:
-        """OpenAI refuses one while a model reasons."""
+        """OpenAI refuses a temperature while a model reasons."""
         effort = self.effort(options.reasoning)
-        is_reasoning = self.reasons and (effort != "none" if effort else self.reasons_unasked)
+        is_reasoning = self.reasons and (effort != "none" if effort else self.reasons_by_default)
         return None if is_reasoning else options.temperature
 
     def with_schema_placed(self, request: ModelRequest) -> ModelRequest:
-        """Only OpenAI is known to let a model call tools under a schema.
+        """Move the output schema into the prompt, unless the model can call tools under a schema.
 
-        vLLM and Ollama hold a model to the schema from its first token, so that it cannot call a
-        tool and makes an answer up. Groq refuses the two together.
+        Only OpenAI's are known to. vLLM and Ollama hold a model to the schema from its first token,
+        so that it cannot call a tool and makes its output up. Groq refuses the two together.
         """
         if request.output_schema is None or self.is_openai or not request.tools:
             return request
@@ -86,9 +105,29 @@ def _efforts(model: str, version: float) -> tuple[str, ...]:
     return tuple(each for each in efforts if each != "minimal" or version == 5)
 
 
+def content_of(
+    parts: Iterable[Part], text_type: str, file_block: Callable[[File], dict[str, Any]]
+) -> str | list[dict[str, Any]]:
+    """Return what a user or a tool gave: one string if all of it is text, and else its blocks."""
+    blocks = []
+    for part in sendable(parts):
+        if isinstance(part, Text):
+            blocks.append({"type": text_type, "text": part.text})
+        else:
+            text = as_text(part)
+            blocks.append({"type": text_type, "text": text} if text else file_block(part))
+    if all(block["type"] == text_type for block in blocks):
+        return "\n\n".join(block["text"] for block in blocks) or EMPTY
+    return blocks
+
+
 def schema_fields(schema: dict[str, Any]) -> dict[str, Any]:
-    strict = strict_schema(schema)
+    strict = openai_schema(schema)
     return {"name": "output", "schema": strict or schema, "strict": strict is not None}
+
+
+def function_fields(spec: ToolSpec) -> dict[str, Any]:
+    return {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
 
 
 def call_fields(call: ToolCall) -> dict[str, str]:
@@ -98,6 +137,10 @@ def call_fields(call: ToolCall) -> dict[str, str]:
 def file_fields(file: File) -> dict[str, str]:
     name = file.name or f"file.{file.media_type.rpartition('/')[2]}"
     return {"filename": name, "file_data": data_url(file)}
+
+
+def data_url(file: File) -> str:
+    return f"data:{file.media_type};base64,{base64_of(file)}"
 
 
 class TokenDetails(msgspec.Struct):

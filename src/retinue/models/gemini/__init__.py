@@ -1,1 +1,0 @@
-"""The Gemini API's `streamGenerateContent` protocol."""

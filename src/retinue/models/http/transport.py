@@ -1,0 +1,253 @@
+"""How a request reaches a provider, whatever its protocol.
+
+**Attempts.** A codec encodes the request once. Each attempt sends those bytes (`exchange.py`) and
+feeds the events to a new decoder. An attempt gives a response, a refusal, a final `ModelFailure`
+or a `RetryableFailure`. Nothing that a server or the network does is raised, and a stream that ends
+without its protocol's sign of completion is a failure, never a short response.
+
+**Retries.** A retryable failure is tried again up to `retries` times, after the wait that the
+provider asks for, or else after a backoff (`retries.py`). There is no retry once text has been
+shown, since a consumer would see it twice, nor if the provider asks for more than two minutes.
+The tokens of every attempt count, and all attempts count as one request. A server that refuses an
+output schema is asked once more, with the schema in the prompt and with retries of its own.
+
+**The concurrency limit.** Each attempt passes the model object's `Gate`, which has
+`max_concurrency` slots. A slot is held for one attempt, and never during a backoff or while tools
+run, so agents that delegate to each other cannot deadlock on it.
+
+**An outage.** A wait that the provider asks for closes the gate for that long, to every agent that
+shares the model object. Without one, each request backs off alone. All waits have jitter, so that
+those who failed together do not return together. When its retries are spent, a request returns the
+last failure with `retryable` set. The transport keeps no other memory of it: a `Fallback` moves to
+its next model, or else the turn fails and its sender decides whether to send it again.
+
+Servers echo keys, so every failure is redacted before it leaves this module.
+"""
+
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from itertools import count
+from typing import Any, ClassVar, TypedDict
+from urllib.parse import SplitResult, urlsplit
+from weakref import WeakKeyDictionary
+
+import msgspec
+import trio
+
+from retinue.checks import check_amount, check_count, check_type, invalid, json_object
+from retinue.messages.failures import ModelFailure
+from retinue.messages.text import to_json
+from retinue.messages.usage import Usage
+from retinue.models.http.endpoint import Vendor, find_base_url, make_endpoint, port_of
+from retinue.models.http.retries import Gate, RetryableFailure, redacted
+from retinue.models.model import (
+    Model,
+    ModelOutcome,
+    ModelRequest,
+    ModelResponse,
+    ModelStream,
+    RequestTracker,
+    tracker_of,
+)
+from retinue.models.prices import Price, cost_at, listed_price
+from retinue.models.protocols.codec import Codec, schema_in_words
+from retinue.models.protocols.think_tags import ChatTemplate, TagSortingStream
+
+_ABOUT_SCHEMA = re.compile(
+    r"response.?format|json.?(schema|mode)|text\.format|structured output", re.IGNORECASE
+)
+_NO_SUCH_MODEL = re.compile("model_(not_found|decommissioned)")
+_MAX_REFUSED_SCHEMAS = 256
+
+
+class HTTPOptions(TypedDict, total=False):
+    """The keyword arguments of `HTTPModel`, for a subclass that adds its own."""
+
+    api_key: str | None
+    base_url: str | None
+    retries: int
+    max_concurrency: int | None
+    price: Price | None
+    headers: Mapping[str, str] | None
+    timeout: float
+    proxy: str | None
+    ca_bundle: str | os.PathLike[str] | None
+
+
+class HTTPModel(Model):
+    """A model behind a streaming HTTP API. A subclass gives its vendor and its codec."""
+
+    _vendor: ClassVar[Vendor]
+    _caches_for_an_hour = False
+    _only_reads = True
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        retries: int = 3,
+        max_concurrency: int | None = None,
+        price: Price | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = 600.0,
+        proxy: str | None = None,
+        ca_bundle: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """`api_key` and `base_url` default to the vendor's variables; `api_key=""` sends no key.
+        The vendor's key goes only to its own address, or to the one in its variable.
+
+        `retries` counts the attempts after the first. `max_concurrency` limits this object's
+        requests in flight. `timeout` is how many seconds the server may stay silent. `proxy` is a
+        URL, and `ca_bundle` a file of PEM certificates.
+        """
+        check_type("model", model, str)
+        if not model.strip():
+            raise invalid("model is empty. Give the provider's name for the model.")
+        if not model.strip().isprintable():
+            raise invalid(f"A model's name must be printable text, not {model!r}.")
+        check_count("retries", retries, least=0)
+        check_amount("timeout", timeout, zero=False)
+        if max_concurrency is not None:
+            check_count("max_concurrency", max_concurrency)
+        if price is not None:
+            check_type("price", price, Price)
+        self.name = model.strip()
+        self.price = price
+        self._retries = retries
+        self._max_concurrency = max_concurrency
+        self._gates: WeakKeyDictionary[trio.lowlevel.TrioToken, Gate] = WeakKeyDictionary()
+        self._refused_schemas: set[str] = set()
+
+        base = find_base_url(base_url, self._vendor)
+        vendor = self._vendor_at(base)
+        self._codec = self._codec_for(base.hostname or "")
+        self._endpoint = make_endpoint(
+            base,
+            vendor,
+            self._codec,
+            api_key=api_key,
+            headers=headers,
+            timeout=timeout,
+            proxy=proxy,
+            ca_bundle=ca_bundle,
+        )
+        # A model's maker sends thinking in fields of its own, so tags in its text are only text.
+        self._template = None if vendor.makes_models and vendor.owns(base) else ChatTemplate()
+
+    @abstractmethod
+    def _codec_for(self, host: str) -> Codec:
+        """Return the codec for this model at `host`."""
+
+    def _vendor_at(self, base: SplitResult) -> Vendor:
+        """Return the vendor whose variable may hold the key for this address."""
+        return self._vendor
+
+    @property
+    def _server(self) -> dict[str, Any]:
+        url = urlsplit(self._endpoint.url)
+        return {"server.address": url.hostname, "server.port": port_of(url)}
+
+    def _cost(self, usage: Usage) -> float | None:
+        price = self.price or listed_price(
+            self._endpoint.url, self.name, usage.input_tokens, hour_cache=self._caches_for_an_hour
+        )
+        return None if price is None else cost_at(price, usage)
+
+    async def respond(self, request: ModelRequest, stream: ModelStream) -> ModelOutcome:
+        tracker = tracker_of(stream)
+        if tracker.offline_error is not None:
+            raise tracker.offline_error
+        schema, refused = request.output_schema, self._refused_schemas
+        if schema is not None and refused and to_json(schema) in refused:
+            request = schema_in_words(request)
+        outcome = await self._send(request, tracker)
+        if isinstance(outcome, ModelFailure) and _refuses_schema(request, outcome):
+            tracker.retry(outcome, 0.0)
+            outcome = await self._send(schema_in_words(request), tracker)
+            if isinstance(outcome, ModelResponse) and len(refused) < _MAX_REFUSED_SCHEMAS:
+                refused.add(to_json(schema))
+        return self._with_advice(outcome) if isinstance(outcome, ModelFailure) else outcome
+
+    async def _send(self, request: ModelRequest, tracker: RequestTracker) -> ModelOutcome:
+        """Make attempts at `request` until one is final."""
+        body = self._encode(request)
+        for retried in count():
+            outcome = await self._attempt(request, body, tracker)
+            if not isinstance(outcome, RetryableFailure):
+                return redacted(outcome) if isinstance(outcome, ModelFailure) else outcome
+            failure = outcome.as_failure()
+            if outcome.is_too_long or retried == self._retries or not tracker.may_retry:
+                break
+            delay = outcome.delay(retried)
+            tracker.retry(failure, delay)
+            await trio.sleep(delay)
+        return failure
+
+    def _encode(self, request: ModelRequest) -> bytes:
+        body = self._codec.body(request)
+        if extra := request.options.extra:
+            body = _merged(body, json_object("extra", extra))
+        return msgspec.json.encode(body)
+
+    async def _attempt(
+        self, request: ModelRequest, body: bytes, tracker: RequestTracker
+    ) -> ModelOutcome | RetryableFailure:
+        # This imports httpx2, which is slow, so it waits for the first request.
+        from retinue.models.http.exchange import Connections, exchange
+
+        async with self._gate() as gate:
+            sorting = TagSortingStream(tracker, self._template) if self._template else None
+            decoder = self._codec.decoder(sorting or tracker)
+            connections = tracker.service(Connections)
+            outcome = await exchange(connections, self._endpoint, body, self._codec, decoder)
+            # The gate closes before the slot is freed, or the next in line would slip through.
+            if isinstance(outcome, RetryableFailure) and not outcome.is_too_long:
+                gate.close_for(outcome.wait)
+        if not isinstance(outcome, ModelResponse):
+            return outcome
+        if (tokens := decoder.context_tokens(request, outcome)) is not None:
+            tracker.context_tokens = tokens
+        return sorting.finish(outcome) if sorting else outcome
+
+    def _gate(self) -> Gate:
+        """Clocks and waiting tasks belong to one `trio.run`, so each run has its own gate."""
+        run = trio.lowlevel.current_trio_token()
+        if run not in self._gates:
+            self._gates[run] = Gate(self._max_concurrency)
+        return self._gates[run]
+
+    def _with_advice(self, failure: ModelFailure) -> ModelFailure:
+        """Add the way out to a failure where the provider's own words may not tell it."""
+        if failure.status in (401, 403) and self._endpoint.key_advice:
+            advice = f"No API key was sent. {self._endpoint.key_advice}"
+        elif failure.status == 404 or _NO_SUCH_MODEL.search(str(failure.raw)):
+            advice = (
+                f"The model {self.name!r} may be retired. Check its name against the provider's "
+                "list, and the server's address."
+            )
+        else:
+            return failure
+        return msgspec.structs.replace(failure, message=f"{failure.message} ({advice})")
+
+
+def _refuses_schema(request: ModelRequest, failure: ModelFailure) -> bool:
+    """DeepSeek takes no output schema, and Groq takes one only for some of its models."""
+    is_asked = request.output_schema is not None and failure.status in (400, 422)
+    return is_asked and bool(_ABOUT_SCHEMA.search(f"{failure.message} {failure.raw}"))
+
+
+def _merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects merge at any depth, `None` removes a field of `body`, and all else replaces."""
+    result = dict(body)
+    for name, value in extra.items():
+        if value is None and name in body:
+            del result[name]
+        elif isinstance(value, Mapping) and isinstance(body.get(name), Mapping):
+            result[name] = _merged(body[name], value)
+        else:
+            result[name] = value
+    return result

@@ -1,1 +1,0 @@
-"""What OpenAI's two protocols, Chat Completions and Responses, share."""

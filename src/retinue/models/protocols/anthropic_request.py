@@ -1,0 +1,432 @@
+"""Requests in Anthropic's Messages protocol."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import msgspec
+
+from retinue.messages.history import digest
+from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
+from retinue.messages.specs import WEB_SEARCH, ProviderTool, ToolSpec
+from retinue.messages.text import clean
+from retinue.models.model import ModelOptions, ModelRequest, ModelStream
+from retinue.models.protocols.anthropic_stream import AnthropicDecoder
+from retinue.models.protocols.codec import (
+    EMPTY,
+    CallIds,
+    EncodedItems,
+    as_text,
+    asking_for_json,
+    base64_of,
+    effort_for,
+    encoded,
+    sendable,
+    wire_name,
+)
+from retinue.models.protocols.errors import anthropic_retry_after, read_failure
+from retinue.models.protocols.schemas import anthropic_schema
+
+_Block: TypeAlias = dict[str, Any]
+
+# The version follows or precedes the family, has a hyphen or a dot, and may come before a date.
+_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d{1,2})(?!\d)(?:[-.](\d{1,2})(?!\d))?")
+_ALWAYS_THINKING = re.compile("claude-(fable|mythos)")
+_UNKNOWN = (0, 0)
+
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_SEARCH = {"type": "web_search_20250305"}  # Later versions need a model that can run code.
+_TOOL_MODES = {"auto": "auto", "none": "none", "required": "any"}
+
+
+class _Dialect(NamedTuple):
+    """What a generation of Claude accepts, as far as its name tells.
+
+    A name with no version, such as another vendor's, gets the protocol's oldest features.
+    """
+
+    max_tokens: int
+    takes_schema: bool
+    enforces_schema: bool  # Other vendors' servers take a schema, and may ignore it.
+    takes_temperature: bool
+    takes_budget: bool
+    takes_effort: bool
+    takes_xhigh: bool
+    takes_forced_call: bool
+    always_thinks: bool
+    binds_thinking: bool  # Thinking is valid only after the same prompt, tools and messages.
+
+    @classmethod
+    def of(cls, model: str) -> Self:
+        name = model.lower()
+        always_thinks = bool(_ALWAYS_THINKING.search(name))
+        version = (5, 0) if always_thinks else _UNKNOWN
+        if found := _VERSION.search(name):
+            version = (int(found[1]), int(found[2] or 0))
+        return cls(
+            max_tokens=64_000 if version >= (4, 5) else 32_000 if version >= (3, 7) else 8192,
+            takes_schema=version >= (4, 5) or version == _UNKNOWN,
+            enforces_schema=version >= (4, 5),
+            takes_temperature=version < (4, 7),
+            takes_budget=version < (4, 7),
+            takes_effort=version >= (4, 6),
+            takes_xhigh=version >= (4, 7),
+            takes_forced_call=version < (5, 1) or (version == (5, 5) and "haiku" in name),
+            always_thinks=always_thinks or version >= (5, 1),
+            binds_thinking=version >= (5, 1),
+        )
+
+
+class AnthropicCodec:
+    path = "/v1/messages"
+    failure = staticmethod(read_failure)
+    retry_after = staticmethod(anthropic_retry_after)
+
+    def __init__(self, model: str, host: str, cache: bool | str, betas: str) -> None:
+        self._model = model
+        self._origin = f"anthropic@{host}"
+        self._dialect = _Dialect.of(model)
+        self._cache = cache
+        self._betas = [betas, _BINDING_BETA if self._dialect.binds_thinking else ""]
+
+    def headers(self, key: str) -> dict[str, str]:
+        headers = {
+            "x-api-key": key,
+            "anthropic-version": "2023-06-01",
+            "anthropic-beta": ",".join(filter(None, self._betas)),
+        }
+        return {name: value for name, value in headers.items() if value}
+
+    def body(self, request: ModelRequest) -> dict[str, Any]:
+        dialect = self._dialect
+        history = digest(request.messages, self._origin, lambda: _EncodedHistory(self._origin))
+        tools = _tools(request, history.tool_names)
+        forced = tools.get("tool_choice", {}).get("type") in ("any", "tool")
+        body = {
+            "model": self._model,
+            "messages": history.messages(),
+            "stream": True,
+            **tools,
+            **_settings(request.options, dialect, forced, history.began_without_thinking),
+        }
+        if history.container:
+            body["container"] = history.container
+        if request.system and request.system.strip():
+            _instruct(body, clean(request.system))
+        if forced and not dialect.takes_forced_call:
+            _ask_for_call(body)
+        if request.output_schema is not None:
+            _ask_for_output(body, request, dialect)
+        if self._cache:
+            _mark_for_cache(body, self._cache)
+        return body
+
+    def decoder(self, stream: ModelStream) -> AnthropicDecoder:
+        return AnthropicDecoder(stream, self._origin)
+
+
+def _tools(request: ModelRequest, called: Iterable[str]) -> dict[str, Any]:
+    specs, choice = request.tools, request.options.tool_choice
+    if not specs:
+        # A history with calls can be refused unless the request defines tools.
+        specs = [ToolSpec(name, "Not available.", {"type": "object"}) for name in called]
+        choice = "none"
+    if not specs:
+        return {}
+    fields: dict[str, Any] = {"tools": [_tool(spec) for spec in specs]}
+    if choice in _TOOL_MODES:
+        fields["tool_choice"] = {"type": _TOOL_MODES[choice]}
+    elif choice:
+        fields["tool_choice"] = {"type": "tool", "name": choice}
+    return fields
+
+
+def _tool(spec: ToolSpec | ProviderTool) -> dict[str, Any]:
+    if isinstance(spec, ProviderTool):
+        defaults = _SEARCH if spec.name == WEB_SEARCH.name else {}
+        return {"name": spec.name, **defaults, **spec.config}
+    return {"name": spec.name, "description": spec.description, "input_schema": spec.parameters}
+
+
+def _instruct(body: dict[str, Any], text: str) -> None:
+    body.setdefault("system", []).append(_text_block(text))
+
+
+def _ask_for_call(body: dict[str, Any]) -> None:
+    """Ask for a call in the prompt, for a model that refuses a forced `tool_choice`."""
+    name = body.pop("tool_choice").get("name")
+    _instruct(body, f"Begin your reply by calling {f'the tool {name}' if name else 'a tool'}.")
+
+
+def _ask_for_output(body: dict[str, Any], request: ModelRequest, dialect: _Dialect) -> None:
+    # Another vendor's server may hold a model to the schema so early that it cannot call a tool.
+    sends_schema = dialect.enforces_schema or (dialect.takes_schema and "tools" not in body)
+    schema = anthropic_schema(request.output_schema or {}) if sends_schema else None
+    if schema:
+        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
+    if not (schema and dialect.enforces_schema):
+        _instruct(body, asking_for_json(request))
+
+
+def _mark_for_cache(body: dict[str, Any], cache: bool | str) -> None:
+    """Mark the end of the conversation, and also its start, which other agents may share."""
+    mark = {"type": "ephemeral"} if cache is True else {"type": "ephemeral", "ttl": cache}
+    body["cache_control"] = mark
+    own_tools = [tool for tool in body.get("tools", ()) if "type" not in tool]
+    if start := body.get("system") or own_tools:
+        start[-1]["cache_control"] = mark
+
+
+# Thinking, and the settings that depend on it
+
+_LEAST_BUDGET = 1024
+_TOKENS_AFTER_THINKING = 4096
+_BUDGETS = {
+    "minimal": 1024, "low": 2048, "medium": 8192, "high": 16_000, "xhigh": 24_000, "max": 28_000,
+}  # fmt: skip
+
+
+def _settings(
+    options: ModelOptions, dialect: _Dialect, forced: bool, began_without_thinking: bool
+) -> dict[str, Any]:
+    """Choose `max_tokens`, `thinking`, `temperature` and the effort so that they go together.
+
+    Thinking gives way to a `forced` tool call. Thinking with a budget also cannot start in the
+    middle of a turn that began without any, as one does after a forced call or at another provider.
+    """
+    amount = options.reasoning
+    by_budget = dialect.takes_budget if isinstance(amount, int) else not dialect.takes_effort
+    chosen: dict[str, Any] = {"max_tokens": options.max_output_tokens or dialect.max_tokens}
+    if dialect.always_thinks:
+        return chosen | _adaptive(amount, dialect)
+    if amount == "none" or (amount and (forced or (by_budget and began_without_thinking))):
+        chosen["thinking"] = {"type": "disabled"}
+    elif amount and by_budget:
+        return chosen | _budgeted(amount, chosen["max_tokens"])
+    elif amount:
+        return chosen | _adaptive(amount, dialect)
+    if options.temperature is not None and dialect.takes_temperature:
+        chosen["temperature"] = options.temperature
+    return chosen
+
+
+def _budgeted(amount: str | int, limit: int) -> dict[str, Any]:
+    """The budget counts towards `max_tokens`. An effort's shrinks to fit, and a number is kept."""
+    budget = amount if isinstance(amount, int) else min(_BUDGETS[amount], limit // 2)
+    budget = max(budget, _LEAST_BUDGET)
+    return {
+        "thinking": {"type": "enabled", "budget_tokens": budget},
+        "max_tokens": limit if limit > budget else budget + min(limit, _TOKENS_AFTER_THINKING),
+    }
+
+
+def _adaptive(amount: str | int | None, dialect: _Dialect) -> dict[str, Any]:
+    thinking: dict[str, Any] = {"type": "adaptive"}
+    if dialect.binds_thinking:
+        # Otherwise a compaction, or a new system prompt or tool, fails every later request.
+        thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
+    if amount is None:
+        return {"thinking": thinking}
+    if amount != "none":
+        thinking["display"] = "summarized"  # Newer models send only a signature unless asked.
+    return {"thinking": thinking, "output_config": {"effort": _effort(amount, dialect)}}
+
+
+def _effort(amount: str | int, dialect: _Dialect) -> str:
+    if isinstance(amount, int):
+        return effort_for(amount)
+    if amount == "xhigh" and not dialect.takes_xhigh:
+        return "high"
+    return "low" if amount in ("none", "minimal") else amount
+
+
+# The history
+
+_ACCEPTABLE_ID = re.compile(r"[a-zA-Z0-9_-]+")
+_THINKING = ("thinking", "redacted_thinking")
+_IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+
+
+class _EncodedHistory:
+    """A history as the protocol's messages, with each block encoded once.
+
+    Roles alternate, starting with the user, so neighbours of one role share a message. The last
+    message stays open for more blocks. So do earlier ones while they hold an unfinished call that
+    the provider runs itself, since that call is replaced if its result never comes.
+    """
+
+    def __init__(self, origin: str) -> None:
+        self.tool_names: dict[str, None] = {}  # These were called, in this order.
+        self.began_without_thinking = False  # This is about the turn in progress.
+        self.container: str | None = None  # The provider's unfinished calls run there.
+        self._origin = origin
+        self._ids = CallIds(_ACCEPTABLE_ID)
+        self._toolsets: dict[str, str] = {}
+        # Each unfinished call of the provider's is at a position in a list of blocks.
+        self._unfinished: dict[str, tuple[list[msgspec.Raw], int]] = {}
+        self._closed = EncodedItems()
+        self._open: list[dict[str, Any]] = []
+        # These are the last message's blocks, and the text of those that are plain text.
+        self._blocks: list[msgspec.Raw] = []
+        self._texts: list[str] = []
+        self._role = self._last_type = ""
+        self._in_turn = self._is_paused = False
+
+    def add(self, message: Message) -> None:
+        own = message.origin == self._origin
+        if message.role == "tool":
+            for result in message.results:
+                self._append("user", self._result(result))
+        elif message.role == "user":
+            self._add_user(message)
+        else:
+            self._add_assistant(message, own)
+        self._is_paused = own and message.role == "assistant"
+
+    def messages(self) -> list[object]:
+        self._fill_last()
+        messages: list[object] = [*self._closed.items(), *self._open]
+        if self._role == "user" or self._is_paused:
+            return messages
+        # Newer models refuse to go on from an assistant message, unless they paused there.
+        return [*messages, {"role": "user", "content": "Continue."}]
+
+    def _add_user(self, message: Message) -> None:
+        self._abandon_unfinished()
+        if self._role == "assistant":  # Text that follows results is part of the same turn.
+            self._in_turn = self.began_without_thinking = False
+        for block in _input_blocks(message.parts):
+            self._append("user", block)
+
+    def _add_assistant(self, message: Message, own: bool) -> None:
+        if not own:
+            self._abandon_unfinished()
+        if not self._open:
+            self._append("user", _text_block(EMPTY))
+        text = ""  # A blank block is refused, so its text joins the next.
+        for part in message.parts:
+            native = getattr(part, "native", None) if own else None
+            if type(part) is ToolCall:
+                self._append("assistant", self._call(part, own))
+            elif type(part) is Thinking and own and (block := _thinking_block(part)):
+                self._append("assistant", block)
+            elif native and "block" in native:
+                self._add_provider_block(native)
+            elif type(part) is Text and (text := text + part.text).strip():
+                self._append("assistant", _cited_block(text, native))
+                text = ""
+        if self._role != "assistant":
+            self._append("assistant", _text_block(EMPTY))
+
+    def _add_provider_block(self, native: dict[str, Any]) -> None:
+        block = native["block"]
+        if "tool_use_id" in block and not self._unfinished.pop(str(block["tool_use_id"]), None):
+            return  # A result is refused without its call, which a compaction may have removed.
+        self._append("assistant", block)
+        if str(block.get("type")).endswith("_tool_use"):
+            self._unfinished[str(block.get("id"))] = (self._blocks, len(self._blocks) - 1)
+        self.container = native.get("container", self.container) if self._unfinished else None
+
+    def _abandon_unfinished(self) -> None:
+        """A turn can end while it is paused, and a call without its result is then refused."""
+        for blocks, position in self._unfinished.values():
+            blocks[position] = encoded(_text_block("(A tool call was interrupted.)"))
+        self._unfinished.clear()
+        self.container = None
+
+    def _append(self, role: str, block: _Block) -> None:
+        if role != self._role:
+            self._start_message(role)
+        self._blocks.append(encoded(block))
+        if block.get("type") == "text" and "citations" not in block:
+            self._texts.append(block["text"])
+        self._role, self._last_type = role, block.get("type", "")
+        if role == "assistant" and not self._in_turn:
+            self._in_turn, self.began_without_thinking = True, self._last_type not in _THINKING
+
+    def _start_message(self, role: str) -> None:
+        if self._last_type in _THINKING:  # A message may not end with thinking.
+            self._append("assistant", _text_block(EMPTY))
+        self._fill_last()
+        if not self._unfinished:
+            self._closed.add(*self._open)
+            self._open.clear()
+        self._open.append({"role": role})
+        self._blocks, self._texts = [], []
+
+    def _fill_last(self) -> None:
+        """Plain text goes as a string, because some servers' templates lose a list of blocks."""
+        if self._open:
+            is_plain = len(self._texts) == len(self._blocks)
+            # An assistant's blocks must go back as they came.
+            joins = is_plain and (self._role == "user" or len(self._texts) == 1)
+            self._open[-1]["content"] = encoded("\n\n".join(self._texts)) if joins else self._blocks
+
+    def _call(self, call: ToolCall, own: bool) -> _Block:
+        name = wire_name(call.name)
+        self.tool_names[name] = None
+        native = call.native if own and call.native else {}
+        wire_id = self._ids.assign(call, own=own)
+        if "toolset_name" in native:
+            self._toolsets[wire_id] = native["toolset_name"]
+        return {"type": "tool_use", "id": wire_id, "name": name, "input": call.arguments, **native}
+
+    def _result(self, result: ToolResult) -> _Block:
+        wire_id = self._ids.of(result)
+        content = _input_blocks([Text(result.content), *result.files])
+        block: _Block = {"type": "tool_result", "tool_use_id": wire_id, "content": content}
+        if result.is_error:  # An error may hold only text.
+            texts = [inner for inner in content if inner["type"] == "text"]
+            block |= {"is_error": True, "content": texts or [_text_block(EMPTY)]}
+        if toolset := self._toolsets.pop(wire_id, None):
+            block["toolset_name"] = toolset
+        return block
+
+
+def _input_blocks(parts: Iterable[Part]) -> list[_Block]:
+    """Return what a user or a tool gave, as at least one block."""
+    return [
+        _file_block(part) if isinstance(part, File) else _text_block(part.text)
+        for part in sendable(parts)
+    ] or [_text_block(EMPTY)]
+
+
+def _text_block(text: str) -> _Block:
+    return {"type": "text", "text": text}
+
+
+def _file_block(file: File) -> _Block:
+    if (text := as_text(file)) and text.strip():
+        return _text_block(text)
+    kind = file.media_type.partition(";")[0].strip().lower().replace("/jpg", "/jpeg")
+    if not file.data or kind not in (*_IMAGES, "application/pdf"):
+        # Sent as it is, the file would fail this request and every later one.
+        name = file.name or "A file"
+        return _text_block(f"[{name} ({kind}, {len(file.data)} bytes) cannot be shown to you.]")
+    source = {"type": "base64", "media_type": kind, "data": base64_of(file)}
+    if kind in _IMAGES:
+        return {"type": "image", "source": source}
+    return {"type": "document", "source": source, **({"title": file.name} if file.name else {})}
+
+
+def _thinking_block(part: Thinking) -> _Block | None:
+    """Thinking that was cut short has no signature, and is refused."""
+    native = part.native or {}
+    if "data" in native:
+        return {"type": "redacted_thinking", "data": native["data"]}
+    if signature := native.get("signature"):
+        return {"type": "thinking", "thinking": part.text, "signature": signature}
+    return None
+
+
+def _cited_block(text: str, native: dict[str, Any] | None) -> _Block:
+    if native and (citations := native.get("citations")):
+        return _text_block(text) | {"citations": list(map(_citation, citations))}
+    return _text_block(text)
+
+
+def _citation(citation: _Block) -> _Block:
+    """A request's citation of a document has fewer fields than a response's."""
+    if "document_index" not in citation:
+        return citation
+    return {key: value for key, value in citation.items() if key not in ("title", "file_id")}

@@ -1,1 +1,0 @@
-"""OpenAI's Responses protocol, used without any state on the server."""
