@@ -11,8 +11,8 @@ import trio
 
 from retinue import Agent, MailboxFullError, Supervisor, ToolStarted
 from retinue.stores import ops
-from retinue.stores.link import MAX_BATCH, Link
-from retinue.stores.sqlite.store import _OPERATIONS
+from retinue.stores.sql import _OPERATIONS
+from retinue.stores.store import MAX_BATCH, Link
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import aborted, assert_sound, echo, guarded, lead_of, outcomes, texts
 from tests.durable.kit import Gate, events_of, parrot, raises_code, until

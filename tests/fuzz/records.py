@@ -147,8 +147,8 @@ def _run(data):
     logged = []
     with (
         closing(_opened(id)) as db,
-        patch("retinue.stores.sqlite.file.connected", lambda path: closing(db)),
-        patch("retinue.stores.sqlite.store.MemoryStore.durable", True),
+        patch("retinue.stores.sqlite._connected", lambda path: closing(db)),
+        patch("retinue.stores.sqlite.MemoryStore.durable", True),
         patch.object(logging.getLogger("retinue"), "handle", logged.append),
     ):
         _fill(db, rows)

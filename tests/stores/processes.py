@@ -6,8 +6,8 @@ from itertools import count
 import trio
 
 from retinue.errors import RetinueError
-from retinue.stores.link import Link
 from retinue.stores.ops import Claim, Post, Settlement, Write
+from retinue.stores.store import Link
 from retinue.stores.urls import store_for
 
 DONE = Settlement("done", b"\xffoutcome")

@@ -4,7 +4,6 @@ import pytest
 import trio
 
 from retinue.stores import ops
-from retinue.stores.link import MAX_BATCH
 from retinue.stores.ops import (
     Abort,
     Activity,
@@ -30,6 +29,7 @@ from retinue.stores.ops import (
     Wait,
     Write,
 )
+from retinue.stores.store import MAX_BATCH
 from tests.stores.processes import DONE, post, running
 
 durable = pytest.mark.parametrize("url", ["sqlite", "valkey"], indirect=True)

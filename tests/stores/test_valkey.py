@@ -81,7 +81,7 @@ async def test_a_retry_after_a_lost_reply_gets_the_same_answers_and_acts_once(pr
 
 
 async def test_a_reply_that_outlasts_the_timeout_comes_on_a_later_try(proxy, monkeypatch):
-    monkeypatch.setattr("retinue.stores.valkey.store._TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr("retinue.stores.valkey._TIMEOUT_SECONDS", 0.5)
     async with running(f"{proxy.url}&patience=30") as process:
         await process.do(Write(await process.start(), entry=bytes(1_000_000)))
         proxy.pause = 0.05
@@ -373,7 +373,7 @@ async def test_a_bad_url_is_explained(server, url, named):
 
 
 def test_without_coredis_the_error_names_the_extra():
-    code = "import sys; sys.modules['coredis'] = None; import retinue.stores.valkey.store"
+    code = "import sys; sys.modules['coredis'] = None; import retinue.stores.valkey"
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "RetinueError" in ran.stderr and "retinue[valkey]" in ran.stderr
 

@@ -16,8 +16,8 @@ from retinue.durable.formats import Charged, Outcome, TurnOrder, encode
 from retinue.durable.journal import Account, TurnJournal
 from retinue.errors import RetinueError
 from retinue.messages.events import Event
-from retinue.stores.link import Link
 from retinue.stores.ops import PAST_EVERY_EVENT, Read, State
+from retinue.stores.store import Link
 
 _PAGE = 32
 

@@ -22,7 +22,7 @@ from retinue.durable.asker import journal_of
 from retinue.durable.names import readable
 from retinue.errors import DeadlockError, NotRunningError
 from retinue.stores import ops
-from retinue.stores.link import Call, Link
+from retinue.stores.store import Call, Link
 
 _SEARCH_SECONDS = 0.5
 

@@ -21,7 +21,7 @@ from retinue.durable.worker import Worker
 from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError, leaves
 from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.stores import ops
-from retinue.stores.link import Call, Link
+from retinue.stores.store import Call, Link
 from retinue.stores.urls import store_for
 
 # A crash ends the agent in memory. Its next message makes a new one from the journal.

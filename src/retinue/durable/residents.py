@@ -17,8 +17,8 @@ from retinue.durable.formats import corrupt, decode
 from retinue.durable.names import NO_FOLDER, id_in, queue_for, readable, unescaped
 from retinue.durable.replay import replay
 from retinue.errors import RetinueError
-from retinue.stores.link import Link
 from retinue.stores.ops import Claimed, ReadJournal
+from retinue.stores.store import Link
 
 Factory: TypeAlias = Callable[[str], BaseAgent | Awaitable[BaseAgent]]
 

@@ -10,7 +10,7 @@ from retinue.durable.replay import replay
 from retinue.messages.parts import Message
 from retinue.messages.turn import TurnStatus
 from retinue.stores import ops
-from retinue.stores.link import Link
+from retinue.stores.store import Link
 
 
 class JournalTurn(msgspec.Struct):

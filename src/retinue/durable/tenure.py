@@ -5,8 +5,8 @@ from collections.abc import Callable
 import attrs
 import trio
 
-from retinue.stores.link import Call, Link
 from retinue.stores.ops import Control, Lease, Renew
+from retinue.stores.store import Call, Link
 
 # Parts of a lease's length. A turn is given up while it still has time to unwind.
 _RENEW_AT = 0.2

@@ -19,7 +19,7 @@ from retinue.durable.remote import RemoteJob
 from retinue.durable.waits import Waits
 from retinue.errors import DeadlockError, MailboxFullError, NotRunningError, RetinueError
 from retinue.stores import ops
-from retinue.stores.link import Call, Link
+from retinue.stores.store import Call, Link
 
 
 class Tracker:

@@ -20,7 +20,7 @@ from retinue.durable.detours import Detours
 from retinue.durable.names import readable
 from retinue.errors import DeadlockError, NotRunningError
 from retinue.stores import ops
-from retinue.stores.link import Call, Link
+from retinue.stores.store import Call, Link
 
 if TYPE_CHECKING:
     from retinue.durable.remote import RemoteJob

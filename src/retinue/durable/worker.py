@@ -14,8 +14,8 @@ from retinue.durable.runner import Runner
 from retinue.durable.tracker import Tracker
 from retinue.durable.writer import fail_unwritten
 from retinue.errors import RetinueError
-from retinue.stores.link import Link
 from retinue.stores.ops import Claim, Claimed
+from retinue.stores.store import Link
 
 _CLAIMS_AT_ONCE = 128
 _POLL_SECONDS = 0.5  # a lease that runs out sends no notice

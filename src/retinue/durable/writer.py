@@ -19,8 +19,8 @@ from retinue.messages.events import Event, TextDelta, ThinkingDelta
 from retinue.messages.parts import ToolResult
 from retinue.messages.turn import Turn, TurnStatus
 from retinue.messages.usage import NO_USAGE, Usage
-from retinue.stores.link import Link
 from retinue.stores.ops import Lease, Renew, Settlement, State, Write
+from retinue.stores.store import Link
 
 DELTAS = (TextDelta, ThinkingDelta)
 

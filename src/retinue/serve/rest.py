@@ -32,7 +32,8 @@ from retinue.serve.responses import (
     frame,
     not_found,
 )
-from retinue.stores import link, ops
+from retinue.stores import ops
+from retinue.stores.store import Call, Link
 
 STEER_TIMEOUT = 30.0
 PROBE_INTERVAL = 1.0  # One answer from the store serves every health check for this many seconds.
@@ -248,10 +249,10 @@ class _StoreProbe:
     _QUESTION = ops.Renew(ops.Lease(agent="", token=0, handle=""))
 
     def __init__(self) -> None:
-        self._asked: link.Call[Any] | None = None
+        self._asked: Call[Any] | None = None
         self._asked_at = 0.0
 
-    async def is_answered(self, store: link.Link) -> bool:
+    async def is_answered(self, store: Link) -> bool:
         asked, now = self._asked, trio.current_time()
         if asked is None or (asked.done and now >= self._asked_at + PROBE_INTERVAL):
             asked = self._asked = store.submit(self._QUESTION)

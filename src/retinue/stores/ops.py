@@ -7,6 +7,10 @@ a lease that every later write must show.
 An agent that has work waits in its kind's queue, or in `KIND@PLACE` if only some of those workers
 can run its next turn. That is only a hint, so whoever claims the turn must check. An agent with no
 live lease goes back to its kind's queue when a turn settles, and with each send or abort.
+
+The class names of the operations and the notices are their tags, in lower case. Valkey's script
+finds an operation by its tag, and workers of different releases read each other's notices. So these
+classes and their fields must keep their names.
 """
 
 from typing import ClassVar, Generic, Literal, TypeAlias, TypeVar
@@ -19,7 +23,7 @@ State: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
 
 INBOX_CAPACITY = 65_536
 RECENT_AGENTS = 2000
-PAST_EVERY_EVENT = 2**31  # for a `Read` of the outcome alone
+PAST_EVERY_EVENT = 2**31  # A `Read` from here on gives the outcome alone.
 
 # A batch or a claim takes no more once it has this much. A server refuses a request of 512 MiB,
 # and no lease is renewed while a batch is under way.
@@ -59,6 +63,9 @@ class Edge(_Data, frozen=True):
 
     id: str
     lease: Lease
+
+
+# The operations that any process makes, each after the type of its answer
 
 
 class Posted(_Data, frozen=True):
@@ -106,10 +113,14 @@ class Wait(Op[list[str]], frozen=True):
 
 
 class Unwait(Op[None], frozen=True):
+    """Remove a wait."""
+
     waiter: Edge
 
 
 class Status(_Data, frozen=True):
+    """A handle as it is now. It has an `outcome` once it has settled."""
+
     agent: str
     state: State
     events: list[bytes]
@@ -172,6 +183,8 @@ class Recent(Op[list[Activity]], frozen=True):
 
 
 class Entries(_Data, frozen=True):
+    """A part of a journal. Positions from another `generation` do not apply to it."""
+
     generation: int
     entries: list[bytes]
 
@@ -187,6 +200,9 @@ class Delete(Op[None], frozen=True):
     """Abort an agent's handles at once, end its lease, and remove all that is stored of it."""
 
     agent: str
+
+
+# The operations that a worker makes on the turns that it runs
 
 
 class Claimed(_Data, frozen=True):
@@ -287,6 +303,9 @@ class Write(Op[bool], frozen=True):
         end = self.settlement
         parts = (self.entry, self.note, self.live, end and end.outcome, end and end.rewrite)
         return sum(len(part) for part in (*parts, *self.events) if part)
+
+
+# Notices
 
 
 class _Notice(_Data, frozen=True, tag_field="notice", tag=str.lower):

@@ -1,19 +1,62 @@
-"""The interface of a store."""
+"""The interface of a store, and the one queue through which a process uses it.
 
+A store holds what must outlive a process: inboxes, journals, leases and outcomes. It sees only
+names and opaque bytes. `ops.py` lists what can be asked of it. Every store gives the same answers,
+so no code above this package asks which store it has.
+
+**Who calls what.** A supervisor has one `Store` and one `Link`, and runs a task for each. All other
+code gives operations to the link. The link takes all that waits as one batch, and is the only
+caller of `Store.execute`. One batch is one transaction, so many turns share one fsync, and a batch
+grows with the load where a queue of single writes would fall behind.
+
+**What always holds.**
+
+- An answer is given only once its operation is durable, and a batch takes effect whole or not at
+  all. So a crash leaves each turn as it was after one of its writes.
+- Only one batch is under way at a time, so operations take effect in the order of their submission.
+  Only renewals go ahead of the rest, or a backlog would cost live workers their leases.
+- An operation that has been submitted goes on if its caller is cancelled. A caller that must know
+  what became of it passes a callback to `submit`.
+- After `STORE_UNAVAILABLE`, nobody knows whether the batch took effect. The link tries it again
+  under the same number, and the store makes it take effect once. When the link's patience ends, the
+  callers get the error, and the outcome stays unknown.
+- Processes exclude each other by leases alone. A turn's write shows its lease's token, which the
+  store checks in the same transaction. So a worker that was paused can do no harm when it wakes.
+
+**Notices** tell a process that something has changed, so that it need not keep asking. They are
+only hints, and the truth is always in the store. A store that may have lost some sends `Missed`,
+and the process then reads again all that it waits for.
+"""
+
+import math
 import os
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import count
+from typing import Any, Generic, TypeVar, cast
 
 import attrs
 import msgspec
 import trio
 
-from retinue.errors import RetinueError
-from retinue.stores.ops import Missed, Notice, Op
+from retinue.actors.cell import logger
+from retinue.actors.signal import Signal
+from retinue.errors import NotRunningError, RetinueError
+from retinue.stores.ops import BATCH_BYTES, Missed, Notice, Op, Renew
+
+R = TypeVar("R")
 
 FORMAT = 1
 RETENTION = 7 * 24 * 3600
+MAX_BATCH = 512
+
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 0.5
+
+# Once a shutdown is out of time, each batch still gets this long, which a healthy store needs.
+_LAST_SECONDS = 2.0
+_LAST_BYTES_A_SECOND = 4_000_000
 
 
 @attrs.frozen
@@ -29,7 +72,10 @@ class Store(ABC):
     """One process's connection. It runs one batch at a time."""
 
     durable = True
+    """Whether its data outlives the process, and other processes can share it."""
+
     max_send_mib = 200
+    """The size of the largest send that it takes."""
 
     def __init__(self, timing: Timing, notify: Callable[[Notice], None]) -> None:
         self.timing = timing
@@ -86,3 +132,158 @@ def too_new(store: str, version: object) -> RetinueError:
         "changed. Upgrade Retinue.",
         code="STORE_FORMAT",
     )
+
+
+class Call(Generic[R]):
+    """An operation on its way. It goes on whatever becomes of those who wait for it."""
+
+    __slots__ = ("_signal", "_then", "answer", "deadline", "done", "error", "op", "sent_at")
+
+    answer: R
+    sent_at: float
+    """When it left the queue, which is before the store saw it."""
+
+    def __init__(self, op: Op[R], deadline: float, then: "Callable[[Call[R]], None] | None"):
+        self.op = op
+        self.deadline = deadline
+        self.done = False
+        self.error: RetinueError | None = None
+        self._then = then
+        self._signal = Signal()
+
+    def finish(self, answer: Any, error: RetinueError | None) -> None:
+        self.done, self.answer, self.error = True, cast(R, answer), error
+        self._signal.notify()
+        if self._then is not None:
+            self._then(self)
+
+    async def get(self) -> R:
+        """Wait for the answer. A whole batch shares one error, so each caller raises a copy."""
+        while not self.done:
+            await self._signal.wait()
+        if self.error is not None:
+            raise RetinueError(self.error.message, code=self.error.code)
+        return self.answer
+
+
+class Link:
+    """The queue of operations to one store, which `run` sends in batches."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._queue: deque[Call[Any]] = deque()
+        self._renewals: deque[Call[Any]] = deque()
+        self._batch: list[Call[Any]] = []
+        self._work = Signal()
+        self._closed = False
+        self._hurry_at = math.inf
+        self._attempts = trio.CancelScope()  # It surrounds all attempts at the current batch.
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def submit(self, op: Op[R], then: Callable[[Call[R]], None] | None = None) -> Call[R]:
+        """Queue an operation. `then` is called as soon as it has its answer or its error."""
+        if self._closed:
+            raise NotRunningError("The supervisor has ended. Use it inside its `async with`.")
+        call = Call(op, trio.current_time() + self.store.timing.patience, then)
+        self._queue_for(op).append(call)
+        self._work.notify()
+        return call
+
+    def _queue_for(self, op: Op[Any]) -> deque[Call[Any]]:
+        return self._renewals if type(op) is Renew else self._queue
+
+    def insist(self, op: Op[Any]) -> None:
+        """Submit an operation that nobody awaits, and retry it through an outage of any length."""
+
+        def retry(call: Call[Any]) -> None:
+            if call.error is not None and call.error.code == "STORE_UNAVAILABLE":
+                self.insist(op)
+
+        if not self._closed:
+            self.submit(op, retry)
+
+    async def do(self, op: Op[R]) -> R:
+        """Submit an operation and wait for its answer."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return await self.submit(op).get()
+
+    def hurry(self, deadline: float) -> None:
+        """Past `deadline`, `run` returns as soon as the store keeps a batch waiting."""
+        self._hurry_at = min(self._hurry_at, deadline)
+        if self._batch:
+            self._attempts.deadline = self._deadline()
+
+    def _deadline(self) -> float:
+        """When a shutdown gives up on the current batch."""
+        size = sum(call.op.size for call in self._batch)
+        last = self._batch[0].sent_at + _LAST_SECONDS + size / _LAST_BYTES_A_SECOND
+        return max(self._hurry_at, last)
+
+    async def run(self) -> None:
+        """Send batches until cancelled, or until `hurry` ends it."""
+        for number in count(1):
+            while not (self._queue or self._renewals):
+                await self._work.wait()
+            self._batch = batch = self._take()
+            deadline = math.inf if self._hurry_at == math.inf else self._deadline()
+            try:
+                with trio.CancelScope(deadline=deadline) as self._attempts:
+                    answers = await self._execute(number, batch)
+            except RetinueError as error:
+                self._fail(error)
+            else:
+                if self._attempts.cancelled_caught:
+                    return
+                self._batch = []
+                # What a slow store left undone goes first in the next batch.
+                for call in reversed(batch[len(answers) :]):
+                    self._queue_for(call.op).appendleft(call)
+                for call, answer in zip(batch, answers, strict=False):
+                    call.finish(answer, None)
+
+    def _take(self) -> list[Call[Any]]:
+        batch: list[Call[Any]] = []
+        size, now = 0, trio.current_time()
+        for queue in (self._renewals, self._queue):  # Each has a share, so neither starves.
+            for _ in range(min(len(queue), MAX_BATCH)):
+                if size < BATCH_BYTES:
+                    batch.append(call := queue.popleft())
+                    size, call.sent_at = size + call.op.size, now
+        return batch
+
+    async def _execute(self, number: int, batch: list[Call[Any]]) -> list[Any]:
+        """Try the batch until it is answered, or until its last call has waited long enough."""
+        ops, logged, pause = [call.op for call in batch], set(), _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                return await self.store.execute(number, ops)
+            except RetinueError as error:
+                if error.message not in logged:
+                    logged.add(error.message)
+                    logger.warning("%s", error.message)
+                if error.code != "STORE_UNAVAILABLE" or trio.current_time() >= batch[-1].deadline:
+                    raise
+            await trio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _fail(self, error: RetinueError) -> None:
+        """Fail the batch, and all that has waited as long as it may."""
+        failed, self._batch, now = self._batch, [], trio.current_time()
+        for queue in (self._renewals, self._queue):
+            while queue and (self._closed or queue[0].deadline <= now):
+                failed.append(queue.popleft())
+        for call in failed:
+            call.finish(None, error)
+
+    async def flush(self) -> None:
+        """Wait until all that has been submitted so far is answered, or has failed."""
+        if calls := self._queue or self._batch:
+            await calls[-1]._signal.wait()
+
+    def close(self, error: RetinueError) -> None:
+        """Fail all that still waits, and refuse more. Call this once `run` has ended."""
+        self._closed = True
+        self._fail(error)

@@ -1,4 +1,8 @@
-"""From a URL to a store."""
+"""From a URL to a store.
+
+A store's module is imported only when it is asked for, since its driver may be slow to import or
+not installed.
+"""
 
 from collections.abc import Callable
 from urllib.parse import parse_qsl, unquote
@@ -12,7 +16,7 @@ _VALKEY = ("redis", "rediss", "valkey", "valkeys")
 
 def store_for(url: str | None, retention: float, notify: Callable[[Notice], None]) -> Store:
     """Nothing is opened yet. No message here shows the URL, which may hold a password."""
-    from retinue.stores.sqlite.store import MemoryStore, SQLiteStore
+    from retinue.stores.sqlite import MemoryStore, SQLiteStore
 
     if url is None:
         return MemoryStore(retention, notify)
@@ -22,7 +26,7 @@ def store_for(url: str | None, retention: float, notify: Callable[[Notice], None
     given = {name: _seconds(name, options.pop(name)) for name in {"lease", "patience"} & {*options}}
     timing = Timing(retention=retention, **given)
     if base.partition("://")[0] in _VALKEY:
-        from retinue.stores.valkey.store import ValkeyStore
+        from retinue.stores.valkey import ValkeyStore
 
         return ValkeyStore(base, options, timing, notify)
     path = unquote(base.removeprefix("sqlite:///"))

@@ -21,8 +21,8 @@ from retinue import (
     parallelize,
     tool,
 )
-from retinue.stores.link import Link
 from retinue.stores.ops import Write
+from retinue.stores.store import Link
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import batch, delegate, scripted
 

@@ -39,7 +39,7 @@ def new_store(request, tmp_path):
 def is_killed(url, log, tried):
     """Whether a worker found a new place to die. Forks of one process spare each the imports."""
     forks = multiprocessing.get_context("forkserver")
-    stores = ["retinue.stores.sqlite.store", "retinue.stores.valkey.store"]
+    stores = ["retinue.stores.sqlite", "retinue.stores.valkey"]
     forks.set_forkserver_preload(["pytest", shop.__name__, *stores])
     process = forks.Process(target=shop.serve_until_killed, args=(url, log, tried))
     process.start()

@@ -20,7 +20,7 @@ from retinue.durable.survey import event_times, turns_of
 from retinue.serve.operations import Access, Operation, Parameter, Request
 from retinue.serve.responses import not_found
 from retinue.stores import ops
-from retinue.stores.link import Link
+from retinue.stores.store import Link
 
 # With no Trusted Types policy, the browser refuses to parse any string of ours as markup.
 _POLICY = (

@@ -1,5 +1,5 @@
--- `due` is the end of the agent's lease if it has a `token`, or else since when it has waited for a
--- worker, or NULL if it is idle. Times are Unix seconds. `kind` is the queue that it waits in.
+-- The tables of a SQLite store. `sql.py` says what their rows mean. Times are Unix seconds.
+
 CREATE TABLE agents (
     agent TEXT PRIMARY KEY,
     kind TEXT NOT NULL,
@@ -14,7 +14,6 @@ CREATE TABLE agents (
 CREATE INDEX agents_leased ON agents (kind, due) WHERE token IS NOT NULL;
 CREATE INDEX agents_waiting ON agents (kind, due) WHERE token IS NULL AND due IS NOT NULL;
 
--- An agent's inbox is its queued handles, in the order of `seq`.
 CREATE TABLE handles (
     seq INTEGER PRIMARY KEY,
     handle TEXT NOT NULL UNIQUE,
@@ -42,8 +41,6 @@ CREATE TABLE events (
     UNIQUE (seq, position)
 );
 
--- What a handle has only until it settles. `role` is payload, note, control, approval, watcher,
--- wait or owned. A settled handle that may run once more has the role again.
 CREATE TABLE items (
     handle TEXT NOT NULL,
     role TEXT NOT NULL,
@@ -53,7 +50,7 @@ CREATE TABLE items (
 );
 CREATE UNIQUE INDEX items_approvals ON items (name) WHERE role = 'approval';
 
--- Messages between the processes that share the file, kept for a minute.
+-- The processes that share the file leave their notices here. Each is kept for a minute.
 CREATE TABLE notices (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     process TEXT NOT NULL,

@@ -1,0 +1,480 @@
+"""A store in one SQLite file, or in memory.
+
+The operations are in `sql.py`, and the tables in `sqlite.sql`. This module has what is particular
+to SQLite.
+
+**Transactions.** Each batch runs under `BEGIN IMMEDIATE`, which takes the file's one write lock, so
+the batches of all processes run one after another. A file loses neither a commit nor its reply, so
+a batch's number needs no check. The connection is used by one thread at a time.
+
+**Notices.** A notice for another process is a row in `notices`. Each process polls
+`PRAGMA data_version`, which is cheap and changes with any other connection's commit. It takes each
+change to mean that there may be work, and reads the rows that are addressed to it.
+
+**Locks.** On POSIX, closing any descriptor of a file drops all of the process's locks on it, and
+SQLite's are among them. So the store's files are marked with `kept_closed` while it is open, and
+the eraser's own descriptor stays open for as long as anything uses the file.
+
+**Erasing.** A delete leaves copies of its rows in the WAL and in the unused parts of pages.
+`SQLiteStore.erase` removes those in short steps, so that other writes go on.
+"""
+
+import math
+import os
+import sqlite3
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import msgspec
+import trio
+
+from retinue.checks import APPLICATION_ID, close_unless_kept, identity_of, kept_closed
+from retinue.errors import RetinueError
+from retinue.stores.ops import Changed, Missed, Notice, Op, Ready, Told
+from retinue.stores.sql import Tables
+from retinue.stores.store import (
+    FORMAT,
+    Store,
+    Timing,
+    read_notice,
+    too_new,
+    unavailable,
+    unreadable,
+)
+
+T = TypeVar("T")
+
+_MEMORY = ":memory:"
+
+_BUSY_SECONDS = 2.0
+_POLL_SECONDS = 0.02
+_SWEEP_SECONDS = 1.0
+_NOTICE_SECONDS = 60
+_JUMP_SECONDS = 0.5  # A clock that gains more than this between two batches has jumped.
+
+_HEARING_SECONDS = 10 * _POLL_SECONDS  # Others get this long to read a notice before it is erased.
+_CHECKPOINT_SECONDS = 0.05  # It is short, because all writers wait for as long.
+_PAGES_AT_ONCE = 5000  # This many are zeroed under one write lock.
+_CHUNK_BYTES = 2**20
+_LEAVES = (0x0A, 0x0D)  # A page that holds an index's or a table's rows starts with one of these.
+
+_LOCKED = "End the program that holds its write lock."
+_IN_USE = (
+    "The conversation is deleted, but its text stays in the file while another program holds a "
+    "transaction open. Let that end, and call delete() again."
+)
+_CLOSED = "It was closed before the deleted text had left its file. Call delete() again."
+_WAYS_OUT = {
+    sqlite3.SQLITE_BUSY: _LOCKED,
+    sqlite3.SQLITE_FULL: "Free some space.",
+    sqlite3.SQLITE_READONLY: "Let this user write to the file and its folder.",
+    sqlite3.SQLITE_CANTOPEN: "Name a file in a folder that this user may write to.",
+}
+
+
+class _Transaction:
+    """SQLite's side of `sql.Transaction`."""
+
+    plain_kind = "substr(agents.kind, 1, instr(agents.kind || '@', '@') - 1)"
+    data_as_text = "items.data"  # A column keeps each value's own type.
+
+    def __init__(self, db: sqlite3.Connection, now: float, leases_lapse: bool) -> None:
+        self.now = now
+        self.leases_lapse = leases_lapse
+        self.execute = db.execute
+        self.execute_many = db.executemany
+
+    def send(self, process: str, notice: Notice) -> None:
+        sql = "INSERT INTO notices (process, at, notice) VALUES (?, ?, ?)"
+        self.execute(sql, (process, self.now, msgspec.msgpack.encode(notice)))
+
+
+class SQLiteStore(Store):
+    """One connection to a file that any number of processes may share."""
+
+    def __init__(self, path: str, timing: Timing, notify: Callable[[Notice], None]) -> None:
+        super().__init__(timing, notify)
+        self._path = path
+        # The limiter is our own, so that sync tools in trio's shared pool cannot hold us up.
+        self._thread = trio.CapacityLimiter(1)
+        self._swept_at = self._jumped_at = -math.inf
+        self._clock_offset = time.time() - time.monotonic()
+        self._data_version = self._last_notice = 0
+        self._closing = ExitStack()
+        self._eraser: _Eraser | None = None
+        self._erasing = trio.Lock()
+        self._is_closing = False
+        self._erasures_begun = self._erasures_done = 0
+
+    # Opening and closing
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        try:
+            await self._open()
+            task_status.started()
+            await self._listen()
+        finally:
+            self._is_closing = True
+            with trio.CancelScope(shield=True):
+                async with self._erasing:  # The eraser's thread must be done with the file.
+                    await self._call(self._close)
+
+    async def _open(self) -> None:
+        """Processes that start together, or beside a busy one, have to wait for the lock."""
+        give_up = trio.current_time() + self.timing.patience
+        while True:
+            try:
+                return await self._call(self._connect)
+            except RetinueError as error:
+                if not _is_locked(error) or trio.current_time() > give_up:
+                    raise
+            await trio.sleep(_POLL_SECONDS)
+
+    def _connect(self) -> None:
+        self._db = self._closing.enter_context(_connected(self._path))
+        if self._path != _MEMORY:
+            self._eraser = _Eraser(self._db, self._path)
+        self._last_notice = self._newest_notice()
+
+    def _close(self) -> None:
+        self._closing.close()
+        if self._eraser is not None:
+            self._eraser.close()
+
+    async def _call(self, work: Callable[..., T], *arguments: object) -> T:
+        """Run work that uses the connection on the store's thread."""
+        with _translated(self._path):
+            return await trio.to_thread.run_sync(work, *arguments, limiter=self._thread)
+
+    # Batches
+
+    async def execute(self, number: int, ops: Sequence[Op[Any]]) -> list[Any]:
+        answers, notices = await self._call(self._execute, ops, self._now())
+        for notice in notices:
+            self.notify(notice)
+        return answers
+
+    def _execute(self, batch: Sequence[Op[Any]], now: float) -> tuple[list[Any], list[Notice]]:
+        with self._db as db:
+            db.execute("BEGIN IMMEDIATE")
+            if (version := db.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:
+                raise too_new(repr(self._path), version)
+            transaction = _Transaction(db, now, leases_lapse=not self._has_just_jumped())
+            tables = Tables(transaction, self.process, self.timing)
+            answers = tables.run_batch(batch)
+            if abs(now - self._swept_at) >= _SWEEP_SECONDS:
+                db.execute("DELETE FROM notices WHERE at < ?", (now - _NOTICE_SECONDS,))
+                if tables.sweep():
+                    self._swept_at = now
+        return answers, tables.notices
+
+    def _now(self) -> float:
+        return time.time()
+
+    def _has_just_jumped(self) -> bool:
+        """After the clock jumps forward, live workers need a moment to renew their leases."""
+        steady = time.monotonic()
+        before, self._clock_offset = self._clock_offset, time.time() - steady
+        if self._clock_offset - before > _JUMP_SECONDS:
+            self._jumped_at = steady
+        return steady - self._jumped_at < self.timing.lease
+
+    # Other processes' notices
+
+    async def _listen(self) -> None:
+        while True:
+            await trio.sleep(_POLL_SECONDS)
+            with suppress(RetinueError):  # The next write reports it.
+                for notice in await self._call(self._poll):
+                    self.notify(notice)
+
+    def _poll(self) -> list[Notice]:
+        """The notices since the last poll. A gap in their ids means that some were removed."""
+        (version,) = self._db.execute("PRAGMA data_version").fetchone()
+        if version == self._data_version:
+            return []
+        seen, newest = self._last_notice, self._newest_notice()
+        rows = self._db.execute(
+            "SELECT CASE process WHEN ? THEN notice END FROM notices WHERE id > ? AND id <= ?",
+            (self.process, seen, newest),
+        ).fetchall()
+        self._data_version, self._last_notice = version, newest
+        ours = [read_notice(row[0]) for row in rows if row[0]]
+        return [*ours, Ready()] if len(rows) == newest - seen else [*ours, Missed()]
+
+    def _newest_notice(self) -> int:
+        sql = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'notices'"
+        return int(self._db.execute(sql).fetchone()[0])
+
+    # Erasing
+
+    async def erase(self) -> None:
+        """Callers that wait together share one pass, and other writes go on between its steps."""
+        needed = self._erasures_begun + 1
+        give_up = trio.current_time() + self.timing.patience
+        async with self._erasing:
+            if self._eraser is None or self._erasures_done >= needed:
+                return
+            self._check_open()
+            self._erasures_begun += 1
+            if notices := await self._call(self._orphaned_notices):
+                await trio.sleep(_HEARING_SECONDS)
+                await self._retry(give_up, self._remove_notices, notices)
+            await self._retry(give_up, self._eraser.prepare)
+            with _translated(self._path):
+                pages = await trio.to_thread.run_sync(self._eraser.find)
+            for start in range(0, len(pages), _PAGES_AT_ONCE):
+                give_up = trio.current_time() + self.timing.patience
+                await self._retry(give_up, self._eraser.zero, pages[start : start + _PAGES_AT_ONCE])
+            self._erasures_done = self._erasures_begun
+
+    async def _retry(
+        self, give_up: float, attempt: Callable[..., bool], *arguments: object
+    ) -> None:
+        """Repeat a step of erasing until other connections allow it."""
+        while True:
+            self._check_open()
+            try:
+                if await self._call(attempt, *arguments):
+                    return
+            except RetinueError as error:
+                if not _is_locked(error):
+                    raise
+            if trio.current_time() > give_up:
+                raise unavailable(repr(self._path), _IN_USE)
+            await trio.sleep(_HEARING_SECONDS)
+
+    def _check_open(self) -> None:
+        if self._is_closing:
+            raise unavailable(repr(self._path), _CLOSED)
+
+    def _orphaned_notices(self) -> list[int]:
+        """The ids of the notices that still hold the name, events or outcome of what is gone."""
+
+        @cache
+        def exists(table: str, column: str, name: str) -> bool:
+            return bool(
+                self._db.execute(f"SELECT 1 FROM {table} WHERE {column} = ?", (name,)).fetchall()
+            )
+
+        def is_orphaned(notice: Notice) -> bool:
+            if isinstance(notice, Changed):
+                return not exists("handles", "handle", notice.handle)
+            return isinstance(notice, Told) and not exists("agents", "agent", notice.agent)
+
+        rows = self._db.execute("SELECT id, notice FROM notices")
+        return [id for id, data in rows if is_orphaned(read_notice(data))]
+
+    def _remove_notices(self, ids: list[int]) -> bool:
+        with self._db as db:
+            db.execute("BEGIN IMMEDIATE")
+            db.executemany("DELETE FROM notices WHERE id = ?", [(id,) for id in ids])
+        return True
+
+
+class MemoryStore(SQLiteStore):
+    """The same tables with no file and no thread, on trio's clock. A lease here never runs out."""
+
+    durable = False
+
+    def __init__(self, retention: float, notify: Callable[[Notice], None]) -> None:
+        super().__init__(_MEMORY, Timing(lease=math.inf, retention=retention), notify)
+
+    async def _listen(self) -> None:
+        await trio.sleep_forever()
+
+    def _now(self) -> float:
+        return trio.current_time()
+
+    async def _call(self, work: Callable[..., T], *arguments: object) -> T:
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        with _translated(self._path):
+            return work(*arguments)
+
+
+# The file
+
+
+@contextmanager
+def _connected(path: str) -> Iterator[sqlite3.Connection]:
+    """Open the file with our settings, and make the tables if it is new."""
+    with ExitStack() as guards:
+        if path != _MEMORY:
+            guards.enter_context(kept_closed(path))
+        with closing(
+            sqlite3.connect(
+                path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+        ) as db:
+            _is_new(db, path)  # Someone else's file is refused before anything in it is changed.
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA synchronous = FULL")
+            db.execute("PRAGMA secure_delete = ON")
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                if _is_new(db, path):
+                    _create_tables(db)
+            if path != _MEMORY:
+                for suffix in ("-wal", "-shm"):
+                    guards.enter_context(kept_closed(os.path.realpath(path) + suffix))
+            yield db
+
+
+def _is_new(db: sqlite3.Connection, path: str) -> bool:
+    """Raises unless the file is empty, or is ours and of our format."""
+    application, version, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application == APPLICATION_ID and version > FORMAT:
+        raise too_new(repr(path), version)
+    if tables and (application, version) != (APPLICATION_ID, FORMAT):
+        raise unreadable(repr(path), "it holds other tables")
+    return not tables
+
+
+def _create_tables(db: sqlite3.Connection) -> None:
+    # This avoids executescript(), which would commit first and so give up the lock.
+    for statement in files(__package__).joinpath("sqlite.sql").read_text().split(";\n"):
+        db.execute(statement)
+    _begin_counting_erasures(db)
+    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    db.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+@contextmanager
+def _translated(path: str) -> Iterator[None]:
+    """Turn the errors of SQLite and of the system into ours, with the way out."""
+    try:
+        yield
+    except OSError as error:
+        raise unavailable(repr(path), f"{error}. {_WAYS_OUT[sqlite3.SQLITE_CANTOPEN]}") from None
+    except sqlite3.OperationalError as error:
+        way_out = _WAYS_OUT.get(error.sqlite_errorcode & 0xFF, "Check the file and its disk.")
+        raise unavailable(repr(path), f"{error}. {way_out}") from None
+    except sqlite3.DatabaseError as error:
+        raise unreadable(repr(path), error) from None
+
+
+def _is_locked(error: RetinueError) -> bool:
+    return error.message.endswith(_LOCKED)
+
+
+# Erasing deleted text
+
+
+def _begin_counting_erasures(db: sqlite3.Connection) -> None:
+    """A file has this table only if all that was ever freed in it has been overwritten."""
+    db.execute("CREATE TABLE IF NOT EXISTS erasures AS SELECT 0 AS count")
+
+
+# These are the erasers' descriptors. To close one would drop SQLite's locks, so it stays open until
+# nothing uses its file. The key has the process's id too, since a forked child would otherwise
+# share its parent's position in the file.
+_descriptors: dict[tuple[int, tuple[int, int]], int] = {}
+_seeking = threading.Lock()
+
+
+class _Eraser:
+    """Removes the copies of deleted rows that `secure_delete` leaves.
+
+    Old versions of pages stay in the WAL. And when SQLite moves rows between pages, it leaves their
+    bytes in the unused middle of a page, where no later delete reaches them. Only `VACUUM` would,
+    but that holds the write lock for as long as it takes to copy the store, and leases would lapse.
+    So this zeroes those unused bytes itself. See https://sqlite.org/fileformat2.html#b_tree_pages.
+    """
+
+    def __init__(self, db: sqlite3.Connection, path: str) -> None:
+        self._db = db
+        self._path = os.path.realpath(path)
+        self._identity = identity_of(path)
+        self._key = os.getpid(), self._identity
+        self._page_size = 0
+
+    def prepare(self) -> bool:
+        """Bring the main file up to date, and say whether other connections allowed that."""
+        db = self._db
+        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'erasures'").fetchall():
+            db.execute("VACUUM")  # This removes what was freed with `secure_delete` off.
+            _begin_counting_erasures(db)
+        (self._page_size,) = db.execute("PRAGMA page_size").fetchone()
+        return self._empty_wal()
+
+    def find(self) -> list[int]:
+        """Where the pages with leftovers start. This takes no lock, and may run beside writes."""
+        found: list[int] = []
+        for start in range(0, os.fstat(self._descriptor()).st_size, _CHUNK_BYTES):
+            chunk = self._read(start, _CHUNK_BYTES)
+            found += (start + page for page, _, _ in self._leftovers(chunk))
+        return found
+
+    def zero(self, pages: Iterable[int]) -> bool:
+        """Overwrite their leftovers, and say whether other connections allowed that."""
+        if not self._empty_wal():
+            return False
+        with self._db as db:
+            db.execute("BEGIN IMMEDIATE")
+            # With the write lock and an empty WAL, the main file is whole and cannot change.
+            if os.path.getsize(f"{self._path}-wal"):
+                return False
+            descriptor = self._descriptor()
+            for page in pages:
+                for _, start, end in self._leftovers(self._read(page, self._page_size)):
+                    with _seeking:
+                        os.lseek(descriptor, page + start, os.SEEK_SET)
+                        os.write(descriptor, bytes(end - start))
+            os.fsync(descriptor)
+            # A cached page would bring its leftovers back. A commit has the others drop theirs.
+            db.execute("PRAGMA shrink_memory")
+            db.execute("UPDATE erasures SET count = count + 1")
+        return True
+
+    def close(self) -> None:
+        """Call this after the connection has closed. The last one to close removes `-shm`."""
+        with _seeking:
+            is_unused = self._key in _descriptors and not os.path.exists(f"{self._path}-shm")
+            if is_unused and close_unless_kept(_descriptors[self._key], self._identity):
+                del _descriptors[self._key]
+
+    def _empty_wal(self) -> bool:
+        self._db.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_SECONDS * 1000:.0f}")
+        try:
+            return not self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        finally:
+            self._db.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000:.0f}")
+
+    def _leftovers(self, chunk: bytes) -> Iterator[tuple[int, int, int]]:
+        """The start of each page whose unused bytes are not all zero, and their range."""
+        size = self._page_size
+        zeroes = memoryview(bytes(size))
+        # Other pages start with a page's number, which only in a vast file looks like one of these.
+        leaves = [each for each in _LEAVES if each << 24 > os.path.getsize(self._path) // size]
+        for page in range(0, len(chunk) - size + 1, size):
+            if chunk[page] in leaves:
+                cells, content = struct.unpack_from(">HH", chunk, page + 3)
+                start, end = page + 8 + 2 * cells, page + (content or 65536)
+                if start < end <= page + size and not chunk.startswith(
+                    zeroes[: end - start], start
+                ):
+                    yield page, start, end
+
+    def _read(self, start: int, size: int) -> bytes:
+        descriptor = self._descriptor()
+        with _seeking:
+            os.lseek(descriptor, start, os.SEEK_SET)
+            return os.read(descriptor, size)
+
+    def _descriptor(self) -> int:
+        with _seeking:
+            if self._key not in _descriptors:
+                if identity_of(self._path) != self._identity:
+                    raise FileNotFoundError("another file has taken its place")
+                flags = os.O_RDWR | getattr(os, "O_BINARY", 0)
+                _descriptors[self._key] = os.open(self._path, flags)
+            return _descriptors[self._key]
