@@ -19,7 +19,7 @@ from retinue import (
     TextDelta,
     handoff,
 )
-from retinue.claude_code import ClaudeCode, frames, query, run
+from retinue.claude_code import ClaudeCode, program, query, run
 from retinue.messages.history import checked
 from tests.claude_code.scripts import (
     END,
@@ -119,7 +119,7 @@ async def test_a_field_of_the_wrong_type_leaves_a_valid_history(fake, junk):
 
 @pytest.mark.parametrize("line", ['{"type":"result",\n', '{"a":' + "[" * 9999 + "\n", '{"a' * 9000])
 async def test_an_unreadable_frame_is_an_error(fake, line, monkeypatch):
-    monkeypatch.setattr(frames, "MAX_LINE_BYTES", 20_000)
+    monkeypatch.setattr(program, "MAX_LINE_BYTES", 20_000)
     with pytest.raises(ProcessError, match="cannot be read"):
         await ask(fake([*OPENING, {"raw": line}, {"sleep": 100}]))
 

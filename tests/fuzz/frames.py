@@ -122,7 +122,7 @@ def _run(data):
 
     with (
         patch("trio.lowlevel.open_process", open_process),
-        patch("retinue.claude_code.keeper.end_descendants", lambda *_, **__: ()),
+        patch("retinue.keeper.end_descendants", lambda *_, **__: ()),
     ):
         return run_virtually(_converse, settings, programs)
 

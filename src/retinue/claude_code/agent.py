@@ -20,13 +20,14 @@ from retinue.agents.results import Result
 from retinue.agents.turn import ActiveTurn
 from retinue.checks import invalid
 from retinue.claude_code.frames import Frame, listing, prompt_frame
-from retinue.claude_code.program import Options, PathLike, Process, checked_text, strings
+from retinue.claude_code.program import Options, Process, checked_text, strings
 from retinue.claude_code.run import Run, is_spent, request_frame, usd_left
 from retinue.claude_code.transcript import Session
 from retinue.errors import ProcessError, ResultError
 from retinue.messages.events import Event, ResultMessage
 from retinue.messages.failures import Failure
 from retinue.messages.secrets import redact
+from retinue.processes import PathLike
 from retinue.tools.registry import ProviderSideTool, ToolLike, ToolRegistry
 
 

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import re
 import uuid
-from collections import deque
 from typing import Any, TypeAlias
 
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
@@ -13,29 +12,9 @@ from retinue.messages.text import from_json, shorten, to_json
 from retinue.models.protocols.codec import MAX_COUNT, base64_of, tokens
 from retinue.tools.registry import Toolset
 
-MAX_LINE_BYTES = 128 * 2**20
-
 Frame: TypeAlias = dict[str, Any]
 
 _OBJECT = re.compile(r'\{\s*"')
-
-
-class Lines:
-    def __init__(self) -> None:
-        self._whole: deque[bytes | bytearray] = deque()
-        self._rest = bytearray()
-
-    def add(self, data: bytes | bytearray) -> None:
-        first, *others = data.split(b"\n")
-        self._rest += first
-        if others:
-            self._whole += (self._rest, *others[:-1])
-            self._rest = bytearray(others[-1])
-        if len(self._rest) > MAX_LINE_BYTES:
-            raise ValueError(f"it is over {MAX_LINE_BYTES // 2**20} MiB")
-
-    def pop(self) -> bytes | bytearray | None:
-        return self._whole.popleft() if self._whole else None
 
 
 def parse(line: bytes | bytearray) -> Frame | None:

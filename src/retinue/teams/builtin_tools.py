@@ -6,10 +6,8 @@ function below them, which blocks and so runs in a thread.
 
 import os
 import re
-import signal
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +17,7 @@ from msgspec import Meta
 
 from retinue.checks import invalid
 from retinue.messages.secrets import redact, secrets_in
+from retinue.processes import Child, StopPolicy
 from retinue.teams.folder import MAX_FILE_BYTES, Folder, SecretFiles, TextFile, with_plain_endings
 from retinue.tools.function import tool
 from retinue.tools.tool import CallFailed
@@ -252,26 +251,25 @@ def _too_large(path: str) -> CallFailed:
     return CallFailed(f"{path!r} would pass the limit of {MAX_FILE_BYTES >> 20} MiB.")
 
 
-_GRACE = 2.0  # seconds from SIGTERM to SIGKILL
+_STOP = StopPolicy(grace=2.0)
 _HALF = PAGE_CHARS // 2
 
 
 async def run(command: str, folder: Path, timeout: float) -> str:
     if not hasattr(os, "killpg"):  # without it, nothing could end what the command starts
         raise CallFailed("Nothing was run: run_command needs Linux or macOS. On Windows, use WSL.")
-    process = await trio.lowlevel.open_process(
-        command, shell=True, cwd=folder, env=_environment(), start_new_session=True,
-        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+    shell = await Child.start(
+        ["/bin/sh", "-c", command], _STOP, cwd=folder, env=_environment(),
+        stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT,
     )  # fmt: skip
-    assert process.stdout is not None
     output, status = _Output(), f"[Ended after the timeout of {timeout:g} seconds.]"
-    async with process.stdout, trio.open_nursery() as nursery:
-        nursery.start_soon(output.collect, process.stdout)
+    async with shell, trio.open_nursery() as nursery:
+        nursery.start_soon(output.collect, shell.stdout)
         try:
             with trio.move_on_after(timeout):
-                status = f"[Exit status {await process.wait()}.]"
+                status = f"[Exit status {await shell.wait()}.]"
         finally:
-            await _end_group(process, output)
+            await shell.stop(drained=output.ended)
             output.scope.cancel()  # a program that has left the group can hold the pipe open
     return f"{output.text()}\n{status}".lstrip("\n")
 
@@ -286,17 +284,6 @@ def _environment() -> dict[str, str]:
             kept[f"GIT_CONFIG_KEY_{half[1]}"] = "retinue.withheld"
             kept[f"GIT_CONFIG_VALUE_{half[1]}"] = "true"
     return kept
-
-
-async def _end_group(process: trio.Process, output: "_Output") -> None:
-    """Also when the shell has exited, for what it left in the background (G2)."""
-    with trio.CancelScope(shield=True):
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError, PermissionError):  # nothing in the group is alive
-                os.killpg(process.pid, number)
-            with trio.move_on_after(_GRACE):
-                await process.wait()
-                await output.ended.wait()  # which takes the last of its children
 
 
 class _Output:

@@ -1,15 +1,24 @@
-"""`MCP`: the description of a server, and the choice of its tools."""
+"""`MCP`, a server's tools, and the connection that keeps the server available.
+
+An `MCP` object only describes a server, so it can be made anywhere and shared. Each supervisor has
+its own `_Connection` for it, which is an actor. One life of that actor is one session, so a server
+that dies is restarted like any other actor. A tool belongs to the connection and not to a session,
+and a call goes to whichever session is open when it starts.
+
+A connection ends with its supervisor, or once nothing can use it. Programs make an `MCP` in the
+factory of each hosted agent and never close it, so the second case is found by a weak reference.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 import weakref
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import attrs
 import trio
@@ -24,7 +33,7 @@ from retinue.checks import check_amount, check_type, invalid, json_object, shown
 from retinue.errors import RetinueError
 from retinue.messages.approvals import Approver
 from retinue.tools.context import ToolContext
-from retinue.tools.mcp.address import PathLike, Program, Site
+from retinue.tools.mcp.endpoints import Endpoint, HttpEndpoint, PathLike, StdioEndpoint
 from retinue.tools.registry import ToolSource
 from retinue.tools.tool import (
     Approval,
@@ -40,6 +49,11 @@ if TYPE_CHECKING:
 
     from retinue.tools.mcp.session import Session
 
+
+T = TypeVar("T")
+
+# This allows about 25 seconds of attempts. Then the next step that needs the server tries again.
+RESTART = Restart(max_restarts=8, within=10, backoff=0.1, then="stop")
 
 _serials = itertools.count(1)
 
@@ -71,11 +85,11 @@ class MCP(ToolSource):
     ) -> None:
         if find_spec("mcp") is None:
             raise invalid("MCP needs the mcp extra. Run: pip install 'retinue[mcp]'")
-        self._address: Program | Site
+        self._endpoint: Endpoint
         if command is not None and url is None and headers is None:
-            self._address = Program(command, env, cwd)
+            self._endpoint = StdioEndpoint(command, env, cwd)
         elif url is not None and command is None and env is None and cwd is None:
-            self._address = Site(url, headers)
+            self._endpoint = HttpEndpoint(url, headers)
         else:
             raise invalid("Give MCP either command (with env and cwd) or url (with headers).")
         self.name = f"mcp-{next(_serials)}" if name is None else name
@@ -83,73 +97,87 @@ class MCP(ToolSource):
         check_type("prefix", prefix, str)
         self._prefix = prefix and prefix.removesuffix("_") + "_"
         self._allow = None if allow is None else _checked_names(allow)
-        rules = approval if isinstance(approval, Mapping) else {}
-        self._approvals = {tool: checked_approval(rule) for tool, rule in rules.items()}
-        self._approval = False if isinstance(approval, Mapping) else checked_approval(approval)
-        named = approver if isinstance(approver, Mapping) else {}
-        self._approvers = {tool: checked_approver(who) for tool, who in named.items()}
-        self._approver: Approver = (
-            "operator" if isinstance(approver, Mapping) else checked_approver(approver)
-        )
-        self._check_guarded()
+        self._approval: _PerTool[Approval] = _per_tool(approval, False, checked_approval)
+        self._approver: _PerTool[Approver] = _per_tool(approver, "operator", checked_approver)
+        self._check_approvers()
         self._timeout = math.inf if timeout is None else timeout
         self._connect_timeout = connect_timeout
         check_amount("timeout", self._timeout, zero=False)
         check_amount("connect_timeout", connect_timeout, zero=False)
 
     def __repr__(self) -> str:
-        return f"<MCP {self.name!r} ({self._address.label})>"
+        return f"<MCP {self.name!r} ({self._endpoint.label})>"
 
     def _prepare(self, root: Root) -> None:
-        root.service(Servers).group(root)
+        root.service(_Servers).group(root)
 
     async def _tools(self, root: Root, native_search: bool) -> Sequence[Tool]:
-        offer = root.service(Servers).offer(self, root)
-        listing = (await offer.lease.connection.session()).tools
-        if offer.listing is None:  # a name that fitted once is no slip, though its tool may go
-            names = [listed.name for listed in listing]
-            self._check_known("allow", self._allow or (), names)
-            self._check_known("approval", self._approvals, names)  # or a slip would unguard a tool
-            self._check_known("approver", self._approvers, names)
-        if offer.listing is not listing:
-            offer.tools, offer.listing = self._choose(listing, offer.lease), listing
-        return offer.tools
+        server = root.service(_Servers).get(self, root)
+        listing = (await server.ref.connection.session()).tools
+        # Names are checked only against the first listing, since a server may drop a tool later.
+        if server.listing is None:
+            self._check_names([listed.name for listed in listing])
+        if server.listing is not listing:
+            server.tools, server.listing = self._make_tools(listing, server.ref), listing
+        return server.tools
 
-    def _choose(self, listing: list[types.Tool], lease: Lease) -> list[Tool]:
-        tools: dict[str, RemoteTool] = {}
+    def _make_tools(self, listing: list[types.Tool], ref: _ConnectionRef) -> list[Tool]:
+        tools: dict[str, _RemoteTool] = {}
         for listed in listing:
-            if self._allow is None or listed.name in self._allow:
-                name = as_tool_name(self._prefix + listed.name)
-                if name in tools and tools[name].listed_name != listed.name:  # pages can overlap
-                    raise self._clash(name, tools[name].listed_name, listed.name)
-                approval = self._approvals.get(listed.name, self._approval)
-                approver = self._approvers.get(listed.name, self._approver)
-                tools[name] = RemoteTool(name, listed, lease, approval, approver, self._timeout)
+            if self._allow is not None and listed.name not in self._allow:
+                continue
+            name = as_tool_name(self._prefix + listed.name)
+            # The same tool twice is no clash, since the pages of a listing can overlap.
+            if name in tools and (other := tools[name].listed_name) != listed.name:
+                raise RetinueError(
+                    f"The tools {other!r} and {listed.name!r} of the MCP server {self.name!r} "
+                    f"would both be named {name!r}. Leave one out with allow=.",
+                    code="TOOL_REGISTRY_DUPLICATE",
+                    details={"name": name},
+                )
+            approval, approver = self._approval[listed.name], self._approver[listed.name]
+            tools[name] = _RemoteTool(name, listed, ref, approval, approver, self._timeout)
         return list(tools.values())
 
-    def _check_guarded(self) -> None:
+    def _check_approvers(self) -> None:
         """An approver alone guards nothing, though it reads as if it did."""
-        if self._approval:
+        if self._approval.default:
             return
-        if self._approver == "user" and not self._approvals:
+        guarded = self._approval.named.keys()
+        if self._approver.default == "user" and not guarded:
             raise invalid("approver says who may decide a call, but none needs it. Add approval.")
-        if unguarded := sorted(map(repr, self._approvers.keys() - self._approvals.keys())):
+        if unguarded := sorted(map(repr, self._approver.named.keys() - guarded)):
             raise invalid(f"approver names {', '.join(unguarded)}, so approval must name it too.")
 
-    def _check_known(self, option: str, wanted: Collection[str], names: list[str]) -> None:
-        if unknown := sorted(map(repr, set(wanted) - set(names))):
-            raise invalid(
-                f"{option} names {', '.join(unknown)}, which the MCP server {self.name!r} does not "
-                f"have. Its tools are: {', '.join(names) or 'none'}."
-            )
+    def _check_names(self, names: list[str]) -> None:
+        """A misspelled name in `approval` would leave the real tool unguarded."""
+        for option, wanted in (
+            ("allow", self._allow or ()),
+            ("approval", self._approval.named),
+            ("approver", self._approver.named),
+        ):
+            if unknown := sorted(map(repr, set(wanted) - set(names))):
+                raise invalid(
+                    f"{option} names {', '.join(unknown)}, which the MCP server {self.name!r} does "
+                    f"not have. Its tools are: {', '.join(names) or 'none'}."
+                )
 
-    def _clash(self, name: str, first: str, second: str) -> RetinueError:
-        return RetinueError(
-            f"The tools {first!r} and {second!r} of the MCP server {self.name!r} would both be "
-            f"named {name!r}. Leave one out with allow=.",
-            code="TOOL_REGISTRY_DUPLICATE",
-            details={"name": name},
-        )
+
+@attrs.frozen
+class _PerTool(Generic[T]):
+    """An option that is given once for all of a server's tools, or for some of them by name."""
+
+    default: T
+    named: dict[str, T]
+
+    def __getitem__(self, tool: str) -> T:
+        return self.named.get(tool, self.default)
+
+
+def _per_tool(given: T | Mapping[str, T], default: T, check: Callable[[T], T]) -> _PerTool[T]:
+    if isinstance(given, Mapping):
+        return _PerTool(default, {tool: check(value) for tool, value in given.items()})
+    return _PerTool(check(given), {})
 
 
 def _checked_names(allow: Collection[str]) -> frozenset[str]:
@@ -159,26 +187,23 @@ def _checked_names(allow: Collection[str]) -> frozenset[str]:
     return frozenset(allow)
 
 
-# FOLD: One of a server's tools.
-
-
-class RemoteTool(Tool):
-    """It outlasts a session: a call goes to whichever is open when it starts."""
+class _RemoteTool(Tool):
+    """One of a server's tools."""
 
     def __init__(
         self,
         name: str,
         listed: types.Tool,
-        lease: Lease,
+        ref: _ConnectionRef,
         approval: Approval,
         approver: Approver,
         timeout: float,
     ) -> None:
         schema = json_object(f"The schema of {name!r}", listed.input_schema)
-        schema["properties"] = schema.get("properties") or {}  # some providers insist
+        schema["properties"] = schema.get("properties") or {}  # Some providers require it.
         super().__init__(name, listed.description or listed.title or "", schema)
         self.listed_name = listed.name
-        self._lease = lease
+        self._ref = ref
         self._approval = approval
         self._approver = approver
         self._timeout = timeout
@@ -192,81 +217,77 @@ class RemoteTool(Tool):
         return super()._checked(defaults | arguments)
 
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
-        session = await self._lease.connection.session()
+        session = await self._ref.connection.session()
         with trio.move_on_after(self._timeout):
             return await session.call(self.listed_name, arguments, context.emit)
-        session.doubt()
+        session.check_health()
         raise CallFailed(
             f"The call timed out after {self._timeout:g} seconds. The MCP server was asked to "
             "cancel it, but its outcome is unknown: it may or may not have taken effect."
         )
 
 
-# FOLD: A supervisor's connections: one for each `MCP` object, for as long as something can use it.
-
-
 @attrs.frozen(eq=False)
-class Lease:
-    """Keeps a connection open. Each tool holds it, since a step can outlast its `MCP` object."""
+class _ConnectionRef:
+    """A connection stays open while this lives.
 
-    connection: Connection
+    The supervisor holds the connection itself, so only a second object can show that it is unused.
+    Each tool holds this too, since a step can outlast its `MCP` object.
+    """
+
+    connection: _Connection
 
 
 @attrs.define
-class Offer:
-    """The tools that were made from a server's last listing."""
+class _Server:
+    """What a supervisor has for one `MCP` object. `tools` were made from `listing`."""
 
-    lease: Lease
+    ref: _ConnectionRef
     listing: list[types.Tool] | None = None
     tools: list[Tool] = attrs.Factory(list)
 
 
-class Servers:
-    """A supervisor's service."""
+class _Servers:
+    """All the MCP servers of one supervisor."""
 
     def __init__(self) -> None:
-        # Weak, or a factory that makes an `MCP` for each agent would pile up processes.
-        self._offers: weakref.WeakKeyDictionary[MCP, Offer] = weakref.WeakKeyDictionary()
-        self._leases: dict[weakref.ref[Lease], Connection] = {}
+        self._servers: weakref.WeakKeyDictionary[MCP, _Server] = weakref.WeakKeyDictionary()
+        self._connections: dict[weakref.ref[_ConnectionRef], _Connection] = {}
         self._group: Branch | None = None
         self._serials = itertools.count(1)
         self._token = trio.lowlevel.current_trio_token()
 
     def group(self, root: Root) -> Branch:
-        """Keeps a server's crash from the agents. Made before them, so that it stops after them."""
+        """The group of the connections, which keeps a server's crash from restarting the agents.
+
+        It is made before the first agent that uses it starts, so that it stops after them all.
+        """
         if self._group is None:
             self._group = root.top.group("MCP servers", "one_for_one", RESTART)
         return self._group
 
-    def offer(self, server: MCP, root: Root) -> Offer:
-        if server not in self._offers:
-            name = f"{server.name}#{next(self._serials)}"  # agents are often named after servers
-            connection = Connection(
-                name, server._address, server._connect_timeout, self.group(root)
-            )
-            lease = Lease(connection)
-            self._leases[weakref.ref(lease, self._released)] = connection
-            self._offers[server] = Offer(lease)
-        return self._offers[server]
+    def get(self, mcp: MCP, root: Root) -> _Server:
+        if mcp not in self._servers:
+            # The number keeps the name free, since agents are often named after their servers.
+            name = f"{mcp.name}#{next(self._serials)}"
+            connection = _Connection(name, mcp._endpoint, mcp._connect_timeout, self.group(root))
+            ref = _ConnectionRef(connection)
+            self._connections[weakref.ref(ref, self._on_unused)] = connection
+            self._servers[mcp] = _Server(ref)
+        return self._servers[mcp]
 
-    def _released(self, lease: weakref.ref[Lease]) -> None:
+    def _on_unused(self, ref: weakref.ref[_ConnectionRef]) -> None:
         """The garbage collector calls this, from any thread and at any moment."""
         with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._leases.pop(lease).retire)
+            self._token.run_sync_soon(self._connections.pop(ref).retire)
 
 
-# FOLD: The supervised task that keeps a session with one server open.
+class _Connection(Actor[None, None]):
+    """Keeps a session open. Calls go straight to it and not to the mailbox, so they can overlap."""
 
-# About 25 seconds of attempts in a row. After those, the next step to need the server tries again.
-RESTART = Restart(max_restarts=8, within=10, backoff=0.1, then="stop")
-
-
-class Connection(Actor[None, None]):
-    """Each life is one session. Calls go straight to that, past the mailbox, so they overlap."""
-
-    def __init__(self, name: str, address: Program | Site, timeout: float, group: Branch) -> None:
+    def __init__(self, name: str, endpoint: Endpoint, timeout: float, group: Branch) -> None:
         super().__init__(name)
-        self._address = address
+        self._endpoint = endpoint
         self._timeout = timeout
         self._group = group
         self._session: Session | None = None
@@ -277,7 +298,7 @@ class Connection(Actor[None, None]):
     async def lifespan(self) -> AsyncIterator[None]:
         # The SDK takes over half a second to import, and other agents are running.
         module = await trio.to_thread.run_sync(import_module, "retinue.tools.mcp.session")
-        session: Session = module.Session(self._address)
+        session: Session = module.Session(self._endpoint)
         try:
             async with session.open(self._timeout):
                 self._session, self._failure = session, None
@@ -286,7 +307,8 @@ class Connection(Actor[None, None]):
         except RetinueError as failure:
             self._failure = failure
             if self._session is None and self._cell is not None:
-                self._cell.close("it could not connect")  # likely a mistake, so say so at once
+                # A server that never connected is most likely set up wrongly, so report it at once.
+                self._cell.close("it could not connect")
             raise
         finally:
             self._changed.notify()
@@ -295,10 +317,10 @@ class Connection(Actor[None, None]):
         """A live session that knows its tools. Starts the server, or waits for its restart."""
         await self._start()
         # A first attempt ends by its own timeout, with a better account of what went wrong.
-        while self._supervised and self._session is None:
+        while self._is_supervised and self._session is None:
             await self._changed.wait()
         with trio.move_on_after(self._timeout):
-            while self._supervised:
+            while self._is_supervised:
                 if (session := self._session) and session.alive:
                     await session.refresh()
                     if session.alive:
@@ -306,9 +328,9 @@ class Connection(Actor[None, None]):
                 else:
                     await self._changed.wait()
         if self._session is not None:
-            self._session.doubt()
+            self._session.check_health()
         raise RetinueError(
-            f"The MCP server {self.name!r} ({self._address.label}) is not available. "
+            f"The MCP server {self.name!r} ({self._endpoint.label}) is not available. "
             f"{self._failure or f'It did not answer within {self._timeout:g} seconds.'}",
             code="MCP_UNAVAILABLE",
             cause=self._failure,
@@ -321,14 +343,14 @@ class Connection(Actor[None, None]):
             self._group.drop(self._cell)
 
     @property
-    def _supervised(self) -> bool:
+    def _is_supervised(self) -> bool:
         return self._cell is not None and self._cell.closed is None
 
     async def _start(self) -> None:
-        if self._supervised:
+        if self._is_supervised:
             return
         if (cell := self._cell) is not None:
             await self._group.remove(cell)
-        if self._cell is cell:  # or another task was quicker
+        if self._cell is cell:  # Otherwise another task has started it meanwhile.
             self._session = None
             self._group.root.shared_variables().run(self._group.spawn, self, RESTART, 1)

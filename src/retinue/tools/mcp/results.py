@@ -1,4 +1,9 @@
-"""A server's result, as a model is given it."""
+"""An MCP server's result, as the text and files that a model is given.
+
+A result has blocks of content, and may have structured content too. The protocol asks a server to
+repeat that data in a text block. Many also, or instead, put a summary or a warning there, or wrap
+their text in data. The model gets each thing once, and never has to read base64.
+"""
 
 import json
 import re
@@ -18,21 +23,18 @@ _IMAGE_STARTS = {
     "image/gif": rb"GIF8",
     "image/webp": rb"(?s)RIFF....WEBP",
 }
-_MAX_IMAGE_MIB = 5  # both as base64
+
+# These limits are on a file's base64.
+_MAX_IMAGE_MIB = 5
 _MAX_DOCUMENT_MIB = 20
 
 
 def result_of(result: types.CallToolResult) -> ToolResult:
-    """Say once what the blocks and the structured content say.
-
-    The protocol asks a server to repeat its data in a text block. Many also, or instead, put a
-    summary or a warning there, or wrap their text in data.
-    """
     files = _Files()
     texts = [_text(block, files) for block in result.content]
     data = result.structured_content
     if data is not None and not _adds_nothing(data, result.content, "\n".join(texts)):
-        texts = _with_data(texts, data, to_json(files.taken_from(data)))
+        texts = _with_data(texts, data, to_json(files.replace_in(data)))
     text = "\n".join(texts)
     if result.is_error and not text:
         text = "The tool failed, and gave no reason."
@@ -40,23 +42,24 @@ def result_of(result: types.CallToolResult) -> ToolResult:
 
 
 class _Files:
-    """A result's files. A note takes the place of each, so that no model has to read base64."""
+    """A result's files. A note takes the place of each in the text."""
 
     def __init__(self) -> None:
         self.attached: list[File] = []
-        self._notes: dict[str, str] = {}  # by each file's base64
+        self._notes: dict[str, str] = {}  # The key is the file's base64.
 
     def add(self, encoded: str, label: str | None, uri: str = "") -> str:
+        """Attach a file if a model can read it, and return its note."""
         file = _file(encoded, label, uri.rpartition("/")[2])
         note = file if isinstance(file, str) else attach(file, self.attached)
         if encoded:
             self._notes[encoded] = note
         return note
 
-    def taken_from(self, data: Any) -> Any:
-        """Structured content without the blocks' files, or others that have a block's shape."""
+    def replace_in(self, data: Any) -> Any:
+        """Put notes in structured content, for the blocks' files and for any that it adds."""
         if isinstance(data, list):
-            return [self.taken_from(item) for item in data]
+            return [self.replace_in(item) for item in data]
         if not isinstance(data, dict):
             return self._notes.get(data, data)
         match data:
@@ -66,7 +69,7 @@ class _Files:
                 "mimeType": str(label),
             } | {"blob": str(encoded), "mimeType": str(label)} if encoded not in self._notes:
                 self.add(encoded, label, str(data.get("uri", "")))
-        return {key: self.taken_from(item) for key, item in data.items()}
+        return {key: self.replace_in(item) for key, item in data.items()}
 
 
 def _text(block: types.ContentBlock, files: _Files) -> str:
@@ -96,17 +99,21 @@ def _adds_nothing(data: Any, blocks: list[types.ContentBlock], text: str) -> boo
 
 
 def _with_data(texts: list[str], data: Any, shown: str) -> list[str]:
-    """The texts that are no mere piece of the data, and the data: where one has it, or last."""
+    """Join the texts with `shown`, which is the data as the model will see it.
+
+    A text that only repeats the data, or a field or an item of it, is dropped. If a text has the
+    data inside other words, `shown` takes its place there. Otherwise `shown` comes last.
+    """
     fields = list(data.values()) if isinstance(data, dict) else [data]
     items = [item for field in fields if isinstance(field, list) for item in field]
     whole, pieces = _canonical(data), set(map(_canonical, [data, *fields, *items]))
     kept: list[str] = []
     rest = shown
     for text in texts:
-        if not text or _canonical(text) in pieces or _read(text) in pieces:
+        if not text or _canonical(text) in pieces or _canonical_json(text) in pieces:
             continue
         start, end = text.find("{"), text.rfind("}") + 1
-        if start >= 0 and _read(text[start:end]) == whole:
+        if start >= 0 and _canonical_json(text[start:end]) == whole:
             text, rest = f"{text[:start]}{rest}{text[end:]}", ""
         kept.append(text)
     return [*kept, rest] if rest else kept
@@ -116,7 +123,7 @@ def _canonical(data: Any) -> str:
     return json.dumps(data, sort_keys=True)
 
 
-def _read(text: str) -> str | None:
+def _canonical_json(text: str) -> str | None:
     try:
         return _canonical(from_json(text))
     except ValueError:
@@ -124,6 +131,7 @@ def _read(text: str) -> str | None:
 
 
 def _file(encoded: str, label: str | None, name: str) -> str | File:
+    """The file, or a note that says why it was left out."""
     media_type = (label or "unknown").partition(";")[0].strip().lower()
     is_image = media_type.startswith("image/")
     if not (is_image or _DOCUMENT.match(media_type)):

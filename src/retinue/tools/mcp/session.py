@@ -1,4 +1,12 @@
-"""One session with a server, from its handshake until it is lost or left."""
+"""One session with an MCP server, from its handshake until it is lost or left.
+
+One task holds the session open, and any task may call it meanwhile. Whichever task finds that the
+server has gone tells the transport, which cancels the block of `open`. A lost session is never
+reused, and a call is never sent twice, since the server may have run it.
+
+The session keeps the server's list of tools. A notice of a change only raises a counter, and the
+list is read again when it is next needed.
+"""
 
 import math
 from collections.abc import AsyncIterator, Callable
@@ -13,9 +21,9 @@ from retinue.actors.signal import Signal
 from retinue.errors import leaves
 from retinue.messages.parts import ToolResult
 from retinue.messages.secrets import redact
-from retinue.tools.mcp.address import Program, Site
+from retinue.tools.mcp.endpoints import Endpoint
 from retinue.tools.mcp.results import result_of
-from retinue.tools.mcp.transports import Http, Stdio, Transport
+from retinue.tools.mcp.transports import transport_for
 from retinue.tools.tool import CallFailed
 
 MAX_TOOLS = 10_000
@@ -28,24 +36,22 @@ _INVALID = "The MCP server's answer was not a valid result, so the outcome is un
 
 
 class Session:
-    """One task holds it `open`. Any task may use it meanwhile."""
+    """The SDK's client on one of our transports. It can be opened once."""
 
-    def __init__(self, address: Program | Site) -> None:
-        self._address = address
-        self._transport: Transport = (
-            Stdio(address) if isinstance(address, Program) else Http(address)
-        )
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._transport = transport_for(endpoint)
         self._client = Client(
             self._transport.streams(),
-            message_handler=self._notice,
+            message_handler=self._on_message,
             cache=None,
-            validate_tool_results=False,  # the tool has run, so any result beats none
+            validate_tool_results=False,  # The tool has run, so any result is better than none.
         )
         self.tools: list[types.Tool] = []
         self._changes = 0
-        self._listed = -1  # how many of those changes `tools` reflects
+        self._changes_listed = -1
         self._listing = trio.Lock()
-        self._doubted = Signal()
+        self._health_check_due = Signal()
 
     @property
     def alive(self) -> bool:
@@ -59,7 +65,7 @@ class Session:
             with transport.scope as scope:
                 scope.relative_deadline = timeout
                 async with self._client, trio.open_nursery() as watchers:
-                    watchers.start_soon(self._check_pulse, timeout)
+                    watchers.start_soon(self._run_health_checks, timeout)
                     await watchers.start(self._listen)
                     await self.refresh()
                     await trio.lowlevel.checkpoint_if_cancelled()
@@ -69,21 +75,22 @@ class Session:
                     watchers.cancel_scope.cancel()
         except Exception as error:
             transport.lose(_reason(error))
-        finally:  # the first reason stands, so this one counts only if there was no other
+        finally:
+            # The first reason stands, so this one counts only if there was no other.
             transport.lose(f"It did not answer within {timeout:g} seconds")
         if not left:
             raise transport.failure()
 
-    def doubt(self) -> None:
-        """Something timed out. Find out, in the background, whether the whole server is stuck."""
-        self._doubted.notify()
+    def check_health(self) -> None:
+        """After a timeout, find out in the background whether the whole server is stuck."""
+        self._health_check_due.notify()
 
     async def refresh(self) -> None:
         """Bring `tools` up to date. A server that cannot list them is lost."""
         async with self._listing:
-            if self._listed < (changes := self._changes):
+            if self._changes_listed < (changes := self._changes):
                 try:
-                    self.tools, self._listed = await self._list(), changes
+                    self.tools, self._changes_listed = await self._list(), changes
                 except (MCPError, ValueError) as error:
                     self._transport.lose(f"It could not list its tools: {_reason(error)}")
 
@@ -101,13 +108,13 @@ class Session:
             self._transport.lose(_reason(error))
             raise CallFailed(
                 "The connection to the MCP server was lost during this call. "
-                f"{self._address.blanked(self._transport.reason)}. The call's outcome is unknown: "
+                f"{self._endpoint.redact(self._transport.reason)}. The call's outcome is unknown: "
                 "it may or may not have taken effect."
             ) from None
         except MCPError as error:
-            if error.code == types.PARSE_ERROR:  # which is how a transport reports one
+            if error.code == types.PARSE_ERROR:  # A transport reports an invalid answer so.
                 raise CallFailed(_INVALID) from None
-            message = self._address.blanked(error.message)
+            message = self._endpoint.redact(error.message)
             raise CallFailed(f"The MCP server answered with an error: {message}") from None
         except ValueError:
             raise CallFailed(_INVALID) from None
@@ -127,15 +134,15 @@ class Session:
             f"the list has over {MAX_TOOLS:,} tools or {MAX_PAGES:,} pages. Have it offer fewer"
         )
 
-    async def _check_pulse(self, timeout: float) -> None:
+    async def _run_health_checks(self, timeout: float) -> None:
         while self.alive:
-            await self._doubted.wait()
+            await self._health_check_due.wait()
             with trio.move_on_after(timeout) as waiting, suppress(MCPError, ValueError):
-                await self._client.list_tools()  # any answer will do
+                await self._client.list_tools()  # Any answer will do, even an error.
             if waiting.cancelled_caught:
                 self._transport.lose(f"It did not answer within {timeout:g} seconds")
 
-    async def _notice(self, message: object) -> None:
+    async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             self._changes += 1
 
@@ -146,7 +153,7 @@ class Session:
             while tools and tools.list_changed:
                 with suppress(SubscriptionLost):
                     async with self._client.listen(tools_list_changed=True) as changes:
-                        self._changes += 1  # there may have been some while nobody listened
+                        self._changes += 1  # There may have been some while nobody listened.
                         if not started:
                             started = True
                             task_status.started()
@@ -160,6 +167,7 @@ class Session:
 
 
 def _reason(error: BaseException) -> str:
+    """An error as a sentence without its full stop."""
     error = leaves(error)[0]
     if isinstance(error, ConnectionClosedError) and error.__cause__ is not None:
         error = error.__cause__

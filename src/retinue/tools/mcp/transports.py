@@ -1,16 +1,17 @@
-"""What carries one session's messages."""
+"""What carries the messages of one session: the pipes of a child process, or HTTP.
+
+A transport gives the SDK's client its pair of streams, and adds what the SDK lacks: a limit on the
+size of a message, and the reason why a server went away. Its queue of outgoing messages has no
+bound, so that a server that has stopped reading cannot hold up a cancellation.
+"""
 
 import json
 import logging
 import math
-import os
-import signal
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from contextvars import ContextVar
-from subprocess import PIPE
 from typing import Any
 
 import anyio
@@ -24,20 +25,36 @@ from mcp.types import INTERNAL_ERROR, PARSE_ERROR, JSONRPCMessage, jsonrpc_messa
 
 from retinue.errors import ProcessError, RetinueError
 from retinue.messages.text import to_json
-from retinue.tools.mcp.address import Address, Program, Site
+from retinue.processes import Child, LineReader, StopPolicy
+from retinue.tools.mcp.endpoints import Endpoint, HttpEndpoint, StdioEndpoint
 
 MAX_MESSAGE_BYTES = 64 * 2**20
-TOO_LARGE = f"It sent a message of over {MAX_MESSAGE_BYTES >> 20} MiB. Ask it for less at once"
+_TOO_LARGE = f"It sent a message of over {MAX_MESSAGE_BYTES >> 20} MiB. Ask it for less at once"
+
+_STOP = StopPolicy(grace=1.0, kill_on_cancel=True)
+
+# The seconds to go on reading after a server has died, since its last line may be a result.
+_READ_AFTER_EXIT = 0.05
+
+# More of a server's output is kept than shown, so that a secret is redacted before it is cut.
+_TAIL_SHOWN = 2000
+_TAIL_KEPT = 8 * _TAIL_SHOWN
+
+# The specification says 404, but many servers answer 400 for a session that they do not know.
+_SESSION_GONE = (400, 404)
 
 
 class Transport(ABC):
-    """Used once. Whoever notices that the server has gone says so with `lose`."""
+    """A transport serves one session. Whoever finds that the server has gone calls `lose`."""
 
     def __init__(self) -> None:
-        self.scope = trio.CancelScope()  # around the whole session
-        self.reason = ""  # why it was lost, once it is
+        self.scope = trio.CancelScope()
+        """The whole session runs inside this."""
+        self.reason = ""
+        """Why the server was lost, or nothing while it is there."""
 
     def lose(self, reason: str) -> None:
+        """Cancel the session. The first reason that is given stands."""
         self.reason = self.reason or reason
         self.scope.cancel()
 
@@ -50,68 +67,56 @@ class Transport(ABC):
         """Why it was lost, with all that helps to find the cause and no secret."""
 
 
-# FOLD: A server as a child process, one message a line.
-# FOLD:
-# FOLD:
-# The SDK has such a transport too, but it spares the grandchildren of a server that exits, does not
-# FOLD: say when or how one died, and logs a traceback for each line that is not a message.
-
-# Seconds that a server gets to exit: once after its input ends, and once after SIGTERM.
-_PATIENCE = 1.0
-
-# Seconds to read what a server wrote just before it died, which may be a result.
-_LAST_WORDS = 0.05
-
-_TAIL_SHOWN = 2000
-_TAIL_KEPT = 8 * _TAIL_SHOWN  # more, so that a secret is blanked before it is cut in two
+def transport_for(endpoint: Endpoint) -> Transport:
+    if isinstance(endpoint, StdioEndpoint):
+        return _StdioTransport(endpoint)
+    assert isinstance(endpoint, HttpEndpoint)
+    return _HttpTransport(endpoint)
 
 
-class Stdio(Transport):
-    def __init__(self, program: Program) -> None:
+class _StdioTransport(Transport):
+    """A server as a child process, with one message on each line.
+
+    The SDK has such a transport too, but it spares the grandchildren of a server that exits, does
+    not say when or how one died, and logs a traceback for each line that is not a message.
+    """
+
+    def __init__(self, endpoint: StdioEndpoint) -> None:
         super().__init__()
-        self._program = program
+        self._endpoint = endpoint
         self._exit_code: int | None = None
         self._tail = b""
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
-        program = self._program
-        process = await trio.lowlevel.open_process(
-            program.command,
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=PIPE,
-            env=get_default_environment() | program.env,
-            cwd=program.cwd,
-            start_new_session=True,
-        )
-        assert process.stdin and process.stdout and process.stderr
+        endpoint = self._endpoint
+        env = get_default_environment() | endpoint.env
+        child = await Child.start(endpoint.command, _STOP, cwd=endpoint.cwd, env=env)
         received, incoming = anyio.create_memory_object_stream[SessionMessage]()
-        # Unbounded, so that a server that has stopped reading cannot hold up a cancellation.
         outgoing, unsent = anyio.create_memory_object_stream[SessionMessage](math.inf)
         with received, incoming, outgoing, unsent:
-            async with process.stdin, process.stdout, process.stderr, trio.open_nursery() as tasks:
-                tasks.start_soon(self._write, unsent, process.stdin)
-                tasks.start_soon(self._read, process.stdout, received)
-                tasks.start_soon(self._read_stderr, process.stderr)
-                tasks.start_soon(self._watch, process)
+            async with child, trio.open_nursery() as tasks:
+                tasks.start_soon(self._write, unsent, child.stdin)
+                tasks.start_soon(self._read, child.stdout, received)
+                tasks.start_soon(self._read_stderr, child.stderr)
+                tasks.start_soon(self._watch, child)
                 try:
                     yield incoming, outgoing
                 finally:
                     outgoing.close()
-                    await _end(process)
+                    await child.finish()
                     tasks.cancel_scope.cancel()
 
     def failure(self) -> ProcessError:
-        blanked = self._program.blanked
-        tail = blanked(self._tail.decode(errors="replace")).strip()[-_TAIL_SHOWN:]
-        message = blanked(self.reason) + (f". Its last output was:\n{tail}" if tail else ".")
+        redact = self._endpoint.redact
+        tail = redact(self._tail.decode(errors="replace")).strip()[-_TAIL_SHOWN:]
+        message = redact(self.reason) + (f". Its last output was:\n{tail}" if tail else ".")
         return ProcessError(message, exit_code=self._exit_code, stderr=tail)
 
     async def _write(
         self, unsent: MemoryObjectReceiveStream[SessionMessage], stdin: trio.abc.SendStream
     ) -> None:
-        with suppress(trio.BrokenResourceError):  # `_watch` will say why
+        with suppress(trio.BrokenResourceError):  # `_watch` will say why.
             async with stdin:
                 async for item in unsent:
                     line = item.message.model_dump_json(by_alias=True, exclude_unset=True)
@@ -120,29 +125,26 @@ class Stdio(Transport):
     async def _read(
         self, stdout: trio.abc.ReceiveStream, received: MemoryObjectSendStream[SessionMessage]
     ) -> None:
-        pending = bytearray()
-        async for chunk in stdout:
-            if len(pending) + len(chunk.partition(b"\n")[0]) > MAX_MESSAGE_BYTES:
-                self.lose(TOO_LARGE)
-                return
-            pending += chunk
-            if b"\n" in chunk:
-                *lines, pending = pending.split(b"\n")
-                for line in lines:
-                    await self._deliver(line, received)
-        await trio.sleep(_PATIENCE)  # an exit status would tell more
-        self.lose("It closed its output")
+        lines = LineReader(stdout, MAX_MESSAGE_BYTES)
+        try:
+            while (line := await lines.receive()) is not None:
+                await self._deliver(line, received)
+        except ValueError:
+            self.lose(_TOO_LARGE)
+        else:
+            await trio.sleep(_STOP.grace)  # An exit status would tell more, so wait for one.
+            self.lose("It closed its output")
 
     async def _deliver(
-        self, line: bytearray, received: MemoryObjectSendStream[SessionMessage]
+        self, line: bytes | bytearray, received: MemoryObjectSendStream[SessionMessage]
     ) -> None:
         try:
-            message = _message(json.loads(line.decode("utf-8-sig", errors="replace")))
+            message = _parse_message(json.loads(line.decode("utf-8-sig", errors="replace")))
         except (ValueError, RecursionError):
-            self._keep(line + b"\n")  # many servers print a banner or a log there
-            await trio.lowlevel.checkpoint()  # or a flood of it would stall every agent
+            self._keep(line + b"\n")  # Many servers print a banner or a log there.
+            await trio.lowlevel.checkpoint()  # A flood of such lines must not stall the agents.
         else:
-            with suppress(anyio.BrokenResourceError):  # the client has left
+            with suppress(anyio.BrokenResourceError):  # The client has left.
                 await received.send(SessionMessage(message))
 
     async def _read_stderr(self, stderr: trio.abc.ReceiveStream) -> None:
@@ -152,15 +154,15 @@ class Stdio(Transport):
     def _keep(self, output: bytes | bytearray) -> None:
         self._tail = (self._tail + output)[-_TAIL_KEPT:]
 
-    async def _watch(self, process: trio.Process) -> None:
+    async def _watch(self, child: Child) -> None:
         """The pipes do not show a death while a grandchild holds them open."""
-        status = await process.wait()
-        await trio.sleep(_LAST_WORDS)
+        status = await child.wait()
+        await trio.sleep(_READ_AFTER_EXIT)
         self._exit_code = status
         self.lose(f"It exited with status {status}")
 
 
-def _message(data: Any) -> JSONRPCMessage:
+def _parse_message(data: Any) -> JSONRPCMessage:
     """An invalid answer becomes an error, so that its request does not wait for another."""
     try:
         # `to_json` mends a string that was cut inside an emoji, which the SDK would refuse.
@@ -174,55 +176,29 @@ def _message(data: Any) -> JSONRPCMessage:
         )
 
 
-async def _end(process: trio.Process) -> None:
-    """End the whole process group: politely, or at once if there is no time left."""
-    try:
-        with trio.move_on_after(_PATIENCE):
-            await process.wait()
-        _signal(process, force=False)
-        with trio.move_on_after(_PATIENCE):
-            await process.wait()
-    finally:
-        _signal(process, force=True)
-        with trio.CancelScope(shield=True, relative_deadline=_PATIENCE):
-            await process.wait()
+class _HttpTransport(Transport):
+    """A server at a URL, over the SDK's streamable HTTP transport."""
 
-
-def _signal(process: trio.Process, *, force: bool) -> None:
-    if sys.platform == "win32":
-        process.kill()
-    else:
-        with suppress(ProcessLookupError, PermissionError):  # nothing in the group is alive
-            os.killpg(process.pid, signal.SIGKILL if force else signal.SIGTERM)
-
-
-# FOLD: A server at a URL, over the SDK's streamable HTTP transport.
-
-# The specification says 404, but many servers answer 400 for a session that they do not know.
-_SESSION_GONE = (400, 404)
-
-
-class Http(Transport):
-    def __init__(self, site: Site) -> None:
+    def __init__(self, endpoint: HttpEndpoint) -> None:
         super().__init__()
-        self._site = site
+        self._endpoint = endpoint
         self._refusal = ""
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
-        blank_logs(self._site)
-        # Unbounded, so that a server that has stopped answering cannot hold up a cancellation.
+        _redact_logs(self._endpoint)
         outgoing, unsent = anyio.create_memory_object_stream[SessionMessage](math.inf)
         async with (
             unsent,
-            _Client(
-                headers=self._site.headers,
-                timeout=None,  # each call has its own
-                limits=httpx2.Limits(max_connections=None),  # or calls would block their cancels
+            _HttpClient(
+                headers=self._endpoint.headers,
+                timeout=None,  # Each call has its own.
+                # With a limit, calls could take the connections that their own cancels need.
+                limits=httpx2.Limits(max_connections=None),
                 event_hooks={"response": [self._inspect]},
             ) as client,
             streamable_http_client(
-                self._site.url,
+                self._endpoint.url,
                 http_client=client,
                 max_sse_event_size=MAX_MESSAGE_BYTES,
                 keep_open_on_network_error=True,
@@ -234,7 +210,7 @@ class Http(Transport):
             yield incoming, outgoing
 
     def failure(self) -> RetinueError:
-        return RetinueError(self._site.blanked(f"{self.reason}{self._refusal}."))
+        return RetinueError(self._endpoint.redact(f"{self.reason}{self._refusal}."))
 
     async def _inspect(self, response: httpx2.Response) -> None:
         """The SDK does not pass on a status, which is what tells a wrong key from a wrong path."""
@@ -245,8 +221,8 @@ class Http(Transport):
                 self.lose("It no longer knows our session")
 
 
-class _Client(httpx2.AsyncClient):
-    """Limits an answer's size, and names the bare HTTP status of a call. The SDK does neither."""
+class _HttpClient(httpx2.AsyncClient):
+    """Limits the size of an answer, and turns a call's bare HTTP error into a JSON-RPC one."""
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         response = await super().send(request, **options)
@@ -255,7 +231,7 @@ class _Client(httpx2.AsyncClient):
         if not (response.is_error and _is_call(request)) or b'"jsonrpc"' in response.content:
             return response
         message = f"HTTP {response.status_code} {response.reason_phrase}."
-        if response.is_server_error:  # such as a gateway that gave up waiting
+        if response.is_server_error:  # A gateway may have given up waiting.
             message += " The outcome is unknown: the call may or may not have taken effect."
         body = {"jsonrpc": "2.0", "id": None, "error": {"code": INTERNAL_ERROR, "message": message}}
         return httpx2.Response(response.status_code, json=body, request=request)
@@ -267,13 +243,13 @@ def _is_stream(response: httpx2.Response) -> bool:
 
 
 async def _read_within_limit(response: httpx2.Response) -> httpx2.Response:
-    """The limit is on what it decompresses to. Past it, the connection counts as cut."""
+    """The limit is on the decompressed body. Past it, the connection counts as broken."""
     body = bytearray()
     async with aclosing(response):
         async for chunk in response.aiter_bytes():
             body += chunk
             if len(body) > MAX_MESSAGE_BYTES:
-                raise httpx2.ReadError(TOO_LARGE, request=response.request)
+                raise httpx2.ReadError(_TOO_LARGE, request=response.request)
     response.headers.pop("content-encoding", None)
     return httpx2.Response(
         response.status_code,
@@ -289,27 +265,28 @@ def _is_call(request: httpx2.Request) -> bool:
 
 
 async def _forward(unsent: MemoryObjectReceiveStream[SessionMessage], posts: Any) -> None:
-    with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):  # the SDK has left
+    with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):  # The SDK has left.
         async for message in unsent:
             await posts.send(message)
 
 
-# FOLD: Keeps a connection's secrets out of what the SDK and its HTTP client log.
-
-_ADDRESS: ContextVar[Address] = ContextVar("address")
+_ENDPOINT: ContextVar[Endpoint] = ContextVar("endpoint")
 
 
-def blank_logs(address: Address) -> None:
-    """Applies to this task and to those that it starts. Other users of the SDK see no change."""
-    _ADDRESS.set(address)
+def _redact_logs(endpoint: Endpoint) -> None:
+    """Keep the endpoint's secrets out of what the SDK and its HTTP client log.
+
+    This applies to this task and to those that it starts. Other users of the SDK see no change.
+    """
+    _ENDPOINT.set(endpoint)
     for name in ("httpx2", "mcp.client.streamable_http"):
-        logging.getLogger(name).addFilter(_blank)  # which adds it only once
+        logging.getLogger(name).addFilter(_redact_record)  # A filter is added only once.
 
 
-def _blank(record: logging.LogRecord) -> bool:
-    if address := _ADDRESS.get(None):
+def _redact_record(record: logging.LogRecord) -> bool:
+    if endpoint := _ENDPOINT.get(None):
         if record.exc_info and isinstance(record.exc_info[1], anyio.BrokenResourceError):
-            return False  # a message came as we were closing, which the SDK calls a parse error
-        record.msg, record.args = address.blanked(record.getMessage()), ()
-        record.exc_info = None  # it quotes pieces of the answer, which may be pieces of a secret
+            return False  # A message came during the close. The SDK calls that a parse error.
+        record.msg, record.args = endpoint.redact(record.getMessage()), ()
+        record.exc_info = None  # It quotes pieces of the answer, which may be pieces of a secret.
     return True

@@ -1,9 +1,12 @@
-"""On Linux, the parent of Claude Code, which sees to it that no command outlives its owner.
+"""On Linux, a process between the host and a child, which sees that nothing outlives the child.
 
-Each command has a session of its own, so killing a process group misses it. The keeper adopts
-every orphan beneath it, and ends them all once the program or the host is gone.
+Claude Code gives each command a session of its own, so a signal to its process group misses them.
+The keeper is a subreaper: the kernel makes it the parent of every orphan beneath it. So it can find
+all the descendants in /proc. It ends them when the child exits, when it gets SIGTERM, or when the
+host dies, even by SIGKILL. It then exits with the child's status.
 
-It runs as a script, `keeper.py HOST_PID PROGRAM [ARGUMENT ...]`, on the standard library alone.
+This file is also the keeper's program. It runs without site-packages, so that it starts quickly,
+and so it may import only the standard library.
 """
 
 import contextlib
@@ -11,34 +14,45 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-GRACE = 1.0  # seconds from SIGTERM to SIGKILL
+AVAILABLE = sys.platform == "linux"
+
+_GRACE = 1.0  # Seconds from SIGTERM to SIGKILL.
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def end_descendants(keeper: int, *, spare_program: bool = False) -> Iterator[float]:
-    """Yield pauses until they are gone. The program and its servers are in the keeper's session."""
+def command_line(command: Sequence[str]) -> list[str]:
+    """The command that runs `command` under a keeper, with this process as the host."""
+    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
+
+
+def end_descendants(keeper: int, *, spare_session: bool = False) -> Iterator[float]:
+    """Signal the processes beneath `keeper` until they are gone, and yield the seconds to sleep.
+
+    The caller does the sleeping, so that both the keeper and the host's event loop can use this.
+    `spare_session` leaves those in the keeper's own session: the child, and its servers.
+    """
     began = time.monotonic()
-    warned: set[int] = set()
-    while (waited := time.monotonic() - began) < 2 * GRACE:
+    terminated: set[int] = set()
+    while (waited := time.monotonic() - began) < 2 * _GRACE:
         found = _descendants(keeper)
-        left = {pid for pid, session in found if not (spare_program and session == keeper)}
+        left = {pid for pid, session in found if not (spare_session and session == keeper)}
         if not left:
             return
-        for pid in left if waited > GRACE else left - warned:
+        for pid in left if waited > _GRACE else left - terminated:
             with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL if waited > GRACE else signal.SIGTERM)
-        warned |= left
+                os.kill(pid, signal.SIGKILL if waited > _GRACE else signal.SIGTERM)
+        terminated |= left
         yield waited / 10
 
 
 def _descendants(keeper: int) -> Iterator[tuple[int, int]]:
     """The id and session of each living process beneath `keeper`."""
     seen: set[int] = set()
-    # Again until nothing is new, since a process whose parent dies meanwhile moves to the top.
+    # A process whose parent dies meanwhile moves to the top, so look until nothing there is new.
     while pending := _children(keeper) - seen:
         while pending:
             seen.add(pid := pending.pop())
@@ -48,7 +62,8 @@ def _descendants(keeper: int) -> Iterator[tuple[int, int]]:
 
 
 def _children(pid: int) -> set[int]:
-    if not os.path.exists("/proc/thread-self/children"):  # a kernel option, and far quicker
+    # A kernel can be built without the lists of children. Reading every process is far slower.
+    if not os.path.exists("/proc/thread-self/children"):
         everyone = map(int, filter(str.isdigit, os.listdir("/proc")))
         return {other for other in everyone if _status(other)[1:2] == [b"%d" % pid]}
     try:
@@ -72,7 +87,7 @@ def _read(path: str) -> bytes:
 
 
 def _reap(program: int) -> int | None:
-    """Collect the children that have exited, and return the program's status if it is one."""
+    """Collect the children that have exited, and return the status of `program` if it is one."""
     code = None
     with contextlib.suppress(ChildProcessError):
         while (exited := os.waitpid(-1, os.WNOHANG))[0]:
@@ -82,6 +97,7 @@ def _reap(program: int) -> int | None:
 
 
 def _keep(host: int, command: list[str]) -> int:
+    """Run the child, end all that is beneath this process, and return the exit status."""
     import ctypes
 
     awaited = {signal.SIGCHLD, signal.SIGTERM}

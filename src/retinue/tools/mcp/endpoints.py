@@ -1,4 +1,10 @@
-"""Where a server is: a program to start, or a URL. Either may come with secrets."""
+"""Where a server is: a command to run, or a URL. Either may come with secrets.
+
+Secrets are redacted at two levels. A value that the rule for secrets recognizes is redacted
+everywhere, for as long as the endpoint lives. Errors and logs about the server itself lose more:
+every value of `env` and `headers`, and each piece of the URL. Those stay in results, where a value
+such as a folder must be legible.
+"""
 
 import itertools
 import os
@@ -14,22 +20,22 @@ from retinue.messages.secrets import Secret, secrets_in
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-class Address:
+class Endpoint:
     label: str
-    """Says which server this is, and is safe to show."""
+    """A name for the server that is safe to show."""
 
-    def __init__(self, settings: Sequence[tuple[str, str]], suspects: list[str]) -> None:
-        self._values = [*(value for _, value in settings), *suspects]
-        # These are blanked everywhere. A setting such as a folder must stay legible in results.
+    def __init__(self, settings: Sequence[tuple[str, str]], other_values: list[str]) -> None:
+        self._values = [*(value for _, value in settings), *other_values]
         self._secrets = [Secret(each) for setting in settings for each in secrets_in(*setting)]
 
-    def blanked(self, text: object) -> str:
-        """`text` for an error: with no setting's value and no suspect, as any might be secret."""
+    def redact(self, text: object) -> str:
+        """`text` for an error or a log, without any value that might be a secret."""
+        # `text_of` redacts the value of each `Secret` that is alive.
         _held = [Secret(value) for value in self._values]
         return text_of(text)
 
 
-class Program(Address):
+class StdioEndpoint(Endpoint):
     def __init__(
         self, command: Sequence[PathLike], env: Mapping[str, str] | None, cwd: PathLike | None
     ) -> None:
@@ -45,7 +51,7 @@ class Program(Address):
         super().__init__(list(self.env.items()), _secrets_among(self.command[1:]))
 
 
-class Site(Address):
+class HttpEndpoint(Endpoint):
     def __init__(self, url: str, headers: Mapping[str, str] | None) -> None:
         check_type("url", url, str)
         self.url = url.strip()
@@ -58,11 +64,11 @@ class Site(Address):
         try:
             parts = urlsplit(self.url)
             _ = parts.port
-        except ValueError:  # whose message may quote a password
+        except ValueError:  # Its message may quote a password.
             raise invalid("url has a host or a port that is not valid.") from None
         self.label = parts.netloc.rpartition("@")[2]
         settings = [("url", self.url), *parse_qsl(parts.query), *self.headers.items()]
-        pieces = re.split("[/&=]", f"{parts.path}&{parts.query}")  # a key may be part of the path
+        pieces = re.split("[/&=]", f"{parts.path}&{parts.query}")  # A path can hold a key.
         super().__init__(settings, pieces)
 
 
@@ -77,7 +83,7 @@ def _strings(option: str, settings: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def _secrets_among(words: list[str]) -> list[str]:
-    """As in `--token VALUE`, `TOKEN=VALUE`, `Authorization: VALUE` and a URL with a password."""
+    """Finds `--token VALUE`, `TOKEN=VALUE`, `Authorization: VALUE` and a URL with a password."""
     settings = [(flag, value) for flag, value in itertools.pairwise(words) if flag.startswith("-")]
     for word in words:
         settings += [("", word), *re.findall(r"^([\w-]+)(?:=|: )(.+)", word)]
