@@ -14,7 +14,7 @@ from tests.agents.kit import results
 from tests.durable.kit import raises_code
 from tests.limits.kit import KIB, MIB, answers, until
 from tests.support.server import Response, json_response, serve
-from tests.tools.mcp_client.kit import offered
+from tests.tools.mcp.kit import offered
 
 pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http:ResourceWarning")  # the SDK's
 

@@ -30,7 +30,7 @@ from tests.soak import plans
 from tests.soak.ledger import Crew
 from tests.soak.model import SoakModel
 
-_MCP_SERVER = Path(__file__).parents[1] / "tools" / "mcp_client" / "stub.py"
+_MCP_SERVER = Path(__file__).parents[1] / "tools" / "mcp" / "stub.py"
 _APPROVERS = (Hooks(approve=lambda request: True), Hooks(approve="defer"))
 
 

@@ -16,7 +16,7 @@ from tests.support.server import serve
 from tests.teams.kit import ask, results, team_of
 
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
-STUB = Path(__file__).parents[1] / "tools/mcp_client/stub.py"
+STUB = Path(__file__).parents[1] / "tools/mcp/stub.py"
 
 
 def scripted(script, **agents):

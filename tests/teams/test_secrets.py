@@ -14,7 +14,7 @@ from tests.support.server import json_response, serve
 from tests.teams.kit import MODEL, mistake, results, team_of
 
 VALUE = "hunter2-hunter2"
-STUB = Path(__file__).parents[1] / "tools/mcp_client/stub.py"
+STUB = Path(__file__).parents[1] / "tools/mcp/stub.py"
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from retinue import (
     tool,
 )
 from retinue.testing import ScriptedModel, call
-from tests.tools.calling import result_of
+from tests.tools.kit import result_of
 
 
 class Sleeper(Actor):

@@ -12,7 +12,7 @@ import trio
 
 from retinue import Agent, File, Message, RetinueError, ToolContext, generate, tool
 from retinue.testing import ScriptedModel, call
-from tests.tools.calling import result_of
+from tests.tools.kit import result_of
 
 if TYPE_CHECKING:
     from decimal import Decimal

@@ -16,7 +16,7 @@ import pytest
 
 from retinue import RetinueError, generate, tool
 from retinue.testing import ScriptedModel
-from tests.tools.calling import result_of
+from tests.tools.kit import result_of
 
 
 class Tree(msgspec.Struct):

@@ -13,7 +13,7 @@ import trio
 
 from retinue import MCP, AgentAbortError, Supervisor, ToolProgress
 from tests.support.needs import path_from, posix_only
-from tests.tools.mcp_client.kit import caller, order, outcome, servers, until, use
+from tests.tools.mcp.kit import caller, order, outcome, servers, until, use
 
 # The SDK returns from inside its loop over an HTTP response, which drops httpx2's generators.
 pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http:ResourceWarning")

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from retinue import MCP, File, Hooks, RetinueError
-from tests.tools.mcp_client.kit import HERE, caller, offered, use
+from tests.tools.mcp.kit import HERE, caller, offered, use
 
 
 async def test_every_page_is_listed_under_names_that_providers_accept(s, stub):

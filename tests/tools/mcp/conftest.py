@@ -1,7 +1,7 @@
 import pytest
 
 from tests.agents.conftest import s  # noqa: F401
-from tests.tools.mcp_client.kit import Stub
+from tests.tools.mcp.kit import Stub
 
 
 @pytest.fixture

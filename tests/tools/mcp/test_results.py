@@ -3,7 +3,7 @@
 import json
 
 from retinue import File
-from tests.tools.mcp_client.kit import caller, use
+from tests.tools.mcp.kit import caller, use
 
 JPEG = File(b"\xff\xd8\xff", "image/jpeg")
 PICTURE = {"type": "image", "data": "/9j/", "mimeType": "image/jpeg"}

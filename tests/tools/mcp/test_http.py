@@ -9,7 +9,7 @@ import trio
 from retinue import MCP, Supervisor
 from tests.agents.kit import aborted
 from tests.support.server import Response, json_response, serve, sse
-from tests.tools.mcp_client.kit import caller, order, servers, until, use
+from tests.tools.mcp.kit import caller, order, servers, until, use
 
 pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http:ResourceWarning")
 
