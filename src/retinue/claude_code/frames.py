@@ -1,4 +1,12 @@
-"""Bytes to frames, and their fields. A field of the wrong type reads as an empty one."""
+"""The frames that pass between Retinue and the `claude` program. Nothing here does I/O.
+
+A frame is a JSON object on one line. Beside prompts and the program's messages there are control
+requests, which go both ways and each get a response. Python tools are offered to the program as an
+MCP server, whose messages travel inside its control requests.
+
+The program's format changes between versions, so frames stay plain dicts. A field that is missing
+or has the wrong type reads as an empty value, and never raises.
+"""
 
 import base64
 import contextlib
@@ -14,11 +22,25 @@ from retinue.tools.registry import Toolset
 
 Frame: TypeAlias = dict[str, Any]
 
+SERVER = "retinue"
+"""The name of the MCP server that has the Python tools."""
+
+PREFIX = f"mcp__{SERVER}__"
+"""What the program puts before the name of each Python tool."""
+
+_NO_SUCH_METHOD = -32601
+_OUTPUT_INSTRUCTION = (
+    "Your final answer must be JSON that fits the schema below. Give it through the "
+    "StructuredOutput tool if you have that, and otherwise reply with only the JSON.\n{}"
+)
 _OBJECT = re.compile(r'\{\s*"')
 
 
 def parse(line: bytes | bytearray) -> Frame | None:
-    """`None` for stray output. A broken frame raises `ValueError`: it may have been the result."""
+    """A frame, or `None` for other output.
+
+    A broken frame raises `ValueError` and is not skipped, since it may have been the result.
+    """
     decoded = line.decode(errors="replace").strip()
     return dict(from_json(decoded)) if _OBJECT.match(decoded) else None
 
@@ -48,28 +70,22 @@ def children(frame: Frame, name: str) -> list[Frame]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-# FOLD: Between our parts and the content blocks inside frames.
-
-_FORMAT = (
-    "Your final answer must be JSON that fits the schema below. Give it through the "
-    "StructuredOutput tool if you have that, and otherwise reply with only the JSON.\n{}"
-)
-
-
 def prompt_frame(message: Message, schema: Frame | None) -> Frame:
+    """A user's message, with the `schema` that the output must fit."""
     content = [
         _file_block(part) if isinstance(part, File) else {"type": "text", "text": part.text}
         for part in message.parts
         if isinstance(part, File) or (isinstance(part, Text) and part.text.strip())
     ] or [{"type": "text", "text": message.text}]
-    if schema is not None:  # the program silently drops one with a keyword that it does not know
-        content.append({"type": "text", "text": _FORMAT.format(to_json(schema))})
+    # The program has the schema too, but silently drops one with a keyword that it does not know.
+    if schema is not None:
+        content.append({"type": "text", "text": _OUTPUT_INSTRUCTION.format(to_json(schema))})
     return {
         "type": "user",
         "uuid": str(uuid.uuid4()),  # The program skips a prompt whose id it has seen before.
         "message": {"role": "user", "content": content},
         "parent_tool_use_id": None,
-        "client_composed": True,  # or `@path` in the text would send that file to the model
+        "client_composed": True,  # Otherwise `@path` in the text would send that file.
     }
 
 
@@ -77,10 +93,10 @@ def _file_block(file: File) -> Frame:
     if file.media_type.startswith("image/") or file.media_type == "application/pdf":
         source = {"type": "base64", "media_type": file.media_type, "data": base64_of(file)}
         return {"type": "image" if file.media_type[0] == "i" else "document", "source": source}
-    return {"type": "text", "text": as_text(file)}
+    return {"type": "text", "text": _as_text(file)}
 
 
-def as_text(file: File) -> str:
+def _as_text(file: File) -> str:
     try:
         return f"[{file.name or file.media_type}]\n{file.data.decode()}"
     except UnicodeDecodeError:
@@ -88,7 +104,7 @@ def as_text(file: File) -> str:
 
 
 def read_part(block: Frame) -> Part | None:
-    """A call has only the program's id so far."""
+    """A block of the model's response. A call has only the program's id, and not yet ours."""
     match block.get("type"):
         case "text":
             return Text(text(block, "text"))
@@ -100,6 +116,7 @@ def read_part(block: Frame) -> Part | None:
 
 
 def read_result(block: Frame, call: ToolCall, limit: int) -> ToolResult:
+    """The result of a call that the program ran, redacted and cut to `limit` characters."""
     items, files = children(block, "content"), []
     texts = [text(item, "text") for item in items if item.get("type") == "text"]
     for source in (child(item, "source") for item in items):
@@ -109,14 +126,6 @@ def read_result(block: Frame, call: ToolCall, limit: int) -> ToolResult:
                 files.append(File(data, text(source, "media_type")))
     content = shorten(redact(text(block, "content") or "\n".join(texts)), limit)
     return ToolResult(call.id, call.name, content, block.get("is_error") is True, tuple(files))
-
-
-# FOLD: The MCP server through which the program sees Python tools. It travels in control requests.
-
-SERVER = "retinue"
-PREFIX = f"mcp__{SERVER}__"  # which the program puts before each tool's name
-
-_NO_SUCH_METHOD = -32601
 
 
 def listing(toolset: Toolset) -> list[Frame]:
@@ -154,7 +163,7 @@ def answer_call(message: Frame, result: ToolResult) -> Frame:
 def _attachment(file: File) -> Frame:
     if file.media_type.startswith("image/"):
         return {"type": "image", "data": base64_of(file), "mimeType": file.media_type}
-    return {"type": "text", "text": as_text(file)}
+    return {"type": "text", "text": _as_text(file)}
 
 
 def _response(message: Frame, **outcome: Frame) -> Frame:

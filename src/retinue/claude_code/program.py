@@ -1,4 +1,8 @@
-"""From `ClaudeCode`'s options to the command line and environment of its program."""
+"""The `claude` program: the command line and environment that start it, and its process.
+
+The process reads frames on stdin and writes them to stdout. It stays alive between turns, until its
+stdin is closed. This module carries the frames, and knows nothing of what they mean.
+"""
 
 import contextlib
 import math
@@ -18,14 +22,14 @@ from retinue.messages.text import to_json
 from retinue.processes import Child, LineReader, PathLike, StopPolicy
 
 MAX_LINE_BYTES = 128 * 2**20
-STDERR_BYTES = 64 * 2**10
+_STDERR_BYTES = 64 * 2**10
 
 _STOP = StopPolicy(grace=5.0, keeper=True)
 
 # The seconds to wait for the end of stderr, which a process that escaped can hold open.
-_DRAIN_LIMIT = 1.0
+_STDERR_WAIT = 1.0
 
-_ALWAYS = (
+_FIXED_FLAGS = (
     "--print", "--verbose", "--input-format=stream-json", "--output-format=stream-json",
     "--include-partial-messages", "--permission-prompt-tool=stdio", "--strict-mcp-config",
     "--disable-slash-commands",
@@ -48,6 +52,8 @@ def checked_text(name: str, value: str) -> str:
 
 @attrs.frozen(kw_only=True)
 class Options:
+    """The options of `ClaudeCode` that go to the program. Making one checks them."""
+
     cli_path: PathLike | None
     cwd: PathLike | None
     env: Mapping[str, str] = attrs.field(repr=False)
@@ -61,6 +67,7 @@ class Options:
     setting_sources: tuple[str, ...]
     extra_args: tuple[str, ...]
     _secrets: list[Secret] = attrs.field(init=False, factory=list)
+    """The secrets in the environment, which are redacted for as long as they are held here."""
 
     def __attrs_post_init__(self) -> None:
         for name in ("cli_path", "cwd", "model", "system", "permission_mode"):
@@ -75,7 +82,7 @@ class Options:
 
     def environment(self) -> dict[str, str]:
         inherited = dict(os.environ) if self.inherit_env else {}
-        inherited.pop("CLAUDECODE", None)  # with which the program takes itself for a nested one
+        inherited.pop("CLAUDECODE", None)  # With this, it would take itself for a nested run.
         # Background and scheduled work would outlive its turn (G2). The automatic memory is
         # shared by all the conversations in a folder.
         off = ["CLAUDE_CODE_DISABLE_BACKGROUND_TASKS", "CLAUDE_CODE_DISABLE_AUTO_MEMORY"]
@@ -99,9 +106,9 @@ class Options:
             "mcp-config": to_json(servers) if serves_tools else None,
         }
         flags = [f"--{flag}={value}" for flag, value in values.items() if value is not None]
-        return [self._program(), *_ALWAYS, *flags, *resume, *self.extra_args]
+        return [self._find_program(), *_FIXED_FLAGS, *flags, *resume, *self.extra_args]
 
-    def _program(self) -> str:
+    def _find_program(self) -> str:
         wanted = os.path.expanduser(self.cli_path or "claude")
         if found := shutil.which(wanted, path=self.env.get("PATH")):
             return os.path.abspath(found)
@@ -120,10 +127,10 @@ class Process:
         self._child = child
         self._lines = LineReader(child.stdout, MAX_LINE_BYTES)
         self._stderr = b""
-        self._drained = trio.Event()
+        self._stderr_ended = trio.Event()
         self._outbox, queued = trio.open_memory_channel[tuple[bytes, trio.Event]](math.inf)
-        nursery.start_soon(self._feed, queued)
-        nursery.start_soon(self._drain)
+        nursery.start_soon(self._write_stdin, queued)
+        nursery.start_soon(self._read_stderr)
 
     @classmethod
     async def start(cls, command: list[str], options: Options, nursery: trio.Nursery) -> Self:
@@ -182,21 +189,23 @@ class Process:
         try:
             await end_child()
         finally:
-            with trio.move_on_after(_DRAIN_LIMIT, shield=True):
-                await self._drained.wait()
+            with trio.move_on_after(_STDERR_WAIT, shield=True):
+                await self._stderr_ended.wait()
             await self._child.aclose()
 
-    async def _feed(self, queued: trio.MemoryReceiveChannel[tuple[bytes, trio.Event]]) -> None:
+    async def _write_stdin(
+        self, queued: trio.MemoryReceiveChannel[tuple[bytes, trio.Event]]
+    ) -> None:
         with queued, contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
             async with self._child.stdin as stdin:
                 async for line, written in queued:
                     await stdin.send_all(line)
                     written.set()
 
-    async def _drain(self) -> None:
+    async def _read_stderr(self) -> None:
         try:
             with contextlib.suppress(trio.ClosedResourceError):
                 async for data in self._child.stderr:
-                    self._stderr = (self._stderr + data)[-STDERR_BYTES:]
+                    self._stderr = (self._stderr + data)[-_STDERR_BYTES:]
         finally:
-            self._drained.set()
+            self._stderr_ended.set()
