@@ -4,18 +4,14 @@ from typing import TYPE_CHECKING
 
 from retinue.actors.actor import Actor
 from retinue.actors.handle import Handle
-from retinue.actors.node import TreeNode
-from retinue.actors.restart import Restart
-from retinue.agents.agent import Agent
-from retinue.agents.batch import parallelize
-from retinue.agents.budgets import Budget
-from retinue.agents.handoff import handoff
+from retinue.actors.supervision import Restart, TreeNode
+from retinue.agents.agent import Agent, handoff
+from retinue.agents.budgets import Budget, Limits
+from retinue.agents.calls import parallelize
+from retinue.agents.delegation import peer, subagent
 from retinue.agents.hooks import Hooks
 from retinue.agents.instruct import Instruct
-from retinue.agents.limits import Limits
-from retinue.agents.peer import peer
-from retinue.agents.results import Err, Ok, Result
-from retinue.agents.subagent import subagent
+from retinue.agents.sends import Err, Ok, Result
 from retinue.agents.summaries import PromptCompactor
 from retinue.durable.address import Address
 from retinue.errors import (
@@ -34,7 +30,6 @@ from retinue.errors import (
     TaskError,
     ToolFatalError,
 )
-from retinue.messages.approvals import ApprovalRequest, Deny
 from retinue.messages.events import (
     ActorCrashed,
     ActorStarted,
@@ -56,9 +51,9 @@ from retinue.messages.events import (
     TurnStarted,
 )
 from retinue.messages.failures import ModelFailure, ParseFailure, RefusalFailure
+from retinue.messages.history import Turn
 from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
-from retinue.messages.specs import ProviderTool
-from retinue.messages.turn import Turn
+from retinue.messages.tools import ApprovalRequest, Deny, ProviderTool
 from retinue.messages.usage import Usage
 from retinue.models.model import ModelOptions
 from retinue.models.prices import Price

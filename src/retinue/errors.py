@@ -25,10 +25,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypedDict, Unpack
 
 from retinue.messages.failures import Failure
+from retinue.messages.history import Turn
 from retinue.messages.parts import Message
 from retinue.messages.secrets import REDACTED, is_secret, redact
 from retinue.messages.text import clean
-from retinue.messages.turn import Turn
 from retinue.messages.usage import NO_USAGE, Usage
 
 
@@ -141,7 +141,7 @@ class ToolFatalError(RetinueError):
 
     code = "TOOL_FATAL_ERROR"
     _logged = ("tool_name",)
-    _claimed = False  # by the turn that it ends; one object never ends a second turn
+    _claimed = False  # One object never ends a second turn.
 
     def __init__(
         self,
@@ -313,6 +313,23 @@ class SuspendedError(RetinueError):
     """This process stopped waiting for a stored turn, which its next owner will finish."""
 
     code = "SUSPENDED"
+
+
+def error_of_turn(
+    error: ToolFatalError,
+    tool_name: str | None,
+    messages: tuple[Message, ...],
+    partial: Message | None,
+    usage: Usage,
+) -> ToolFatalError:
+    """`error`, filled in by the turn that it ends. If it has ended another, this is a new one."""
+    if error._claimed:
+        error = ToolFatalError(
+            error.message, code=error.code, id=error.id, details=error.details, cause=error
+        )
+    error.tool_name, error._claimed = tool_name, True
+    error.messages, error.partial, error.usage = messages, partial, usage
+    return error
 
 
 def leaves(error: BaseException) -> list[BaseException]:

@@ -4,15 +4,15 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar, Unpack, overload
 
-from retinue.actors.caller import current_caller
+from retinue.actors.actor import send_job
 from retinue.actors.handle import Handle
+from retinue.actors.mailbox import current_caller
 from retinue.agents.agent import Agent
+from retinue.agents.budgets import Limits
 from retinue.agents.compaction import Compactor
 from retinue.agents.hooks import Hooks
-from retinue.agents.limits import Limits
-from retinue.agents.persona import SystemPrompt
-from retinue.agents.results import Result
-from retinue.agents.sends import SendOptions, make_send
+from retinue.agents.sends import Result, SendOptions, make_send
+from retinue.agents.step import SystemPrompt
 from retinue.messages.parts import Message
 from retinue.models.model import Model
 from retinue.supervisor import Supervisor
@@ -75,4 +75,4 @@ async def stream(
     async with Supervisor() as supervisor:
         agent = supervisor.spawn(Agent(model, **options))
         # The block owns the turn as an `ask` would, so inside a tool its usage flows up.
-        yield Handle(agent._send(send, current_caller()))
+        yield Handle(send_job(agent, send, current_caller()))

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from types import TracebackType
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 from trio.lowlevel import (
     cancel_shielded_checkpoint,
@@ -12,27 +12,24 @@ from trio.lowlevel import (
     enable_ki_protection,
 )
 
-from retinue.actors.actor import Actor
-from retinue.actors.branch import Branch
-from retinue.actors.cell import DEFAULT_CAPACITY
+from retinue.actors.actor import Actor, cell_of
 from retinue.actors.handle import Handle
-from retinue.actors.node import TreeNode
-from retinue.actors.portal import StandIn
-from retinue.actors.restart import Restart, Strategy
-from retinue.actors.root import Root
+from retinue.actors.mailbox import DEFAULT_CAPACITY
+from retinue.actors.portal import StandIn, real
+from retinue.actors.supervision import Branch, Restart, Strategy, Tree, TreeNode
+from retinue.actors.tasks import start_task
 from retinue.agents.approvals import Approvals
 from retinue.agents.budgets import Budget, checked_budget, meters_for
 from retinue.agents.output import output_for
 from retinue.agents.overrides import adopt_override
-from retinue.agents.results import Result
+from retinue.agents.sends import Result
 from retinue.checks import check_amount, check_type, invalid, shown
 from retinue.durable.address import Address
 from retinue.durable.hosting import Hosting
 from retinue.durable.names import unescaped
 from retinue.durable.residents import Factory
-from retinue.errors import NotRunningError
-from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.events import Event
+from retinue.messages.tools import ApprovalRequest, Decision, Deny
 from retinue.stores.store import RETENTION
 
 A = TypeVar("A", bound=Actor[Any, Any])
@@ -74,14 +71,14 @@ class Group:
     ) -> None:
         """Abort the handles of an actor or group, stop it and forget it."""
         await checkpoint_if_cancelled()
-        if isinstance(actor, StandIn):
-            actor = actor._real
+        actor = cast("Actor[Any, Any] | Group", real(actor))
         if not isinstance(actor, Group):
             check_type("What remove() stops", actor, Actor)
-        child = actor._branch if isinstance(actor, Group) else actor._cell
-        if child is None or child.branch is None or child.root is not self._branch.root:
+        root = self._branch.root
+        child = actor._branch if isinstance(actor, Group) else cell_of(actor)
+        if child is None or not isinstance(child.parent, Branch) or child.root is not root:
             raise invalid(f"{actor!r} was not spawned by this supervisor, so it cannot remove it.")
-        await child.branch.remove(child)
+        await child.parent.remove(child)
         await cancel_shielded_checkpoint()
 
     def tree(self) -> TreeNode:
@@ -115,7 +112,7 @@ class Supervisor(Group):
         retention: float = RETENTION,
     ) -> None:
         check_amount("retention", retention, zero=False)
-        self._root = Root(strategy, restart, on_event, drain_timeout)
+        self._root = Tree(restart, strategy, on_event, drain_timeout)
         self._root.top.tallies = meters_for(checked_budget(budget))
         super().__init__(self._root.top)
         self._stack = AsyncExitStack()
@@ -172,16 +169,11 @@ class Supervisor(Group):
 
     @enable_ki_protection
     def _open_hosting(self) -> Hosting:
-        self._root.check_thread()
-        if not self._root.open:
-            raise NotRunningError("The supervisor is not open. Use it inside its `async with`.")
+        self._root.check_open()
         if self._hosting is None:
             self._hosting = self._new_hosting(None)
             self._root.start_shared(self._hosting.serve)
         return self._hosting
-
-    def _hosted_kinds(self) -> list[str]:
-        return [unescaped(kind) for kind in self._hosting.worker.kinds] if self._hosting else []
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
@@ -206,4 +198,22 @@ class Supervisor(Group):
             adopt_override(root)
             async with self._hosting.connected() if self._hosting else nullcontext():
                 yield
-            root.nursery.start_soon(root.service(Approvals).abort_stalled, root)
+            start_task(root.nursery, root.service(Approvals).abort_stalled, root)
+
+
+def root_of(supervisor: Supervisor) -> Tree:
+    return supervisor._root
+
+
+def hosting_of(supervisor: Supervisor) -> Hosting:
+    """An open supervisor's way to its store. One in memory is made if it has none."""
+    return supervisor._open_hosting()
+
+
+def hosting_if_any(supervisor: Supervisor) -> Hosting | None:
+    return supervisor._hosting
+
+
+def hosted_kinds(supervisor: Supervisor) -> list[str]:
+    hosting = supervisor._hosting
+    return [unescaped(kind) for kind in hosting.worker.kinds] if hosting else []

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from retinue.actors.actor import Actor
 from retinue.agents.overrides import OVERRIDE, Override, overriding
-from retinue.agents.persona import check_model
+from retinue.agents.step import check_model
 from retinue.checks import invalid
 from retinue.errors import NotRunningError
 from retinue.messages.failures import ModelFailure, RefusalFailure

@@ -72,22 +72,14 @@ async def test_an_abort_leaves_the_collector_as_it_was(autojump_clock, switch):
 
 
 @virtual
-async def test_aborts_on_two_threads_leave_the_collector_on(autojump_clock, monkeypatch):
-    def another_abort_ends_just_after_the_look():
-        gc.enable()
-        return False
-
+async def test_an_abort_never_switches_the_collector(autojump_clock, monkeypatch):
     async with Supervisor() as s:
         top, message = chain(s, 2, nap(5))
         top.send(message)
         await trio.sleep(1)
-        try:
-            with monkeypatch.context() as patch:
-                patch.setattr(gc, "isenabled", another_abort_ends_just_after_the_look)
-                top.clear()
-            assert gc.isenabled()
-        finally:
-            gc.enable()
+        monkeypatch.setattr(gc, "disable", lambda: pytest.fail("It is the program's to switch."))
+        assert top.clear() == 1
+        assert gc.isenabled()
 
 
 @trio.lowlevel.enable_ki_protection

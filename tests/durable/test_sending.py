@@ -22,9 +22,9 @@ from retinue import (
     ToolStarted,
     peer,
 )
-from retinue.durable.numbered import NumberedEvents
-from retinue.durable.remote import RemoteJob
+from retinue.durable.handles import NumberedEvents, RemoteJob
 from retinue.stores import ops
+from retinue.supervisor import hosted_kinds
 from retinue.testing import ScriptedModel, call, override
 from tests.agents.kit import City, aborted, counts, outcomes, requests, texts
 from tests.durable.kit import Gate, events_of, first, host, parrot, raises_code, until
@@ -299,7 +299,7 @@ async def test_any_text_crosses_whole(s, client):
 async def test_a_reader_can_go_on_from_an_events_number(s, client):
     s.host("gate", (gate := Gate()).agent)
     s.host("a/é", parrot)
-    assert s._hosted_kinds() == ["gate", "a/é"]
+    assert hosted_kinds(s) == ["gate", "a/é"]
     handle = s.address("gate", "1").send("hold")
     gate.opened.set()
     live = [pair async for pair in NumberedEvents(handle)]

@@ -21,7 +21,7 @@ import httpx2
 import msgspec
 
 from retinue import Agent, Limits, Message, ModelFailure, Supervisor, Text, ToolResult
-from retinue.agents.replies import admit
+from retinue.agents.step import as_message
 from retinue.models import ModelRequest, ModelResponse, Price
 from retinue.models.http.retries import redacted
 from retinue.models.protocols.codec import json_or_text
@@ -91,7 +91,7 @@ def _run(name, data):
     except ValueError:  # for the transport to make a `ModelFailure` of
         return "unreadable"
     if isinstance(outcome, ModelResponse):
-        _continue_after(admit(outcome, "step"), MODELS[name], MODELS[other])
+        _continue_after(as_message(outcome, "step"), MODELS[name], MODELS[other])
     elif isinstance(outcome, ModelFailure):
         assert outcome.message and (codec.retry_after(outcome) or 0) >= 0
         check_encodable(redacted(outcome))

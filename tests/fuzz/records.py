@@ -21,7 +21,7 @@ import trio
 
 from retinue import ApprovalRequest, Err, Ok, RetinueError, Supervisor
 from retinue.agents.records import Record
-from retinue.durable import formats, survey
+from retinue.durable import formats, transcripts
 from tests.durable.resuming.test_format_1 import FOLDER, team
 from tests.fuzz.outcomes import check_encodable, check_history
 from tests.fuzz.target import Target, run_virtually
@@ -50,7 +50,7 @@ _KINDS = {
     "journal": list[Record],
     "event": formats.AnyEvent,
     "outcome": formats.Outcome,
-    "payload": formats.Order,
+    "payload": formats.Queued,
     "note": list[formats.Note],
     "control": formats.Steer | formats.Stop | formats.Decided,
     "approval": ApprovalRequest,
@@ -178,12 +178,12 @@ async def _resume(id, handles):
         with _declared(codes):
             check_history(await address.history())
         with _declared(codes):
-            check_encodable(await survey.turns_of(link, "agent", id))
+            check_encodable(await transcripts.turns_of(link, "agent", id))
         await _approve_all(s, codes)
         await address.clear()  # for a turn whose request for approval is lost
         for handle_id in handles:
             with _declared(codes):
-                await survey.event_times(link, handle_id, 0)
+                await transcripts.event_times(link, handle_id, 0)
                 await _read(await s.handle(handle_id))
         with _declared(codes):
             check_history(await address.history())

@@ -16,7 +16,8 @@ from unittest.mock import patch
 import trio
 
 from retinue import Handle, Supervisor, ToolContext
-from retinue.agents.turn import ActiveTurn
+from retinue.agents import records
+from retinue.tools.context import RunningCall
 from tests.soak import gauges
 from tests.soak.__main__ import main
 
@@ -26,12 +27,12 @@ def cancel_is_ignored():
 
 
 def subagent_is_left_running():
-    patch.object(ToolContext, "_end_children", lambda self: trio.sleep(0)).start()
+    patch.object(RunningCall, "end_children", lambda self: trio.sleep(0)).start()
 
 
 def aborted_step_is_dropped():
-    cut = ActiveTurn.cut_calls
-    patch.object(ActiveTurn, "cut_calls", lambda t, why: t.job.aborted or cut(t, why)).start()
+    cut = records.cut_calls
+    patch.object(records, "cut_calls", lambda t, why: t.job.aborted or cut(t, why)).start()
 
 
 def childs_messages_are_told():

@@ -1,1 +1,6 @@
-"""Actors, their mailboxes and their supervision. Nothing here knows of models."""
+"""Actors, their mailboxes and their supervision. Nothing here knows of models.
+
+Start with `mailbox`, which has the actor loop. `actor` and `handle` are its public faces, and
+`supervision` restarts and stops actors. Beneath them, `root` is what all of one supervisor's actors
+share, `waits` finds deadlocks, and `user_code` is the way into users' functions.
+"""

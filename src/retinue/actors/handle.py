@@ -1,17 +1,17 @@
-"""What a sender holds."""
+"""What a sender holds: a `Handle` to wait for, cancel or watch one message."""
 
 from collections.abc import AsyncIterator
-from typing import Any, Generic, Protocol, TypeVar, final
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, final
 
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from retinue.actors.job import JobState
-from retinue.actors.signal import Signal
-from retinue.messages.copies import copy_event
-from retinue.messages.events import Event
+from retinue.actors.tasks import Signal
+from retinue.messages.events import Event, copy_event
 from retinue.messages.usage import Usage
 
 R_co = TypeVar("R_co", covariant=True)
+
+JobState: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
 
 # A trip through the scheduler costs a third of a streamed delta, so a backlog shares them.
 _PER_YIELD = 16
@@ -111,3 +111,7 @@ class _Events(AsyncIterator[Event]):
             await job.wait(job.changed)
         self._position += 1
         return copy_event(job.events[self._position - 1])
+
+
+def ticket_of(handle: Handle[Any]) -> Ticket:
+    return handle._job

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import trio
 
@@ -77,6 +77,11 @@ class StandIn(Generic[T_co]):
     def _use(self, act: Callable[[T_co], T]) -> T:
         """Call `act` with the real one, in its own thread."""
         raise NotImplementedError
+
+
+def real(thing: object) -> Any:
+    """The thing itself, for code that is already on its thread, or only keeps it."""
+    return thing._real if isinstance(thing, StandIn) else thing
 
 
 def with_real(thing: T | StandIn[T], act: Callable[[T], object]) -> None:

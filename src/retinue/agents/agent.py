@@ -1,4 +1,4 @@
-"""An agent that talks to a model."""
+"""An agent that talks to a model, and the handoff by which another takes over its conversation."""
 
 from collections.abc import Awaitable, Iterable, Mapping
 from types import MappingProxyType
@@ -7,28 +7,36 @@ from typing import Any
 import attrs
 from trio.lowlevel import enable_ki_protection
 
+from retinue.actors.actor import ask_job
 from retinue.actors.handle import Handle
 from retinue.actors.root import Root
 from retinue.agents import records
-from retinue.agents.answers import Answer
-from retinue.agents.base import BaseAgent
-from retinue.agents.budgets import Budget
-from retinue.agents.compaction import Compactor, checked_compactor, compact
+from retinue.agents.base import BaseAgent, configure, settings_of
+from retinue.agents.budgets import DEFAULT_LIMITS, Budget, Limits
+from retinue.agents.compaction import (
+    Compactor,
+    ModelCompactor,
+    check_key,
+    checked_compactor,
+    compact,
+)
+from retinue.agents.delegation import prepare_once
 from retinue.agents.hooks import NO_HOOKS, Hooks
-from retinue.agents.limits import DEFAULT_LIMITS, Limits
+from retinue.agents.journal import Steerable
 from retinue.agents.loop import run_turn
 from retinue.agents.output import output_for
-from retinue.agents.persona import Persona, SystemPrompt
-from retinue.agents.results import Result
-from retinue.agents.sends import user_message, valid_history
-from retinue.agents.turn import ActiveTurn
-from retinue.agents.work import Work
+from retinue.agents.sends import Result, user_message, valid_history
+from retinue.agents.step import Persona, SystemPrompt
+from retinue.agents.turn import ActiveTurn, Finished, Work, turn_of
 from retinue.checks import check_type
 from retinue.errors import RetinueError
+from retinue.messages.events import HandedOff
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
 from retinue.models.model import DEFAULT_OPTIONS, Model, ModelOptions, provider_of
+from retinue.tools.context import ToolContext
 from retinue.tools.registry import ToolLike, ToolRegistry
+from retinue.tools.tool import CallFailed, Tool, as_tool_name
 
 
 class Agent(BaseAgent):
@@ -40,7 +48,7 @@ class Agent(BaseAgent):
     response, for the sends that give none.
     """
 
-    _met: Mapping[str, "Agent"] = MappingProxyType({})  # the targets of its handoffs, by name
+    _targets: Mapping[str, "Agent"] = MappingProxyType({})  # Its handoffs have led to these.
 
     def __init__(
         self,
@@ -60,14 +68,16 @@ class Agent(BaseAgent):
         output: object = None,
     ) -> None:
         super().__init__(name, deps, limits, budget, hooks, valid_history(history))
-        self._output = output_for(output)
+        if output is not None:
+            configure(self, output=output_for(output))
         self._compactor = checked_compactor(compactor)
-        self._persona = Persona(self.name, model, system, _registry_of(tools, registry), options)
+        self._registry = _checked_registry(tools, registry)
+        self._persona = Persona(self.name, model, system, self._registry, options)
 
     def stop(self) -> bool:
         """End the running turn once its current tool batch is done. `False` if none is running."""
         if turn := self._running_turn():
-            turn.stopping = "stop"
+            turn.stop("stop")
         return turn is not None
 
     @enable_ki_protection
@@ -88,7 +98,7 @@ class Agent(BaseAgent):
         """Run the compactor after the turns in the mailbox. Returns whether anything changed."""
         if (compactor := self._compactor) is None:
             return False
-        return bool(await self._ask(lambda work: compact(work, compactor)))
+        return bool(await ask_job(self, lambda work: compact(work, compactor)))
 
     async def reset(self, history: Iterable[Message] = ()) -> None:
         """Replace the history, after the turns that are already in the mailbox."""
@@ -97,17 +107,28 @@ class Agent(BaseAgent):
         async def replace(work: Work) -> None:
             work.commit(record)
 
-        await self._ask(replace)
+        await ask_job(self, replace)
 
     def _prepare(self, root: Root) -> None:
-        if self._persona.kind != self._kind:  # Its copies may share the persona.
-            self._persona = attrs.evolve(self._persona, kind=self._kind)
+        if self._persona.kind != self._settings.kind:  # Its copies may share the persona.
+            self._persona = attrs.evolve(self._persona, kind=self._settings.kind)
         self._persona.prepare(root)
-        if prepare := getattr(self._compactor, "_prepare", None):
-            prepare(root)
+        if isinstance(self._compactor, ModelCompactor):
+            check_key(self._compactor, root)
 
-    def _drive(self, turn: ActiveTurn) -> Awaitable[Answer | Failure]:
-        return run_turn(self, turn)
+    def _drive(self, turn: ActiveTurn) -> Awaitable[Finished | Failure]:
+        return run_turn(turn, self._speaker, self._compactor)
+
+    def _steering(self) -> Steerable:
+        return self
+
+    def _running_turn(self) -> ActiveTurn | None:
+        if self._cell is None:
+            return None
+        self._cell.root.check_thread()
+        job = self._cell.running
+        turn = job.work if job and not job.aborted else None
+        return turn if isinstance(turn, ActiveTurn) and self._conversation.turn_id else None
 
     def _provider(self) -> str:
         assert self._cell is not None
@@ -116,22 +137,23 @@ class Agent(BaseAgent):
     def _speaker(self, turn: ActiveTurn) -> Persona:
         """Whose step this is, after any handoffs. A speaker with `deps` brings them along."""
         name = turn.conversation.speaker
-        speaker = self if name is None else self._met.get(name) or self._meet(name)
-        turn.context.deps = turn.deps if speaker._deps is None else speaker._deps
+        speaker = self if name is None else self._targets.get(name) or self._find_target(name)
+        deps = settings_of(speaker).deps
+        turn.context.deps = turn.deps if deps is None else deps
         return speaker._persona
 
-    def _meet(self, name: str) -> "Agent":
+    def _find_target(self, name: str) -> "Agent":
         """Find the target of a stored handoff in today's code. If it is gone, we speak again."""
         reached = [self]
         for agent in reached:
             targets = [getattr(tool, "target", None) for tool in agent._persona.registry]
             reached += [each for each in targets if isinstance(each, Agent) and each not in reached]
-        found = next((agent for agent in reached if agent._role == name), self)
-        self._met = {**self._met, name: found}
+        found = next((agent for agent in reached if settings_of(agent).role == name), self)
+        self._targets = {**self._targets, name: found}
         return found
 
 
-def _registry_of(tools: Iterable[ToolLike], registry: ToolRegistry | None) -> ToolRegistry:
+def _checked_registry(tools: Iterable[ToolLike], registry: ToolRegistry | None) -> ToolRegistry:
     if registry is None:
         return ToolRegistry(tools)
     check_type("registry", registry, ToolRegistry)
@@ -141,3 +163,39 @@ def _registry_of(tools: Iterable[ToolLike], registry: ToolRegistry | None) -> To
             code="TOOL_OPTIONS_CONFLICT",
         )
     return registry
+
+
+def handoff(template: Agent, *, description: str) -> Tool:
+    """A tool `transfer_to_<name>()`, after which that agent speaks in this conversation.
+
+    Its model, system prompt and tools apply from the next step until another handoff or `reset`.
+    The hooks, limits and budget stay those of the agent that was spawned.
+    """
+    check_type("What handoff() transfers to", template, Agent)
+    return Handoff(template, description)
+
+
+class Handoff(Tool):
+    idempotent = True
+    _resumes_by = "handoff"
+
+    def __init__(self, target: Agent, description: str) -> None:
+        parameters = {"type": "object", "properties": {}, "additionalProperties": False}
+        name = as_tool_name(f"transfer_to_{settings_of(target).role}")
+        super().__init__(name, description, parameters)
+        self.target = target
+
+    def _prepare(self, root: Root) -> None:
+        prepare_once(self.target, root)
+
+    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+        turn, name = turn_of(context), settings_of(self.target).role
+        job, agent = turn.job, turn.job.cell.behaviour.actor
+        if not isinstance(agent, Agent):
+            raise CallFailed("This kind of agent cannot hand its conversation over.")
+        if turn.progress.successor not in (None, name):
+            raise CallFailed(f"This step has already transferred to {turn.progress.successor}.")
+        agent._targets = {**agent._targets, name: self.target}
+        turn.commit(records.Transferred(name))
+        job.emit(HandedOff(job.path, job.call_id, name))
+        return f"Transferred to {name}."

@@ -2,22 +2,20 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, Literal
 
 import attrs
 import trio
-from trio.lowlevel import enable_ki_protection
 
-from retinue.actors.job import Job
+from retinue.actors.mailbox import Job
 from retinue.actors.root import Root
-from retinue.actors.signal import Signal
-from retinue.actors.stalls import stalled_jobs
-from retinue.agents.hooks import call_back
+from retinue.actors.supervision import Tree, stalled_jobs
+from retinue.actors.tasks import Signal
+from retinue.actors.user_code import call_back
 from retinue.agents.turn import ActiveTurn
-from retinue.messages.approvals import ApprovalRequest, Approver, Decision, Deny
 from retinue.messages.events import ApprovalRequested
 from retinue.messages.parts import ToolCall
+from retinue.messages.tools import ApprovalRequest, Approver, Decision, Deny
 
 
 async def ask_approval(
@@ -27,14 +25,14 @@ async def ask_approval(
     job, approving = turn.job, turn.approving
     if approving is None:
         return Deny("it needs approval, and there is no approver.")
-    data = copy.deepcopy((call.arguments, turn.context.context))  # so that what was shown runs
+    data = copy.deepcopy((call.arguments, turn.context.context))  # What was shown must run.
     request = ApprovalRequest(_request_id(call), job.path, call.name, *data, approver)
-    return await _decision(turn, request, approving.work.agent._hooks.approve, approving.cell.root)
+    return await _decision(turn, request, approving.work.hooks.approve, approving.cell.root)
 
 
-def stored_request(turn: ActiveTurn, call: ToolCall) -> ApprovalRequest | None:
+def earlier_request(turn: ActiveTurn, call: ToolCall) -> ApprovalRequest | None:
     """What an earlier worker asked about this call."""
-    return None if turn.journal is None else turn.journal.asked(_request_id(call))
+    return turn.journal.stored_request(_request_id(call))
 
 
 async def rejoin_approval(turn: ActiveTurn, request: ApprovalRequest) -> Literal[True] | Deny:
@@ -71,7 +69,7 @@ class _Waiting:
     request: ApprovalRequest
     withdrawn: Callable[[], bool]
     is_stored: bool
-    signal: Signal = attrs.Factory(Signal)  # empty once the call is decided or cancelled
+    signal: Signal = attrs.Factory(Signal)  # It empties once decided or cancelled.
     decision: Decision = False
 
 
@@ -85,22 +83,21 @@ class Approvals:
 
     async def wait(self, request: ApprovalRequest, turn: ActiveTurn) -> Decision:
         journal = turn.journal
-        waiting = _Waiting(request, _watch_for_abort(turn.job), is_stored=journal is not None)
+        waiting = _Waiting(request, _watch_for_abort(turn.job), journal.is_stored)
         task = trio.lowlevel.current_task()
         try:
-            if journal is not None and (decision := await journal.ask(request)) is not None:
+            if (decision := await journal.store_request(request)) is not None:
                 return decision
             self._waiting[request.id] = self._tasks[task] = waiting
             self._arrived.notify()
             turn.job.emit(ApprovalRequested(turn.job.path, turn.job.call_id, request))
-            with nullcontext() if journal is None else journal.parking():
+            with journal.idling():
                 await waiting.signal.wait()
             return waiting.decision
         finally:
             self._waiting.pop(request.id, None)
             self._tasks.pop(task, None)
-            if journal is not None:
-                journal.withdraw(request)
+            journal.withdraw(request)
 
     def requests(self) -> list[ApprovalRequest]:
         """Those that are not in the store. A stored one is listed and decided there."""
@@ -125,8 +122,7 @@ class Approvals:
         """Whether the task waits for a decision."""
         return task in self._tasks and task in self._tasks[task].signal
 
-    @enable_ki_protection
-    async def abort_stalled(self, root: Root) -> None:
+    async def abort_stalled(self, root: Tree) -> None:
         """While the supervisor drains, end the work that only waits for a person."""
         pause = 0.0
         while True:

@@ -1,42 +1,42 @@
-"""What every kind of agent is to its callers: an actor whose messages are turns."""
+"""What every kind of agent is to its callers: an actor whose messages are turns.
 
-from collections.abc import Awaitable, Callable
+A subclass says how a turn is driven. Opening and closing one is the same for all, and is here. As
+with `Actor`, what the rest of Retinue needs of an agent is in functions beside the class.
+"""
+
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
-from retinue.actors.actor import Actor
+from retinue.actors.actor import Actor, ask_job, cell_of, send_job
 from retinue.actors.handle import Handle
-from retinue.actors.job import Job
-from retinue.agents.answers import Answer
-from retinue.agents.budgets import Budget, checked_budget, meters_for
-from retinue.agents.fatal import FatalCall, claim
+from retinue.actors.mailbox import Behaviour, Job
+from retinue.agents.budgets import Budget, Limits, checked_budget, meters_for
 from retinue.agents.hooks import Hooks
-from retinue.agents.limits import Limits
-from retinue.agents.output import Output
-from retinue.agents.results import Err, Ok, Result
-from retinue.agents.sends import Send, SendOptions, make_send
-from retinue.agents.state import Conversation
-from retinue.agents.turn import ActiveTurn
-from retinue.agents.work import Work
-from retinue.checks import check_type
+from retinue.agents.journal import Hosted, Steerable
+from retinue.agents.records import Conversation
+from retinue.agents.sends import Err, Ok, Result, Send, SendOptions, make_send
+from retinue.agents.turn import ActiveTurn, FatalCall, Finished, Settings, Work
+from retinue.checks import check_type, invalid
 from retinue.errors import AgentAbortError, RetinueError, ToolFatalError
-from retinue.messages.copies import copy_message, copy_turn
 from retinue.messages.failures import Failure
-from retinue.messages.parts import Message
+from retinue.messages.history import copy_turn
+from retinue.messages.parts import Message, copy_message
+from retinue.tools.registry import ToolRegistry
 
 T = TypeVar("T")
+A = TypeVar("A", bound="BaseAgent")
 
 _INTERRUPTED = "The user interrupted"
 
 
 class BaseAgent(Actor[Any, Result[Any]]):
-    """A subclass says how a turn is driven. Opening and closing one is the same for all."""
+    """An actor that takes a turn for each send."""
 
-    _depth_cost = 1
-    _kind: str | None = None  # What it is hosted as.
-    _output: Output | None = None  # for the sends that name none
-    _hosted_as: tuple[str, int] | None = None  # the address that this very object was made for
+    _registry: ToolRegistry
+    _hosted_as: tuple[str, int] | None = None  # This is its address, and the `id` that it had then.
 
     def __init__(
         self,
@@ -47,16 +47,12 @@ class BaseAgent(Actor[Any, Result[Any]]):
         hooks: Hooks,
         history: tuple[Message, ...],
     ) -> None:
-        self._is_named = bool(name or self.name)
+        is_named = bool(name or self.name)
         super().__init__(name)
         check_type("limits", limits, Limits)
         check_type("hooks", hooks, Hooks)
-        self._role = self.name  # which the copies of a subagent share, unlike their names
-        self._budget = checked_budget(budget)
-        self._hooks = hooks
-        self._deps = deps
-        self._limits = limits
-        self._seed = history
+        budget = checked_budget(budget)
+        self._settings = Settings(self.name, is_named, deps, limits, budget, hooks, history)
         self._conversation = Conversation(history)
 
     @property
@@ -85,7 +81,7 @@ class BaseAgent(Actor[Any, Result[Any]]):
         hooks, which the model never sees. `options` are laid over the agent's own, and `budget`
         applies beside its own.
         """
-        return Handle(self._send(make_send(input, output, **options)))
+        return Handle(send_job(self, make_send(input, output, **options)))
 
     @overload
     async def ask(
@@ -103,9 +99,14 @@ class BaseAgent(Actor[Any, Result[Any]]):
         self, input: object, *, output: object = None, **options: Unpack[SendOptions]
     ) -> Any:
         """`send` and wait. Cancelling the caller aborts the turn, and waits until it unwinds."""
-        return await self._ask(make_send(input, output, **options))
+        return await ask_job(self, make_send(input, output, **options))
 
-    def _drive(self, turn: ActiveTurn) -> Awaitable[Answer | Failure]:
+    def _behaviour(self) -> Behaviour:
+        return _TakingTurns(self)
+
+    # A subclass defines the first two of these, and may define the others.
+
+    def _drive(self, turn: ActiveTurn) -> Awaitable[Finished | Failure]:
         """Take an open turn to its outcome."""
         raise NotImplementedError
 
@@ -113,73 +114,84 @@ class BaseAgent(Actor[Any, Result[Any]]):
         """Whose model it runs on, in OpenTelemetry's words."""
         raise NotImplementedError
 
+    def _steering(self) -> Steerable | None:
+        return None
+
     def _copy(self) -> Self:
-        """The agent as it was made: the same settings, and none of its conversation since."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _cell=None, _conversation=Conversation(self._seed))
+        vars(twin).update(vars(self), _cell=None, _conversation=Conversation(self._settings.seed))
         return twin
 
-    def _running_turn(self) -> ActiveTurn | None:
-        self._check_thread()
-        job = self._cell and self._cell.running
-        turn = job.work if job and not job.aborted else None
-        return turn if isinstance(turn, ActiveTurn) and self._conversation.turn_id else None
 
-    async def _do_chore(self, job: Job, chore: Callable[[Work], Awaitable[Any]]) -> Any:
-        """Do something, such as a reset, that has queued among the turns."""
-        job.work = Work(self, job, None, meters_for(self._budget))
-        with job.new_scope():
-            return await chore(job.work)
+class _TakingTurns:
+    """An agent's behaviour. A message is a `Send`, or a chore that has queued among the turns."""
 
-    def _rests(self) -> bool:
-        return getattr(self.lifespan, "__func__", None) is Actor.lifespan  # all else is data
+    __slots__ = ("actor", "rests")
 
-    def _work(self, job: Job) -> Any:
-        if not isinstance(job.message, Send):
-            return self._do_chore(job, job.message)
-        send = job.message
-        if self._output is not None and send.output is None and not send.wants_text:
-            send = replace(send, output=self._output)
-        turn = ActiveTurn(self, job, send)
+    def __init__(self, agent: BaseAgent) -> None:
+        self.actor = agent
+        # Unless it has a lifespan of its own, all of an agent's state is data.
+        self.rests = getattr(agent.lifespan, "__func__", None) is Actor.lifespan
+
+    def lifespan(self) -> AbstractAsyncContextManager[object]:
+        return self.actor.lifespan()
+
+    def work(self, job: Job) -> Coroutine[Any, Any, Any]:
+        agent, send = self.actor, job.message
+        if not isinstance(send, Send):
+            return self._do_chore(job, send)
+        settings = agent._settings
+        if settings.output is not None and send.output is None and not send.wants_text:
+            send = replace(send, output=settings.output)
+        turn = ActiveTurn(job, settings, agent._conversation, send)
         if turn.depth_left < 0:
             raise RetinueError(
-                f"Cannot delegate to {self.name!r}: that would pass max_depth.", code="MAX_DEPTH"
+                f"Cannot delegate to {agent.name!r}: that would pass max_depth.", code="MAX_DEPTH"
             )
         job.work = turn
         if job.trace is not None:
-            import retinue.agents.telemetry.spans as telemetry
+            from retinue.agents.telemetry import tracer_for
 
-            turn.spans = telemetry.spans_for(turn)
-        return self._take(turn) if turn.spans is None else turn.spans.turn(self._take(turn))
+            turn.tracer = tracer_for(turn, settings, agent._provider) or turn.tracer
+        return turn.tracer.turn(self._take(turn))
+
+    async def _do_chore(self, job: Job, chore: Callable[[Work], Awaitable[Any]]) -> Any:
+        settings, conversation = self.actor._settings, self.actor._conversation
+        job.work = Work(job, settings, conversation, None, meters_for(settings.budget))
+        with job.new_scope():
+            return await chore(job.work)
 
     async def _take(self, turn: ActiveTurn) -> Result[Any] | None:
+        """Drive the turn anew after each interruption. One that is aborted may have no result."""
         job, outcome = turn.job, None
         turn.begin()
         try:
             while outcome is None and not turn.is_aborted():
                 with job.new_scope(turn.deadline):
-                    if turn.journal is not None:
-                        await turn.journal.catch_up(job.id)
-                    if turn.progress.interrupted:  # and resumed before it had unwound
+                    await turn.journal.catch_up(job.id)
+                    if turn.progress.interrupted:  # It was resumed before it had unwound.
                         turn.cut_calls(_INTERRUPTED)
-                    outcome = await self._drive(turn)
+                    outcome = await self.actor._drive(turn)
                 if outcome is None and not turn.is_aborted():
                     turn.partial = None
                     turn.cut_calls(_INTERRUPTED)
         except FatalCall as call:
-            fatal = claim(call.error, call.tool_name, turn)
-        except ToolFatalError as error:  # from a hook, a system function or a model
-            fatal = claim(error, None, turn)
+            fatal = turn.close_fatally(call.error, call.tool_name)
+        except ToolFatalError as error:  # It came from a hook, a system function or a model.
+            fatal = turn.close_fatally(error, None)
         except BaseException as error:
             if not isinstance(error, Exception):
                 job.abort("the agent was interrupted")
             turn.close("failed")
             raise
         else:
-            return _result(turn, outcome)
+            summary = turn.close("done" if isinstance(outcome, Finished) else "failed")
+            if isinstance(outcome, Finished):
+                return Ok(outcome.output, outcome.stopped, job.usage, summary)
+            return None if outcome is None else Err(outcome, job.usage, summary)
         raise fatal
 
-    def _abort_error(self, job: Job) -> AgentAbortError:
+    def abort_error(self, job: Job) -> AgentAbortError:
         turn = job.work
         if not isinstance(turn, ActiveTurn):
             return AgentAbortError(reason=job.reason, usage=job.usage)
@@ -193,9 +205,43 @@ class BaseAgent(Actor[Any, Result[Any]]):
         )
 
 
-def _result(turn: ActiveTurn, outcome: Answer | Failure | None) -> Result[Any] | None:
-    """Close the turn. One that was aborted may have no outcome."""
-    summary = turn.close("done" if isinstance(outcome, Answer) else "failed")
-    if isinstance(outcome, Answer):
-        return Ok(outcome.response, outcome.stopped, turn.job.usage, summary)
-    return None if outcome is None else Err(outcome, turn.job.usage, summary)
+def settings_of(agent: BaseAgent) -> Settings:
+    return agent._settings
+
+
+def configure(agent: BaseAgent, **changes: object) -> None:
+    """Change some of the `Settings` of an agent that has not been spawned."""
+    agent._settings = replace(agent._settings, **changes)
+
+
+def registry_of(agent: BaseAgent) -> ToolRegistry:
+    return agent._registry
+
+
+def fresh_copy(agent: A) -> A:
+    """The agent as it was made: the same settings, and none of its conversation since."""
+    return agent._copy()
+
+
+def as_hosted(made: object, name: str, kind: str, conversation: Conversation) -> Hosted:
+    """What a host's factory has `made`, set up to go on with the conversation called `name`.
+
+    A factory may keep an agent for each id, but what one id's tools hold is theirs alone.
+    """
+    check_type("What a host's factory returns", made, BaseAgent)
+    assert isinstance(made, BaseAgent)
+    owner, identity = made._hosted_as or (None, None)
+    if identity != id(made):  # It is new, or a copy that has taken the mark along.
+        owner = None
+    cell = cell_of(made)
+    is_spawned = cell is not None and not cell.gone and cell.behaviour.actor is made
+    if owner != name and (owner is not None or is_spawned):
+        raise invalid(
+            f"The factory gave {name} an agent that already has another conversation, whose "
+            "messages its tools could read. Make a new one in each call: lambda id: Agent(...)."
+        )
+    made._hosted_as = name, id(made)
+    agent = made if cell is None else made._copy()
+    agent.name, agent._conversation = name, conversation
+    configure(agent, kind=kind)
+    return Hosted(agent, agent._settings.seed, agent._settings.output, agent._steering())

@@ -1,72 +1,83 @@
-"""The second half of a step: its tool calls, and the boundary that each one's outcome crosses."""
+"""The second half of a step: its tool calls, each of which gets exactly one result.
+
+Every call, an item of `parallelize` included, passes one gate: `before_tool`, then approval, then
+the budgets. It is then on record as started before its tool is entered (G7). What the tool returns
+or raises passes `after_tool`, and becomes the result.
+
+After a resume, what is on record of a call binds. Today's code can stop a call, but it cannot free
+one from a stored request for approval, change what was approved, or repeat one that may have run.
+"""
 
 import sys
 from collections.abc import Awaitable, Callable
+from copy import deepcopy
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 from trio.lowlevel import checkpoint_if_cancelled
 
-from retinue.actors.caller import CALLER
-from retinue.actors.cell import logger
-from retinue.actors.elsewhere import strays_as_errors
-from retinue.agents.fanout import each
-from retinue.agents.fatal import FatalCall
-from retinue.agents.hooks import call_back, expect
+from retinue.actors.mailbox import CALLER
+from retinue.actors.root import Root, logger
+from retinue.actors.tasks import each
+from retinue.actors.user_code import call_back, strays_as_errors
+from retinue.agents.approvals import ask_approval, earlier_request, rejoin_approval
+from retinue.agents.budgets import has_tool_call, take_tool_call
+from retinue.agents.hooks import expect
 from retinue.agents.overrides import raises_tool_errors
-from retinue.agents.reports import error_text, report
-from retinue.agents.turn import ActiveTurn
-from retinue.agents.vetting import vet
-from retinue.errors import RetinueError, ToolFatalError, leaves
-from retinue.messages.copies import copy_call
-from retinue.messages.parts import ToolCall, ToolResult
+from retinue.agents.records import CallStarted
+from retinue.agents.tool_results import batch_result, error_text, result_for
+from retinue.agents.turn import ActiveTurn, FatalCall, turn_of
+from retinue.checks import check_count, invalid, json_object
+from retinue.errors import RetinueError, ToolFatalError, leaves, text_of
+from retinue.messages.parts import ToolCall, ToolResult, copy_call
 from retinue.messages.text import shorten
-from retinue.tools.context import ToolContext
+from retinue.messages.tools import Approver, Deny
+from retinue.tools.context import RunningCall, ToolContext
+from retinue.tools.function import from_function
 from retinue.tools.registry import Toolset
-from retinue.tools.tool import CallFailed, Tool
+from retinue.tools.schema import Schema
+from retinue.tools.tool import CallFailed, Tool, as_tool_name
 
 _WITHHELD = "The call ran, but its result is withheld because it could not be checked."
 
 
 def run_calls(turn: ActiveTurn, toolset: Toolset) -> Awaitable[object]:
-    """Answer every call that the turn waits for, unless one of them ends it."""
+    """Give a result to every call that the turn waits for, unless one of them ends it."""
     calls = [*turn.progress.waiting.values()]
     if len(calls) == 1:
         return run_call(turn, toolset, calls[0])
-    return each(calls, partial(run_call, turn, toolset), turn.agent._limits.max_parallel_tools)
+    return each(calls, partial(run_call, turn, toolset), turn.limits.max_parallel_tools)
 
 
 async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolResult:
     """Give a call its one result. Then raise, if what happened must end the turn."""
     await checkpoint_if_cancelled()
     try:
-        tool, call = await vet(turn, toolset, asked)
+        tool, call = await _vet(turn, toolset, asked)
     except Exception as error:
         if not isinstance(error, (CallFailed, RetinueError)):
             logger.error("A hook or an approval rule failed for %s", asked.name, exc_info=error)
         turn.start_call(asked, asked)
         text = _WITHHELD if turn.progress.running[asked.id].returned else error_text(error)
         result, ending = _failed(turn, asked, error, text)
-        turn.answer(result)
+        turn.add_result(result)
     else:
         is_first_run = turn.start_call(asked, call, tool._rerun)
-        if turn.journal is not None:
-            try:
-                await turn.journal.sync()  # G7: whatever runs is on record as started
-                await checkpoint_if_cancelled()
-            except BaseException:
-                if is_first_run:
-                    turn.take_back_call(asked.id)
-                raise
+        try:
+            await turn.journal.sync()
+        except BaseException:
+            if is_first_run:
+                turn.take_back_call(asked.id)
+            raise
         work = _invoke(turn, tool, call, asked)
-        if hook := turn.agent._hooks.after_tool:
+        if hook := turn.hooks.after_tool:
             work = _after_tool(turn, hook, work, tool, call)
-        result, ending = await (work if turn.spans is None else turn.spans.call(work, call))
-        turn.answer(result)
+        result, ending = await turn.tracer.call(work, call)
+        turn.add_result(result)
     if ending is None:
         return result
-    if turn.journal is not None:
-        turn.journal.doom(turn.job.id, ending)
+    turn.journal.record_failure(turn.job.id, ending)
     raise ending
 
 
@@ -90,11 +101,11 @@ async def _after_tool(
         changed = await call_back(hook, turn.context, copy_call(call), result)
         if expect("after_tool", changed, ToolResult):
             asked = replace(call, name=result.name)
-            result = report(asked, changed, turn.agent._limits.max_result_chars)
+            result = result_for(asked, changed, turn.limits.max_result_chars)
     except Exception as error:
         return withheld, error
     except BaseException:
-        turn.answer(withheld)
+        turn.add_result(withheld)
         raise
     return result, None
 
@@ -102,39 +113,38 @@ async def _after_tool(
 async def _invoke(
     turn: ActiveTurn, tool: Tool, call: ToolCall, asked: ToolCall
 ) -> tuple[ToolResult, Exception | None]:
-    context = ToolContext(turn.context, call.id)
-    token = CALLER.set(context._caller)
+    running = RunningCall(turn.job, call.id)
+    context = ToolContext(turn.context, running)
+    token = CALLER.set(running)
     try:
         with strays_as_errors:
             value = await tool._invoke(call.arguments, context)
         # A batch's items were cut one by one. Cutting it again would lose the last of them.
-        limit = sys.maxsize if tool._is_batch else turn.agent._limits.max_result_chars
-        return report(asked, value, limit), None
+        limit = sys.maxsize if tool._is_batch else turn.limits.max_result_chars
+        return result_for(asked, value, limit), None
     except Exception as error:
         text = error_text(error) + (turn.progress.items_done(call.id) if tool._is_batch else "")
-        if crashed := context._caller.crashed_by(error):
+        if crashed := running.crashed_by(error):
             text = f"{crashed} crashed with {text}"
         result, ending = _failed(turn, asked, error, text)
         if tool._is_batch and not isinstance(error, CallFailed):
-            return result, ending or error  # an item raises only what must end the turn
+            return result, ending or error  # An item raises only what must end the turn.
         return result, ending
     except BaseExceptionGroup as group:
         # What a tool's clean-up raises beside a cancel is no crash of the agent.
         raise (group.split(Exception)[1] or group) from None
     finally:
         CALLER.reset(token)
-        context._open = False
-        if context._children:
-            await context._end_children()
+        running.is_open = False
+        if running.children:
+            await running.end_children()
 
 
 def _failed(
     turn: ActiveTurn, call: ToolCall, error: Exception, text: str
 ) -> tuple[ToolResult, Exception | None]:
     """The error result, and what the turn must then raise. Usually that is nothing."""
-    result = ToolResult(
-        call.id, call.name, shorten(text, turn.agent._limits.max_result_chars), True
-    )
+    result = ToolResult(call.id, call.name, shorten(text, turn.limits.max_result_chars), True)
     for leaf in leaves(error):
         if isinstance(leaf, ToolFatalError):
             return result, FatalCall(leaf, call.name)
@@ -142,3 +152,162 @@ def _failed(
         turn.job.cell.root
     )
     return result, error if raises else None
+
+
+async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[Tool, ToolCall]:
+    """The tool and the call to run. Raises if there is none."""
+    if started := turn.progress.running.get(call.id):
+        return await _vet_again(turn, toolset, started, started.rewritten or call)
+    if request := earlier_request(turn, call):
+        await _before_tool(turn, call)
+        if (request.tool, request.arguments) != (call.name, call.arguments):
+            call = replace(call, name=request.tool, arguments=deepcopy(request.arguments))
+        tool = _find(toolset, call)
+        decision = await rejoin_approval(turn, request)
+    else:
+        tool, decision = _find(toolset, call), True
+        if tool._is_batch:
+            return tool, call  # Its items come here one by one.
+        if turn.hooks.before_tool:
+            tool = _find(toolset, call := await _before_tool(turn, call))
+        if tool._approval and await tool._needs_approval(call.arguments):
+            if not has_tool_call(turn.meters):
+                raise _over_budget(turn)  # Nobody should be asked in vain.
+            decision = await ask_approval(turn, call, tool._approver)
+    if decision is not True:
+        raise _denied(decision)
+    await turn.journal.proceed()
+    if turn.meters and not take_tool_call(turn.meters):
+        raise _over_budget(turn)
+    return tool, call
+
+
+async def _before_tool(turn: ActiveTurn, call: ToolCall) -> ToolCall:
+    """What the hook makes of the call. Raises if it denies it."""
+    if hook := turn.hooks.before_tool:
+        verdict = await call_back(hook, turn.context, copy_call(call))
+        if isinstance(verdict, Deny):
+            raise _denied(verdict)
+        if expect("before_tool", verdict, ToolCall, Deny):
+            arguments = json_object("arguments", verdict.arguments)
+            call = replace(verdict, id=call.id, arguments=arguments)
+        await checkpoint_if_cancelled()
+    return call
+
+
+async def _vet_again(
+    turn: ActiveTurn, toolset: Toolset, started: CallStarted, call: ToolCall
+) -> tuple[Tool, ToolCall]:
+    """A resume found the call started. It has passed all this before, but may have run (G7)."""
+    tool = toolset.tools.get(call.name)
+    if started.never_ran:
+        tool = _find(toolset, call)
+    elif tool is None or not tool.idempotent or started.rerun not in (None, tool._rerun):
+        raise CallFailed(
+            "The process ended while this call ran, so its outcome is unknown: it may have taken "
+            "effect. It was not run again." + turn.progress.items_done(call.id)
+        )
+    await turn.journal.proceed()
+    return tool, call
+
+
+def _find(toolset: Toolset, call: ToolCall) -> Tool:
+    tool = toolset.tools.get(call.name)
+    if tool is None:
+        known = ", ".join(toolset.tools) or "none"
+        raise CallFailed(f"Unknown tool {shorten(call.name, 100)!r}. The tools are: {known}.")
+    if call.malformed is not None:
+        raise CallFailed(f"Invalid arguments, so the call was not run: {call.malformed}")
+    return tool
+
+
+def _over_budget(turn: ActiveTurn) -> CallFailed:
+    turn.stop("budget")
+    return CallFailed("The call was not run, because the budget for tool calls is spent.")
+
+
+def _denied(denial: Deny) -> CallFailed:
+    reason = text_of(denial.reason)
+    return CallFailed(f"The call was denied: {reason}" if reason else "The call was denied.")
+
+
+def parallelize(
+    tool: Tool | Callable[..., Any], *, max_items: int = 50, max_concurrency: int = 8
+) -> Tool:
+    """A tool `<name>_batch(items)`, where each item holds the arguments of one call of `tool`.
+
+    The results come in order, with ordinary errors reported per item. Each item is approved,
+    hooked and counted as a call of its own.
+    """
+    check_count("max_items", max_items)
+    check_count("max_concurrency", max_concurrency)
+    inner = from_function(tool)
+    if inner._is_batch:
+        raise invalid(f"{inner.name} already takes many items. Give it a larger max_items.")
+    return _Batch(inner, max_items, max_concurrency)
+
+
+class _Batch(Tool):
+    idempotent = True  # Each item is judged by itself.
+    _is_batch = True
+    _resumes_by = "items"
+
+    def __init__(self, tool: Tool, max_items: int, width: int) -> None:
+        description = f"Call {tool.name} for each item, several at once. {tool.description}"
+        name = f"{as_tool_name(tool.name)[:58]}_batch"
+        super().__init__(name, description.strip(), _schema(tool.parameters, max_items))
+        self._tool = tool
+        self._max_items = max_items
+        self._width = width
+
+    def _prepare(self, root: Root) -> None:
+        self._tool._prepare(root)
+
+    def _with_approval(self, always: bool | None, approver: Approver | None) -> Tool:
+        return _Batch(self._tool._with_approval(always, approver), self._max_items, self._width)
+
+    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+        turn = turn_of(context)
+        first, progress = f"{context.call_id}.1", turn.progress
+        has_begun = first in progress.running or first in progress.results
+        calls = self._calls(arguments, context.call_id, has_begun)
+        offered = turn.toolset.tools if turn.toolset else {}  # `before_tool` may pick another.
+        others = {name: tool for name, tool in offered.items() if not tool._is_batch}
+        toolset = Toolset({**others, self._tool.name: self._tool}, ())
+        width = min(self._width, turn.limits.max_parallel_tools)
+        left = [call for call in calls if call.id not in turn.progress.results]
+        try:
+            await each(left, partial(run_call, turn, toolset), width)
+        except Exception as error:
+            for call in left:
+                if call.id in turn.progress.running:  # It may have taken effect.
+                    text = "The turn failed while this call ran."
+                    turn.add_result(ToolResult(call.id, call.name, text, True))
+            if isinstance(error, FatalCall):
+                raise error.error from error.error.__cause__
+            raise
+        return batch_result([turn.progress.results[call.id] for call in calls])
+
+    def _calls(self, arguments: dict[str, Any], call_id: str, has_begun: bool) -> list[ToolCall]:
+        items = arguments.get("items")
+        if not isinstance(items, list) or len(arguments) > 1:
+            raise CallFailed("Invalid arguments: give only `items`, a list.")
+        if len(items) > self._max_items and not has_begun:  # If begun, it passed an older limit.
+            raise CallFailed(f"Too many items: give at most {self._max_items}, not {len(items)}.")
+        return [self._call(item, f"{call_id}.{n}") for n, item in enumerate(items, 1)]
+
+    def _call(self, item: object, call_id: str) -> ToolCall:
+        required = self._tool.parameters.get("required", ())
+        if isinstance(item, dict):
+            return ToolCall(call_id, self._tool.name, item)
+        if len(required) == 1:  # Models often give a lone argument bare.
+            return ToolCall(call_id, self._tool.name, {required[0]: item})
+        return ToolCall(call_id, self._tool.name, {}, malformed="the item is not a JSON object")
+
+
+def _schema(item: Schema, max_items: int) -> Schema:
+    item = dict(item)
+    hoisted = {"$defs": item.pop("$defs")} if "$defs" in item else {}
+    items = {"type": "array", "items": item, "maxItems": max_items}
+    fixed = {"type": "object", "required": ["items"], "additionalProperties": False}
+    return {**fixed, "properties": {"items": items}, **hoisted}

@@ -1,32 +1,35 @@
 """When a history is compacted, and the check of what replaces it."""
 
-import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeAlias
 
+from retinue.actors.root import Root
+from retinue.actors.user_code import call_back
 from retinue.agents import records
-from retinue.agents.hooks import call_back
-from retinue.agents.turn import ActiveTurn
-from retinue.agents.work import Work
+from retinue.agents.overrides import Overrides
+from retinue.agents.turn import ActiveTurn, Work
 from retinue.checks import check_count, invalid, shown
 from retinue.errors import RetinueError, describe
 from retinue.messages.events import Compacted, CompactionFailed
-from retinue.messages.failures import Failure, ModelFailure, is_oversized
+from retinue.messages.failures import Failure, is_overflow
 from retinue.messages.history import checked, digest
-from retinue.messages.parts import Message
-from retinue.messages.sizes import estimate_tokens
+from retinue.messages.parts import Message, estimate_tokens
+from retinue.models.model import Model
 
 Compactor: TypeAlias = Callable[[tuple[Message, ...]], Awaitable[Iterable[Message]]]
 
-_OVERFLOW = re.compile(
-    r"context[_ ](length|size|window)|prompt is too long|input token count.{0,40} exceeds"
-    r"|maximum prompt length|too large for model|request_too_large|input is too long"
-    r"|prompt too long|exceeds? (the )?context limit|maximum model length|model token limit"
-    r"|reduce the length of the messages|input tokens exceed|too many input tokens"
-    r"|range of input length|string_above_max_length|payload size exceeds|input too long"
-    r"|maximum (input length|context limit)|`inputs` tokens \+",
-    re.IGNORECASE,
-)
+
+class ModelCompactor:
+    """A compactor that asks a model of its own."""
+
+    __slots__ = ()
+
+    model: Model | str
+
+
+def check_key(compactor: ModelCompactor, root: Root) -> None:
+    """Raise from `spawn` if its model lacks a key. Later, that would be a mere event."""
+    root.service(Overrides).model_for("compactor", None, compactor.model)
 
 
 def checked_compactor(compactor: Compactor | None) -> Compactor | None:
@@ -39,16 +42,6 @@ def checked_compactor(compactor: Compactor | None) -> Compactor | None:
     if (threshold := getattr(compactor, "threshold_tokens", None)) is not None:
         check_count("threshold_tokens", threshold)
     return compactor
-
-
-def is_overflow(failure: Failure) -> bool:
-    """Whether a provider said that the history does not fit. Each has its own words for that."""
-    if not isinstance(failure, ModelFailure) or failure.status in (401, 403):
-        return False
-    if failure.status == 429:
-        return is_oversized(failure)
-    said = f"{failure.type} {failure.message} {failure.raw}"
-    return failure.status == 413 or is_oversized(failure) or bool(_OVERFLOW.search(said))
 
 
 class _Size:
@@ -67,7 +60,7 @@ def _size(work: Work) -> _Size:
 
 
 def is_due(turn: ActiveTurn, compactor: Compactor) -> bool:
-    threshold = getattr(compactor, "threshold_tokens", turn.agent._limits.max_context_tokens)
+    threshold = getattr(compactor, "threshold_tokens", turn.limits.max_context_tokens)
     size = _size(turn)
     if threshold is None or max(size.tokens, turn.conversation.context_tokens) < threshold:
         return False
@@ -80,13 +73,12 @@ async def recovers(turn: ActiveTurn, compactor: Compactor, failure: Failure) -> 
     if not is_overflow(failure) or turn.overflowed_at == turn.progress.steps:
         return False
     compacted = await compact_in_turn(turn, compactor)
-    turn.overflowed_at = turn.progress.steps  # only now, since an interrupted attempt is none
+    turn.overflowed_at = turn.progress.steps  # An attempt that was interrupted does not count.
     return compacted
 
 
 async def compact_in_turn(turn: ActiveTurn, compactor: Compactor) -> bool:
-    if turn.journal is not None:
-        await turn.journal.proceed()
+    await turn.journal.proceed()
     try:
         compacted = await compact(turn, compactor)
     except Exception as error:

@@ -1,19 +1,36 @@
-"""What the tools that hand work to another actor have in common."""
+"""The tools that hand work to another actor.
+
+A `subagent` is a fresh agent for each call. A `peer` is a long-lived actor or an address, which
+remembers earlier calls.
+"""
 
 import functools
-from typing import Any
+import inspect
+import itertools
+import typing
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeAlias, cast
 from weakref import WeakSet
 
 import msgspec
 
+from retinue.actors.actor import Actor, ask_job, cell_of, prepare
+from retinue.actors.portal import StandIn, real
 from retinue.actors.root import Root
-from retinue.agents.base import BaseAgent
-from retinue.checks import invalid, is_type, shown
+from retinue.actors.user_code import call_sync
+from retinue.agents.base import BaseAgent, fresh_copy, settings_of
+from retinue.agents.budgets import Budget, checked_budget
+from retinue.agents.output import output_for
+from retinue.agents.sends import Send, user_message
+from retinue.agents.turn import turn_of
+from retinue.checks import check_type, invalid, is_type, shown
+from retinue.tools.context import ToolContext
 from retinue.tools.schema import Schema, convert, schema_of
-from retinue.tools.tool import Tool, misfit
+from retinue.tools.tool import Tool, as_tool_name, misfit
 
 
-class Delegation(Tool):
+class _Delegation(Tool):
     """Its arguments are the fields of `message`, or else one `argument` that holds it whole."""
 
     def __init__(self, name: str, description: str, message: Any, argument: str) -> None:
@@ -49,9 +66,160 @@ class _Prepared(WeakSet[BaseAgent]):
 def prepare_once(template: BaseAgent, root: Root) -> None:
     prepared = root.service(_Prepared)
     if template not in prepared:
-        prepared.add(template)  # first, since delegation can go in a circle
+        prepared.add(template)  # This comes first, since delegation can go in a circle.
         try:
-            template._prepare(root)
+            prepare(template, root)
         except Exception:
             prepared.remove(template)
             raise
+
+
+Template: TypeAlias = BaseAgent | Callable[[], BaseAgent]
+
+
+def subagent(
+    template: Template,
+    *,
+    name: str | None = None,
+    description: str,
+    input: type | None = None,
+    output: Any = None,
+    budget: Budget | None = None,
+) -> Tool:
+    """A tool whose every call is answered by a fresh copy of an agent, or by a factory's agent.
+
+    Its one argument is `task: str`, unless `input` gives a Struct type. `output` is the type of
+    the child's answer. `budget` bounds all of one turn's calls together.
+    """
+    if not isinstance(template, BaseAgent) and not callable(template):
+        raise invalid(
+            f"subagent() takes an agent, or a function that makes one, not {shown(template)}."
+        )
+    return _Subagent(template, name, description, input or str, output, checked_budget(budget))
+
+
+class _Numbers(itertools.count):  # type: ignore[type-arg]
+    """A supervisor's service, which tells the copies apart."""
+
+
+def _numbered(role: str, number: int) -> str:
+    return f"{role}#{number + 1}"
+
+
+class _Subagent(_Delegation):
+    idempotent = True  # Run again, it finds its child's records.
+    _resumes_by = "subagent"
+
+    def __init__(
+        self,
+        template: Template,
+        name: str | None,
+        description: str,
+        input: type,
+        output: Any,
+        budget: Budget | None,
+    ) -> None:
+        self._template = template
+        self._output, self._wants_text = output_for(output), output is str
+        self._budget = budget
+        self._spare: BaseAgent | None = None  # It is made for its name, and serves the first call.
+        if name is None:
+            try:
+                self._spare = self._fresh()
+            except RecursionError:
+                raise invalid(
+                    "A factory that delegates to itself needs subagent(name=...)."
+                ) from None
+            name = as_tool_name(settings_of(self._spare).role)
+        super().__init__(name, description, input, "task")
+        if self._argument and input is not str:
+            raise invalid(f"The input of {name!r} must be a Struct type, not {input!r}.")
+
+    def _prepare(self, root: Root) -> None:
+        if isinstance(self._template, BaseAgent):
+            prepare_once(self._template, root)
+
+    def _fresh(self) -> BaseAgent:
+        if isinstance(self._template, BaseAgent):
+            return fresh_copy(self._template)
+        made, self._spare = self._spare or call_sync(self._template), None
+        check_type("What a subagent's factory returns", made, BaseAgent)
+        if cell_of(made) is not None:
+            raise invalid(
+                "A subagent's factory gave an agent that already has another conversation, whose "
+                "messages its tools could read. Make a new one in each call, or give subagent() "
+                "the agent itself."
+            )
+        return made
+
+    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+        turn = turn_of(context)
+        journal, meters = turn.journal, turn.meters_of_tool(self.name, self._budget)
+        message = user_message(self._message(arguments))
+        send = Send(
+            message, self._output, meters=meters, journal=journal, wants_text=self._wants_text
+        )
+        child = self._fresh()
+        numbers = turn.job.cell.root.service(_Numbers)
+        names = map(partial(_numbered, settings_of(child).role), numbers)
+        child.name = journal.name_child(context.call_id, names)
+        return await ask_job(context.spawn(child), send)
+
+
+class Addressee:
+    """What `peer` needs of an address."""
+
+    kind: str
+    ask: Callable[..., Awaitable[Any]]
+
+
+Askable: TypeAlias = Actor[Any, Any] | Addressee
+
+
+def peer(actor: Askable | StandIn[Askable], *, name: str | None = None, description: str) -> Tool:
+    """A tool that asks a running actor, or an address, through its mailbox.
+
+    For an agent its argument is `task: str`. For a plain actor its arguments are the fields of
+    the message type, or `message` if that type has none.
+    """
+    actor = cast(Askable, real(actor))
+    if isinstance(actor, Addressee):
+        return _Peer(actor, name or as_tool_name(actor.kind), description, str, "task")
+    if not isinstance(actor, Actor):
+        raise invalid(f"peer() takes an actor or an address, not {shown(actor)}.")
+    if name is None:
+        name = as_tool_name(actor.name or type(actor).__name__.lower())
+    if isinstance(actor, BaseAgent):
+        return _Peer(actor, name, description, str, "task")
+    return _Peer(actor, name, description, _message_type(type(actor)), "message")
+
+
+class _Peer(_Delegation):
+    def __init__(
+        self,
+        actor: Askable,
+        name: str,
+        description: str,
+        message: Any,
+        argument: str,
+    ) -> None:
+        super().__init__(name, description, message, argument)
+        self._actor = actor
+        self.idempotent = isinstance(actor, Addressee)  # Asked again, it finds the first send.
+        if isinstance(actor, Addressee):
+            self._resumes_by = f"address {actor.kind}"
+
+    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+        return await self._actor.ask(self._message(arguments))
+
+
+def _message_type(kind: type[Actor[Any, Any]]) -> Any:
+    """The `M` of `Actor[M, R]`, or else the annotation in `receive`."""
+    bases = [base for each in kind.__mro__ for base in vars(each).get("__orig_bases__", ())]
+    found = [typing.get_args(base)[0] for base in bases if typing.get_origin(base) is Actor]
+    if found and not isinstance(found[0], typing.TypeVar):
+        return found[0]
+    _, parameter, *_ = inspect.signature(kind.receive, eval_str=True).parameters.values()
+    if parameter.annotation is parameter.empty or isinstance(parameter.annotation, typing.TypeVar):
+        raise invalid(f"peer() needs the message type. Write `class {kind.__name__}(Actor[M, R])`.")
+    return parameter.annotation

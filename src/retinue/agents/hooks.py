@@ -1,17 +1,13 @@
 """Users' functions that the turn loop calls. Each is sync or async."""
 
-import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
-from trio.lowlevel import disable_ki_protection
 
-from retinue.actors.elsewhere import is_asyncio_on_trio, strays_as_errors
 from retinue.checks import invalid, shown
-from retinue.errors import ToolFatalError, leaves
-from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.parts import ToolCall, ToolResult
+from retinue.messages.tools import ApprovalRequest, Decision, Deny
 from retinue.models.model import ModelRequest
 from retinue.tools.context import TurnContext
 
@@ -19,7 +15,7 @@ T = TypeVar("T")
 
 _Gives: TypeAlias = T | Awaitable[T]
 
-Approver: TypeAlias = Callable[[ApprovalRequest], _Gives[Decision]] | Literal["defer"]
+ApproveHook: TypeAlias = Callable[[ApprovalRequest], _Gives[Decision]] | Literal["defer"]
 
 
 @attrs.frozen
@@ -31,7 +27,7 @@ class Hooks:
     replacement for their last argument, or a `Deny`, as their types show. `None` changes nothing.
     """
 
-    approve: Approver | None = None
+    approve: ApproveHook | None = None
     before_request: Callable[[TurnContext, ModelRequest], _Gives[ModelRequest | None]] | None = None
     before_tool: Callable[[TurnContext, ToolCall], _Gives[ToolCall | Deny | None]] | None = None
     after_tool: Callable[[TurnContext, ToolCall, ToolResult], _Gives[ToolResult | None]] | None = (
@@ -47,26 +43,6 @@ class Hooks:
 
 
 NO_HOOKS = Hooks()
-
-
-@disable_ki_protection  # Ctrl-C must be able to stop a callback that never yields.
-async def call_back(function: Callable[..., Any], *arguments: object) -> Any:
-    try:
-        with strays_as_errors:
-            value = function(*arguments)
-            return await value if inspect.isawaitable(value) else value
-    except (RuntimeError, TypeError) as error:
-        if not is_asyncio_on_trio(error):
-            raise
-        raise RuntimeError(
-            f"{getattr(function, '__name__', 'A callback')} uses asyncio, but only a tool with "
-            'asyncio=True can. To approve from asyncio, use approve="defer" and decide().'
-        ) from error
-    except ExceptionGroup as group:  # from its own nursery, which must not hide a fatal error
-        fatal = next((leaf for leaf in leaves(group) if isinstance(leaf, ToolFatalError)), None)
-        if fatal is None:
-            raise
-    raise fatal
 
 
 def expect(hook: str, value: Any, *kinds: type) -> Any:

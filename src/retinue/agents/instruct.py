@@ -11,9 +11,8 @@ import attrs
 
 from retinue.checks import check_choice, check_not_store, check_type, invalid, json_object
 from retinue.errors import InstructVariableError
-from retinue.messages.decoding import decode
 from retinue.messages.parts import File, Text, text_for
-from retinue.messages.text import clean
+from retinue.messages.text import clean, decode
 
 MAX_FILE_BYTES = 100 * 2**20
 

@@ -1,58 +1,108 @@
-"""What a durable turn needs of whoever keeps its records. Other turns have no journal."""
+"""The two interfaces between a turn and the worker that hosts it.
+
+A `Journal` is what a turn needs of its worker, and `Hosted` is what a worker needs of the thing
+that it runs. Neither side knows more of the other. A turn that nobody hosts has `NO_JOURNAL`.
+"""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
-from typing import Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
 
-from retinue.agents.budgets import Budget, Meters
+from retinue.actors.actor import Actor
+from retinue.agents.budgets import Budget, Meters, meters_for
+from retinue.agents.output import Output
 from retinue.agents.records import Record
-from retinue.messages.approvals import ApprovalRequest, Decision
 from retinue.messages.failures import Failure
-from retinue.messages.usage import Usage
+from retinue.messages.parts import Message
+from retinue.messages.tools import ApprovalRequest, Decision
+from retinue.messages.usage import NO_USAGE, Usage
 
 
-class Journal(Protocol):
-    """One journal serves a hosted turn and all of its subagents' turns."""
+class Journal:
+    """A journal that stores nothing, remembers nothing and never makes a turn wait.
 
-    detached: bool
-    """Whether the turn is being suspended: it unwinds as if aborted, and nothing records that."""
+    `durable.journal` has the one that stores. It serves a hosted turn and all of its subagents.
+    """
+
+    is_stored = False
+
+    is_suspended = False
+    """Whether the turn is left to the next worker. It unwinds as if aborted, off the record."""
+
+    # Records
 
     def append(self, turn_id: str, record: Record) -> None:
         """Store a record soon. Those appended with no `await` between are stored together."""
 
+    async def sync(self) -> None:
+        """Wait until all that was appended is stored, and raise if cancelled meanwhile."""
+
     def replay(self, turn_id: str) -> Iterable[Record]:
         """What a subagent had recorded before the turn was resumed."""
+        return ()
 
     def name_child(self, call_id: str, fresh: Iterator[str]) -> str:
         """The name that the call's subagent had before a resume, or else one that none had."""
+        return next(fresh)
 
-    async def sync(self) -> None:
-        """Wait until all that was appended is stored."""
+    def record_failure(self, turn_id: str, error: Exception) -> None:
+        """Store what is ending the turn, in case it is resumed before it has unwound."""
+
+    async def catch_up(self, turn_id: str) -> None:
+        """Apply the controls that came while no turn ran, `sync`, and raise a recorded failure."""
+
+    # Waiting
 
     async def proceed(self) -> None:
-        """Wait for leave to start something. A host gives it if it has room and is not leaving."""
+        """Wait for leave to start something. A worker gives it if it has a slot and is staying."""
 
-    async def outlasts(self, turn_id: str, failure: Failure) -> bool:
+    async def waits_out(self, turn_id: str, failure: Failure) -> bool:
         """Whether to try a failed request again, after waiting for the model's outage to end."""
+        return False
 
-    def parking(self) -> AbstractContextManager[None]:
+    def idling(self) -> AbstractContextManager[None]:
         """Marks the current task as waiting for something that a shutdown should not wait for."""
+        return nullcontext()
+
+    # Spending
 
     def meters(self, key: str, *budgets: Budget | None) -> Meters:
         """Meters whose spending is recorded under `key`, less what was spent before a resume."""
+        return meters_for(*budgets)
 
-    def spent(self, key: str) -> Usage: ...
+    def spent(self, key: str) -> Usage:
+        return NO_USAGE
 
-    def doom(self, turn_id: str, error: Exception) -> None:
-        """Record what is ending the turn, in case it is resumed before it has unwound."""
+    # Approvals
 
-    async def catch_up(self, turn_id: str) -> None:
-        """Apply the controls that came while no turn ran, `sync`, and raise if it was doomed."""
-
-    def asked(self, id: str) -> ApprovalRequest | None:
+    def stored_request(self, id: str) -> ApprovalRequest | None:
         """The deferred request with this id, if it was stored before a resume."""
+        return None
 
-    async def ask(self, request: ApprovalRequest) -> Decision | None:
+    async def store_request(self, request: ApprovalRequest) -> Decision | None:
         """Store a deferred request, and return its decision if that is already known."""
+        return None
 
-    def withdraw(self, request: ApprovalRequest) -> None: ...
+    def withdraw(self, request: ApprovalRequest) -> None:
+        """The call no longer waits for this request."""
+
+
+NO_JOURNAL = Journal()
+
+
+class Steerable(Protocol):
+    def stop(self) -> object: ...
+
+    def steer(self, text: str, *, interrupt: bool) -> object: ...
+
+
+class Hosted(NamedTuple):
+    """An actor that takes each `Send` as a turn, and keeps its state in the send's journal."""
+
+    actor: Actor[Any, Any]
+    seed: tuple[Message, ...]
+    """The history that a new conversation starts with."""
+    output: Output | None
+    """What it gives to the sends that name no output."""
+    steering: Steerable | None
+    """Where a stored steer or stop goes, if it takes them."""

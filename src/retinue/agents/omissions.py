@@ -17,14 +17,17 @@ from typing import Literal, NamedTuple, TypeAlias
 import attrs
 from msgspec.structs import replace
 
-from retinue.agents import records
-from retinue.agents.compaction import is_overflow
-from retinue.agents.turn import ActiveTurn
-from retinue.messages.events import Compacted
-from retinue.messages.failures import Failure, ModelFailure, RefusalFailure
+from retinue.messages.failures import Failure, ModelFailure, RefusalFailure, is_overflow
 from retinue.messages.history import Snapshot
-from retinue.messages.parts import File, Message, Part, Text, ToolResult
-from retinue.messages.sizes import BYTES_PER_TOKEN, estimate_tokens
+from retinue.messages.parts import (
+    BYTES_PER_TOKEN,
+    File,
+    Message,
+    Part,
+    Text,
+    ToolResult,
+    estimate_tokens,
+)
 from retinue.models.protocols.codec import as_text
 
 _SHORTEST_CUT = 1000  # characters
@@ -80,51 +83,41 @@ class Recovery:
             messages[piece.message] = replace(messages[piece.message], parts=tuple(parts))
         return Snapshot(messages, {})
 
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """The names of what the current trial leaves out."""
+        return tuple(piece.name for piece in self.trials[0])
 
-def after_failure(turn: ActiveTurn, failure: Failure) -> Failure | None:
-    """Set up the next trial, or else give the failure that ends the turn."""
-    conversation, cause = turn.conversation, _cause_of(failure)
-    recovery = conversation.recovery or Recovery(failure, [], [{}])
-    conversation.recovery = None
-    if cause is None:
+    @property
+    def outlives_its_turn(self) -> bool:
+        """A small budget could cut the trials short in every turn, so the next goes on with them.
+
+        It does not if the provider never blamed the content, as the true cause may be gone by then.
+        """
+        return not {"unclear", "refusal"} & set(self.causes)
+
+
+def recover(
+    failure: Failure, recovery: Recovery | None, messages: list[Message], added: list[Message]
+) -> Recovery | Failure:
+    """The next trial, or else the failure that ends the turn. `added` is the turn's messages."""
+    if (cause := _cause_of(failure)) is None:
         return failure
+    recovery = recovery or Recovery(failure, [], [{}])
     tried = recovery.trials.pop(0)
     if cause not in recovery.causes:  # One fault is out of the way, and has shown another.
-        more = [tried | trial for trial in _trials(turn, cause)]
+        more = [tried | trial for trial in _trials(cause, messages, added)]
         if more and cause == "unclear":
             more.insert(0, tried)  # A failure that does not come twice was about no content.
         rest = [] if cause == "refusal" else recovery.trials
         if more or not rest:
             recovery = Recovery(failure, [*recovery.causes, cause], more + rest)
-    if not recovery.trials:
-        return recovery.failure
-    turn.conversation.recovery = recovery
-    return None
+    return recovery if recovery.trials else recovery.failure
 
 
-def after_success(turn: ActiveTurn, recovery: Recovery) -> None:
-    """The provider took the trial, so that is the history from now on."""
-    conversation, job = turn.conversation, turn.job
-    conversation.recovery = None
-    if left_out := tuple(piece.name for piece in recovery.trials[0]):
-        messages = tuple(recovery.applied_to(conversation.messages))
-        turn.commit(records.Summarised(messages))
-        job.emit(Compacted(job.path, job.call_id, len(messages), len(messages), left_out))
-
-
-def after_stop(turn: ActiveTurn, recovery: Recovery) -> Failure:
-    """A small budget could cut the trials short in every turn, so the next one goes on with them.
-
-    It does not if the provider never blamed the content, since the true cause may be gone by then.
-    """
-    if {"unclear", "refusal"} & set(recovery.causes):
-        turn.conversation.recovery = None
-    return recovery.failure
-
-
-def is_about_a_file(turn: ActiveTurn, failure: Failure) -> bool:
+def is_about_a_file(failure: Failure, messages: list[Message]) -> bool:
     """Whether the provider may be refusing a file that it was sent, whatever status it gives."""
-    parts = (part for message in turn.conversation.messages for part in message.parts)
+    parts = (part for message in messages for part in message.parts)
     return _cause_of(failure) is not None and any(
         isinstance(part, File) or (isinstance(part, ToolResult) and part.files) for part in parts
     )
@@ -150,18 +143,17 @@ def _cause_of(failure: Failure) -> _Cause | None:
     return "unclear" if names_file or not names_other else None
 
 
-def _trials(turn: ActiveTurn, cause: _Cause) -> list[_Trial]:
+def _trials(cause: _Cause, messages: list[Message], added: list[Message]) -> list[_Trial]:
     """What to leave out, in order. A piece is new if no response has followed it yet."""
-    messages = turn.conversation.messages
     start = len(messages)
     while start and messages[start - 1].role != "assistant":
         start -= 1
-    pieces = list(_pieces(turn))
+    pieces = list(_pieces(messages, added))
     files = [piece for piece in pieces if piece.media_type is not None]
     new = [piece for piece in files if piece.message >= start]
     old = [piece for piece in files if piece.message < start]
     if cause == "refusal":  # It stands for its own turn, but must not be repeated in every turn.
-        earlier = [piece for piece in new if messages[piece.message] not in turn.progress.added]
+        earlier = [piece for piece in new if messages[piece.message] not in added]
         return _without([earlier])
 
     largest = sorted(new, key=lambda piece: -piece.size)
@@ -212,10 +204,10 @@ def _distinct(trials: list[_Trial]) -> list[_Trial]:
     return list({frozenset(trial.items()): trial for trial in trials}.values())
 
 
-def _pieces(turn: ActiveTurn) -> Iterator[_Piece]:
+def _pieces(messages: list[Message], added: list[Message]) -> Iterator[_Piece]:
     """All that may be left out, which is neither the model's words nor this turn's input."""
-    messages, spared = turn.conversation.messages, set()
-    own = [message for message in turn.progress.added if message.role == "user"]
+    spared = set()
+    own = [message for message in added if message.role == "user"]
     for position in reversed(range(len(messages))):
         if messages[position] in own:  # A compactor returns copies.
             own.remove(messages[position])

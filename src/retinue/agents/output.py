@@ -38,7 +38,8 @@ class Output:
 
     def __init__(self, schema: Schema, build: Callable[[Any], Any], kind: Any = None) -> None:
         self.source = schema
-        self.kind = kind  # the type, if it was not given as a schema
+        self.kind = kind
+        """The type, if it was not given as a schema."""
         self._build = build
         self._wrapped = schema.get("type") != "object"
         self.schema = _wrap(schema) if self._wrapped else schema
@@ -140,7 +141,7 @@ class Output:
             return self._build(data)
         except (ValueError, RetinueError):
             raise
-        except Exception as error:  # a validator tripped over the data, so the data does not fit
+        except Exception as error:  # A validator tripped over the data, so it does not fit.
             raise ValueError(f"{type(error).__name__}: {text_of(error)}") from None
 
 
@@ -221,10 +222,10 @@ def _for_schema(schema: Schema) -> Output:
     try:
         dialect = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
         dialect.check_schema(schema)
-    except Exception as error:  # an odd `$schema` or `pattern` trips the check itself
+    except Exception as error:  # An odd `$schema` or `pattern` trips the check itself.
         cause = error.message if isinstance(error, jsonschema.SchemaError) else text_of(error)
         raise invalid(f"output is not a valid JSON Schema: {cause}.") from None
-    validator = dialect(schema, registry=referencing.Registry())  # which fetches no `$ref`
+    validator = dialect(schema, registry=referencing.Registry())  # This one fetches no `$ref`.
 
     def build(data: Any) -> Any:
         try:

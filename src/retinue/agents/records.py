@@ -1,11 +1,17 @@
-"""The only things that change an agent's state. Applied again in order, they rebuild it."""
+"""An agent's state, and the records that are the only things to change it.
 
-from typing import TypeAlias
+Applied again in order, a conversation's records rebuild it, down to which calls are running. Their
+tags and fields are a part of the stored format.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import msgspec
 
+from retinue.agents.omissions import Recovery
+from retinue.messages.history import Snapshot, StopReason, Turn, TurnStatus
 from retinue.messages.parts import Message, ToolCall, ToolResult
-from retinue.messages.turn import StopReason, TurnStatus
 from retinue.models.model import Finish
 
 
@@ -41,7 +47,7 @@ class Stopping(_Record, frozen=True, tag="stopping"):
 
 
 class Rejected(_Record, frozen=True, tag="rejected"):
-    """The model's answer was unusable, and `message` asks it for another."""
+    """The model's output was unusable, and `message` asks it for another."""
 
     message: Message
 
@@ -119,3 +125,224 @@ Record: TypeAlias = (
     Began | Steered | Heard | Stopping | Rejected | Stepped | CallStarted | CallAnswered
     | Transferred | Summarised | Reset | Linked | Settled
 )  # fmt: skip
+
+
+class Progress(msgspec.Struct, gc=False):
+    """How far the current turn has come."""
+
+    began_at: float
+    added: list[Message] = []
+    steps: int = 0
+    repairs: int = 0
+    unheard: list[Message] = []
+    """The steering messages that wait for the step to end."""
+    stopping: StopReason | None = None
+    step: Stepped | None = None
+    """The latest step."""
+    has_concluded: bool = False
+    """Whether that step is the model's last word, with no call or message after it."""
+    waiting: dict[str, ToolCall] = {}
+    """Its calls that have no result yet."""
+    running: dict[str, CallStarted] = {}
+    """Those that have started, and likewise the items of a batch."""
+    results: dict[str, ToolResult] = {}
+    items: dict[str, dict[str, ToolResult]] = {}
+    """Those of a batch's items, by the batch's id and their number."""
+    interrupted: bool = False
+    """Whether a steer has cut the waiting calls short."""
+    successor: str | None = None
+    """The agent that takes over once they all have a result."""
+
+    def items_done(self, batch_id: str) -> str:
+        """What the model must know of a batch that was cut short: which items took effect."""
+        done = self.items.get(batch_id, {})
+        return "".join([f"\nItem {number}: {result.content}" for number, result in done.items()])
+
+
+class Conversation:
+    """A step joins `messages` only together with all of its results, so they are always valid."""
+
+    __slots__ = (
+        "_digests", "context_tokens", "link", "messages", "progress", "recovery", "speaker",
+        "turn_id", "was_replaced",
+    )  # fmt: skip
+
+    progress: Progress
+    recovery: Recovery | None
+    """It is in no record, so a resume finds the failure anew."""
+
+    def __init__(self, messages: tuple[Message, ...]) -> None:
+        self.turn_id: str | None = None
+        """The turn that has begun and not settled."""
+        self.speaker: str | None = None
+        """The target of the latest handoff."""
+        self.link: Linked | None = None
+        self._replace(messages)
+        self.was_replaced = False
+        """Whether the history was replaced, so that fewer records would now rebuild it."""
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.messages, self._digests)
+
+    def as_records(self) -> list[Record]:
+        """The fewest records that rebuild a conversation between turns."""
+        reset = Reset(tuple(self.messages), self.speaker)
+        return [reset] if self.link is None else [reset, self.link]
+
+    def apply(self, record: Record) -> None:
+        _EFFECTS[type(record)](self, record)
+
+    def _begin(self, record: Began) -> None:
+        self.turn_id, self.progress = record.turn_id, Progress(record.at)
+        if record.repeats is None:
+            self._add(record.message)
+            return
+        start, end = record.repeats
+        if self.messages[start] != record.message:
+            raise LookupError("The earlier try is not where its record says.")
+        earlier, was_replaced = self.messages[start:end], self.was_replaced
+        self._replace((*self.messages[:start], *self.messages[end:]))
+        self.was_replaced = was_replaced
+        self._add(*earlier)
+
+    def _steer(self, record: Steered) -> None:
+        self.progress.unheard.append(record.message)
+        self.progress.interrupted |= record.interrupt and bool(self.progress.waiting)
+
+    def _stop(self, record: Stopping) -> None:
+        self.progress.stopping = record.reason
+
+    def _hear(self, _: object) -> None:
+        self._add(*self.progress.unheard)
+        self.progress.unheard, self.progress.has_concluded = [], False
+
+    def _reject(self, record: Rejected) -> None:
+        self.progress.repairs += 1
+        self.progress.has_concluded = False
+        self._add(record.message)
+
+    def _step(self, step: Stepped) -> None:
+        progress = self.progress
+        progress.steps += 1
+        progress.step = step
+        self.context_tokens = step.context_tokens
+        for part in step.message.parts:
+            if type(part) is ToolCall:
+                progress.waiting[part.id] = part
+        if not progress.waiting:
+            progress.has_concluded = step.finish != "pause"
+            self._add(step.message)
+
+    def _start_call(self, record: CallStarted) -> None:
+        self.progress.running[record.call_id] = record
+
+    def _answer_call(self, record: CallAnswered) -> None:
+        progress, call_id = self.progress, record.result.call_id
+        progress.running.pop(call_id, None)
+        progress.results[call_id] = record.result
+        if progress.waiting.pop(call_id, None) is None:
+            batch_id, _, number = call_id.rpartition(".")
+            progress.items.setdefault(batch_id, {})[number] = record.result
+        elif not progress.waiting:
+            assert progress.step is not None
+            message = progress.step.message
+            results: tuple[ToolResult, ...] = (record.result,)
+            if len(progress.results) > 1:
+                results = tuple([progress.results[call.id] for call in message.calls])
+            progress.results.clear()
+            progress.items.clear()
+            progress.interrupted = False
+            self._add(message, Message("tool", results))
+            self.speaker, progress.successor = progress.successor or self.speaker, None
+
+    def _transfer(self, record: Transferred) -> None:
+        self.progress.successor = record.name
+
+    def _summarise(self, record: Summarised) -> None:
+        self._replace(record.messages)
+
+    def _reset(self, record: Reset) -> None:
+        self.speaker, self.link = record.speaker, None
+        self._replace(record.messages)
+
+    def _link(self, record: Linked) -> None:
+        self.link = record
+
+    def _settle(self, _: Settled) -> None:
+        if self.progress.unheard:
+            self._hear(None)  # They are too late for this turn, but not lost.
+        if self.progress.stopping != "budget":
+            self.recovery = None
+        self.turn_id = None
+        del self.progress
+
+    def _add(self, *messages: Message) -> None:
+        self.messages += messages
+        self.progress.added += messages
+
+    def _replace(self, messages: tuple[Message, ...]) -> None:
+        # The list must be a new one, because snapshots share the old one.
+        self.messages, self.was_replaced = list(messages), True
+        self.context_tokens = 0
+        self.recovery = None  # It points into the old list.
+        self._digests: dict[Hashable, Any] = {}
+
+
+_EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
+    Began: Conversation._begin,
+    Steered: Conversation._steer,
+    Heard: Conversation._hear,
+    Stopping: Conversation._stop,
+    Rejected: Conversation._reject,
+    Stepped: Conversation._step,
+    CallStarted: Conversation._start_call,
+    CallAnswered: Conversation._answer_call,
+    Transferred: Conversation._transfer,
+    Summarised: Conversation._summarise,
+    Reset: Conversation._reset,
+    Linked: Conversation._link,
+    Settled: Conversation._settle,
+}
+
+
+class Recorder(Protocol):
+    """Whoever commits a conversation's records: its running turn, or else the worker."""
+
+    @property
+    def conversation(self) -> Conversation: ...
+
+    def commit(self, record: Record) -> None: ...
+
+    def add_result(self, result: ToolResult) -> None: ...
+
+
+class Cut(NamedTuple):
+    """What a model is told of a call that will get no result of its own."""
+
+    if_it_ran: str
+    if_not: str
+
+    @classmethod
+    def because(cls, why: str) -> Self:
+        return cls(f"{why} while this call ran.", f"{why} before this call ran.")
+
+
+def cut_calls(recorder: Recorder, cut: Cut) -> None:
+    """Give an error result to each call that has none (G3)."""
+    progress = recorder.conversation.progress
+    for started in reversed(list(progress.running.values())):  # Items go before their batch.
+        text = cut.if_not if started.never_ran else cut.if_it_ran
+        text += progress.items_done(started.call_id)
+        recorder.add_result(ToolResult(started.call_id, started.name, text, True))
+    for call in list(progress.waiting.values()):
+        recorder.add_result(ToolResult(call.id, call.name, cut.if_not, True))
+
+
+def close_turn(recorder: Recorder, status: TurnStatus, cut: Cut) -> Turn:
+    """The only way for a turn to end. It leaves a valid history, wherever the turn was."""
+    turn_id, progress = recorder.conversation.turn_id, recorder.conversation.progress
+    assert turn_id is not None
+    if progress.waiting or progress.running:
+        cut_calls(recorder, cut)
+    recorder.commit(Settled(status))
+    return Turn(turn_id, status, tuple(progress.added))

@@ -1,18 +1,21 @@
-"""What an agent's mailbox holds. All of it is checked before it is queued."""
+"""What goes into an agent's mailbox, checked before it is queued, and what comes back."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, Generic, Literal, NoReturn, TypeAlias, TypedDict, TypeVar
 
 import msgspec
 
 from retinue.agents.budgets import Budget, Meters, checked_budget
 from retinue.agents.instruct import Instruct, parts_of
-from retinue.agents.journal import Journal
+from retinue.agents.journal import NO_JOURNAL, Journal
 from retinue.agents.output import Output, output_for
 from retinue.checks import check_type, invalid, json_object
-from retinue.messages.history import checked
+from retinue.errors import FailureError
+from retinue.messages.failures import Failure
+from retinue.messages.history import StopReason, Turn, checked
 from retinue.messages.parts import File, Message, Text, text_for
 from retinue.messages.text import clean
+from retinue.messages.usage import Usage
 from retinue.models.model import ModelOptions
 
 
@@ -32,7 +35,7 @@ class Send(msgspec.Struct, frozen=True):
     options: ModelOptions | None = None
     meters: Meters = ()
     depth_left: int | None = None
-    journal: Journal | None = None
+    journal: Journal = NO_JOURNAL
     wants_text: bool = False
     """Whether `output=str` was given, so that the agent's own `output` does not apply."""
     repeats: tuple[int, int] | None = None
@@ -91,3 +94,38 @@ def valid_history(history: Any) -> tuple[Message, ...]:
         return checked(history) if history != () else ()
     except ValueError as error:
         raise invalid(f"The history is not valid: {error}.") from None
+
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Ok(msgspec.Struct, Generic[T_co], frozen=True, tag="ok"):
+    """A turn's answer. `stopped` says why the turn ended early, if it did."""
+
+    response: T_co
+    stopped: StopReason | None
+    usage: Usage
+    turn: Turn
+    ok: Literal[True] = True
+
+    def unwrap(self) -> T_co:
+        """Return the response."""
+        return self.response
+
+
+class Err(msgspec.Struct, frozen=True, tag="err"):
+    """A turn that failed in an expected way. The agent can be sent to again."""
+
+    error: Failure
+    usage: Usage
+    turn: Turn
+    ok: Literal[False] = False
+
+    def unwrap(self) -> NoReturn:
+        """Raise `FailureError`."""
+        raise FailureError(failure=self.error)
+
+
+Result: TypeAlias = Ok[T] | Err
+"""What a turn gives. `if result.ok:` tells the two apart, for a type checker too."""

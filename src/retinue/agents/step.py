@@ -1,24 +1,33 @@
-"""The first half of a step: one request, and the message that it adds."""
+"""The first half of a step: one request to a model, and the message that it adds.
 
-from collections.abc import Callable
+The request's usage is added in a `finally`, so it counts however the request ends (G5).
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from typing import Any, TypeAlias
 
 import attrs
 from msgspec.structs import replace
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from retinue.actors.elsewhere import strays_as_errors
-from retinue.agents import omissions, records
+from retinue.actors.root import Root
+from retinue.actors.user_code import call_back, strays_as_errors
+from retinue.agents import records
 from retinue.agents.budgets import release_requests, reserve_request
-from retinue.agents.hooks import call_back, expect
+from retinue.agents.hooks import expect
+from retinue.agents.omissions import Recovery
 from retinue.agents.overrides import Overrides
-from retinue.agents.persona import Persona
-from retinue.agents.replies import admit
-from retinue.agents.turn import ActiveTurn
+from retinue.agents.turn import ActiveTurn, Work
+from retinue.checks import check_type, invalid
+from retinue.messages.events import Compacted
 from retinue.messages.failures import Failure, ModelFailure, RefusalFailure
 from retinue.messages.history import Draft, Snapshot
+from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall
+from retinue.messages.text import clean, from_json, to_json
 from retinue.messages.usage import Usage
 from retinue.models.model import (
+    Model,
     ModelOptions,
     ModelOutcome,
     ModelRequest,
@@ -27,15 +36,65 @@ from retinue.models.model import (
     only_reads,
     overlay,
 )
+from retinue.models.names import check_name
+from retinue.tools.context import TurnContext
+from retinue.tools.registry import ToolRegistry, Toolset
+
+SystemPrompt: TypeAlias = str | Callable[[TurnContext], str | Awaitable[str]]
 
 _STEPS_PER_YIELD = 8
+_CUT = "the model reached its output limit before it finished the step"
+
+
+def check_model(model: object) -> None:
+    if isinstance(model, str):
+        check_name(model)
+    elif not isinstance(model, Model):
+        kind = type(model).__name__
+        raise invalid(f'model must be a Model or a name such as "ollama:qwen3", not {kind}.')
+
+
+@attrs.define(eq=False)
+class Persona:
+    """The part of an agent that a model sees. The copies of a subagent share one."""
+
+    name: str
+    model: Model | str
+    system: SystemPrompt | None
+    registry: ToolRegistry
+    options: ModelOptions
+    kind: str | None = None  # What its agent is hosted as.
+
+    def __attrs_post_init__(self) -> None:
+        check_model(self.model)
+        if self.system is not None and not callable(self.system):
+            check_type("system", self.system, str)
+        check_type("options", self.options, ModelOptions)
+
+    def prepare(self, root: Root) -> None:
+        """Raise if a key is missing, here or in any agent that this one can delegate to."""
+        self.model_under(root)
+        self.registry._prepare(root)
+
+    def model_under(self, root: Root) -> Model:
+        return root.service(Overrides).model_for(self.name, self.kind, self.model)
+
+    def toolset(self, turn: Work) -> Awaitable[Toolset]:
+        root = turn.job.cell.root
+        return self.registry._toolset(root, self.model_under(root).native_search)
+
+    async def system_prompt(self, context: TurnContext) -> str | None:
+        system = await call_back(self.system, context) if callable(self.system) else self.system
+        if system is None:
+            return None
+        check_type("What the system function returns", system, str)
+        return clean(system)
 
 
 async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     job, meters = turn.job, turn.meters
-    if turn.journal is not None:
-        await turn.journal.sync()
-        await turn.journal.proceed()
+    await turn.journal.sync()
+    await turn.journal.proceed()
     model = persona.model_under(job.cell.root)
     registry, output = persona.registry, turn.send.output
     turn.toolset = registry._fixed or await registry._toolset(job.cell.root, model.native_search)
@@ -47,7 +106,7 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
         _options(turn, persona.options),
         output.schema if output else None,
     )
-    if hook := turn.agent._hooks.before_request:
+    if hook := turn.hooks.before_request:
         request = await _rewritten(turn, hook, request)
     if not only_reads(model):
         request = _editable(request)
@@ -56,9 +115,9 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     due = (turn.progress.steps + 1) % _STEPS_PER_YIELD == 0
     await (checkpoint() if due else checkpoint_if_cancelled())
     if turn.progress.unheard:
-        return None  # one came while the request was being built, so the loop builds it anew
+        return None  # A steer came while the request was built, so the loop builds it anew.
     if meters and not reserve_request(meters, model):
-        turn.stopping = "budget"
+        turn.stop("budget")
         return None
 
     stream = RequestTracker(
@@ -69,7 +128,7 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
         offline_error=job.cell.root.service(Overrides).refusal(persona.name, persona.kind),
     )
     work = _respond(turn, request, stream)
-    return await (work if turn.spans is None else turn.spans.request(work, request, stream))
+    return await turn.tracer.request(work, request, stream)
 
 
 async def _respond(
@@ -77,7 +136,7 @@ async def _respond(
 ) -> Failure | None:
     try:
         with strays_as_errors:
-            reply = await stream.model.respond(request, stream)
+            response = await stream.model.respond(request, stream)
     except BaseException:
         turn.partial = stream.partial_message()
         raise
@@ -86,7 +145,7 @@ async def _respond(
         if turn.meters:
             release_requests(turn.meters, usage.requests)
         turn.job.spend(usage)
-    return _take_reply(turn, reply, stream, usage)
+    return _take_response(turn, response, stream, usage)
 
 
 async def _rewritten(
@@ -99,7 +158,7 @@ async def _rewritten(
 def _editable(request: ModelRequest) -> ModelRequest:
     """The request for user code, which could edit a call's arguments in place."""
     if type(request.messages) is not Snapshot:
-        return request  # a hook has made it, out of copies
+        return request  # A hook has made it, out of copies.
     return replace(request, messages=Draft(request.messages))
 
 
@@ -107,25 +166,81 @@ def _options(turn: ActiveTurn, options: ModelOptions) -> ModelOptions:
     if turn.send.options is not None:
         options = overlay(options, turn.send.options)
     if turn.progress.steps and options.tool_choice not in (None, "auto", "none"):
-        return attrs.evolve(options, tool_choice=None)  # or the model could never answer
+        return attrs.evolve(options, tool_choice=None)  # Or else the turn could never end.
     return options
 
 
-def _take_reply(
-    turn: ActiveTurn, reply: ModelOutcome, stream: RequestTracker, usage: Usage
+def _take_response(
+    turn: ActiveTurn, response: ModelOutcome, stream: RequestTracker, usage: Usage
 ) -> Failure | None:
     job = turn.job
-    if isinstance(reply, ModelResponse):
-        message = admit(reply, f"{job.id}.{turn.progress.steps + 1}")
+    if isinstance(response, ModelResponse):
+        message = as_message(response, f"{job.id}.{turn.progress.steps + 1}")
         if recovery := turn.conversation.recovery:
-            omissions.after_success(turn, recovery)
+            _adopt_trial(turn, recovery)
         if not stream.has_shown and (text := message.text):
             stream.text(text)
-        turn.offer_step(records.Stepped(message, reply.finish, stream.context_tokens), usage)
+        turn.offer_step(records.Stepped(message, response.finish, stream.context_tokens), usage)
         return None
-    if isinstance(reply, ModelFailure):
-        return replace(reply, usage=usage)
-    if isinstance(reply, RefusalFailure):
+    if isinstance(response, ModelFailure):
+        return replace(response, usage=usage)
+    if isinstance(response, RefusalFailure):
         # Its text may be the start of an answer, which no hook has seen.
-        return replace(reply, text=None) if turn.is_checked else reply
-    raise TypeError(f"A model must return a ModelResponse, not {type(reply).__name__}.")
+        return replace(response, text=None) if turn.is_checked else response
+    raise TypeError(f"A model must return a ModelResponse, not {type(response).__name__}.")
+
+
+def _adopt_trial(turn: ActiveTurn, recovery: Recovery) -> None:
+    """The provider took the history with something left out, so that is the history from now on."""
+    conversation, job = turn.conversation, turn.job
+    conversation.recovery = None
+    if recovery.left_out:
+        messages = tuple(recovery.applied_to(conversation.messages))
+        turn.commit(records.Summarised(messages))
+        size = len(messages)
+        job.emit(Compacted(job.path, job.call_id, size, size, recovery.left_out))
+
+
+def as_message(response: ModelResponse, step_id: str) -> Message:
+    """A history must encode for ever after, so this has valid Unicode and plain JSON.
+
+    Each call gets an id of ours, since providers repeat and omit theirs.
+    """
+    parts: list[Part] = []
+    calls = 0
+    for part in response.parts:
+        if isinstance(part, ToolCall):
+            calls += 1
+            part = _call(part, f"{step_id}.{calls}", cut=response.finish == "max-output")
+        elif isinstance(part, (Text, Thinking)):
+            part = type(part)(clean(part.text), _native(part.native) if part.native else None)
+        elif not isinstance(part, File):
+            raise TypeError(f"A model's response cannot hold {type(part).__name__}.")
+        parts.append(part)
+    return Message("assistant", tuple(parts), clean(response.origin) if response.origin else None)
+
+
+def _call(call: ToolCall, call_id: str, *, cut: bool) -> ToolCall:
+    arguments: Any
+    malformed = _CUT if cut else call.malformed
+    try:
+        arguments = _storable(call.arguments)
+        if not isinstance(arguments, dict):
+            raise ValueError("they are not a JSON object")
+    except ValueError as error:
+        arguments, malformed = {}, str(error)
+    wire_id = clean(given) if (given := call.wire_id or call.id) else None
+    malformed = clean(malformed) if malformed else None
+    native = _native(call.native) if call.native else None
+    return ToolCall(call_id, clean(call.name), arguments, wire_id, malformed, native)
+
+
+def _native(data: dict[str, Any]) -> Any:
+    try:
+        return _storable(data) if isinstance(data, Mapping) else None
+    except ValueError:
+        return None  # It could never have been sent back.
+
+
+def _storable(value: object) -> Any:
+    return from_json(to_json(value))

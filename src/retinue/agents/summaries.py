@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from retinue.actors.caller import current_caller
-from retinue.actors.restart import Restart
-from retinue.actors.root import Root
+from retinue.actors.mailbox import current_caller
+from retinue.actors.supervision import Restart, Tree
 from retinue.agents.agent import Agent
-from retinue.agents.compaction import is_overflow
+from retinue.agents.base import configure
+from retinue.agents.compaction import ModelCompactor
 from retinue.agents.overrides import Overrides
-from retinue.agents.persona import check_model
+from retinue.agents.step import check_model
 from retinue.checks import check_count, check_type
 from retinue.errors import RetinueError
-from retinue.messages.parts import File, Message, Text, ToolCall, ToolResult
-from retinue.messages.sizes import estimate_tokens
+from retinue.messages.failures import is_overflow
+from retinue.messages.parts import File, Message, Text, ToolCall, ToolResult, estimate_tokens
 from retinue.messages.text import to_json
 from retinue.models.model import Model
 
@@ -29,12 +29,8 @@ _APPENDIX = "The user's most recent messages from that part, word for word:"
 _MAX_HALVINGS = 5
 
 
-class _Summariser(Agent):
-    _depth_cost = 0  # compaction must work at any depth
-
-
 @attrs.frozen
-class PromptCompactor:
+class PromptCompactor(ModelCompactor):
     """Replaces older history with a summary, once the history has `threshold_tokens`.
 
     An appendix keeps recent user messages as they were, up to `appendix_tokens`: by default a
@@ -63,10 +59,6 @@ class PromptCompactor:
         summary = await self._summarise("\n".join(_transcript(older)), _MAX_HALVINGS)
         return (Message("user", (Text(_SUMMARY + summary), *self._appendix(older))), *kept)
 
-    def _prepare(self, root: Root) -> None:
-        """Raise from `spawn` if a key is missing. Later, that would be a mere event."""
-        root.service(Overrides).model_for("compactor", None, self.model)
-
     def _cut(self, messages: Sequence[Message]) -> int:
         """Where the kept messages start: at the new input, or at the calls just answered."""
         cut = len(messages)
@@ -91,15 +83,15 @@ class PromptCompactor:
         return [Text(_APPENDIX), *reversed(quoted)] if quoted else []
 
     async def _summarise(self, transcript: str, halvings: int) -> str:
-        # An agent's `ask`, so that usage, events and budgets follow as for any child.
-        root = Root("one_for_one", Restart(then="stop"), None, None)
+        # It asks an agent, so that usage, events and budgets follow as for any child.
+        root = Tree(Restart(then="stop"))
         if caller := current_caller():
             root.service(Overrides).active = caller.job.cell.root.service(Overrides).active
         system = f"{self.prompt}\n\nUse at most {self.summary_words} words."
+        agent = Agent(self.model, name="compactor", system=system)
+        configure(agent, depth_cost=0)  # Compaction must work at any depth.
         async with root.running():
-            root.top.spawn(
-                agent := _Summariser(self.model, name="compactor", system=system), None, 1
-            )
+            root.top.spawn(agent, None, 1)
             result = await agent.ask(transcript)
         if not result.ok and is_overflow(result.error) and halvings:
             middle = len(transcript) // 2

@@ -1,20 +1,37 @@
-"""A turn while it runs: how it commits records, and how it is closed."""
+"""A turn while it runs: what it inherits, how it commits records, and how it is closed.
 
-from __future__ import annotations
+A turn is one send to an agent, from its user message to its outcome. These rules hold:
+
+- Its state changes only through `ActiveTurn.commit`, which applies a record to the conversation
+  and appends it to the journal in one synchronous move. No field of `ActiveTurn` is needed to
+  resume it: to resume is to apply the stored records and enter the same loop.
+- Whatever ends it, `ActiveTurn.close` is called once, and gives a result to each call that has
+  none. So the history is valid after any abort or error (G3).
+- It inherits budgets, the approver, `deps`, `context` and its depth from the nearest turn above
+  its job. No code has to forward them.
+- Each turn that a `ToolFatalError` ends raises an object of its own, with only its own messages,
+  so a parent never sees its child's conversation (G4).
+
+`base` opens and closes a turn. In between, `loop` drives it, or Claude Code does.
+"""
 
 import math
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Coroutine
+from typing import Any, TypeVar, cast
 
+import msgspec
 import trio
 from msgspec.structs import replace
 
-from retinue.actors.job import Job
+from retinue.actors.mailbox import Job
 from retinue.agents import records
-from retinue.agents.budgets import Budget, Meters, meters_for
-from retinue.agents.journal import Journal
-from retinue.agents.sends import Send
-from retinue.agents.work import Work
+from retinue.agents.budgets import Budget, Limits, Meters
+from retinue.agents.hooks import Hooks
+from retinue.agents.output import Output
+from retinue.agents.records import Conversation, Cut
+from retinue.agents.sends import Result, Send
+from retinue.errors import ToolFatalError, error_of_turn
 from retinue.messages.events import (
     StepCompleted,
     TextDelta,
@@ -25,98 +42,217 @@ from retinue.messages.events import (
     TurnStarted,
 )
 from retinue.messages.failures import Failure
+from retinue.messages.history import StopReason, Turn, TurnStatus, copy_turn
 from retinue.messages.parts import Message, Text, Thinking, ToolCall, ToolResult
-from retinue.messages.turn import StopReason, Turn, TurnStatus
 from retinue.messages.usage import Usage
+from retinue.models.model import ModelRequest, RequestTracker
+from retinue.tools.context import ToolContext, TurnContext, job_of
 from retinue.tools.registry import Toolset
 
-if TYPE_CHECKING:
-    from retinue.agents.answers import Answer
-    from retinue.agents.base import BaseAgent
-    from retinue.agents.telemetry.spans import Spans
+T = TypeVar("T")
+
+_ABORTED = Cut.because("The turn was aborted")
+_FAILED = Cut.because("The turn failed")
+
+
+class Settings(msgspec.Struct, frozen=True):
+    """What every kind of agent is made with. The copies of a subagent share one."""
+
+    role: str
+    """The agent's name as it was made. Its copies, and a hosted one, get other names."""
+    is_named: bool
+    """Whether a user chose that name."""
+    deps: Any
+    limits: Limits
+    budget: Budget | None
+    hooks: Hooks
+    seed: tuple[Message, ...]
+    """The history that it starts with."""
+    output: Output | None = None
+    """What it gives to the sends that name no output."""
+    kind: str | None = None
+    """What it is hosted as."""
+    depth_cost: int = 1
+
+
+class Finished(msgspec.Struct, frozen=True):
+    """How a turn ended well: with its output, and the reason if it had to stop early."""
+
+    output: Any
+    stopped: StopReason | None = None
+
+
+class FatalCall(Exception):
+    """Carries a fatal error from the call that raised it to the end of its turn."""
+
+    def __init__(self, error: ToolFatalError, tool_name: str) -> None:
+        self.error = error
+        self.tool_name = tool_name
+
+
+class Tracer:
+    """Wraps each piece of a turn in a span. This one adds none; see `telemetry`."""
+
+    def turn(
+        self, work: Coroutine[Any, Any, Result[Any] | None]
+    ) -> Coroutine[Any, Any, Result[Any] | None]:
+        return work
+
+    def request(
+        self, work: Awaitable[Failure | None], request: ModelRequest, stream: RequestTracker
+    ) -> Awaitable[Failure | None]:
+        return work
+
+    def call(
+        self, work: Awaitable[tuple[ToolResult, T]], call: ToolCall
+    ) -> Awaitable[tuple[ToolResult, T]]:
+        return work
+
+
+_NO_TRACER = Tracer()
+
+
+class Work:
+    """The `work` of an agent's job, which is a turn or a chore between turns, such as a reset."""
+
+    __slots__ = (
+        "approving", "context", "conversation", "deps", "depth_left", "hooks", "job", "limits",
+        "meters",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        job: Job,
+        settings: Settings,
+        conversation: Conversation,
+        context: dict[str, Any] | None,
+        meters: Meters,
+    ) -> None:
+        self.job = job
+        self.conversation = conversation
+        self.hooks = settings.hooks
+        self.limits = settings.limits
+        self.deps: Any = settings.deps
+        self.depth_left: int = settings.limits.max_depth
+        self.approving: Job | None = job if settings.hooks.approve else None
+        """The nearest job whose agent has an approver."""
+        inherited: dict[str, Any] = {}
+        parent, self.meters = above(job, meters)
+        if parent is not None:
+            self.depth_left = min(self.depth_left, parent.depth_left - settings.depth_cost)
+            self.approving = self.approving or parent.approving
+            self.deps = parent.context.deps if self.deps is None else self.deps
+            inherited = parent.context.context
+        self.context: TurnContext = TurnContext(job, self.deps, {**inherited, **(context or {})})
+        job.tallies = self.meters
+
+    def commit(self, record: records.Record) -> None:
+        self.conversation.apply(record)
+
+
+def above(job: Job, meters: Meters = ()) -> tuple[Work | None, Meters]:
+    """The nearest work at or above `job`, and `meters` with those of every budget that it is under.
+
+    Plain actors in between pass everything on, and add their groups' budgets.
+    """
+    link: Job | None = job
+    while link is not None and not isinstance(link.work, Work):
+        if link.cell.parent is not None:
+            meters += cast("Meters", link.cell.parent.tallies)
+        link = link.parent
+    work = None if link is None else link.work
+    if work is not None:
+        meters += work.meters
+    return work, tuple(dict.fromkeys(meters)) if meters else ()
 
 
 class ActiveTurn(Work):
-    """Nothing here is needed to resume the turn. That is all in `progress`."""
-
     __slots__ = (
-        "_ended_as", "_tool_meters", "allowed", "deadline", "held", "is_checked", "is_resumed",
-        "journal", "overflowed_at", "partial", "progress", "send", "spans", "summary", "toolset",
+        "_ended_as", "_tool_meters", "allowed", "deadline", "held", "is_checked", "journal",
+        "overflowed_at", "partial", "progress", "send", "summary", "toolset", "tracer",
     )  # fmt: skip
 
     summary: Turn
 
-    def __init__(self, agent: BaseAgent, job: Job, send: Send) -> None:
-        self.journal = send.journal
-        own = self._meters(job.id, agent._budget, send.budget)
-        super().__init__(agent, job, send.context, send.meters + own)
+    def __init__(
+        self, job: Job, settings: Settings, conversation: Conversation, send: Send
+    ) -> None:
+        own = send.journal.meters(job.id, settings.budget, send.budget)
+        Work.__init__(self, job, settings, conversation, send.context, send.meters + own)
         if send.depth_left is not None:
             self.depth_left = min(self.depth_left, send.depth_left)
         self.send = send
-        self.spans: Spans | None = None
+        self.journal = send.journal
+        self.tracer = _NO_TRACER
         self.partial: Message | None = None
-        self.is_checked = agent._hooks.check_output is not None  # Then no text is streamed.
-        self.held: tuple[records.Stepped, Usage] | None = None  # an answer that awaits that hook
-        self.allowed: Answer | None = None  # the latest that it allowed
-        self.toolset: Toolset | None = None  # what the latest request offered
-        self.overflowed_at: int | None = None  # the step that has had its second chance
+        """What a request had shown when it was cut short."""
+        self.is_checked = settings.hooks.check_output is not None
+        """Whether `check_output` must see the output first, so that no text is streamed."""
+        self.held: tuple[records.Stepped, Usage] | None = None
+        """A step that waits for that hook."""
+        self.allowed: Finished | None = None
+        """The latest output that the hook allowed."""
+        self.toolset: Toolset | None = None
+        """What the latest request offered."""
+        self.overflowed_at: int | None = None
+        """The step that has had its second chance, after a compaction."""
         self._tool_meters: dict[tuple[str, Budget], Meters] | None = None
-        self._ended_as: TurnStatus | None = None  # before a resume
+        self._ended_as: TurnStatus | None = None
+
+    def commit(self, record: records.Record) -> None:
+        self.conversation.apply(record)
+        self.journal.append(self.job.id, record)
+
+    # Opening and closing
+
+    def begin(self) -> None:
+        """A new turn is a resume with no records."""
+        job, conversation, now = self.job, self.conversation, time.time()
+        job.usage = self.journal.spent(job.id)
+        for record in self.journal.replay(job.id):
+            if isinstance(record, records.Settled):
+                self._ended_as = record.status  # Its parent never heard, so it must end once more.
+            else:
+                conversation.apply(record)
+        if is_new := conversation.turn_id is None:
+            self.commit(records.Began(job.id, self.send.message, now, self.send.repeats))
+        self.progress, self.deadline = conversation.progress, math.inf
+        if (timeout := self.limits.timeout) is not None:
+            self.deadline = trio.current_time() + timeout - max(0, now - self.progress.began_at)
+        if is_new:
+            job.emit(TurnStarted(job.path, job.call_id, job.id))
+
+    def is_aborted(self) -> bool:
+        if self.deadline < math.inf and trio.current_time() >= self.deadline:
+            self.job.abort(f"the turn passed its timeout of {self.limits.timeout:g} seconds")
+        return self.job.aborted
+
+    def close(self, status: TurnStatus) -> Turn:
+        """End the turn with a valid history, wherever it was."""
+        job = self.job
+        status, cut = ("aborted", _ABORTED) if self.is_aborted() else (status, _FAILED)
+        self.summary = records.close_turn(self, status, cut)
+        if not self.journal.is_suspended and status != self._ended_as:
+            job.emit(TurnEnded(job.path, job.call_id, job.id, status, job.usage))
+        return self.summary
+
+    def close_fatally(self, error: ToolFatalError, tool_name: str | None) -> ToolFatalError:
+        """Close the turn, and return what it raises."""
+        messages = copy_turn(self.close("failed")).messages
+        return error_of_turn(error, tool_name, messages, self.partial, self.job.usage)
+
+    # Steps
 
     @property
     def stopping(self) -> StopReason | None:
         return self.progress.stopping
 
-    @stopping.setter
-    def stopping(self, reason: StopReason) -> None:
+    def stop(self, reason: StopReason) -> None:
+        """Allow no further request."""
         self.commit(records.Stopping(reason))
 
-    def commit(self, record: records.Record) -> None:
-        self.conversation.apply(record)
-        if self.journal is not None:
-            self.journal.append(self.job.id, record)
-
-    def begin(self) -> None:
-        """A new turn is a resume with no records."""
-        job, conversation, now = self.job, self.conversation, time.time()
-        if self.journal is not None:
-            self._replay(self.journal)
-        self.is_resumed = conversation.turn_id is not None
-        if not self.is_resumed:
-            self.commit(records.Began(job.id, self.send.message, now, self.send.repeats))
-        self.progress, self.deadline = conversation.progress, math.inf
-        if (timeout := self.agent._limits.timeout) is not None:
-            self.deadline = trio.current_time() + timeout - max(0, now - self.progress.began_at)
-        if not self.is_resumed:
-            job.emit(TurnStarted(job.path, job.call_id, job.id))
-
-    def _replay(self, journal: Journal) -> None:
-        self.job.usage = journal.spent(self.job.id)
-        for record in journal.replay(self.job.id):
-            if isinstance(record, records.Settled):
-                self._ended_as = record.status  # its parent never heard, so it must end once more
-            else:
-                self.conversation.apply(record)
-
-    def is_aborted(self) -> bool:
-        if self.deadline < math.inf and trio.current_time() >= self.deadline:
-            self.job.abort(f"the turn passed its timeout of {self.agent._limits.timeout:g} seconds")
-        return self.job.aborted
-
-    def meters_of_tool(self, name: str, budget: Budget | None) -> Meters:
-        """The meter that all of this turn's calls of one tool share."""
-        if budget is None:
-            return ()
-        self._tool_meters = self._tool_meters or {}
-        if (name, budget) not in self._tool_meters:
-            self._tool_meters[name, budget] = self._meters(f"{self.job.id}/{name}", budget)
-        return self._tool_meters[name, budget]
-
-    def _meters(self, key: str, *budgets: Budget | None) -> Meters:
-        return meters_for(*budgets) if self.journal is None else self.journal.meters(key, *budgets)
-
     def offer_step(self, step: records.Stepped, usage: Usage) -> None:
-        """Add a step, unless it may be the answer and `check_output` must see it first."""
+        """Add a step, unless it may be the output and `check_output` must see it first."""
         if self.is_checked and step.finish != "pause" and not step.message.calls:
             self.held = step, usage
         else:
@@ -132,11 +268,7 @@ class ActiveTurn(Work):
         self.commit(step)
         job.emit(StepCompleted(job.path, job.call_id, step.message, usage))
 
-    async def outlasts(self, failure: Failure) -> bool:
-        """Whether its host has held it through an outage, so that it may ask the model again."""
-        if self.journal is None or any(meter.spent for meter in self.meters):
-            return False
-        return await self.journal.outlasts(self.job.id, failure)
+    # Calls
 
     def start_call(self, asked: ToolCall, call: ToolCall, rerun: str | None = None) -> bool:
         """`call` is what runs, which a hook may have made out of what the model `asked` for.
@@ -156,34 +288,27 @@ class ActiveTurn(Work):
         """The call is on record as started, but was stopped before its tool was entered."""
         self.commit(replace(self.progress.running[call_id], never_ran=True))
 
-    def answer(self, result: ToolResult) -> None:
-        announced = result.call_id in self.progress.running
+    def add_result(self, result: ToolResult) -> None:
+        was_announced = result.call_id in self.progress.running
         self.commit(records.CallAnswered(result))
-        if announced and not self._is_suspended:
+        # In a suspended turn nothing has ended: the next worker goes on from before the unwinding.
+        if was_announced and not self.journal.is_suspended:
             self.job.emit(ToolFinished(self.job.path, self.job.call_id, result))
 
     def cut_calls(self, why: str) -> None:
-        """Give an error result to each call that has none (G3)."""
-        for started in reversed(list(self.progress.running.values())):  # items before their batch
-            when = "before" if started.never_ran else "while"
-            text = f"{why} {when} this call ran.{self.progress.items_done(started.call_id)}"
-            self.answer(ToolResult(started.call_id, started.name, text, True))
-        for call in list(self.progress.waiting.values()):
-            self.answer(ToolResult(call.id, call.name, f"{why} before this call ran.", True))
+        """Give an error result to each call that has none, and let the turn go on."""
+        records.cut_calls(self, Cut.because(why))
 
-    def close(self, status: TurnStatus) -> Turn:
-        """End the turn with a valid history, wherever it was."""
-        job, progress = self.job, self.progress
-        status = "aborted" if self.is_aborted() else status
-        if progress.waiting or progress.running:
-            self.cut_calls("The turn was aborted" if job.aborted else "The turn failed")
-        self.commit(records.Settled(status))
-        self.summary = Turn(job.id, status, tuple(progress.added))
-        if not self._is_suspended and status != self._ended_as:
-            job.emit(TurnEnded(job.path, job.call_id, job.id, status, job.usage))
-        return self.summary
+    def meters_of_tool(self, name: str, budget: Budget | None) -> Meters:
+        """The meters that all of this turn's calls of one tool share."""
+        if budget is None:
+            return ()
+        self._tool_meters = self._tool_meters or {}
+        if (name, budget) not in self._tool_meters:
+            self._tool_meters[name, budget] = self.journal.meters(f"{self.job.id}/{name}", budget)
+        return self._tool_meters[name, budget]
 
-    @property
-    def _is_suspended(self) -> bool:
-        """Then nothing has ended: the next owner goes on from before the unwinding."""
-        return self.journal is not None and self.journal.detached
+
+def turn_of(context: ToolContext) -> ActiveTurn:
+    turn: ActiveTurn = job_of(context).work
+    return turn

@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, final
 
 import trio
 
-from retinue.actors.elsewhere import wrong_loop
+from retinue.actors.user_code import wrong_loop
 from retinue.bridge.proxies import Async, Blocking, SupervisorProxy
 from retinue.bridge.thread import Call, TrioThread
 from retinue.checks import invalid

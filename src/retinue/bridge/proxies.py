@@ -28,20 +28,18 @@ from typing import (
 import trio
 
 from retinue.actors.actor import Actor
-from retinue.actors.cell import DEFAULT_CAPACITY
-from retinue.actors.elsewhere import wrong_loop
-from retinue.actors.handle import Handle
-from retinue.actors.job import JobState
+from retinue.actors.handle import Handle, JobState
+from retinue.actors.mailbox import DEFAULT_CAPACITY
 from retinue.actors.portal import PORTAL, StandIn
-from retinue.actors.restart import Restart, Strategy
+from retinue.actors.supervision import Restart, Strategy
+from retinue.actors.user_code import wrong_loop
 from retinue.agents.agent import Agent
 from retinue.agents.base import BaseAgent
 from retinue.agents.budgets import Budget
-from retinue.agents.results import Result
+from retinue.agents.sends import Result
 from retinue.bridge.thread import TrioThread
 from retinue.durable.address import Address, KeyedOptions
-from retinue.messages.copies import copy_event
-from retinue.messages.events import Event
+from retinue.messages.events import Event, copy_event
 from retinue.messages.parts import Message
 from retinue.messages.usage import Usage
 from retinue.supervisor import Group, Supervisor

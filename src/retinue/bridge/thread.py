@@ -21,10 +21,10 @@ from typing import Generic, TypeVar
 
 import trio
 
-from retinue.actors.caller import CALLER, Caller
-from retinue.actors.elsewhere import wrong_loop
+from retinue.actors.mailbox import CALLER, Caller
 from retinue.actors.portal import PORTAL, Portal, closed, settle
-from retinue.tools.loops import HOST_LOOP
+from retinue.actors.user_code import wrong_loop
+from retinue.tools.asyncio_loop import HOST_LOOP
 
 T = TypeVar("T")
 

@@ -7,17 +7,16 @@ from typing import Any, Self, TypeVar, overload
 import trio
 from msgspec.structs import replace
 
-from retinue.actors.restart import Restart
 from retinue.actors.root import Root
-from retinue.agents.answers import Answer, check_held, conclude, stopped
-from retinue.agents.base import BaseAgent
-from retinue.agents.budgets import Budget
-from retinue.agents.handoff import Handoff
+from retinue.actors.supervision import Restart, Tree
+from retinue.agents.agent import Handoff
+from retinue.agents.base import BaseAgent, settings_of
+from retinue.agents.budgets import DEFAULT_LIMITS, Budget, Limits
 from retinue.agents.hooks import NO_HOOKS, Hooks
-from retinue.agents.limits import DEFAULT_LIMITS, Limits
+from retinue.agents.loop import check_held, conclude, stopped
 from retinue.agents.overrides import Overrides
-from retinue.agents.results import Result
-from retinue.agents.turn import ActiveTurn
+from retinue.agents.sends import Result
+from retinue.agents.turn import ActiveTurn, Finished
 from retinue.checks import invalid
 from retinue.claude_code.frames import Frame, listing, prompt_frame
 from retinue.claude_code.program import Options, Process, checked_text, strings
@@ -119,11 +118,12 @@ class ClaudeCode(BaseAgent):
         twin._process, twin._is_copy = None, True
         return twin
 
-    async def _drive(self, turn: ActiveTurn) -> Answer | Failure:
+    async def _drive(self, turn: ActiveTurn) -> Finished | Failure:
         if turn.send.options is not None:
             raise invalid("Claude Code makes its own requests, so a send takes no options=.")
-        turn.job.cell.root.service(Overrides).check_program(self._role, self._kind)
-        is_hosted = turn.journal is not None
+        settings = self._settings
+        turn.job.cell.root.service(Overrides).check_program(settings.role, settings.kind)
+        is_hosted = turn.journal.is_stored
         session = Session(turn, self._resume, shared=self._is_copy or is_hosted)
         if session.link.unanswered == turn.job.id:
             turn.cut_calls("The outcome is unknown: the worker ended")
@@ -137,9 +137,9 @@ class ClaudeCode(BaseAgent):
             if is_hosted:  # the next turn may be another worker's, which reads the saved session
                 await self._end_process()
 
-    async def _converse(self, turn: ActiveTurn, session: Session) -> Answer | Failure:
+    async def _converse(self, turn: ActiveTurn, session: Session) -> Finished | Failure:
         while True:
-            if turn.progress.answered:
+            if turn.progress.has_concluded:
                 cut = turn.stopping if turn.stopping == "max-output" else None
                 if outcome := await conclude(turn, cut):
                     return outcome
@@ -249,9 +249,9 @@ async def query(
 ) -> Result[Any]:
     """Run one turn and wait for the process to exit. It takes the options of `ClaudeCode`."""
     agent = _SingleTurn(**{"name": "claude-code", **options})
-    if agent._hooks.approve == "defer":
+    if settings_of(agent).hooks.approve == "defer":
         raise invalid("query() has no supervisor to decide a deferred approval. Use ClaudeCode.")
-    root = Root("one_for_one", Restart(then="stop"), on_event, None)
+    root = Tree(Restart(then="stop"), on_event=on_event)
     async with root.running():
         root.top.spawn(agent, None, 1)
         return await agent.ask(prompt, output=output, context=context)

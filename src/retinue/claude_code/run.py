@@ -9,16 +9,15 @@ import trio
 
 from retinue.agents.approvals import ask_approval
 from retinue.agents.calls import run_call
-from retinue.agents.fatal import FatalCall
-from retinue.agents.reports import error_text
-from retinue.agents.turn import ActiveTurn
+from retinue.agents.tool_results import error_text
+from retinue.agents.turn import ActiveTurn, FatalCall
 from retinue.claude_code.frames import PREFIX, Frame, answer, answer_call, child, text
 from retinue.claude_code.program import Process
 from retinue.claude_code.transcript import Session, Spending, Transcript
 from retinue.errors import ProcessError, ToolFatalError, leaves, text_of
-from retinue.messages.approvals import Deny
 from retinue.messages.events import ResultMessage
 from retinue.messages.parts import ToolCall
+from retinue.messages.tools import Deny
 from retinue.tools.registry import Toolset
 
 _serials = itertools.count(1)
@@ -36,7 +35,7 @@ class Answerer:
         self._turn = turn
         self._toolset = toolset
         self._transcript = transcript
-        self._slots = trio.Semaphore(turn.agent._limits.max_parallel_tools)
+        self._slots = trio.Semaphore(turn.limits.max_parallel_tools)
         self._strays = itertools.count(1)
         self.running = 0
         """How many calls of Python tools are under way."""

@@ -64,7 +64,7 @@ class Session:
     async def announce_prompt(self) -> None:
         """The program may act on a prompt at once, so the store must hear of it first (G7)."""
         journal = self._turn.journal
-        if journal is not None:
+        if journal.is_stored:
             await journal.proceed()
             self.record(unanswered=self._turn.job.id)
             await journal.sync()
@@ -231,14 +231,14 @@ class Transcript:
         turn.cut_calls("Claude Code ended its run")
         answer = text(result, "result") if output is None else to_json(output)
         final = records.Stepped(Message("assistant", (Text(answer),)), "done", 0)
-        said = step and turn.progress.answered and step.message.text and not step.message.calls
+        said = step and turn.progress.has_concluded and step.message.text and not step.message.calls
         if turn.is_checked:
             last, usage = turn.held or (final, NO_USAGE)
             turn.offer_step(last if output is None and last.message.text else final, usage)
         elif output is not None or not said:
             turn.commit(final)
         if result.get("stop_reason") == "max_tokens":
-            turn.stopping = "max-output"
+            turn.stop("max-output")
 
     def _read_event(self, event: Frame) -> None:
         kind, delta, draft = event.get("type"), child(event, "delta"), self._draft
@@ -287,7 +287,7 @@ class Transcript:
             if call := self.calls.pop(text(block, "tool_use_id"), None):
                 if call.id not in turn.progress.running:
                     turn.start_call(call, call)
-                turn.answer(read_result(block, call, turn.agent._limits.max_result_chars))
+                turn.add_result(read_result(block, call, turn.limits.max_result_chars))
 
     def _read_retry(self, frame: Frame) -> None:
         job, kind = self._turn.job, text(frame, "error") or None
@@ -322,7 +322,7 @@ class Transcript:
         turn = self._turn
         turn.start_call(call, call)
         if call.name != _OUTPUT_TOOL and not take_tool_call(turn.meters):
-            turn.stopping = "budget"
+            turn.stop("budget")
 
 
 def _without_answer(message: Message) -> Message:

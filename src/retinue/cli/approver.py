@@ -12,8 +12,8 @@ from click import style
 from retinue import Supervisor
 from retinue.cli.stdin import is_typed
 from retinue.cli.terminal import as_text, say
-from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.text import to_json
+from retinue.messages.tools import ApprovalRequest, Decision, Deny
 
 _CHOICES = "[y]es, [n]o, [a]lways, or say what to do instead"
 _POLL_SECONDS = 1.0

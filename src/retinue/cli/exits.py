@@ -11,9 +11,9 @@ import click
 from retinue import Err, Ok, RefusalFailure, Result
 from retinue.cli.terminal import as_prose, as_text, excerpt, note, say
 from retinue.errors import RetinueError, leaves, text_of
-from retinue.messages.decoding import guesses
 from retinue.messages.failures import Failure, ModelFailure, ParseFailure
-from retinue.messages.turn import StopReason
+from retinue.messages.history import StopReason
+from retinue.messages.text import guesses
 
 # This is not kept in click's context, which trio's thread cannot see.
 _DEBUGGING = ContextVar("retinue.debugging", default=False)

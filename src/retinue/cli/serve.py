@@ -8,7 +8,7 @@ import secrets
 import click
 import trio
 
-from retinue.agents.hooks import Approver
+from retinue.agents.hooks import ApproveHook
 from retinue.checks import invalid
 from retinue.cli.approver import TerminalApprover
 from retinue.cli.exits import Command, Exit, report_error
@@ -71,7 +71,7 @@ def serve(
     logger, faults = logging.getLogger("retinue.serve"), _FaultLog()
     logger.addHandler(faults)
     click.get_current_context().call_on_close(lambda: logger.removeHandler(faults))
-    approve: Approver = TerminalApprover(yes) if yes else "defer"
+    approve: ApproveHook = TerminalApprover(yes) if yes else "defer"
     worker = Worker(load_target(team, model), store, approve, concurrency, drain)
 
     async def run() -> Exit:

@@ -17,7 +17,7 @@ from retinue.actors.portal import settle
 from retinue.agents.instruct import MAX_FILE_BYTES
 from retinue.checks import invalid
 from retinue.cli.terminal import is_live, note, say
-from retinue.messages.decoding import decode
+from retinue.messages.text import decode
 
 SILENCE_SECONDS = 10.0
 

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import attrs
 import click
 
-from retinue.agents.base import BaseAgent
-from retinue.agents.hooks import Approver, call_back
+from retinue.actors.user_code import call_back
+from retinue.agents.base import BaseAgent, configure, settings_of
+from retinue.agents.hooks import ApproveHook
 from retinue.agents.overrides import Override, overriding
 from retinue.checks import did_you_mean, invalid
 from retinue.cli.exits import debug_option
@@ -65,13 +66,13 @@ class _TeamOfOne:
     def names(self) -> tuple[str, ...]:
         return (self.main,)
 
-    def host(self, supervisor: Supervisor, *, approve: Approver, max_running: int) -> None:
+    def host(self, supervisor: Supervisor, *, approve: ApproveHook, max_running: int) -> None:
         async def make(id: str) -> BaseAgent:
             agent = await call_back(self._make, *([id] if self._takes_id else []))
             if not isinstance(agent, BaseAgent):
                 raise invalid(f"{self.main}() must return an agent, not {type(agent).__name__}.")
-            if agent._hooks.approve is None:
-                agent._hooks = attrs.evolve(agent._hooks, approve=approve)
+            if (hooks := settings_of(agent).hooks).approve is None:
+                configure(agent, hooks=attrs.evolve(hooks, approve=approve))
             return agent
 
         supervisor.host(self.main, make, max_running=max_running)

@@ -15,9 +15,9 @@ from rich.text import Text
 
 from retinue.cli.terminal import count, dollars, duration, excerpt
 from retinue.messages import events
+from retinue.messages.history import TurnStatus
 from retinue.messages.parts import ToolCall
 from retinue.messages.text import to_json
-from retinue.messages.turn import TurnStatus
 from retinue.messages.usage import NO_USAGE, Usage
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"

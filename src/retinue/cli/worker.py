@@ -12,7 +12,7 @@ import click
 import trio
 
 from retinue import ActorCrashed, ApprovalRequested, Event, RequestRetried, TurnEnded, TurnStarted
-from retinue.agents.hooks import Approver
+from retinue.agents.hooks import ApproveHook
 from retinue.checks import invalid
 from retinue.cli.approver import TerminalApprover
 from retinue.cli.exits import Command, Exit
@@ -60,7 +60,7 @@ def worker(
         raise invalid("A worker gets its work from a store. Add --store sqlite:///agents.db")
     if yes and defer:
         raise invalid("--yes allows every call, and --defer asks the sender. Give only one.")
-    approve: Approver = "defer" if defer else TerminalApprover(yes)
+    approve: ApproveHook = "defer" if defer else TerminalApprover(yes)
     return trio.run(Worker(load_target(team, model), store, approve, concurrency, drain).run)
 
 
@@ -68,7 +68,7 @@ def worker(
 class Worker:
     target: Target
     store: str | None
-    approve: Approver
+    approve: ApproveHook
     concurrency: int
     drain: float
 

@@ -1,4 +1,9 @@
-"""What a turn that asks an address passes on as data, and what comes back to it."""
+"""A turn, or another actor's job, that asks an address.
+
+Between local agents, the link from a job to its parent carries budgets, context, usage and events.
+A store carries only data, so an `Asker` does that by hand: it adds to the send what its turn must
+inherit, and passes events and usage back up, once each even across a resume (G5).
+"""
 
 import itertools
 import math
@@ -6,14 +11,12 @@ from hashlib import sha256
 
 import msgspec
 
-from retinue.actors.caller import Caller
-from retinue.actors.job import Job
-from retinue.agents.budgets import Budget, Meter, Meters
+from retinue.actors.mailbox import Caller
+from retinue.agents.budgets import Budget, Meters
 from retinue.agents.records import CallStarted
-from retinue.agents.turn import ActiveTurn
-from retinue.agents.work import Work, nearest_work
-from retinue.durable.formats import Charged, Outcome, TurnOrder, encode
-from retinue.durable.journal import Account, TurnJournal
+from retinue.agents.turn import ActiveTurn, above
+from retinue.durable.formats import Charged, Outcome, StoredSend, encode
+from retinue.durable.journal import Account, journal_above
 from retinue.errors import RetinueError
 from retinue.messages.events import Event
 from retinue.stores.ops import PAST_EVERY_EVENT, Read, State
@@ -26,17 +29,17 @@ class Asker:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._journal = journal_above(caller.job)
-        self._is_named = False  # whether a resume would look for its send by the same id
-        meters = _meters_above(caller.job)
+        self._is_named = False  # If it is, a resume would look for its send by the same id.
+        self._work, meters = above(caller.job)
         self._budgets = tuple(meter for meter in meters if not isinstance(meter, Account))
         self._accounts = tuple(meter for meter in meters if isinstance(meter, Account))
 
     @property
     def will_resume(self) -> bool:
-        """Whether it works for a suspended turn, which will come back for the answer."""
-        return self._journal is not None and self._journal.detached
+        """Whether it works for a suspended turn, which will come back for the outcome."""
+        return self._journal is not None and self._journal.is_suspended
 
-    async def id_for(self, agent: str, order: TurnOrder, link: Link) -> str | None:
+    async def id_for(self, agent: str, send: StoredSend, link: Link) -> str | None:
         """For a hosted turn, an id by which the same call finds its send again after a resume."""
         if self._journal is None or (started := self._stored_call()) is None:
             return None
@@ -47,19 +50,19 @@ class Asker:
         numbered = (f"{id}-{journal.nonce}" for id in iter(self._caller.next_id, None))
         if started.rerun is not None and started.rerun.startswith("address"):
             return next(numbered)  # A peer asks only once.
-        form = order.type_name or order.schema  # A deploy may change a type, and not its name.
-        what = sha256(encode([agent, order.message, form, order.context])).hexdigest()
+        form = send.type_name or send.schema  # A deploy may change a type, and not its name.
+        what = sha256(encode([agent, send.message, form, send.context])).hexdigest()
         id = journal.name_ask(started.call_id, what[:16])
         if started.rerun == "repeating" and self._caller.call_id == started.call_id:
             id = journal.name_child(id, numbered)
-            await journal.sync()
+            await journal.written()
         return id
 
     def _stored_call(self) -> CallStarted | None:
         """The call on record that the caller works for, perhaps through actors of its own."""
         call_id = self._caller.call_id
         for job in self._caller.job.lineage():
-            if isinstance(turn := job.work, ActiveTurn) and turn.journal is not None:
+            if isinstance(turn := job.work, ActiveTurn) and turn.journal.is_stored:
                 return turn.progress.running.get(call_id) if call_id else None
             call_id = job.call_id
         return None
@@ -83,18 +86,17 @@ class Asker:
                 break
         return None
 
-    def answer_to(self, handle: str) -> Charged | None:
-        return None if self._journal is None else self._journal.answer_to(handle)
+    def outcome_of(self, handle: str) -> Charged | None:
+        return None if self._journal is None else self._journal.outcome_of(handle)
 
-    def bequeath(self, order: TurnOrder) -> TurnOrder:
-        """The order, with what its turn inherits from the caller's."""
-        job = self._caller.job
-        work = nearest_work(job)
+    def with_inherited(self, send: StoredSend) -> StoredSend:
+        """The send, with what its turn inherits from the caller's."""
+        job, work = self._caller.job, self._work
         return msgspec.structs.replace(
-            order,
+            send,
             path=job.path,
             call_id=self._caller.call_id or job.call_id,
-            context={**(work.context.context if work else {}), **(order.context or {})},
+            context={**(work.context.context if work else {}), **(send.context or {})},
             depth_left=work.depth_left - 1 if work else None,
             allowance=self._allowance(),
         )
@@ -119,7 +121,7 @@ class Asker:
         sent_before = not self._is_news(f"{handle}#sent")
         if is_new or sent_before:
             return True
-        self._is_news(handle)  # so that it is not counted after a resume either
+        self._is_news(handle)  # Then it is not counted after a resume either.
         return False
 
     def count_anew(self, handle: str) -> None:
@@ -154,28 +156,3 @@ class Asker:
         """The model is told of a crash as such."""
         if error.code == "REMOTE_ERROR":
             self._caller.crash = error, name
-
-
-def journal_above(job: Job) -> TurnJournal | None:
-    """That of the hosted turn which `job` works for, if any."""
-    for link in job.lineage():
-        if isinstance(link.work, ActiveTurn) and isinstance(link.work.journal, TurnJournal):
-            return link.work.journal
-    return None
-
-
-def journal_of(job: Job | None) -> TurnJournal | None:
-    """That of `job`, if it is a hosted turn itself."""
-    return journal_above(job) if job is not None and job.parent is None else None
-
-
-def _meters_above(job: Job) -> Meters:
-    """The nearest turn's, and those of the groups of the plain actors in between."""
-    meters: list[Meter] = []
-    for link in job.lineage():
-        if isinstance(link.work, Work):
-            meters += link.work.meters
-            break
-        if link.cell.branch is not None:
-            meters += link.cell.branch.tallies
-    return tuple(dict.fromkeys(meters))

@@ -1,38 +1,46 @@
-"""What goes into a store: JSON, with explicit tags. A change here is a change of `FORMAT`."""
+"""What goes into a store, and how it is read back. A change here is a change of `FORMAT`.
+
+All of it is JSON with explicit tags, so a class can be renamed freely. What is read may be damaged,
+and then raises `STORE_CORRUPT`.
+"""
 
 import functools
 import operator
 import time
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
+from retinue.agents import records
 from retinue.agents.budgets import Budget
-from retinue.agents.records import Record
-from retinue.agents.results import Err, Ok
-from retinue.durable.packing import Chain
-from retinue.errors import RetinueError, text_of
-from retinue.messages.approvals import ApprovalRequest
-from retinue.messages.events import Event, ToolProgress
+from retinue.agents.records import Conversation, Record
+from retinue.agents.sends import Err, Ok
+from retinue.durable.packing import Chain, pack
+from retinue.errors import AgentAbortError, RetinueError, text_of
+from retinue.messages.events import Event, TextDelta, ThinkingDelta, ToolProgress
 from retinue.messages.failures import ModelFailure, is_retryable
-from retinue.messages.parts import Message
+from retinue.messages.history import Checker, digest
+from retinue.messages.parts import Message, ToolResult
 from retinue.messages.secrets import redact
 from retinue.messages.text import from_json, to_json
+from retinue.messages.tools import ApprovalRequest
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import ModelOptions
+from retinue.models.protocols.codec import storable
 from retinue.stores.ops import State
 
-T = TypeVar("T")
+DELTAS = (TextDelta, ThinkingDelta)
+"""The events that are passed on to whoever is watching, and are not stored."""
 
 
 class _Stored(msgspec.Struct, frozen=True, omit_defaults=True):
     pass
 
 
-class TurnOrder(_Stored, frozen=True, tag="turn"):
+class StoredSend(_Stored, frozen=True, tag="turn"):
     """A send. The fields from `path` on are what it inherits from the turn that asked."""
 
     nonce: str
@@ -53,11 +61,12 @@ class TurnOrder(_Stored, frozen=True, tag="turn"):
     wants_text: bool = False
 
 
-class ResetOrder(_Stored, frozen=True, tag="reset"):
+class StoredReset(_Stored, frozen=True, tag="reset"):
     history: tuple[Message, ...]
 
 
-Order: TypeAlias = TurnOrder | ResetOrder
+Queued: TypeAlias = StoredSend | StoredReset
+"""What an inbox holds."""
 
 
 class Steer(_Stored, frozen=True, tag="steer"):
@@ -158,7 +167,7 @@ class Charged(_Stored, frozen=True, tag="charged"):
     """Takes back the send's marks, because its key has run it once more."""
 
 
-class Doomed(_Stored, frozen=True, tag="doomed"):
+class Failing(_Stored, frozen=True, tag="doomed"):
     """This error is ending the turn. `tool_name` is set if it is a tool's fatal one."""
 
     turn_id: str
@@ -180,7 +189,7 @@ class Resumes(_Stored, frozen=True, tag="resumes"):
     excused: int = 0
 
 
-Note: TypeAlias = ChildRecord | Named | Spent | Charged | Doomed | Asked | Resumes
+Note: TypeAlias = ChildRecord | Named | Spent | Charged | Failing | Asked | Resumes
 
 AnyEvent: Any = functools.reduce(operator.or_, Event.__subclasses__())
 
@@ -213,6 +222,16 @@ def encode_outcome(outcome: Outcome) -> bytes:
     return encode(outcome)
 
 
+def abort_outcome(reason: object) -> bytes:
+    """What a queued handle settles with, and what a running one is told."""
+    return encode(Outcome(Raised(pack(AgentAbortError(reason=reason)))))
+
+
+def read_outcome(data: bytes) -> Outcome:
+    outcome: Outcome = decode(data or abort_outcome("its caller or its agent is gone"), Outcome)
+    return outcome
+
+
 def _storable(value: object) -> object:
     """For the fields in which a user's tool or model can put anything, a key included."""
     try:
@@ -239,3 +258,39 @@ def corrupt(cause: object) -> RetinueError:
 @functools.cache
 def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(kind)
+
+
+def replay(conversation: Conversation, record: records.Record) -> None:
+    """Apply a stored record, unless it is out of order or would break the history (G3)."""
+    try:
+        _check(_messages_in(record))
+    except ValueError as error:
+        raise corrupt(error) from None
+    try:
+        if isinstance(record, records.Stepped) and conversation.progress.waiting:
+            raise LookupError
+        conversation.apply(record)
+    except (AttributeError, LookupError):
+        raise corrupt("the journal is out of order") from None
+
+
+def _check(messages: tuple[Message, ...]) -> None:
+    """The rules of `history=`, without the copy that it makes of every text and file."""
+    if fault := digest(messages, Checker, Checker).fault:
+        raise ValueError(fault)
+    for part in (part for message in messages for part in message.parts):
+        for name in ("arguments", "native"):
+            if data := getattr(part, name, None):
+                storable(data)
+
+
+def _messages_in(record: records.Record) -> tuple[Message, ...]:
+    match record:
+        case records.Began() | records.Steered() | records.Rejected():
+            return (record.message,)
+        case records.Reset() | records.Summarised():
+            return record.messages
+        case records.Stepped(message):  # Its calls will get their results.
+            results = tuple(ToolResult(call.id, call.name, "") for call in message.calls)
+            return message, Message("tool", results)
+    return ()

@@ -1,25 +1,30 @@
-"""Joins a supervisor to its store, from opening to shutdown."""
+"""Joins a supervisor to its store, from opening to shutdown.
+
+It holds the process's one link to the store, its sending side and its working side, and passes
+each of the store's notices to the side that it is for.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from hashlib import sha256
+from typing import Any
 
 import trio
+from msgspec.structs import replace
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
-from retinue.actors.restart import Restart
-from retinue.actors.root import GRACE, Root
+from retinue.actors.supervision import GRACE, Restart, Tree
+from retinue.actors.tasks import start_task
 from retinue.agents.output import Output
-from retinue.agents.state import Conversation
+from retinue.agents.records import Conversation
 from retinue.checks import check_count, check_type, invalid
-from retinue.durable.controls import abort_outcome
-from retinue.durable.formats import Decided, decode, encode
+from retinue.durable.formats import Decided, Queued, StoredSend, abort_outcome, decode, encode
+from retinue.durable.handles import RemoteJob, Tracker
 from retinue.durable.names import escaped, kind_of, unescaped
-from retinue.durable.remote import RemoteJob
 from retinue.durable.residents import Factory, Kind, Resident
-from retinue.durable.tracker import Tracker
 from retinue.durable.worker import Worker
 from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError, leaves
-from retinue.messages.approvals import ApprovalRequest, Decision, Deny
+from retinue.messages.tools import ApprovalRequest, Decision, Deny
 from retinue.stores import ops
 from retinue.stores.store import Call, Link
 from retinue.stores.urls import store_for
@@ -31,12 +36,11 @@ _UNFINISHED = "The supervisor ended before the deletion was complete. Call delet
 
 
 class Hosting:
-    def __init__(self, root: Root, url: str | None, retention: float) -> None:
+    def __init__(self, root: Tree, url: str | None, retention: float) -> None:
         self.link = Link(store_for(url, retention, self._notice))
-        self.tracker = Tracker(root, self.link)
-        self.worker = Worker(root, self.link, self.tracker)
-        self.tracker.cell_of = self.worker.cell_of
-        self._root = root
+        self.root = root
+        self.tracker = Tracker(root, self.link, lambda agent: self.worker.cell_of(agent))
+        self.worker: Worker = Worker(root, self.link, self.tracker)
         self._serving = trio.CancelScope()
         self._suspended = False
 
@@ -45,7 +49,7 @@ class Hosting:
     async def connected(self) -> AsyncIterator[None]:
         """Connect to the store, or raise what is wrong with it. On leaving, hand the turns on."""
         try:
-            await self._root.nursery.start(self.serve)
+            await self.root.nursery.start(self.serve)
         except BaseExceptionGroup as group:
             error = leaves(group)[0]
             raise error from error.__cause__
@@ -55,7 +59,7 @@ class Hosting:
             with trio.CancelScope(shield=True):
                 await self._suspend(0)
             raise
-        await self._suspend(self._root.drain_time_left())
+        await self._suspend(self.root.drain_time_left())
 
     @enable_ki_protection
     async def serve(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -64,12 +68,12 @@ class Hosting:
                 async with trio.open_nursery() as nursery:
                     await nursery.start(self._listen)
                     task_status.started()
-                    if self.link.store.durable:  # or else every wait is in this process's graph
-                        nursery.start_soon(self.tracker.waits.detours.run)
+                    if self.link.store.durable:  # If not, every wait is in this process's graph.
+                        start_task(nursery, self.tracker.waits.search)
                     await self.link.run()
                     nursery.cancel_scope.cancel()  # A shutdown has given up on the store.
         finally:
-            self._close()  # even if a fault of ours ends it, every handle settles (G1)
+            self._close()  # Even if a fault of ours ends it, every handle settles (G1).
 
     @enable_ki_protection
     async def _listen(self, task_status: trio.TaskStatus[None]) -> None:
@@ -83,7 +87,7 @@ class Hosting:
         elif isinstance(notice, ops.Told):
             self.worker.read_controls(notice.agent)
         else:
-            self.worker.nudge()
+            self.worker.scheduler.nudge()
             if isinstance(notice, ops.Missed):
                 self.worker.residents.evict_all()
                 self.tracker.read_all()
@@ -106,10 +110,42 @@ class Hosting:
             raise invalid("host() takes a function from an id to an agent: lambda id: Agent(...).")
         if name in self.worker.kinds:
             raise invalid(f"This supervisor already hosts {kind!r}.")
-        branch = self._root.top.group(f"{name}/*", "one_for_one", _NEVER_ESCALATE)
+        branch = self.root.top.group(f"{name}/*", "one_for_one", _NEVER_ESCALATE)
         self.worker.host(Kind(name, factory, max_running, branch, description, place))
 
-    def check_reachable(self, kind: str) -> None:
+    @enable_ki_protection
+    def post(
+        self,
+        job: RemoteJob,
+        send: Queued,
+        *,
+        bounded: bool = True,
+        waiter: ops.Edge | None = None,
+        control: ops.Control | None = None,
+    ) -> None:
+        """Put a send in its inbox. `ops.Post` says what the options mean."""
+        kind = queue = kind_of(job.agent)
+        self._check_reachable(kind)
+        hosted = self.worker.kinds.get(kind)
+        if hosted and hosted.place and isinstance(send, StoredSend):
+            send, queue = replace(send, place=hosted.place), hosted.queue_of(hosted.place)
+        limit = self.link.store.max_send_mib
+        if len(payload := encode(send)) > limit * 2**20:
+            raise invalid(f"A send to this store may have {limit} MiB. Send less at once.")
+        content = encode(send.message) if isinstance(send, StoredSend) else b""
+        fingerprint = sha256(content).hexdigest()[:32]
+        op = ops.Post(
+            job.agent, queue, job.id, payload, fingerprint, bounded, waiter, control, job.is_keyed
+        )
+        self.tracker.post(job, op)
+
+    async def ask(self, job: RemoteJob, send: Queued) -> Any:
+        """Post a send and wait for it. To wait for room is to queue, so no bound applies."""
+        return await job.post_and_wait(
+            lambda edge: self.post(job, send, bounded=False, waiter=edge)
+        )
+
+    def _check_reachable(self, kind: str) -> None:
         """Raise if a send to this kind could never be answered."""
         is_hosted = kind in self.worker.kinds
         if self.link.store.durable:
@@ -117,7 +153,7 @@ class Hosting:
                 raise NotRunningError(
                     f"The supervisor is shutting down, and no longer hosts {unescaped(kind)!r}."
                 )
-        elif not self._root.open:
+        elif not self.root.open:
             raise NotRunningError("The supervisor has ended. Use it inside its `async with`.")
         elif not is_hosted:
             raise NotRunningError(
@@ -141,7 +177,6 @@ class Hosting:
         abort = ops.Abort(agent, None, abort_outcome("the conversation was deleted"))
         aborting, errors, ended = self.link.submit(abort), [], trio.Event()
 
-        @enable_ki_protection
         async def run() -> None:
             try:
                 await self._delete(agent, aborting)
@@ -153,7 +188,7 @@ class Hosting:
             finally:
                 ended.set()
 
-        self._root.nursery.start_soon(run)
+        start_task(self.root.nursery, run)
         await ended.wait()
         if errors:
             raise errors[0]

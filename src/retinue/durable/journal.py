@@ -1,36 +1,144 @@
-"""One hosted turn's records, from their commit until the next write takes them."""
+"""The journal of a hosted turn: from a record's commit to the store, and back after a resume.
+
+A turn commits records without waiting. They gather in the current `Batch`, together with the
+turn's notes: what its subagents record, what is spent, and all else that a resume needs beside the
+agent's own records. Records last as long as the conversation, and notes until the turn settles.
+
+The runner's task has the `Writer` store one batch at a time, whole or not at all. So the store
+always holds a prefix of what happened, cut at an `await`. Before the turn does anything that the
+world could see, it calls `sync`, and so a crash can lose only work that is safe to do again (G7).
+
+A turn that is suspended unwinds as if aborted, but from then on `pending` gives batches that are
+thrown away. The next worker goes on from before the unwinding. Only spending is still recorded.
+
+`Notes` adds up the stored notes for a resume. They also count the resumes since the turn last made
+progress, so that a turn which kills its workers is failed in the end.
+"""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from trio.lowlevel import Task, current_task
+from trio.lowlevel import Task, checkpoint_if_cancelled, current_task
 
-from retinue.actors.signal import Signal
+from retinue.actors.mailbox import Job
+from retinue.actors.root import logger
+from retinue.actors.tasks import Signal
 from retinue.agents import records
 from retinue.agents.budgets import Budget, Meter, Meters
-from retinue.agents.fatal import FatalCall
+from retinue.agents.journal import Journal
+from retinue.agents.records import Conversation, Cut, Record, Settled
+from retinue.agents.turn import ActiveTurn, FatalCall
 from retinue.durable.formats import (
+    DELTAS,
     Asked,
     Charged,
     ChildRecord,
-    Doomed,
+    Failing,
     Named,
     Note,
+    Outcome,
+    Raised,
     Resumes,
     Spent,
+    decode,
+    earlier_try,
     encode,
+    encode_event,
+    encode_outcome,
+    replay,
+    stamped,
 )
-from retinue.durable.notes import Notes
+from retinue.durable.leases import LeaseLost
 from retinue.durable.packing import pack, unpack
-from retinue.errors import ToolFatalError
-from retinue.messages.approvals import ApprovalRequest, Decision
+from retinue.durable.residents import Resident
+from retinue.errors import RetinueError, ToolFatalError
+from retinue.messages.events import Event
 from retinue.messages.failures import Failure
+from retinue.messages.history import Turn, TurnStatus
 from retinue.messages.parts import ToolResult
-from retinue.messages.usage import Usage
-from retinue.stores.ops import Claimed, Control
+from retinue.messages.tools import ApprovalRequest, Decision
+from retinue.messages.usage import NO_USAGE, Usage
+from retinue.stores.ops import Claimed, Control, Lease, Renew, Settlement, State, Write
+from retinue.stores.store import Link
+
+_EXCUSE = "#lease-"
+_TRIES = 3  # A write gets this many, each after the store has answered something else.
+_ENDED = Cut(
+    "The turn ended, and its outcome is unknown.", "The turn ended, and this call did not run."
+)
+
+
+def excuse(token: int) -> bytes:
+    """The note by which a worker that has lost a lease says that it did not crash."""
+    return encode([Charged(f"{_EXCUSE}{token}")])
+
+
+class Notes:
+    """What a turn's notes add up to."""
+
+    def __init__(self, entries: list[bytes]) -> None:
+        self.children: defaultdict[str, list[Record]] = defaultdict(list)
+        self.names: dict[str, str] = {}
+        self.failing: dict[str, Failing] = {}
+        self.asked: dict[str, ApprovalRequest] = {}
+        self.charged: set[str] = set()
+        self.outcomes: dict[str, Charged] = {}
+        self.resumes = Resumes(0)
+        self._spent: dict[str, Spent] = {}
+        for entry in entries:
+            for note in decode(entry, list[Note]):
+                self._recall(note)
+        for recorded in self.children.values():  # Damage must not show as a subagent's crash.
+            trial = Conversation(())
+            for record in recorded:
+                if not isinstance(record, Settled):  # A resume skips these too.
+                    replay(trial, record)
+
+    def _recall(self, note: Note) -> None:
+        match note:
+            case ChildRecord():
+                self.children[note.turn_id].append(note.record)
+            case Named():
+                self.names[note.call_id] = note.name
+            case Spent():
+                self.count(note)
+            case Charged():
+                self.mark(note)
+                if note.outcome is not None:
+                    self.outcomes[note.handle] = note
+            case Failing():
+                self.failing[note.turn_id] = note
+            case Asked():
+                self.asked[note.request.id] = note.request
+            case Resumes():
+                self.resumes = note
+
+    def mark(self, note: Charged) -> None:
+        if note.anew:
+            self.charged -= {each for each in self.charged if each.partition("#")[0] == note.handle}
+        else:
+            self.charged.add(note.handle)
+
+    def count_excuses(self) -> int:
+        return sum(mark.startswith(_EXCUSE) for mark in self.charged)
+
+    def spent(self, key: str) -> Spent:
+        return self._spent.get(key) or Spent(key)
+
+    def count(self, more: Spent) -> None:
+        was = self.spent(more.key)
+        total = Spent(more.key, was.usage + more.usage, was.tool_calls + more.tool_calls)
+        self._spent[more.key] = total
+
+    def pop_asked(self, call_id: str) -> list[str]:
+        """The ids of the requests made for a call, or for its items or children."""
+        ids = [id for id in self.asked if id.startswith((f"{call_id}-", f"{call_id}."))]
+        for id in ids:
+            del self.asked[id]
+        return ids
 
 
 class Batch:
@@ -58,22 +166,28 @@ class Host(Protocol):
 
     async def take_slot(self) -> None: ...
 
-    async def outlasts(self, failure: Failure) -> bool: ...
+    async def waits_out(self, failure: Failure) -> bool: ...
 
 
-class TurnJournal:
-    """Implements `agents.journal.Journal`, which says what its methods do."""
+class StoredJournal(Journal):
+    """Its base class says what the turn may call. The other methods are for the worker."""
+
+    is_stored = True
 
     def __init__(self, claimed: Claimed, host: Host) -> None:
         self.lease = claimed.lease
         self.nonce = ""
-        self.detached = False
-        self.draining = False
+        self.is_suspended = False
+        self.is_draining = False
         self.decisions: dict[str, Decision] = {}
-        self.parked: set[Task] = set()  # they wait for something outside the turn
-        self.rejoined: set[str] = set()  # the sends that were found again by their numbers
-        self.asking = 0  # how many of them wait for an address
-        self.steps = 0  # the responses that the hosted agent has had under this lease
+        self.idle_tasks: set[Task] = set()
+        """The tasks that wait for something outside the turn."""
+        self.asking = 0
+        """How many of them wait for an address."""
+        self.rejoined: set[str] = set()
+        """The sends that were found again by their numbers."""
+        self.steps = 0
+        """How many responses the hosted agent has had under this lease."""
         self._host = host
         self._wake = host.wake
         self._notes = Notes(claimed.notes)
@@ -82,7 +196,7 @@ class TurnJournal:
         self._batch = Batch()
         self._writing: Batch | None = None
         self._written = Signal()
-        self._resting = False
+        self._is_idle = False
         stored, self._excused = self._notes.resumes, self._notes.count_excuses()
         self.resumes: int = max(0, stored.count + claimed.crashed + stored.excused - self._excused)
         if claimed.crashed:
@@ -94,7 +208,7 @@ class TurnJournal:
     def pending(self) -> Batch:
         """The batch to add to. That of a suspended turn is thrown away."""
         self._wake()
-        return Batch() if self.detached else self._batch
+        return Batch() if self.is_suspended else self._batch
 
     @property
     def is_dirty(self) -> bool:
@@ -108,21 +222,25 @@ class TurnJournal:
         batch.stored = True
         self._written.notify()
 
-    def die(self) -> None:
+    def drop_as_crashed(self) -> None:
         """Drop what is not stored yet, and count this as a crash."""
-        self.detached, self._batch = True, Batch()
-        self._batch.notes.append(Resumes(self.resumes + (not self._resting), self._excused))
+        self.is_suspended, self._batch = True, Batch()
+        self._batch.notes.append(Resumes(self.resumes + (not self._is_idle), self._excused))
 
     async def sync(self) -> None:
+        await self.written()
+        await checkpoint_if_cancelled()
+
+    async def written(self) -> None:
         batch = self._batch or self._writing
-        while self.detached or (batch is not None and not batch.stored):
+        while self.is_suspended or (batch is not None and not batch.stored):
             await self._written.wait()
 
     # Records
 
     def append(self, turn_id: str, record: records.Record) -> None:
         if isinstance(record, records.CallAnswered):
-            self._answered(record.result)
+            self._call_ended(record.result)
         batch = self.pending
         if isinstance(record, records.CallStarted) and record.never_ran:
             batch = self._batch  # The next owner needs this one, though it comes of the unwinding.
@@ -132,7 +250,7 @@ class TurnJournal:
         else:
             batch.notes.append(ChildRecord(turn_id, record))
 
-    def _answered(self, result: ToolResult) -> None:
+    def _call_ended(self, result: ToolResult) -> None:
         # Today's code may answer a call without coming to the approval that it waited for.
         self.pending.withdrawn += self._notes.pop_asked(result.call_id)
         if self.resumes and not result.is_error:
@@ -153,19 +271,19 @@ class TurnJournal:
         """What an earlier worker has tied the turn to."""
         return self._notes.names.get(self.lease.handle)
 
-    def tie(self, place: str) -> None:
+    def tie_to(self, place: str) -> None:
         self.pending.notes.append(Named(self.lease.handle, place))
 
-    def doom(self, turn_id: str, error: Exception) -> None:
+    def record_failure(self, turn_id: str, error: Exception) -> None:
         if isinstance(error, FatalCall):
-            self.pending.notes.append(Doomed(turn_id, pack(error.error), error.tool_name))
+            self.pending.notes.append(Failing(turn_id, pack(error.error), error.tool_name))
         else:
-            self.pending.notes.append(Doomed(turn_id, pack(error)))
+            self.pending.notes.append(Failing(turn_id, pack(error)))
 
     async def catch_up(self, turn_id: str) -> None:
         self._host.apply_controls()
-        await self.sync()
-        if note := self._notes.doomed.get(turn_id):
+        await self.written()
+        if note := self._notes.failing.get(turn_id):
             error = unpack(note.chain)
             if note.tool_name is not None and isinstance(error, ToolFatalError):
                 raise FatalCall(error, note.tool_name)
@@ -174,42 +292,42 @@ class TurnJournal:
     # Waiting
 
     async def proceed(self) -> None:
-        if not (self.draining or self.detached):
+        if not (self.is_draining or self.is_suspended):
             await self._host.take_slot()
-        if self.draining or self.detached:
-            with self.parking():
+        if self.is_draining or self.is_suspended:
+            with self.idling():
                 await Signal().wait()
 
-    async def outlasts(self, turn_id: str, failure: Failure) -> bool:
-        return turn_id == self.lease.handle and await self._host.outlasts(failure)
+    async def waits_out(self, turn_id: str, failure: Failure) -> bool:
+        return turn_id == self.lease.handle and await self._host.waits_out(failure)
 
     @contextmanager
-    def parking(self, *, for_address: bool = False) -> Iterator[None]:
-        self.parked.add(task := current_task())
+    def idling(self, *, for_address: bool = False) -> Iterator[None]:
+        self.idle_tasks.add(task := current_task())
         self.asking += for_address
         self._wake()
         try:
             yield
         finally:
-            self.parked.discard(task)
+            self.idle_tasks.discard(task)
             self.asking -= for_address
-            self.rest(False)
+            self.set_idle(False)
             self._wake()
 
-    def rest(self, resting: bool) -> None:
+    def set_idle(self, is_idle: bool) -> None:
         """While a turn only waits, a crash is not its fault, and so is not counted against it."""
-        if resting != self._resting:
-            self._resting = resting
-            self.pending.notes.append(Resumes(max(0, self.resumes - resting), self._excused))
+        if is_idle != self._is_idle:
+            self._is_idle = is_idle
+            self.pending.notes.append(Resumes(max(0, self.resumes - is_idle), self._excused))
 
-    def asked(self, id: str) -> ApprovalRequest | None:
+    def stored_request(self, id: str) -> ApprovalRequest | None:
         return self._notes.asked.get(id)
 
-    async def ask(self, request: ApprovalRequest) -> Decision | None:
+    async def store_request(self, request: ApprovalRequest) -> Decision | None:
         if request.id not in self._notes.asked:
             self.pending.notes.append(Asked(request))
             self.pending.asked.append(Control(request.id, encode(request)))
-            await self.sync()
+            await self.written()
         return self.decisions.get(request.id)
 
     def withdraw(self, request: ApprovalRequest) -> None:
@@ -250,9 +368,9 @@ class TurnJournal:
         self._asks[call_id, what] += 1
         return f"{call_id}-{what}-{self._asks[call_id, what]}-{self.nonce}"
 
-    def answer_to(self, handle: str) -> Charged | None:
+    def outcome_of(self, handle: str) -> Charged | None:
         """How a send had ended before a resume. By now the store may have forgotten it."""
-        return self._notes.answers.pop(handle, None)
+        return self._notes.outcomes.pop(handle, None)
 
     def charges_once(self, mark: Charged) -> bool:
         """Whether what `mark` stands for has yet to be counted. From now, it has."""
@@ -268,7 +386,7 @@ class Account(Meter):
 
     __slots__ = ("_journal", "_key")
 
-    def __init__(self, journal: TurnJournal, key: str) -> None:
+    def __init__(self, journal: StoredJournal, key: str) -> None:
         self.requests = self.tokens = self.tool_calls = self.usd = math.inf
         self._journal = journal
         self._key = key
@@ -278,3 +396,141 @@ class Account(Meter):
 
     def add_calls(self, count: int) -> None:
         self._journal.spend(Spent(self._key, tool_calls=count))
+
+
+class Unwritable(Exception):
+    """The store works, but fails on what this turn has to write."""
+
+
+class Writer:
+    """Stores a turn's records and events, one write at a time.
+
+    After any error nothing more may be written, since the journal could have a gap.
+    """
+
+    def __init__(self, link: Link, journal: StoredJournal, resident: Resident) -> None:
+        self.resident = resident
+        self.events: list[Event] = []
+        """The job's own list, which grows."""
+        self._link = link
+        self._journal = journal
+        self._events_taken = 0
+        self._writes = 0
+        self.queue: str | None = None
+        """Where the turn is to wait, once it is released."""
+
+    @property
+    def is_behind(self) -> bool:
+        return self._journal.is_dirty or self._events_taken < len(self.events)
+
+    def suspend(self) -> None:
+        """Store what has happened so far, and nothing that happens from now on."""
+        self._journal.is_suspended, self.events = True, list(self.events)
+
+    def discard(self) -> None:
+        """Leave the store as the death of the process would."""
+        self.events = []
+        self._journal.drop_as_crashed()
+
+    async def settle(self, state: State, outcome: Outcome) -> None:
+        """If the history was replaced, the older entries go."""
+        resident, conversation = self.resident, self.resident.conversation
+        rewrite = encode(conversation.as_records()) if conversation.was_replaced else None
+        again = encode(tried) if (tried := earlier_try(outcome)) else None
+        await self.write(Settlement(state, encode_outcome(outcome), rewrite, again))
+        if rewrite is not None:
+            resident.generation, resident.length = self._journal.lease.token, 1
+            conversation.was_replaced = False
+
+    async def write(self, settlement: Settlement | None = None, *, release: bool = False) -> None:
+        batch, events = self._journal.take(), self.events[self._events_taken :]
+        self._events_taken += len(events)
+        encoded = [encode_event(event) for event in events]
+        kept = [data for data, e in zip(encoded, events, strict=True) if type(e) not in DELTAS]
+        appends = batch.records and not (settlement and settlement.rewrite)
+        op = Write(
+            self._journal.lease,
+            entry=encode(batch.records) if batch.records else None,
+            note=encode(batch.notes) if batch.notes and settlement is None else None,
+            events=[stamped(data) for data in kept],
+            live=b"[%b]" % b",".join(encoded) if events else None,
+            asked=batch.asked,
+            withdrawn=batch.withdrawn,
+            absorbed=batch.absorbed,
+            settlement=settlement,
+            release=release,
+            queue=self.queue,
+            position=self.resident.length if appends else None,
+            serial=self._writes,
+        )
+        if not await self._store(op):
+            raise LeaseLost(
+                "its lease has passed to another worker, it was deleted, or the store has lost "
+                "its last writes"
+            )
+        self._writes += 1
+        self.resident.length += op.entry is not None
+        self._journal.mark_stored(batch)
+
+    async def _store(self, op: Write) -> bool:
+        """A write outlasts an outage of any length, since it may hold the result of a call."""
+        for _ in range(_TRIES):
+            try:
+                return await self._link.submit(op).get()
+            except RetinueError as error:
+                fault = error
+            if not await self._is_held_after(fault):
+                return False
+        raise Unwritable(fault.message)
+
+    async def _is_held_after(self, fault: RetinueError) -> bool:
+        while not (self._journal.is_draining or self._link.is_closed):
+            try:
+                return await self._link.submit(Renew(self._journal.lease)).get() is not None
+            except RetinueError as error:
+                if (fault := error).code != "STORE_UNAVAILABLE":
+                    break
+        raise LeaseLost(fault.message)
+
+    def count_as_crash(self) -> None:
+        """Release a turn that is `Unwritable`, so that it ends at the limit on resumes."""
+        self.discard()
+        note = encode(self._journal.take().notes)
+        self._link.insist(Write(self._journal.lease, note=note, release=True))
+
+    def commit(self, record: records.Record) -> None:
+        """A record of the worker's own, when no turn is running to commit it."""
+        self.resident.conversation.apply(record)
+        self._journal.append(self._journal.lease.handle, record)
+
+    def add_result(self, result: ToolResult) -> None:
+        self.commit(records.CallAnswered(result))
+
+    @property
+    def conversation(self) -> Conversation:
+        return self.resident.conversation
+
+    def close_turn(self, status: TurnStatus) -> Turn | None:
+        """End the open turn without its agent, if there is one."""
+        is_open = self.conversation.turn_id is not None
+        return records.close_turn(self, status, _ENDED) if is_open else None
+
+
+def fail_unwritten(link: Link, lease: Lease, error: Exception, usage: Usage = NO_USAGE) -> None:
+    """Fail a handle whose records cannot be read or written, and leave its journal as it is."""
+    logger.error("A turn of %s cannot go on", lease.agent, exc_info=error)
+    outcome = encode(Outcome(Raised(pack(error)), usage))
+    link.insist(Write(lease, settlement=Settlement("failed", outcome)))
+
+
+def journal_above(job: Job) -> StoredJournal | None:
+    """The journal of the hosted turn which `job` works for, if any."""
+    for link in job.lineage():
+        if isinstance(link.work, ActiveTurn) and isinstance(link.work.journal, StoredJournal):
+            return link.work.journal
+    return None
+
+
+def journal_of(job: Job | None) -> StoredJournal | None:
+    """The journal of `job`, if it is a hosted turn itself."""
+    return journal_above(job) if job is not None and job.parent is None else None

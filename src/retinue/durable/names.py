@@ -32,7 +32,7 @@ def readable(agent: str) -> str:
 
 
 def kind_of(agent: str) -> str:
-    """Still escaped."""
+    """The kind in an agent's name, still escaped."""
     return agent.partition("/")[0]
 
 

@@ -8,8 +8,8 @@ import msgspec
 from retinue import errors
 from retinue.errors import ResultError, RetinueError, causes, plain_data, text_of
 from retinue.messages.failures import Failure, ModelFailure
+from retinue.messages.history import Turn
 from retinue.messages.parts import Message
-from retinue.messages.turn import Turn
 from retinue.messages.usage import Usage
 
 _CLASSES: dict[str, type[RetinueError]] = {
@@ -69,7 +69,7 @@ def unpack(chain: Chain) -> RetinueError:
         kind = _CLASSES.get(packed.name, RetinueError)
         error, typed = _blank(kind), _typed_fields(kind)
         for name, value in packed.fields.items():
-            if name == "code" or not hasattr(RetinueError, name):  # no field may hide a method
+            if name == "code" or not hasattr(RetinueError, name):  # No field may hide a method.
                 vars(error)[name] = _convert(value, typed[name]) if name in typed else value
         error.args = (error.message,)
         if isinstance(error, ResultError):
@@ -94,5 +94,5 @@ def _typed_fields(kind: type[RetinueError]) -> dict[str, Any]:
 def _convert(value: object, kind: Any) -> Any:
     try:
         return msgspec.convert(value, kind)
-    except msgspec.ValidationError:  # whoever raised it gave the field another type
+    except msgspec.ValidationError:  # Whoever raised it gave the field another type.
         return value

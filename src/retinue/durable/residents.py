@@ -1,4 +1,7 @@
-"""The hosted agents that are in memory."""
+"""The hosted conversations that are in memory, and the kinds whose factories make their agents.
+
+A conversation is loaded when a turn of it is claimed, and is kept for a short time afterwards.
+"""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
@@ -6,16 +9,16 @@ from typing import TypeAlias
 import attrs
 import trio
 
-from retinue.actors.branch import Branch
-from retinue.actors.cell import DEFAULT_CAPACITY, Cell
-from retinue.agents.base import BaseAgent
-from retinue.agents.hooks import call_back
-from retinue.agents.records import Record
-from retinue.agents.state import Conversation
-from retinue.checks import check_type, invalid
-from retinue.durable.formats import corrupt, decode
+from retinue.actors.actor import cell_of
+from retinue.actors.mailbox import DEFAULT_CAPACITY, Cell
+from retinue.actors.supervision import Branch
+from retinue.actors.user_code import call_back
+from retinue.agents.base import BaseAgent, as_hosted
+from retinue.agents.journal import Hosted
+from retinue.agents.records import Conversation, Record
+from retinue.durable.formats import corrupt, decode, replay
+from retinue.durable.leases import LeaseLost
 from retinue.durable.names import NO_FOLDER, id_in, queue_for, readable, unescaped
-from retinue.durable.replay import replay
 from retinue.errors import RetinueError
 from retinue.stores.ops import Claimed, ReadJournal
 from retinue.stores.store import Link
@@ -23,10 +26,6 @@ from retinue.stores.store import Link
 Factory: TypeAlias = Callable[[str], BaseAgent | Awaitable[BaseAgent]]
 
 IDLE_SECONDS = 2.0
-
-
-class LeaseLost(Exception):
-    """The store is out of reach, or has given the turn away. Its next owner will go on with it."""
 
 
 @attrs.frozen
@@ -71,53 +70,35 @@ class Resident:
     generation: int
     conversation: Conversation = attrs.Factory(lambda: Conversation(()))
     length: int = 0
-    agent: BaseAgent | None = None
+    hosted: Hosted | None = None
     idle_since: float = 0.0
 
     @property
     def cell(self) -> Cell | None:
-        return self.agent._cell if self.agent else None
+        return cell_of(self.hosted.actor) if self.hosted else None
 
     def catch_up(self, entries: list[bytes]) -> None:
         for entry in entries:
             for record in decode(entry, list[Record]):
                 replay(self.conversation, record)
             self.length += 1
-            self.conversation.was_replaced &= self.length > 1  # the first entry replaces nothing
+            self.conversation.was_replaced &= self.length > 1  # The first entry replaces nothing.
 
-    async def embody(self, kind: Kind) -> BaseAgent:
+    async def start_agent(self, kind: Kind) -> Hosted:
         """Make the agent from today's code, unless it is still running."""
-        if self.agent is None or self.cell is None or self.cell.closed:
+        if self.hosted is None or self.cell is None or self.cell.closed:
             self.dismiss()
             made = await call_back(kind.factory, id_in(self.name))
-            check_type("What a host's factory returns", made, BaseAgent)
-            agent = self._adopt(made)
-            agent.name, agent._conversation = readable(self.name), self.conversation
-            agent._kind = unescaped(kind.name)
-            kind.branch.spawn(agent, None, DEFAULT_CAPACITY)
-            self.agent = agent
-        return self.agent
-
-    def _adopt(self, made: BaseAgent) -> BaseAgent:
-        """A factory may keep an agent for each id, but what one id's tools hold is theirs alone."""
-        owner, identity = made._hosted_as or (None, None)
-        if identity != id(made):  # It is new, or a copy that has taken the mark along.
-            owner = None
-        was_spawned = made._cell is not None and getattr(made._cell, "actor", None) is made
-        if owner != self.name and (owner is not None or was_spawned):
-            raise invalid(
-                f"The factory gave {readable(self.name)} an agent that already has another "
-                "conversation, whose messages its tools could read. Make a new one in each call: "
-                "lambda id: Agent(...)."
-            )
-        made._hosted_as = self.name, id(made)
-        return made if made._cell is None else made._copy()
+            hosted = as_hosted(made, readable(self.name), unescaped(kind.name), self.conversation)
+            kind.branch.spawn(hosted.actor, None, DEFAULT_CAPACITY)
+            self.hosted = hosted
+        return self.hosted
 
     def dismiss(self) -> None:
-        if (cell := self.cell) is not None and cell.branch is not None:
+        if (cell := self.cell) is not None and isinstance(cell.parent, Branch):
             cell.close("it left memory")
-            cell.branch.drop(cell)
-        self.agent = None
+            cell.parent.drop(cell)
+        self.hosted = None
 
 
 class Residents:
@@ -125,7 +106,7 @@ class Residents:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._idle: dict[str, Resident] = {}  # the longest idle first
+        self._idle: dict[str, Resident] = {}  # The longest idle comes first.
 
     async def load(self, claimed: Claimed) -> Resident:
         name = claimed.lease.agent

@@ -1,57 +1,69 @@
-"""One claimed turn: start or resume it, store what it does, and settle or suspend it."""
+"""One claimed turn: start or resume it, store what it does, and settle or suspend it.
 
-from __future__ import annotations
+The turn itself runs in its agent's task, like any other. The runner's task follows it, writes its
+journal, and gives it the controls that pass the queue: steer, stop, abort and decide.
 
-from typing import TYPE_CHECKING
+A run ends in one of three ways. The turn is settled, in the same write as its last records. Or it
+is suspended and its lease is released, for a shutdown. Or its lease is lost, and it unwinds with
+nothing more stored. In the last two, the next worker to claim it resumes it.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
 
 import trio
 from msgspec.structs import replace
 
-from retinue.actors.caller import run_in
-from retinue.actors.cell import logger
-from retinue.actors.job import Job
-from retinue.actors.signal import Signal
-from retinue.actors.stalls import stalled_jobs
+from retinue.actors.actor import send_job
+from retinue.actors.mailbox import Job
+from retinue.actors.root import Root, logger
+from retinue.actors.supervision import stalled_jobs
+from retinue.actors.tasks import Signal, run_in
 from retinue.actors.traces import trace_in
 from retinue.agents import records
 from retinue.agents.approvals import Approvals
-from retinue.agents.base import BaseAgent
 from retinue.agents.budgets import Meters
-from retinue.agents.results import Ok
-from retinue.agents.sends import Send
-from retinue.durable.controls import Controls
+from retinue.agents.journal import Hosted, Steerable
+from retinue.agents.sends import Ok, Send
 from retinue.durable.formats import (
+    DELTAS,
+    Decided,
     Done,
     EarlierTry,
-    Order,
     Outcome,
+    Queued,
     Raised,
-    TurnOrder,
+    Steer,
+    Stop,
+    StoredSend,
     decode,
+    encode,
+    read_outcome,
 )
-from retinue.durable.journal import TurnJournal
+from retinue.durable.handles import Tracker
+from retinue.durable.journal import StoredJournal, Unwritable, Writer, excuse, fail_unwritten
+from retinue.durable.leases import LeaseLost, Renewer
 from retinue.durable.names import readable
-from retinue.durable.notes import excuse
 from retinue.durable.outputs import HostedOutput, hosted_output
-from retinue.durable.packing import pack
-from retinue.durable.residents import Kind, LeaseLost, Resident
-from retinue.durable.tenure import Tenure
-from retinue.durable.writer import DELTAS, Unwritable, Writer, fail_unwritten
-from retinue.errors import AgentAbortError, RetinueError
+from retinue.durable.packing import pack, unpack
+from retinue.durable.residents import Kind, Resident, Residents
+from retinue.durable.slots import Scheduler
+from retinue.errors import AgentAbortError, RetinueError, leaves
 from retinue.messages.events import TurnEnded
 from retinue.messages.failures import Failure, is_retryable
-from retinue.messages.turn import TurnStatus
-from retinue.stores.ops import Backlog, Claimed, GiveUp, State
+from retinue.messages.history import TurnStatus
+from retinue.messages.tools import Deny
+from retinue.stores.ops import Abort, Backlog, Claimed, Control, GiveUp, State
+from retinue.stores.store import Link
 
-if TYPE_CHECKING:
-    from retinue.durable.worker import Worker
-
-FAIL_AFTER = 3  # resumes without progress, the last of which runs alone
+FAIL_AFTER = 3
+"""How many resumes a turn gets without progress. The last of them runs alone."""
 
 # Text is passed on at most this often, so that a stream does not cost a write for each delta.
 _DELTA_SECONDS = 0.03
 
-# The last part of a turn can come to rest with no sign, so one that may be near it is looked at.
+# The last part of a turn can come to a halt with no sign, so one that may be near it is looked at.
 _FIRST_LOOK_SECONDS = 0.05
 _LAST_LOOK_SECONDS = 60.0
 
@@ -60,60 +72,127 @@ _SUSPENDED = "the turn was suspended"
 Ending = tuple[State, Outcome]
 
 
-class _Parked:
+class Shared(NamedTuple):
+    """What all the runners of one worker use."""
+
+    root: Root
+    link: Link
+    tracker: Tracker
+    residents: Residents
+    scheduler: Scheduler
+
+
+class Standing(enum.Enum):
+    CURRENT = enum.auto()
+    REPLACED = enum.auto()
+    """This worker has claimed the agent again, and the new runner waits for this one to end."""
+    ENDED = enum.auto()
+
+
+def _reason(abort: Control) -> object:
+    raised = read_outcome(abort.data).result
+    return vars(unpack(raised.chain)).get("reason") if isinstance(raised, Raised) else None
+
+
+class _Controls:
+    """A turn's controls. Each stays in the store until the turn settles, so is read many times."""
+
+    def __init__(self, journal: StoredJournal, first: list[Control], wake: Callable[[], None]):
+        self.steering: Steerable | None = None
+        self._journal = journal
+        self._wake = wake
+        self._seen = {control.id for control in first}
+        self._new = list(first)
+
+    @property
+    def has_abort(self) -> bool:
+        return Abort.ABORT in self._seen
+
+    def abort_error(self) -> AgentAbortError:
+        """For a turn that ends before it has a job to apply its abort to."""
+        abort = next((control for control in self._new if control.id == Abort.ABORT), None)
+        return AgentAbortError(reason=None if abort is None else _reason(abort))
+
+    def add(self, controls: list[Control]) -> None:
+        if new := [control for control in controls if control.id not in self._seen]:
+            self._seen.update(control.id for control in new)
+            self._new += new
+            self._wake()
+
+    def apply(self, job: Job) -> None:
+        if job.state == "running":
+            new, self._new = self._new, []
+            for control in new:
+                self._apply(control, job)
+
+    def _apply(self, control: Control, job: Job) -> None:
+        if control.id == Abort.ABORT:
+            job.abort(_reason(control))
+            return
+        agent = self.steering
+        match decode(control.data, Steer | Stop | Decided):
+            case Decided(allow, reason):
+                decision = self._journal.decisions[control.id] = allow or Deny(reason)
+                job.cell.root.service(Approvals).resolve(control.id, decision)
+            case Stop() if agent is not None:
+                agent.stop()
+            case Steer(text, interrupt) if agent is not None and not job.aborted:
+                # A steer is also a queued send, which runs by itself unless a turn takes it here.
+                agent.steer(text, interrupt=interrupt)
+                taken = encode(Outcome(Done(job.id)))
+                self._journal.pending.absorbed.append(Control(control.id, taken))
+
+
+class _Idle:
     """The tasks that wait for something outside the turn. A spawned agent's have no journal."""
 
-    def __init__(self, journal: TurnJournal, approvals: Approvals) -> None:
+    def __init__(self, journal: StoredJournal, approvals: Approvals) -> None:
         self._journal = journal
         self._approvals = approvals
 
     def __contains__(self, task: object) -> bool:
-        return task in self._journal.parked or task in self._approvals
+        return task in self._journal.idle_tasks or task in self._approvals
 
 
 class Runner:
-    def __init__(self, worker: Worker, kind: Kind, claimed: Claimed, leased_at: float) -> None:
+    def __init__(self, shared: Shared, kind: Kind, claimed: Claimed, leased_at: float) -> None:
         self.kind = kind
         self.lease = claimed.lease
         self.job: Job | None = None
-        self.has_ended = False
-        self.woken = Signal()  # it has been given a slot, or an outage has let it go
-        self.journal = TurnJournal(claimed, self)
-        self.controls = Controls(self.journal, claimed.controls, self.wake)
-        self.tenure = Tenure(worker.link, self.lease, leased_at, self.controls.add, self.suspend)
-        self._worker = worker
+        self.standing = Standing.CURRENT
+        self.woken = Signal()
+        self.journal = StoredJournal(claimed, self)
+        self.controls = _Controls(self.journal, claimed.controls, self.wake)
+        self.renewer = Renewer(shared.link, self.lease, leased_at, self.controls.add, self.suspend)
+        self._shared = shared
+        self._scheduler = shared.scheduler
         self._claimed = claimed
-        self._outage = worker.outages[kind.name]
-        self._wanting = 0  # how many of its tasks wait for a slot
-        self._seen = 0, 0  # how many steps and events have been looked at for signs of the model
+        self._outage = shared.scheduler.outages[kind.name]
+        self._wanting = 0  # This many of its tasks wait for a slot.
+        self._seen = 0, 0  # This many steps and events were searched for signs of the model.
         self._output: HostedOutput | None = None
         self._urgent = Signal()
-        self._making = trio.CancelScope()  # around the factory, which may never return
-        self._writer = Writer(worker.link, self.journal, Resident(self.lease.agent, 0))
-
-    @property
-    def is_suspect(self) -> bool:
-        """Whether it may be what kills its workers, and so must run alone."""
-        return self.journal.resumes >= FAIL_AFTER
+        self._making = trio.CancelScope()  # This goes around the factory, which may never return.
+        self._writer = Writer(shared.link, self.journal, Resident(self.lease.agent, 0))
 
     @property
     def only_waits(self) -> bool:
         """Whether all that is left of it waits for something outside, such as a person."""
-        parked = _Parked(self.journal, self._worker.root.service(Approvals))
-        return self.job is None or bool(stalled_jobs([self.job.cell], parked))
+        idle = _Idle(self.journal, self._shared.root.service(Approvals))
+        return self.job is None or bool(stalled_jobs([self.job.cell], idle))
 
     def suspend(self) -> None:
         """Unwind the turn without a record of that, and leave it to the next owner."""
-        if self.journal.detached or (self.job is not None and self.job.settled):
+        if self.journal.is_suspended or (self.job is not None and self.job.settled):
             return
-        self._writer.detach()
+        self._writer.suspend()
         if self.job is not None:
             self.job.abort(_SUSPENDED)
         self.wake()
 
     def wake(self) -> None:
         self._urgent.notify()
-        self._worker.reconsider(self)
+        self.review_suspicion()
         if self.journal.asking:  # Whatever else it does, the callee may need its slot.
             self._give_up_slot()
         if self.job is not None:
@@ -121,8 +200,21 @@ class Runner:
         else:
             self._stop_making()
 
+    def review_suspicion(self) -> None:
+        """A turn that may be what kills its workers is a suspect, unless it only waits."""
+        if self.standing is Standing.CURRENT:
+            is_suspect = self.journal.resumes >= FAIL_AFTER and not self.journal.idle_tasks
+            if self._scheduler.set_suspect(self, is_suspect) or self.journal.is_suspended:
+                self._scheduler.nudge()
+
+    async def _wait_to_run_alone(self) -> None:
+        while self._scheduler.is_suspect(self) and not self.journal.is_suspended:
+            if self._scheduler.admit(self):
+                return
+            await self._scheduler.changed.wait()
+
     def _stop_making(self) -> None:
-        if self.journal.detached or self.controls.has_abort:
+        if self.journal.is_suspended or self.controls.has_abort:
             self._making.cancel()
 
     def apply_controls(self) -> None:
@@ -130,30 +222,29 @@ class Runner:
             self.controls.apply(self.job)
 
     async def take_slot(self) -> None:
-        room = self._worker.room
-        if room.take_slot(self):
+        if self._scheduler.take_slot(self):
             return
         self._wanting += 1
         try:
-            with self.journal.parking():
-                while not room.has_slot(self):
+            with self.journal.idling():
+                while not self._scheduler.has_slot(self):
                     await self.woken.wait()
         finally:
             self._wanting -= 1
 
     def _give_up_slot(self) -> None:
-        if not self._wanting and self._worker.room.leave(self):
+        if not self._wanting and self._scheduler.leave(self):
             self._outage.step_aside(self)
-            self._worker.nudge()
+            self._scheduler.nudge()
 
-    async def outlasts(self, failure: Failure) -> bool:
+    async def waits_out(self, failure: Failure) -> bool:
         """Whether to try again, because the turn was a probe and has been held meanwhile."""
         outage = self._outage
         if not is_retryable(failure):
             self._end_outage()
             return False
         assert self.job is not None
-        self._seen = self.journal.steps, len(self.job.events)  # which came before this failure
+        self._seen = self.journal.steps, len(self.job.events)  # These came before the failure.
         outage.begin()
         if not outage.has_probed(self):
             return False
@@ -161,11 +252,11 @@ class Runner:
             return False
         logger.warning("Holding back the sends to %s: %s", self.kind.name, failure.message)
         outage.back_off(self)
-        self._worker.nudge()
+        self._scheduler.nudge()
         if self not in outage.held:
             return False
         try:
-            with self.journal.parking():
+            with self.journal.idling():
                 while self in outage.held:
                     await self.woken.wait()
         finally:
@@ -174,14 +265,14 @@ class Runner:
 
     async def _has_backlog(self) -> bool:
         try:
-            return await self._worker.link.do(Backlog(self.kind.queues, self.lease.agent))
+            return await self._shared.link.do(Backlog(self.kind.queues, self.lease.agent))
         except RetinueError:
             return True
 
     def _end_outage(self) -> None:
         if self._outage.is_on:
             self._outage.end()
-            self._worker.nudge()
+            self._scheduler.nudge()
 
     def _watch_the_model(self, job: Job) -> None:
         """Any sign of a response from the kind's model ends its outage."""
@@ -197,22 +288,22 @@ class Runner:
         try:
             if ending := await self._work():
                 await self._writer.settle(*ending)
-                self._worker.residents.keep(self._writer.resident)
+                self._shared.residents.keep(self._writer.resident)
                 return
             await self._unwind()
             await self._writer.write(release=True)
         except LeaseLost as error:
             logger.warning("Gave up a turn of %s: %s", self.lease.agent, error)
             await self._unwind()
-            if not self.tenure.was_frozen:
-                self._worker.link.insist(GiveUp(self.lease, excuse(self.lease.token)))
+            if not self.renewer.was_frozen:
+                self._shared.link.insist(GiveUp(self.lease, excuse(self.lease.token)))
         except Unwritable as error:
             logger.error("Could not store a turn of %s: %s", self.lease.agent, error)
             await self._unwind()
             self._writer.count_as_crash()
         except Exception as error:
             await self._unwind()
-            fail_unwritten(self._worker.link, self.lease, error, self.journal.total.usage)
+            fail_unwritten(self._shared.link, self.lease, error, self.journal.total.usage)
         self._writer.resident.dismiss()
 
     async def _unwind(self) -> None:
@@ -222,140 +313,143 @@ class Runner:
 
     async def _work(self) -> Ending | None:
         """How the turn ended, or `None` if it is suspended."""
-        order, writer = decode(self._claimed.payload, Order), self._writer
-        if not isinstance(order, TurnOrder):
+        send, writer = decode(self._claimed.payload, Queued), self._writer
+        if not isinstance(send, StoredSend):
             # It reads nothing, so it also mends a journal that is corrupt.
-            self._worker.residents.evict(self.lease.agent)
-            writer.commit(records.Reset(order.history))
-            return None if self.journal.detached else ("done", Outcome(Done()))
-        place = self.journal.place or order.place
+            self._shared.residents.evict(self.lease.agent)
+            writer.commit(records.Reset(send.history))
+            return None if self.journal.is_suspended else ("done", Outcome(Done()))
+        place = self.journal.place or send.place
         is_ours = self.kind.takes(place)
         if is_ours and self.kind.place and self.kind.place != place:
-            self.journal.tie(place := self.kind.place)
+            self.journal.tie_to(place := self.kind.place)
         writer.queue = self.kind.queue_of(place)
         if not is_ours and not self.controls.has_abort:
             name = readable(self.lease.agent)
             logger.warning("A turn of %s waits for a process that runs %s", name, place)
             return None
         await self._count_resume()
-        writer.resident = await self._worker.residents.load(self._claimed)
-        if writer.resident.conversation.turn_id not in (None, self.lease.handle):
-            writer.close_turn("failed")  # that of a handle which `fail_unwritten` ended
+        writer.resident = await self._shared.residents.load(self._claimed)
+        if writer.conversation.turn_id not in (None, self.lease.handle):
+            writer.close_turn("failed")  # It belongs to a handle that `fail_unwritten` ended.
         if self.journal.resumes > FAIL_AFTER:
-            return self._abandon(order, _resume_limit())
+            return self._abandon(send, _resume_limit())
         if not is_ours:
-            return self._abandon(order, self.controls.abort_error())
-        return None if self.journal.detached else await self._take(order)
+            return self._abandon(send, self.controls.abort_error())
+        return None if self.journal.is_suspended else await self._take(send)
 
     async def _count_resume(self) -> None:
         """Store the count before anything can kill us again, be it only reading the history."""
         resumes = self.journal.resumes
         if resumes > FAIL_AFTER + 1:
-            raise _resume_limit()  # even closing the turn killed a worker
+            raise _resume_limit()  # Even closing the turn killed a worker.
         if resumes == FAIL_AFTER:
             if not self._claimed.crashed:
-                self.journal.rest(True)  # the stored count includes a run that has yet to start
+                self.journal.set_idle(True)  # The stored count includes a run yet to start.
                 await self._writer.write()
-            await self._worker.admit(self)
-            self.journal.rest(False)
+            await self._wait_to_run_alone()
+            self.journal.set_idle(False)
         if resumes:
             await self._writer.write()
 
-    async def _take(self, order: TurnOrder) -> Ending | None:
+    async def _take(self, send: StoredSend) -> Ending | None:
         try:
-            job = await self._start(order)
+            job = await self._start(send)
         except Exception as error:
-            if self._worker.root.open:
+            if self._shared.root.open:
                 logger.error("Could not start %s", self.lease.agent, exc_info=error)
             else:  # A shutdown has overtaken the turn, which is no failure of its own.
                 self.suspend()
-            return self._abandon(order, error)
+            return self._abandon(send, error)
         if job is None:
-            return self._abandon(order, self.controls.abort_error())
+            return self._abandon(send, self.controls.abort_error())
         await self._follow(job)
-        if self.journal.detached:
+        if self.journal.is_suspended:
             return None
-        if self._writer.resident.conversation.turn_id is not None:  # it never got to resume
-            return self._abandon(order, job.error or AgentAbortError())
+        if self._writer.conversation.turn_id is not None:  # It never got to resume.
+            return self._abandon(send, job.error or AgentAbortError())
         result = job.outcome() if job.error is None else Raised(pack(job.error))
         if isinstance(result, Ok) and self._output is not None:
             result = replace(result, response=self._output.data)
         return job.state, Outcome(result, job.usage, self.journal.total.tool_calls)
 
-    async def _start(self, order: TurnOrder) -> Job | None:
+    async def _start(self, send: StoredSend) -> Job | None:
         """`None` if the turn was suspended or aborted while its factory ran."""
         resident = self._writer.resident
         self._stop_making()
-        root = self._worker.root
+        root = self._shared.root
         try:
             with self._making:
-                agent = await run_in(root.shared_variables(), resident.embody(self.kind))
-        except (KeyboardInterrupt, SystemExit) as error:  # It is meant for the program.
-            root.fail(error)
+                hosted = await run_in(root.shared_variables(), resident.start_agent(self.kind))
+        except BaseException as error:
+            if all(isinstance(leaf, Exception | trio.Cancelled) for leaf in leaves(error)):
+                raise
+            root.interrupt(error)
             self.suspend()
             return None
         if self._making.cancelled_caught:
             return None
-        if resident.length == 0 and agent._seed:
-            self._writer.commit(records.Reset(agent._seed))
-        self._output = self._output_for(order, agent)
-        send = Send(
-            order.message, self._output, order.context, order.budget, order.options,
-            self._meters_above(order), order.depth_left, self.journal, order.wants_text,
-            self._earlier_try(order),
+        if resident.length == 0 and hosted.seed:
+            self._writer.commit(records.Reset(hosted.seed))
+        self._output = self._output_for(send, hosted)
+        local = Send(
+            send.message, self._output, send.context, send.budget, send.options,
+            self._meters_above(send), send.depth_left, self.journal, send.wants_text,
+            self._earlier_try(send),
         )  # fmt: skip
-        self.journal.nonce = order.nonce
-        self.job = job = agent._send(send)
-        job.id, job.path, job.call_id = self.lease.handle, self._path(order), order.call_id
-        job.trace = trace_in(order.trace)
+        self.journal.nonce = send.nonce
+        self.job = job = send_job(hosted.actor, local)
+        self.controls.steering = hosted.steering
+        job.id, job.path, job.call_id = self.lease.handle, self._path(send), send.call_id
+        job.trace = trace_in(send.trace)
         job.variables = job.cell.variables.copy()  # They are only what the factory has set.
-        if self.journal.detached:
+        if self.journal.is_suspended:
             job.abort(_SUSPENDED)
         else:
             self._writer.events = job.events
         return job
 
-    def _output_for(self, order: TurnOrder, agent: BaseAgent) -> HostedOutput | None:
-        default = None if order.wants_text else agent._output
-        if order.schema is None:
+    def _output_for(self, send: StoredSend, hosted: Hosted) -> HostedOutput | None:
+        default = None if send.wants_text else hosted.output
+        if send.schema is None:
             return None if default is None else HostedOutput(default.source, default)
-        sent = self._worker.tracker.output_of(self.lease.handle)
-        return hosted_output(order.schema, order.type_name, sent, default)
+        sent = self._shared.tracker.output_of(self.lease.handle)
+        return hosted_output(send.schema, send.type_name, sent, default)
 
-    def _earlier_try(self, order: TurnOrder) -> tuple[int, int] | None:
+    def _earlier_try(self, send: StoredSend) -> tuple[int, int] | None:
         if self._claimed.again is None:
             return None
         tried: EarlierTry = decode(self._claimed.again, EarlierTry)
-        return tried.find(order.message, self._writer.resident.conversation.messages)
+        return tried.find(send.message, self._writer.conversation.messages)
 
-    def _path(self, order: TurnOrder) -> tuple[str, ...]:
-        return (*order.path, readable(self.lease.agent))
+    def _path(self, send: StoredSend) -> tuple[str, ...]:
+        return (*send.path, readable(self.lease.agent))
 
-    def _meters_above(self, order: TurnOrder) -> Meters:
+    def _meters_above(self, send: StoredSend) -> Meters:
         """A sender in this process lends a new turn its own, which keeps its budgets exact."""
         handle = self.lease.handle
-        lent = None if self._claimed.notes else self._worker.tracker.lend_meters(handle)
-        return self.journal.limits(handle, order.allowance) if lent is None else lent
+        lent = None if self._claimed.notes else self._shared.tracker.lend_meters(handle)
+        return self.journal.limits(handle, send.allowance) if lent is None else lent
 
     async def _follow(self, job: Job) -> None:
         """Store what the job does, until it settles or is suspended."""
-        journal, writer, durable = self.journal, self._writer, self._worker.link.store.durable
+        journal, writer, durable = self.journal, self._writer, self._shared.link.store.durable
         look_in = _FIRST_LOOK_SECONDS
         while True:
             self._watch_the_model(job)
-            if durable and self._worker.root.has_failed:
+            if durable and self._shared.root.has_failed:
                 # Ctrl-C or sys.exit() aborts the job that it lands in, and that must not be stored.
                 self.suspend()
                 writer.discard()
-            if journal.detached or job.settled:
+            if journal.is_suspended or job.settled:
                 return
             self.controls.apply(job)
-            may_rest = journal.parked and (journal.resumes or self._worker.room.holds(self))
-            if may_rest and self.only_waits:
+            may_idle = journal.idle_tasks and (journal.resumes or self._scheduler.holds(self))
+            if may_idle and self.only_waits:
                 self._give_up_slot()
-                journal.rest(bool(journal.resumes))
-                may_rest = False
-            if not (writer.is_behind or may_rest):
+                journal.set_idle(bool(journal.resumes))
+                may_idle = False
+            if not (writer.is_behind or may_idle):
                 await job.changed.wait()
             elif not writer.is_behind:
                 with trio.move_on_after(look_in):
@@ -373,14 +467,14 @@ class Runner:
             with trio.move_on_after(_DELTA_SECONDS):
                 await self._urgent.wait()
 
-    def _abandon(self, order: TurnOrder, error: BaseException) -> Ending | None:
+    def _abandon(self, send: StoredSend, error: BaseException) -> Ending | None:
         """End the turn without its agent."""
-        if self.journal.detached:
+        if self.journal.is_suspended:
             return None
         state: TurnStatus = "aborted" if isinstance(error, AgentAbortError) else "failed"
         turn, total = self._writer.close_turn(state), self.journal.total
         if turn is not None:
-            ended = TurnEnded(self._path(order), order.call_id, turn.id, state, total.usage)
+            ended = TurnEnded(self._path(send), send.call_id, turn.id, state, total.usage)
             self._writer.events.append(ended)
             if isinstance(error, AgentAbortError):
                 error = AgentAbortError(

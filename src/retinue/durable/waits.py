@@ -1,95 +1,157 @@
-"""Waiting for a stored send. A hosted turn's wait is stored too, and checked for a cycle (G6)."""
+"""Deadlocks that pass through a store (G6).
 
-from __future__ import annotations
+A wait for a stored send is an edge in this process's wait graph, like any other. The rest of a
+cycle may be in other processes, which only the store can see. So each route that leads from a
+hosted turn to such a wait is copied to the store as one edge, for as long as all of it stands, and
+the store refuses an edge that closes a cycle.
+
+A wait on behalf of a hosted turn is copied as it begins. A turn may also wait for a local actor
+that works for someone else, and no single wait shows such a route, so a search finds those.
+"""
 
 import itertools
-import math
-from collections.abc import AsyncIterator
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 
+import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from retinue.actors.caller import current_caller, current_cell
-from retinue.actors.root import Root
-from retinue.actors.signal import Signal
-from retinue.actors.waits import Wait
-from retinue.durable.asker import journal_above, journal_of
-from retinue.durable.detours import Detours
+from retinue.actors.mailbox import Cell, current_caller, current_cell
+from retinue.actors.supervision import Tree
+from retinue.actors.tasks import Signal
+from retinue.actors.waits import Awaited, Wait, Waiter, routes
+from retinue.durable.journal import journal_above, journal_of
 from retinue.durable.names import readable
 from retinue.errors import DeadlockError, NotRunningError
 from retinue.stores import ops
 from retinue.stores.store import Call, Link
 
-if TYPE_CHECKING:
-    from retinue.durable.remote import RemoteJob
+_SEARCH_SECONDS = 0.5
 
 
-class Waits:
-    def __init__(self, root: Root, link: Link) -> None:
-        self.detours = Detours(root, link)
+@attrs.define(eq=False)
+class _Exit:
+    """An actor's wait for a stored send, at which routes leave this process."""
+
+    handle: str
+    copied_for: set[ops.Lease] = attrs.Factory(set)
+    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    cycle: list[str] = attrs.Factory(list)
+
+
+@attrs.define(eq=False)
+class _Copy:
+    """A route from a hosted turn to an exit, as an edge in the store."""
+
+    edge: ops.Edge
+    waits: list[Wait]
+    names: list[str]
+    exit: _Exit
+    stands: bool = True
+
+
+class StoredWaits:
+    def __init__(self, root: Tree, link: Link) -> None:
         self._root = root
         self._link = link
+        self._exits: dict[Awaited, _Exit] = {}  # A search is only for these.
+        self._copies: dict[Wait, set[_Copy]] = {}
+        self._exit_added = Signal()
         self._serials = itertools.count()
-
-    async def wait(self, job: RemoteJob, signal: Signal) -> None:
-        """Wait for a signal of a job that was sent earlier."""
-        cycle: list[str] = []
-
-        def checked(call: Call[list[str]]) -> None:
-            if call.error is None and call.answer:
-                cycle.extend(call.answer)
-                signal.notify()
-
-        async with self.edge(job, signal) as edge:
-            if edge is not None:
-                self._link.submit(ops.Wait(edge, job.id), checked)
-            await signal.wait()
-        if cycle:
-            raise DeadlockError(cycle=map(readable, cycle))
-
-    async def own(self, job: RemoteJob) -> None:
-        """Wait for a job to settle. If the wait is cancelled, so is the job (G2)."""
-        asker = job.asker  # the job forgets one that is not its first sender
-        try:
-            await job.finished.wait()
-        except BaseException:
-            if not (asker and asker.will_resume):
-                await self._withdraw(job)
-            raise
-
-    async def _withdraw(self, job: RemoteJob) -> None:
-        job.abort("the caller was cancelled")
-        store = self._link.store
-        patience = store.timing.patience if store.durable else math.inf  # its worker may be dead
-        with trio.move_on_after(patience, shield=True):
-            while not job.settled:
-                await job.finished.wait()
 
     @asynccontextmanager
     @enable_ki_protection
-    async def edge(self, job: RemoteJob, signal: Signal) -> AsyncIterator[ops.Edge | None]:
-        """A wait in this process's graph. Gives what to store of it, if a hosted turn waits."""
-        caller = current_caller()
-        journal = caller and caller.job.cell.root is self._root and journal_above(caller.job)
-        wait = Wait(job, signal)
-        with wait, self._as_detour(wait, job):
+    async def waiting(
+        self, send: Awaited, handle: str, signal: Signal, *, will_post: bool = False
+    ) -> AsyncIterator[ops.Edge | None]:
+        """Count the body as a wait on `signal`. If that closes a cycle, cancel it and raise.
+
+        A body that `will_post` the send is given the edge, if there is one, to store with it.
+        """
+        cell, caller = current_cell(), current_caller()
+        if cell is None:
+            yield None
+            return
+        journal = caller and cell.root is self._root and journal_above(caller.job)
+        wait, exit = Wait(cell, send, signal), _Exit(handle)
+        with wait, self._as_exit(wait, exit, cell):
             if not journal:
                 yield None
                 return
-            edge = ops.Edge(str(next(self._serials)), journal.lease)
-            try:
-                with journal.parking(for_address=True):
-                    yield edge
-            finally:
-                with suppress(NotRunningError):
-                    self._link.submit(ops.Unwait(edge))
-        if journal.resumes:  # from here on, a crash counts against the turn again
-            await journal.sync()
+            copy = self._new_copy(journal.lease, [wait], [readable(journal.lease.agent)], exit)
+            if not will_post:
+                self._store(copy)
+            with journal.idling(for_address=True):
+                yield copy.edge
+        if journal and journal.resumes:  # From here on, a crash counts against the turn again.
+            await journal.written()
 
-    def _as_detour(self, wait: Wait, job: RemoteJob) -> AbstractContextManager[None]:
-        cell = current_cell()
-        if cell is None or journal_of(cell.running):
-            return nullcontext()
-        return self.detours.watching(wait, job.id)
+    @contextmanager
+    def _as_exit(self, wait: Wait, exit: _Exit, cell: Cell) -> Iterator[None]:
+        if not _is_hosted(cell):  # No route goes on past a hosted turn, which copies its own.
+            self._exits[wait] = exit
+            self._exit_added.notify()
+        try:
+            with exit.scope:
+                yield
+        finally:
+            self._exits.pop(wait, None)
+        if exit.scope.cancelled_caught:
+            raise DeadlockError(cycle=exit.cycle)
+
+    async def search(self) -> None:
+        while True:
+            while not self._exits:
+                await self._exit_added.wait()
+            await trio.sleep(_SEARCH_SECONDS)
+            for cell in self._root.top.cells():
+                if cell.waits and (journal := journal_of(cell.running)):
+                    self._copy_routes(cell, journal.lease)
+
+    def _copy_routes(self, start: Cell, lease: ops.Lease) -> None:
+        for route in routes(start, start.waits, _is_hosted):
+            if (exit := self._exits.get(route.edge)) and lease not in exit.copied_for:
+                steps = route.steps()
+                waits = [step.edge for step in steps if isinstance(step.edge, Wait)]
+                names = [step.waiter.name for step in steps]
+                self._store(self._new_copy(lease, waits, names, exit))
+
+    def _new_copy(
+        self, lease: ops.Lease, waits: list[Wait], names: list[str], exit: _Exit
+    ) -> _Copy:
+        copy = _Copy(ops.Edge(str(next(self._serials)), lease), waits, names, exit)
+        exit.copied_for.add(lease)
+        for wait in waits:
+            self._copies.setdefault(wait, set()).add(copy)
+            wait.on_end = self._ended
+        return copy
+
+    def _store(self, copy: _Copy) -> None:
+        self._link.submit(ops.Wait(copy.edge, copy.exit.handle), partial(self._stored, copy))
+
+    def _stored(self, copy: _Copy, call: Call[list[str]]) -> None:
+        if copy.stands and call.error is not None:
+            self._drop(copy)  # The next search may find it again.
+        elif copy.stands and call.answer:
+            *before, last = copy.names
+            copy.exit.cycle = [last, *map(readable, call.answer[1:]), *before]
+            copy.exit.scope.cancel()
+
+    def _ended(self, wait: Wait) -> None:
+        for copy in list(self._copies[wait]):
+            self._drop(copy)
+        del self._copies[wait]
+
+    def _drop(self, copy: _Copy) -> None:
+        copy.stands = False
+        copy.exit.copied_for.remove(copy.edge.lease)
+        for wait in copy.waits:
+            self._copies[wait].remove(copy)
+        with suppress(NotRunningError):
+            self._link.submit(ops.Unwait(copy.edge))
+
+
+def _is_hosted(waiter: Waiter) -> bool:
+    return isinstance(waiter, Cell) and journal_of(waiter.running) is not None

@@ -1,11 +1,14 @@
 """What a running team reports, to `handle.events()` and to a supervisor's `on_event`."""
 
-import msgspec
+from copy import deepcopy
 
-from retinue.messages.approvals import ApprovalRequest
+import msgspec
+from msgspec.structs import replace
+
 from retinue.messages.failures import ModelFailure
-from retinue.messages.parts import Message, ToolCall, ToolResult
-from retinue.messages.turn import TurnStatus
+from retinue.messages.history import TurnStatus
+from retinue.messages.parts import Message, ToolCall, ToolResult, copy_call, copy_message
+from retinue.messages.tools import ApprovalRequest
 from retinue.messages.usage import Usage
 
 
@@ -163,3 +166,12 @@ class ActorStopped(Event, frozen=True, tag="actor_stopped"):
     """An actor ended for good."""
 
     reason: str
+
+
+def copy_event(event: Event) -> Event:
+    """A copy for users' code, so that no edit in place reaches a history or a waiting call."""
+    if type(event) is StepCompleted:
+        return replace(event, message=copy_message(event.message))
+    if type(event) is ToolStarted:
+        return replace(event, call=copy_call(event.call))
+    return deepcopy(event) if type(event) is ApprovalRequested else event

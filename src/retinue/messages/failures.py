@@ -1,11 +1,22 @@
 """The three expected ways for a turn to fail. They are values, and are never raised."""
 
+import re
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import msgspec
 
-from retinue.messages.turn import StopReason
+from retinue.messages.history import StopReason
 from retinue.messages.usage import NO_USAGE, Usage
+
+_OVERFLOW = re.compile(
+    r"context[_ ](length|size|window)|prompt is too long|input token count.{0,40} exceeds"
+    r"|maximum prompt length|too large for model|request_too_large|input is too long"
+    r"|prompt too long|exceeds? (the )?context limit|maximum model length|model token limit"
+    r"|reduce the length of the messages|input tokens exceed|too many input tokens"
+    r"|range of input length|string_above_max_length|payload size exceeds|input too long"
+    r"|maximum (input length|context limit)|`inputs` tokens \+",
+    re.IGNORECASE,
+)
 
 
 class ModelFailure(msgspec.Struct, frozen=True, tag_field="kind", tag="model"):
@@ -69,3 +80,13 @@ def is_retryable(failure: Failure) -> bool:
     if is_oversized(failure):
         return False
     return failure.retryable or (isinstance(failure.status, int) and is_transient(failure.status))
+
+
+def is_overflow(failure: Failure) -> bool:
+    """Whether a provider said that the history does not fit. Each has its own words for that."""
+    if not isinstance(failure, ModelFailure) or failure.status in (401, 403):
+        return False
+    if failure.status == 429:
+        return is_oversized(failure)
+    said = f"{failure.type} {failure.message} {failure.raw}"
+    return failure.status == 413 or is_oversized(failure) or bool(_OVERFLOW.search(said))

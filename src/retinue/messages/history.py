@@ -1,18 +1,36 @@
-"""A conversation's messages: the rules that make them valid, and cheap snapshots of them."""
+"""A conversation's messages: the rules that make them valid, snapshots of them, and turns."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
 
 import msgspec
+from msgspec.structs import replace
 
-from retinue.messages.copies import copy_message
-from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
+from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult, copy_message
 from retinue.messages.text import from_json, to_json
 
 _ENVELOPE = 3  # the levels of JSON around a call's arguments: message, parts, part
 
 _CONTENT_BY_ROLE: dict[str, set[type]] = {"user": {Text, File}, "assistant": {Text, Thinking, File}}
+
+TurnStatus: TypeAlias = Literal["done", "failed", "aborted"]
+StopReason: TypeAlias = Literal["max-steps", "token-limit", "max-output", "budget", "stop"]
+
+
+class Turn(msgspec.Struct, frozen=True, gc=False):
+    """One send to an agent: its handle's id, how it ended, and the messages that it added.
+
+    In a result they are the history's own, so copy a call's `arguments` before you edit them.
+    """
+
+    id: str
+    status: TurnStatus
+    messages: tuple[Message, ...]
+
+
+def copy_turn(turn: Turn) -> Turn:
+    return replace(turn, messages=tuple(map(copy_message, turn.messages)))
 
 
 class Checker:

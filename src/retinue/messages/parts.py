@@ -1,11 +1,20 @@
-"""Messages, and the parts that they are made of."""
+"""Messages, the parts that they are made of, and a rough count of their tokens.
 
+They are frozen, except for the dicts that a model's parts hold: `arguments` and `native`.
+"""
+
+from copy import deepcopy
 from typing import Any, Literal, TypeAlias
 
 import msgspec
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from retinue.messages.text import clean, to_builtin, to_json
+
+BYTES_PER_TOKEN = 4
+
+_PER_MESSAGE = 4
+_PER_IMAGE = 1500
 
 
 class _Part(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, repr_omit_defaults=True):
@@ -61,7 +70,7 @@ class ToolCall(_Part, frozen=True, tag="tool_call"):
 
 
 class ToolResult(_Part, frozen=True, tag="tool_result"):
-    """The answer to one `ToolCall`. `files` are those that the tool returned."""
+    """The result of one `ToolCall`. `files` are those that the tool returned."""
 
     call_id: str
     name: str
@@ -129,3 +138,34 @@ def _without_files(plain: Any, files: list[File]) -> Any:
         case list() | tuple():
             return [_without_files(item, files) for item in plain]
     return plain
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Message).decode
+
+
+def copy_message(message: Message) -> Message:
+    """A copy for users' code, so that no edit in place reaches a history or a waiting call."""
+    return _decode(_encode(message)) if message.role == "assistant" else message
+
+
+def copy_call(call: ToolCall) -> ToolCall:
+    return replace(call, arguments=deepcopy(call.arguments), native=deepcopy(call.native))
+
+
+def estimate_tokens(message: Message) -> int:
+    """A rough count, for what no provider has counted yet."""
+    return _PER_MESSAGE + sum(map(_estimate, message.parts))
+
+
+def _estimate(part: Part) -> int:
+    if isinstance(part, File):
+        is_text = part.media_type.startswith("text/")
+        return len(part.data) // BYTES_PER_TOKEN if is_text else _PER_IMAGE
+    if isinstance(part, ToolResult):
+        return _of_text(part.content) + sum(map(_estimate, part.files))
+    return _of_text(f"{part.name}{part.arguments}" if isinstance(part, ToolCall) else part.text)
+
+
+def _of_text(text: str) -> int:
+    return len(text.encode()) // BYTES_PER_TOKEN

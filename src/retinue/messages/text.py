@@ -1,12 +1,14 @@
-"""Text and JSON from outside, made safe to store and to send again.
+"""Text, JSON and files' bytes from outside, made safe to store and to send again.
 
 Python strings can hold lone surrogates and Python values can nest without end. Either would make
 a history impossible to encode from then on, so both are stopped here, on the way in.
 """
 
 import json
+import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
@@ -16,6 +18,8 @@ MAX_NESTING = 100
 
 _TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+guesses = logging.getLogger("retinue.encodings")
 
 
 def clean(text: str) -> str:
@@ -88,3 +92,29 @@ def to_builtin(value: Any) -> Any:
 
 _encode = msgspec.json.Encoder(enc_hook=to_builtin).encode
 _decode = msgspec.json.Decoder().decode
+
+
+def encoding_of(data: bytes, source: str | None = None, way_out: str = "save it as UTF-8") -> str:
+    """The name of a codec, which also drops any BOM. Raises `ValueError` if `data` is not text.
+
+    A code page is only a guess. Given the `source`, it logs letters by which a person can check it.
+    """
+    # Valid UTF-8 needs no guess, and chardet takes a coloured log for binary, or "~{" for Chinese.
+    with suppress(UnicodeDecodeError):
+        if "\0" not in data.decode():
+            return "utf-8-sig"
+
+    from chardet import detect
+
+    name = detect(data, max_bytes=len(data), prefer_superset=True, compat_names=False)["encoding"]
+    if name is None or "\0" in (text := data.decode(name)):
+        raise ValueError("it is not text in any known encoding")
+    if source is not None and not name.startswith("utf"):
+        letters = "".join(dict.fromkeys(char for char in text if not char.isascii()))[:12]
+        message = "Reading %s as %s, which gives %r. If those letters are wrong, %s."
+        guesses.warning(message, source, name, letters, way_out)
+    return name
+
+
+def decode(data: bytes, source: str | None = None) -> str:
+    return data.decode(encoding_of(data, source))

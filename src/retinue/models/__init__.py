@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from retinue.messages.specs import ToolSpec
+from retinue.messages.tools import ToolSpec
 from retinue.models.model import Model, ModelRequest, ModelResponse, ModelStream
 from retinue.models.names import Fallback
 from retinue.models.prices import Price

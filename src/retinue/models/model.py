@@ -14,13 +14,13 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
 import attrs
 import msgspec
 
-from retinue.actors.job import Job
+from retinue.actors.mailbox import Job
 from retinue.checks import check_amount, check_choice, check_count, check_type, invalid, json_object
 from retinue.messages.events import RequestRetried, TextDelta, ThinkingDelta
 from retinue.messages.failures import ModelFailure, RefusalFailure
 from retinue.messages.parts import Message, Part, Text, Thinking
-from retinue.messages.specs import ProviderTool, ToolSpec
 from retinue.messages.text import clean
+from retinue.messages.tools import ProviderTool, ToolSpec
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.prices import Price, cost_at
 

@@ -16,17 +16,17 @@ import msgspec
 import trio
 from starlette.types import Receive, Scope, Send
 
-from retinue.actors.handle import Handle
+from retinue.actors.handle import Handle, ticket_of
 from retinue.agents.instruct import Instruct
-from retinue.agents.results import Ok
-from retinue.durable.address import Address
-from retinue.durable.names import MAX_LENGTH, handle_for, readable
-from retinue.durable.survey import JournalTurn, turns_of
+from retinue.agents.sends import Ok
+from retinue.durable.address import Address, link_of
+from retinue.durable.names import MAX_LENGTH, agent_name, handle_for, readable
+from retinue.durable.transcripts import JournalTurn, turns_of
 from retinue.errors import AbortError, RetinueError
-from retinue.messages.approvals import ApprovalRequest, Decision, Deny
 from retinue.messages.events import ApprovalRequested
 from retinue.messages.parts import File
 from retinue.messages.text import to_json
+from retinue.messages.tools import ApprovalRequest, Decision, Deny
 from retinue.serve.ag_ui_events import (
     APPROVAL_ACTIVITY,
     STORED_PREFIX,
@@ -179,7 +179,7 @@ async def ag_ui(request: Request) -> "_Run":
 async def _send(
     s: Supervisor, address: Address, body: RunAgentInput, question: RunMessage
 ) -> Handle[Any]:
-    prompt, name = body.prompt(question), readable(address._agent)
+    prompt, name = body.prompt(question), readable(agent_name(address.kind, address.id))
     waiting = [request for request in await s.approvals() if name in request.path]
     # A new message would queue behind a request that its user may not have seen.
     if waiting and not any(each.id.startswith(_handle_id(address, question)) for each in waiting):
@@ -227,7 +227,7 @@ def _handle_id(address: Address, question: RunMessage) -> str:
     """The id of the handle, and so of the turn, that a user's message starts."""
     if question.id.startswith(STORED_PREFIX):
         return question.id.removeprefix(STORED_PREFIX)
-    return handle_for(address._agent, _key(question))
+    return handle_for(agent_name(address.kind, address.id), _key(question))
 
 
 class _Run:
@@ -303,7 +303,7 @@ class _Run:
         return self._handle
 
     async def _turns(self) -> list[JournalTurn]:
-        return await turns_of(self._address._hosting.link, self._address.kind, self._address.id)
+        return await turns_of(link_of(self._address), self._address.kind, self._address.id)
 
     def _snapshot(self, turns: list[JournalTurn]) -> Json:
         ids = {_handle_id(self._address, m): m.id for m in self._messages if m.role == "user"}
@@ -315,7 +315,7 @@ class _Run:
         events, taken, interrupt_at = handle.events(), 0, math.inf
         while True:
             # A request may be answered by an event that is here already, so read those first.
-            is_behind = taken < len(handle._job.events)
+            is_behind = taken < len(ticket_of(handle).events)
             if not is_behind and trio.current_time() >= interrupt_at:
                 interrupt_at = math.inf
                 if undecided := await self._undecided(translator):

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from retinue.durable.survey import JournalTurn
+from retinue.durable.transcripts import JournalTurn
 from retinue.messages import events
-from retinue.messages.approvals import ApprovalRequest
 from retinue.messages.parts import File, Message, Thinking, ToolCall, ToolResult
 from retinue.messages.text import to_json
+from retinue.messages.tools import ApprovalRequest
 from retinue.messages.usage import Usage
 
 Json: TypeAlias = dict[str, Any]

@@ -22,9 +22,9 @@ from msgspec import Meta
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from retinue.actors.handle import Handle
-from retinue.actors.signal import Signal
-from retinue.agents.reports import error_text
-from retinue.agents.results import Result
+from retinue.actors.tasks import Signal
+from retinue.agents.sends import Result
+from retinue.agents.tool_results import error_text
 from retinue.durable.names import MAX_LENGTH, unescaped
 from retinue.durable.residents import Kind
 from retinue.errors import RetinueError
@@ -32,7 +32,7 @@ from retinue.messages import events
 from retinue.messages.text import clean, from_json, to_json
 from retinue.serve.gate import MAX_BODY
 from retinue.serve.operations import Access, Operation, Request
-from retinue.supervisor import Supervisor
+from retinue.supervisor import Supervisor, hosting_of, root_of
 from retinue.tools.schema import schema_of
 from retinue.tools.tool import as_tool_name
 
@@ -40,7 +40,7 @@ _SHUTDOWN_GRACE = 2.0  # Callers get this many seconds to hear that a shutdown e
 
 
 async def mcp(request: Request) -> ASGIApp:
-    return partial(request.hosting._root.service(_Sessions).handle, request.supervisor)
+    return partial(request.hosting.root.service(_Sessions).handle, request.supervisor)
 
 
 class _Sessions:
@@ -61,7 +61,7 @@ class _Sessions:
         if self._manager is None:
             manager = StreamableHTTPSessionManager(_server_for(s), max_request_body_size=MAX_BODY)
             # The task outlives this request, so it must not inherit the request's trace.
-            Context().run(s._root.nursery.start_soon, self._serve, manager)
+            Context().run(root_of(s).nursery.start_soon, self._serve, manager)
             self._manager = manager
         self._requests += 1
         try:
@@ -109,7 +109,7 @@ def _server_for(s: Supervisor) -> Server[Any]:
 
 def _kinds(s: Supervisor) -> dict[str, Kind]:
     """The hosted kinds, by the names of their tools."""
-    return {_tool_name(kind): kind for kind in s._open_hosting().worker.kinds.values()}
+    return {_tool_name(kind): kind for kind in hosting_of(s).worker.kinds.values()}
 
 
 def _tool_name(kind: Kind) -> str:

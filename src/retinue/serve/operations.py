@@ -21,7 +21,7 @@ from retinue.durable.hosting import Hosting
 from retinue.durable.names import MAX_LENGTH
 from retinue.messages.text import from_json
 from retinue.serve.responses import bad_request, json_response, not_found
-from retinue.supervisor import Supervisor
+from retinue.supervisor import Supervisor, hosted_kinds, hosting_of
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class Request:
 
     @property
     def hosting(self) -> Hosting:
-        return self.supervisor._open_hosting()
+        return hosting_of(self.supervisor)
 
     def segment(self, name: str) -> str:
         """A parameter of the path, decoded."""
@@ -74,7 +74,7 @@ class Request:
 
     def kind(self) -> str:
         """The kind in the path, which this process must host."""
-        kind, kinds = self.segment("kind"), self.supervisor._hosted_kinds()
+        kind, kinds = self.segment("kind"), hosted_kinds(self.supervisor)
         if kind not in kinds:
             hosted = ", ".join(map(repr, kinds)) or "none"
             raise not_found(f"This server does not host the kind {kind!r}. It hosts: {hosted}.")

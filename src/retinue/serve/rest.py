@@ -11,16 +11,15 @@ import msgspec
 import trio
 from msgspec import UNSET, UnsetType
 
-from retinue.actors.handle import Handle
-from retinue.actors.job import JobState
-from retinue.actors.node import TreeNode
-from retinue.agents.results import Err, Ok
+from retinue.actors.handle import Handle, JobState
+from retinue.actors.supervision import TreeNode
+from retinue.agents.sends import Err, Ok
 from retinue.durable.formats import AnyEvent, encode_event
+from retinue.durable.handles import NumberedEvents
 from retinue.durable.names import MAX_LENGTH
-from retinue.durable.numbered import NumberedEvents
 from retinue.errors import NotRunningError, RetinueError
-from retinue.messages.approvals import ApprovalRequest, Deny
 from retinue.messages.parts import Message
+from retinue.messages.tools import ApprovalRequest, Deny
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Access, Operation, Parameter, Request
 from retinue.serve.output_limits import check_cost
 from retinue.serve.responses import (
@@ -34,6 +33,7 @@ from retinue.serve.responses import (
 )
 from retinue.stores import ops
 from retinue.stores.store import Call, Link
+from retinue.supervisor import hosting_if_any, root_of
 
 STEER_TIMEOUT = 30.0
 PROBE_INTERVAL = 1.0  # One answer from the store serves every health check for this many seconds.
@@ -233,7 +233,7 @@ async def tree(request: Request) -> TreeNode:
 
 async def health(request: Request) -> Health:
     """Check that the supervisor is open, and that its store can be reached."""
-    root, hosting = request.supervisor._root, request.supervisor._hosting
+    root, hosting = root_of(request.supervisor), hosting_if_any(request.supervisor)
     if not root.open:
         raise NotRunningError("The supervisor is not open.")
     if hosting and not await root.service(_StoreProbe).is_answered(hosting.link):

@@ -40,8 +40,8 @@ import attrs
 import msgspec
 import trio
 
-from retinue.actors.cell import logger
-from retinue.actors.signal import Signal
+from retinue.actors.root import logger
+from retinue.actors.tasks import Signal
 from retinue.errors import NotRunningError, RetinueError
 from retinue.stores.ops import BATCH_BYTES, Missed, Notice, Op, Renew
 

@@ -14,13 +14,12 @@ from typing import Annotated, Any, Literal, TypeAlias
 import attrs
 from msgspec import Meta, Struct, inspect
 
-from retinue.agents.budgets import Budget
-from retinue.agents.limits import DEFAULT_LIMITS, Limits
+from retinue.agents.budgets import DEFAULT_LIMITS, Budget, Limits
 from retinue.checks import MAX_NUMBER, did_you_mean
 from retinue.errors import RetinueError
-from retinue.messages.approvals import Approver
 from retinue.messages.secrets import redact
 from retinue.messages.text import clean
+from retinue.messages.tools import Approver
 from retinue.models.model import DEFAULT_OPTIONS, ModelOptions
 from retinue.models.prices import Price
 

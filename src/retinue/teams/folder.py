@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import trio
 
 from retinue.checks import STORE_FILE, identity_of, is_store_file
-from retinue.messages.decoding import decode, encoding_of
+from retinue.messages.text import decode, encoding_of
 from retinue.tools.tool import CallFailed
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from msgspec import Struct, structs
 from retinue.agents.summaries import PromptCompactor
 from retinue.errors import text_of
 from retinue.messages.secrets import Secret, looks_random, secrets_in
-from retinue.messages.specs import ProviderTool
+from retinue.messages.tools import ProviderTool
 from retinue.models.model import Model
 from retinue.models.names import check_name, model_named
 from retinue.teams.builtin_tools import BUILT_IN, Workspace

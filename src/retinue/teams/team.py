@@ -14,21 +14,20 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast, final
 
+from retinue.actors.actor import prepare
 from retinue.actors.portal import StandIn, with_real
-from retinue.agents.agent import Agent
-from retinue.agents.base import BaseAgent
-from retinue.agents.handoff import handoff
-from retinue.agents.hooks import NO_HOOKS, Approver, Hooks
+from retinue.agents.agent import Agent, handoff
+from retinue.agents.base import BaseAgent, configure, registry_of
+from retinue.agents.delegation import peer, subagent
+from retinue.agents.hooks import NO_HOOKS, ApproveHook, Hooks
 from retinue.agents.output import output_for
-from retinue.agents.peer import peer
-from retinue.agents.persona import check_model
-from retinue.agents.subagent import subagent
+from retinue.agents.step import check_model
 from retinue.checks import invalid
 from retinue.claude_code.agent import ClaudeCode
 from retinue.durable.names import NO_FOLDER
 from retinue.messages.text import clean
 from retinue.models.model import Model
-from retinue.supervisor import Supervisor
+from retinue.supervisor import Supervisor, hosting_of
 from retinue.teams.builtin_tools import BUILT_IN, Workspace
 from retinue.teams.definition import ClaudeCodeMember, Location, Member, ModelMember, members_in
 from retinue.teams.reading import read_team_file
@@ -98,7 +97,7 @@ class Team:
         self,
         s: Supervisor | StandIn[Supervisor],
         *,
-        approve: Approver | None = None,
+        approve: ApproveHook | None = None,
         max_running: int = 1000,
     ) -> None:
         """Host each agent under its name. Raises now if a model lacks its key.
@@ -111,10 +110,10 @@ class Team:
     def _host(self, hooks: Hooks, max_running: int, s: Supervisor) -> None:
         make, place = functools.partial(self._make, s, hooks), self._place()
         for name in self.names:
-            make(name, "")._prepare(s._open_hosting()._root)
+            prepare(make(name, ""), hosting_of(s).root)
         for name, role in self._roles.items():
             factory = functools.partial(make, name)
-            s._open_hosting().host(name, factory, max_running, role.description, place)
+            hosting_of(s).host(name, factory, max_running, role.description, place)
 
     def _place(self) -> str:
         """What ties a turn to this team, and to its folder if it acts on that.
@@ -213,8 +212,8 @@ class Role:
     def make(self, hooks: Hooks) -> tuple[BaseAgent, ToolRegistry]:
         """A new agent, and its tools, to which the links to other agents are still to be added."""
         agent = self._construct(hooks=hooks)
-        agent._output = self._output
-        return agent, agent._persona.registry if isinstance(agent, Agent) else agent._registry
+        configure(agent, output=self._output)
+        return agent, registry_of(agent)
 
 
 def _constructor(

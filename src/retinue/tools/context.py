@@ -1,15 +1,13 @@
 """What tools, hooks and system prompts can know and do."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from retinue.actors.actor import Actor
-from retinue.actors.caller import Caller
-from retinue.actors.cell import Cell
-from retinue.actors.job import Job
+from retinue.actors.actor import Actor, new_cell, prepare
+from retinue.actors.mailbox import Caller, Cell, Job
 from retinue.checks import check_amount, check_count, check_type
 from retinue.errors import NotRunningError
 from retinue.messages.events import ToolProgress
@@ -18,25 +16,57 @@ from retinue.messages.usage import Usage
 A = TypeVar("A", bound=Actor[Any, Any])
 T = TypeVar("T")
 
+if TYPE_CHECKING:  # Type checkers bring this module, and only they need the default.
+    import typing_extensions
 
-def check_usage(usage: Usage) -> None:
-    """A bad count would spoil every total above it (G5)."""
-    check_type("usage", usage, Usage)
-    for name in usage.__struct_fields__:
-        if name.endswith(("_tokens", "requests")):
-            check_count(name, getattr(usage, name), least=0)
-    if usage.usd is not None:
-        check_amount("usd", usage.usd)
+    Deps = typing_extensions.TypeVar("Deps", default=Any)
+else:
+    Deps = TypeVar("Deps")
 
 
-class TurnContext:
-    """The running turn. `deps` is the agent's live object; `context` is data about this send."""
+class RunningCall(Caller):
+    """One tool call while it runs. It owns the children that its tool spawns."""
+
+    __slots__ = ("children", "is_open")
+
+    call_id: str
+
+    def __init__(self, job: Job, call_id: str) -> None:
+        Caller.__init__(self, job, call_id)
+        self.children: list[Cell] = []
+        self.is_open = True
+
+    def spawn(self, actor: Actor[Any, Any]) -> None:
+        parent = self.job.cell
+        prepare(actor, parent.root)
+        child = new_cell(actor, parent.root, owner=self)
+        parent.children[child] = None
+        self.children.append(child)
+        child.start()
+
+    async def end_children(self) -> None:
+        """The call has ended, so wait until they have gone (G2)."""
+        for child in self.children:
+            child.close("the tool call that spawned it ended")
+        for child in reversed(self.children):
+            if not child.gone:
+                with trio.CancelScope(shield=True):
+                    await child.leave()
+            del self.job.cell.children[child]
+        self.children.clear()  # Each child has this call as its owner, which would be a cycle.
+
+
+class TurnContext(Generic[Deps]):
+    """The running turn. `deps` is the agent's live object; `context` is data about this send.
+
+    Write `TurnContext[Pool]` to give `deps` a type.
+    """
 
     __slots__ = ("_job", "context", "deps")
 
-    def __init__(self, job: Job, deps: Any, context: dict[str, Any]) -> None:
+    def __init__(self, job: Job, deps: Deps, context: dict[str, Any]) -> None:
         self._job = job
-        self.deps = deps
+        self.deps: Deps = deps
         self.context = context
 
     @property
@@ -50,20 +80,19 @@ class TurnContext:
         return self._job.usage
 
 
-class ToolContext(TurnContext):
+class ToolContext(TurnContext[Deps]):
     """The running tool call. Annotate a parameter with this type, and the model never sees it.
 
-    Its methods also work from a sync tool's thread.
+    Write `ToolContext[Pool]` to give `deps` a type. Its methods also work from a sync tool's
+    thread.
     """
 
-    __slots__ = ("_caller", "_children", "_open", "call_id")
+    __slots__ = ("_call", "call_id")
 
-    def __init__(self, turn: TurnContext, call_id: str) -> None:
+    def __init__(self, turn: TurnContext[Deps], call: RunningCall) -> None:
         self._job, self.deps, self.context = turn._job, turn.deps, turn.context
-        self.call_id = call_id
-        self._caller = Caller(turn._job, call_id)
-        self._children: list[Cell] = []
-        self._open = True
+        self.call_id = call.call_id
+        self._call = call
 
     def emit(self, progress: object) -> None:
         """Send a `ToolProgress` event. The model does not see it."""
@@ -78,34 +107,30 @@ class ToolContext(TurnContext):
     def spawn(self, actor: A) -> A:
         """Start a child that lives until this call ends. It is not restarted."""
         check_type("What spawn() starts", actor, Actor)
-        if not self._while_open(self._start, actor):
+        if not self._while_open(self._call.spawn, actor):
             raise NotRunningError("This tool call has ended, so it cannot spawn.")
         return actor
 
     @enable_ki_protection
     def _while_open(self, act: Callable[[T], None], subject: T) -> bool:
         """A thread that a timeout abandoned can outlive its call, and must change nothing then."""
-        if self._open and not trio.lowlevel.in_trio_run():
+        if self._call.is_open and not trio.lowlevel.in_trio_run():
             token = self._job.cell.root.token
             return trio.from_thread.run_sync(self._while_open, act, subject, trio_token=token)
-        if self._open:
+        if self._call.is_open:
             act(subject)
-        return self._open
+        return self._call.is_open
 
-    def _start(self, actor: Actor[Any, Any]) -> None:
-        parent = self._job.cell
-        actor._prepare(parent.root)
-        child = Cell(actor, parent.root, owner=self._caller)
-        parent.children[child] = None
-        self._children.append(child)
-        child.start()
 
-    async def _end_children(self) -> None:
-        """The call has ended, so wait until they have gone (G2)."""
-        for child in self._children:
-            child.close("the tool call that spawned it ended")
-        for child in reversed(self._children):
-            if not child.gone:
-                with trio.CancelScope(shield=True):
-                    await child.leave()
-            del self._job.cell.children[child]
+def job_of(context: TurnContext) -> Job:
+    return context._job
+
+
+def check_usage(usage: Usage) -> None:
+    """A bad count would spoil every total above it (G5)."""
+    check_type("usage", usage, Usage)
+    for name in usage.__struct_fields__:
+        if name.endswith(("_tokens", "requests")):
+            check_count(name, getattr(usage, name), least=0)
+    if usage.usd is not None:
+        check_amount("usd", usage.usd)

@@ -34,12 +34,12 @@ import attrs
 import msgspec
 import trio
 
+from retinue.actors import user_code
 from retinue.checks import check_amount, check_type, invalid, shown
-from retinue.messages.approvals import Approver
 from retinue.messages.text import from_json, to_json
+from retinue.messages.tools import Approver
 from retinue.tools.context import ToolContext, TurnContext
 from retinue.tools.schema import Schema, adapt, convert, schema_of
-from retinue.tools.threads import run_in_thread
 from retinue.tools.tool import (
     Approval,
     CallFailed,
@@ -148,18 +148,27 @@ class FunctionTool(Tool, Generic[P, R]):
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._signature.defaults | self._signature.bind(arguments)
 
-    @trio.lowlevel.disable_ki_protection  # Ctrl-C must be able to stop a tool that never yields.
     async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         keywords = self._signature.bind(arguments)
         for name in self._signature.context_names:
             keywords[name] = context
         if not self._is_async:
-            call = functools.partial(self._function, **keywords)
-            value = await run_in_thread(call, self._timeout or math.inf)
+            value = await self._in_thread(functools.partial(self._function, **keywords))
+            if not inspect.isawaitable(value):
+                return value
             # A lambda or a wrapper may hide an async function.
-            return await self._in_time(value) if inspect.isawaitable(value) else value
-        work = self._start(**keywords)
+            return await self._in_time(user_code.call(lambda: value))
+        work = user_code.call(self._start, **keywords)
         return await (work if self._timeout is None else self._in_time(work))
+
+    async def _in_thread(self, call: Callable[[], object]) -> object:
+        try:
+            return await user_code.call_in_thread(call, self._timeout or math.inf)
+        except user_code.ThreadAbandoned:
+            raise CallFailed(
+                f"The call timed out after {self._timeout:g} seconds. It could not be stopped, so "
+                "its outcome is unknown: it may still take effect."
+            ) from None
 
     async def _in_time(self, work: Awaitable[object]) -> object:
         with trio.move_on_after(self._timeout or math.inf):
@@ -168,7 +177,7 @@ class FunctionTool(Tool, Generic[P, R]):
 
 
 def _on_asyncio(function: Callable[..., Any]) -> Callable[..., Any]:
-    from retinue.tools.loops import run_on_asyncio
+    from retinue.tools.asyncio_loop import run_on_asyncio
 
     return lambda **keywords: run_on_asyncio(functools.partial(function, **keywords))
 
@@ -303,7 +312,8 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def _takes_context(hint: Any) -> bool:
-    return any(kind in (ToolContext, TurnContext) for kind in (hint, *typing.get_args(hint)))
+    kinds = (hint, *typing.get_args(hint))
+    return any((typing.get_origin(kind) or kind) in (ToolContext, TurnContext) for kind in kinds)
 
 
 def _field(parameter: inspect.Parameter) -> Any:

@@ -14,7 +14,7 @@ import msgspec
 from retinue.actors.root import Root
 from retinue.checks import invalid, json_object, shown
 from retinue.errors import RetinueError
-from retinue.messages.specs import WEB_SEARCH, ProviderTool, ToolSpec
+from retinue.messages.tools import WEB_SEARCH, ProviderTool, ToolSpec
 from retinue.tools.context import ToolContext
 from retinue.tools.function import from_function
 from retinue.tools.tool import CallFailed, Tool

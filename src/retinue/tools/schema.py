@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 import msgspec
 from msgspec import inspect as types
 
-from retinue.actors.elsewhere import strays_as_errors
+from retinue.actors.user_code import strays_as_errors
 from retinue.messages.text import to_json
 
 Schema: TypeAlias = dict[str, Any]

@@ -17,12 +17,11 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias, get_args
 
-from retinue.actors.elsewhere import strays_as_errors
 from retinue.actors.root import Root
+from retinue.actors.user_code import strays_as_errors
 from retinue.checks import check_choice, check_type, invalid, shown
-from retinue.messages.approvals import Approver
-from retinue.messages.specs import ProviderTool, ToolSpec
 from retinue.messages.text import clean
+from retinue.messages.tools import Approver, ProviderTool, ToolSpec
 from retinue.tools.context import ToolContext
 from retinue.tools.schema import Schema
 

@@ -40,6 +40,8 @@ from tests.durable.kit import events_of
 from tests.durable.resuming.kit import Site, is_unknown
 
 FOLDER = Path(__file__).with_name("format_1")
+# A class's name is not stored. These had other names when the list of shapes was made.
+FIRST_NAMES = {"StoredSend": "TurnOrder", "StoredReset": "ResetOrder", "Failing": "Doomed"}
 # These fields came later. Each has a default, so what was stored without it still opens.
 ADDED = [
     "    approver: 'operator' | 'user' = 'operator'",
@@ -139,7 +141,7 @@ async def test_its_results_errors_events_and_controls_are_whole(site):
 def shapes():
     """A line for each class that is stored, with its tag and its fields."""
     controls = formats.Steer | formats.Stop | formats.Decided
-    stored = Record, formats.Order, formats.Note, formats.Outcome, formats.AnyEvent, controls
+    stored = Record, formats.Queued, formats.Note, formats.Outcome, formats.AnyEvent, controls
     lines = {}
 
     def name_of(kind):
@@ -160,6 +162,7 @@ def shapes():
 
     def describe(kind):
         name = (typing.get_origin(kind.cls) or kind.cls).__name__
+        name = FIRST_NAMES.get(name, name)
         if name not in lines:
             lines[name] = ""  # it may hold itself
             tag = f" ({kind.tag_field}={kind.tag})" if getattr(kind, "tag", None) else ""

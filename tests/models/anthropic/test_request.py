@@ -14,7 +14,7 @@ from retinue import (
     ToolCall,
     ToolResult,
 )
-from retinue.messages.specs import WEB_SEARCH, ProviderTool
+from retinue.messages.tools import WEB_SEARCH, ProviderTool
 from retinue.models import ModelRequest
 from retinue.models.protocols.anthropic_request import AnthropicCodec
 from tests.models.anthropic.asking import ask, body_of

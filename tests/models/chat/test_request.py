@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from retinue import File, Instruct, Message, ModelOptions, Text, Thinking, ToolCall, ToolResult
-from retinue.messages.specs import WEB_SEARCH
+from retinue.messages.tools import WEB_SEARCH
 from retinue.models import ChatCompletions, ModelRequest
 from retinue.models.protocols.chat_request import ChatCodec
 from tests.models.chat.protocol import check_request

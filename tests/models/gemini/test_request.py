@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from retinue import File, Instruct, Message, ModelOptions, Text, Thinking, ToolCall, ToolResult
-from retinue.messages.specs import WEB_SEARCH, ProviderTool, ToolSpec
+from retinue.messages.tools import WEB_SEARCH, ProviderTool, ToolSpec
 from retinue.models import ModelRequest
 from retinue.models.protocols.gemini_request import GeminiCodec
 from tests.models.gemini.asking import NEW, OLD, ask, body_of, calls

@@ -25,7 +25,7 @@ from typing import IO, Annotated, Any, NamedTuple
 
 import msgspec
 
-from retinue.agents.results import Ok, Result
+from retinue.agents.sends import Ok, Result
 from retinue.checks import check_not_store, identity_of, invalid, kept_closed
 from retinue.cli.batch.template import FilledRow
 from retinue.cli.target import Target

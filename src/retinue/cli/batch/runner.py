@@ -28,6 +28,7 @@ from retinue import (
     Supervisor,
     ToolStarted,
 )
+from retinue.actors.handle import ticket_of
 from retinue.agents.budgets import Meters, has_tool_call
 from retinue.checks import invalid
 from retinue.cli.approver import DeferredApprovals, TerminalApprover
@@ -37,11 +38,12 @@ from retinue.cli.display import Canvas
 from retinue.cli.exits import Exit, stop_reason
 from retinue.cli.target import Target
 from retinue.cli.terminal import as_text, count, dollars, duration, excerpt, is_live, say, spent
-from retinue.durable.remote import RemoteJob
+from retinue.durable.handles import RemoteJob
 from retinue.errors import TaskError
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.protocols.errors import error_in, is_spent
 from retinue.stores.store import RETENTION
+from retinue.supervisor import root_of
 
 # The run ends after this many rows in succession fail for the key, or for a model or a quota.
 _MAX_REJECTED_KEYS = 20
@@ -236,7 +238,7 @@ class Runner:
         handle = self._send(supervisor, row, attempt)
         try:
             outcome = await self._outcome(handle)
-            if not cast(RemoteJob, handle._job).is_first and error_for(row, outcome):
+            if not cast(RemoteJob, ticket_of(handle)).is_first and error_for(row, outcome):
                 # An earlier run sent it, so the cause of its failure may have been mended since.
                 attempt = await self._set_aside(supervisor, attempt, handle)
                 self._unfinished.mark(attempt)
@@ -333,5 +335,5 @@ async def _has_called_tools(handle: Handle[Result[Any]]) -> bool:
 
 def _is_spent(supervisor: Supervisor) -> bool:
     """Whether it is `--budget` that ran out, and not just one agent's."""
-    meters = cast(Meters, supervisor._root.top.tallies)
+    meters = cast(Meters, root_of(supervisor).top.tallies)
     return any(meter.spent for meter in meters) or not has_tool_call(meters)

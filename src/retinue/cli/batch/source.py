@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 from retinue.checks import check_not_store, invalid
 from retinue.errors import RetinueError
-from retinue.messages.decoding import encoding_of
+from retinue.messages.text import encoding_of
 
 MAX_ROW_CHARACTERS = 10_000_000
 FENCE = "```"  # A table that was copied from a chat has one above and one below.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 from retinue.messages.history import digest
 from retinue.messages.parts import File, Message, Part, Thinking, ToolCall, ToolResult
-from retinue.messages.specs import WEB_SEARCH, ProviderTool, ToolSpec
 from retinue.messages.text import clean
+from retinue.messages.tools import WEB_SEARCH, ProviderTool, ToolSpec
 from retinue.models.model import ModelOptions, ModelRequest, ModelStream
 from retinue.models.protocols.chat_stream import ChatDecoder
 from retinue.models.protocols.codec import (

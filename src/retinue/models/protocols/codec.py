@@ -21,8 +21,15 @@ from typing import Any, Literal, Protocol, TypeVar
 import msgspec
 
 from retinue.messages.failures import ModelFailure, RefusalFailure
-from retinue.messages.parts import File, Part, Text, ToolCall, ToolResult
-from retinue.messages.sizes import BYTES_PER_TOKEN, estimate_tokens
+from retinue.messages.parts import (
+    BYTES_PER_TOKEN,
+    File,
+    Part,
+    Text,
+    ToolCall,
+    ToolResult,
+    estimate_tokens,
+)
 from retinue.messages.text import from_json, to_json
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import ModelOutcome, ModelRequest, ModelResponse, ModelStream

@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 from retinue.messages.history import digest
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
-from retinue.messages.specs import WEB_SEARCH, ProviderTool, ToolSpec
 from retinue.messages.text import clean
+from retinue.messages.tools import WEB_SEARCH, ProviderTool, ToolSpec
 from retinue.models.model import Effort, ModelOptions, ModelRequest, ModelStream
 from retinue.models.protocols.codec import (
     EMPTY,

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self, get_args
 import msgspec
 
 from retinue.messages.parts import File, Part, Text, ToolCall
-from retinue.messages.specs import ToolSpec
 from retinue.messages.text import to_json
+from retinue.messages.tools import ToolSpec
 from retinue.models.model import Effort, ModelOptions, ModelRequest
 from retinue.models.protocols.codec import (
     EMPTY,

@@ -6,8 +6,8 @@ from typing import Any
 
 from retinue.messages.history import digest
 from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
-from retinue.messages.specs import ProviderTool, ToolSpec
 from retinue.messages.text import clean
+from retinue.messages.tools import ProviderTool, ToolSpec
 from retinue.models.model import ModelRequest, ModelStream
 from retinue.models.protocols.codec import EMPTY, CallIds, EncodedItems, without_none
 from retinue.models.protocols.openai import (

@@ -12,15 +12,15 @@ from typing import Annotated
 import msgspec
 from starlette.responses import Response
 
-from retinue.agents.results import Err
-from retinue.durable.controls import read_outcome
-from retinue.durable.formats import earlier_try
+from retinue.agents.sends import Err
+from retinue.durable.formats import earlier_try, read_outcome
 from retinue.durable.names import id_in, kind_of, readable, unescaped
-from retinue.durable.survey import event_times, turns_of
+from retinue.durable.transcripts import event_times, turns_of
 from retinue.serve.operations import Access, Operation, Parameter, Request
 from retinue.serve.responses import not_found
 from retinue.stores import ops
 from retinue.stores.store import Link
+from retinue.supervisor import hosted_kinds
 
 # With no Trusted Types policy, the browser refuses to parse any string of ours as markup.
 _POLICY = (
@@ -67,10 +67,10 @@ def _file(name: str) -> Response:
 
 async def agents(request: Request) -> dict[str, object]:
     """The kinds hosted here, and the store's recent conversations."""
-    link, failures = request.hosting.link, request.hosting._root.service(_Failures)
+    link, failures = request.hosting.link, request.hosting.root.service(_Failures)
     recent = await failures.mark(link, await link.do(ops.Recent()))
     listed = [_conversation(activity) for activity in recent]
-    return {"kinds": request.supervisor._hosted_kinds(), "conversations": listed}
+    return {"kinds": hosted_kinds(request.supervisor), "conversations": listed}
 
 
 async def turns(request: Request) -> dict[str, object]:

@@ -23,15 +23,13 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import attrs
 import trio
 
-from retinue.actors.actor import Actor
-from retinue.actors.branch import Branch
-from retinue.actors.node import check_name
-from retinue.actors.restart import Restart
+from retinue.actors.actor import Actor, check_name
 from retinue.actors.root import Root
-from retinue.actors.signal import Signal
+from retinue.actors.supervision import Branch, Restart, top_of
+from retinue.actors.tasks import Signal
 from retinue.checks import check_amount, check_type, invalid, json_object, shown
 from retinue.errors import RetinueError
-from retinue.messages.approvals import Approver
+from retinue.messages.tools import Approver
 from retinue.tools.context import ToolContext
 from retinue.tools.mcp.endpoints import Endpoint, HttpEndpoint, PathLike, StdioEndpoint
 from retinue.tools.registry import ToolSource
@@ -263,7 +261,7 @@ class _Servers:
         It is made before the first agent that uses it starts, so that it stops after them all.
         """
         if self._group is None:
-            self._group = root.top.group("MCP servers", "one_for_one", RESTART)
+            self._group = top_of(root).group("MCP servers", "one_for_one", RESTART)
         return self._group
 
     def get(self, mcp: MCP, root: Root) -> _Server:

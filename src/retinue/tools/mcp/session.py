@@ -17,7 +17,7 @@ import trio
 from mcp import Client, ConnectionClosedError, MCPError, types
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
-from retinue.actors.signal import Signal
+from retinue.actors.tasks import Signal
 from retinue.errors import leaves
 from retinue.messages.parts import ToolResult
 from retinue.messages.secrets import redact

@@ -1,45 +1,58 @@
-"""The spans and metrics of one turn, by the GenAI conventions."""
+"""Turns, requests and tool calls as OpenTelemetry spans and metrics, by the GenAI conventions.
+
+It is imported only once the program has imported OpenTelemetry. Prompts and results become
+attributes only if the program asks for them.
+"""
 
 from __future__ import annotations
 
+import functools
+import os
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from opentelemetry import context
+from opentelemetry import context, metrics, trace
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_span_in_context
 
-from retinue.actors.cell import logger
-from retinue.agents.results import Err, Result
-from retinue.agents.telemetry import content
-from retinue.agents.telemetry.instruments import Instruments, current_instruments
+from retinue.actors.root import logger
+from retinue.agents.sends import Err, Result
+from retinue.agents.turn import ActiveTurn, Settings, Tracer
 from retinue.errors import RetinueError
 from retinue.messages.failures import Failure, ModelFailure
-from retinue.messages.parts import ToolCall, ToolResult
+from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
+from retinue.messages.text import to_json
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import ModelRequest, RequestTracker, provider_of, server_of
-
-if TYPE_CHECKING:
-    from retinue.agents.turn import ActiveTurn
 
 T = TypeVar("T")
 
 _FINISH_REASONS = {"done": "stop", "max-output": "length", "pause": "pause"}
 
-
-def spans_for(turn: ActiveTurn) -> Spans | None:
-    instruments = current_instruments()
-    return None if instruments is None else Spans(turn, instruments)
+# The API's own providers do nothing. Libraries import it without installing any other.
+_INERT = ("opentelemetry.trace", "opentelemetry.metrics")
 
 
-class Spans:
-    """Each method wraps one piece of a turn in its span."""
+def tracer_for(turn: ActiveTurn, settings: Settings, provider: Callable[[], str]) -> Tracer | None:
+    """`None` unless the program has installed a provider of spans or of metrics."""
+    instruments = _instruments_of(trace.get_tracer_provider(), metrics.get_meter_provider())
+    return None if instruments is None else _Spans(turn, settings, provider, instruments)
 
-    def __init__(self, turn: ActiveTurn, instruments: Instruments) -> None:
+
+class _Spans(Tracer):
+    def __init__(
+        self,
+        turn: ActiveTurn,
+        settings: Settings,
+        provider: Callable[[], str],
+        instruments: _Instruments,
+    ) -> None:
         self._turn = turn
+        self._settings = settings
+        self._provider_name = provider
         self._instruments = instruments
-        self._has_content = content.is_wanted()
+        self._has_content = _wants_content()
         self._unmetered = NO_USAGE
 
     def add(self, usage: Usage) -> None:
@@ -47,15 +60,15 @@ class Spans:
         self._unmetered += usage
 
     async def turn(self, work: Awaitable[Result[Any] | None]) -> Result[Any] | None:
-        turn, job, agent = self._turn, self._turn.job, self._turn.agent
-        labels = _labels("invoke_agent", agent._provider())
-        is_hosted = turn.journal is not None and job.parent is None
+        turn, job, settings = self._turn, self._turn.job, self._settings
+        labels = _labels("invoke_agent", self._provider_name())
+        is_hosted = turn.journal.is_stored and job.parent is None
         # A generated name, such as agent-7, would give each conversation a span name of its own.
-        kind = agent.name.partition("/")[0] if is_hosted else None
-        name = agent._role if agent._is_named else kind
+        kind = job.cell.name.partition("/")[0] if is_hosted else None
+        name = settings.role if settings.is_named else kind
         facts = {
             "gen_ai.agent.name": name,
-            "gen_ai.conversation.id": agent.name if is_hosted else None,
+            "gen_ai.conversation.id": job.cell.name if is_hosted else None,
             "retinue.handle.id": job.id,
             "retinue.path": job.path,
         }
@@ -64,7 +77,7 @@ class Spans:
             try:
                 result = await work
             finally:
-                job.tallies = turn.meters  # or an old handle would keep the agent in memory
+                job.tallies = turn.meters  # An old handle must not keep the agent in memory.
                 _describe(span, _usage(job.usage))
                 self._meter(labels)
             if job.aborted:
@@ -72,13 +85,15 @@ class Spans:
             elif isinstance(result, Err):
                 self._fail_with(span, result.error)
             if self._has_content:
-                _describe(span, content.of_turn(turn.send.message, turn.summary.messages))
+                _describe(span, _turn_content(turn.send.message, turn.summary.messages))
             return result
 
     async def request(
         self, work: Awaitable[Failure | None], request: ModelRequest, stream: RequestTracker
     ) -> Failure | None:
-        self._meter(_labels("execute_tool", self._turn.agent._provider()))  # what tools reported
+        self._meter(
+            _labels("execute_tool", self._provider_name())
+        )  # Tools may have reported usage.
         model, began = stream.model, time.perf_counter()
         labels = _labels("chat", provider_of(model)) | {"gen_ai.request.model": model.name}
         labels |= server_of(model)
@@ -86,7 +101,7 @@ class Spans:
             "gen_ai.request.max_tokens": request.options.max_output_tokens,
             "gen_ai.request.temperature": request.options.temperature,
             "gen_ai.output.type": "json" if request.output_schema else None,
-            **(content.of_request(request) if self._has_content else {}),
+            **(_request_content(request) if self._has_content else {}),
         }
         with self._span(model.name, labels | facts, SpanKind.CLIENT) as span:
             error_type: str | None = None
@@ -114,7 +129,7 @@ class Spans:
             "gen_ai.tool.name": call.name,
             "gen_ai.tool.call.id": call.id,
             "gen_ai.tool.type": "function",
-            **(content.of_call(call) if self._has_content else {}),
+            **(_call_content(call) if self._has_content else {}),
         }
         with self._span(call.name, facts) as span:
             result, ending = await work
@@ -152,7 +167,7 @@ class Spans:
         return error.code if isinstance(error, RetinueError) else type(error).__qualname__
 
     def _why_cut(self) -> str:
-        return "SUSPENDED" if self._turn._is_suspended else "ABORTED"
+        return "SUSPENDED" if self._turn.journal.is_suspended else "ABORTED"
 
     def _describe_step(self, span: Span) -> None:
         held = self._turn.held
@@ -161,7 +176,7 @@ class Spans:
         reason = "tool_call" if step.message.calls else _FINISH_REASONS[step.finish]
         span.set_attribute("gen_ai.response.finish_reasons", [reason])
         if self._has_content and not held:
-            _describe(span, content.of_response(step.message, reason))
+            _describe(span, _response_content(step.message, reason))
 
     def _fail_with(self, span: Span, failure: Failure) -> str:
         kind = (failure.type if isinstance(failure, ModelFailure) else None) or failure.kind
@@ -212,3 +227,76 @@ def _describe(span: Span, facts: dict[str, Any]) -> None:
 
 def _known(facts: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in facts.items() if value is not None}
+
+
+class _Instruments:
+    """The buckets are those that the GenAI conventions advise."""
+
+    def __init__(self, tracers: trace.TracerProvider, meters: metrics.MeterProvider) -> None:
+        self.tracer = tracers.get_tracer("retinue")
+        meter = meters.get_meter("retinue")
+        self.tokens = meter.create_histogram(
+            "gen_ai.client.token.usage",
+            "{token}",
+            "Input and output tokens used.",
+            explicit_bucket_boundaries_advisory=[4**n for n in range(14)],
+        )
+        self.durations = meter.create_histogram(
+            "gen_ai.client.operation.duration",
+            "s",
+            "How long a model request took.",
+            explicit_bucket_boundaries_advisory=[2**n / 100 for n in range(14)],
+        )
+
+
+@functools.lru_cache(maxsize=1)
+def _instruments_of(
+    tracers: trace.TracerProvider, meters: metrics.MeterProvider
+) -> _Instruments | None:
+    if all(type(provider).__module__.startswith(_INERT) for provider in (tracers, meters)):
+        return None
+    return _Instruments(tracers, meters)
+
+
+def _wants_content() -> bool:
+    choice = os.environ.get("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "")
+    return choice.strip().lower() in ("true", "span_only", "span_and_event")
+
+
+def _turn_content(input: Message, added: Sequence[Message]) -> dict[str, Any]:
+    facts = {"gen_ai.input.messages": to_json([_message(input)])}
+    if added and added[-1].role == "assistant":
+        facts |= _response_content(added[-1], "stop")
+    return facts
+
+
+def _request_content(request: ModelRequest) -> dict[str, Any]:
+    system = to_json([_part(Text(request.system))]) if request.system else None
+    messages = to_json([_message(message) for message in request.messages])
+    return {"gen_ai.system_instructions": system, "gen_ai.input.messages": messages}
+
+
+def _response_content(message: Message, reason: str) -> dict[str, Any]:
+    return {"gen_ai.output.messages": to_json([_message(message) | {"finish_reason": reason}])}
+
+
+def _call_content(call: ToolCall) -> dict[str, Any]:
+    return {"gen_ai.tool.call.arguments": to_json(call.arguments)}
+
+
+def _message(message: Message) -> dict[str, Any]:
+    return {"role": message.role, "parts": [_part(part) for part in message.parts]}
+
+
+def _part(part: Part) -> dict[str, Any]:
+    match part:
+        case Text(text):
+            return {"type": "text", "content": text}
+        case Thinking(text):
+            return {"type": "reasoning", "content": text}
+        case ToolCall(id, name, arguments):
+            return {"type": "tool_call", "id": id, "name": name, "arguments": arguments}
+        case ToolResult(call_id, _, content):
+            return {"type": "tool_call_response", "id": call_id, "response": content}
+        case File(_, media_type):  # Its bytes would swamp a span.
+            return {"type": "attachment", "mime_type": media_type}

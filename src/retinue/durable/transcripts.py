@@ -1,14 +1,13 @@
-"""What an operator can read of the hosted agents, whichever process runs them."""
+"""A stored conversation turn by turn, and the times of its events, as any process can read them."""
 
 import msgspec
 
 from retinue.agents import records
-from retinue.agents.state import Conversation
-from retinue.durable.formats import Stamp, decode
+from retinue.agents.records import Conversation
+from retinue.durable.formats import Stamp, decode, replay
 from retinue.durable.names import agent_name, escaped
-from retinue.durable.replay import replay
+from retinue.messages.history import TurnStatus
 from retinue.messages.parts import Message
-from retinue.messages.turn import TurnStatus
 from retinue.stores import ops
 from retinue.stores.store import Link
 
@@ -38,7 +37,7 @@ async def turns_of(link: Link, kind: str, id: str) -> list[JournalTurn]:
                 case records.Reset():
                     turns = _split(record.messages)
                 case records.Began():
-                    added = conversation.progress.added  # which goes on growing
+                    added = conversation.progress.added  # This list goes on growing.
                     if is_retry := record.repeats is not None:
                         turns = _without_earlier_try(turns, record.turn_id, added)
                     turn = JournalTurn(record.turn_id, added, at=record.at, is_retry=is_retry)

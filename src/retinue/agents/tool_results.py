@@ -1,4 +1,4 @@
-"""What a model is told of a tool call's outcome. Of a child, that is its answer alone (G4)."""
+"""What a model is told of a tool call's outcome. Of a child, that is its output alone (G4)."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 import msgspec
 
-from retinue.actors.elsewhere import is_asyncio_on_trio
-from retinue.agents.results import Err, Ok
+from retinue.actors.user_code import is_asyncio_on_trio
+from retinue.agents.sends import Err, Ok
 from retinue.checks import check_type
 from retinue.errors import AbortError, FailureError, leaves, text_of
 from retinue.messages.failures import Failure, ModelFailure
@@ -21,7 +21,7 @@ from retinue.tools.tool import CallFailed
 _SCALARS = {str, int, float, bool, type(None)}
 
 
-def report(call: ToolCall, value: object, limit: int) -> ToolResult:
+def result_for(call: ToolCall, value: object, limit: int) -> ToolResult:
     """The result for what a tool returned: a string as it is, files apart, the rest as JSON."""
     failed = False
     files: list[File] = []
@@ -38,7 +38,7 @@ def _unwrapped(value: object, files: list[File]) -> tuple[Any, bool]:
     """What to show of a value, and whether it is a failure."""
     if not isinstance(value, ToolResult):
         return _plain(value, files), isinstance(value, Err)
-    check_type("A result's content", value.content, str)  # from a hook or a batch
+    check_type("A result's content", value.content, str)  # A hook may have made it.
     files += [file for file in value.files if isinstance(file, File)]
     return value.content, bool(value.is_error)
 
@@ -48,7 +48,7 @@ def _plain(value: object, files: list[File]) -> Any:
     if value is None or isinstance(value, (str, int, float, File)):
         return value
     if isinstance(value, Ok):
-        return _answer(value, files)
+        return _output_of(value, files)
     if isinstance(value, list | tuple):
         items = [_plain(item, files) for item in value]
         return items if isinstance(value, list) else tuple(items)
@@ -61,11 +61,11 @@ def _plain(value: object, files: list[File]) -> Any:
     return value if plain == fields else plain
 
 
-def _answer(result: Ok[Any], files: list[File]) -> Any:
-    answer = _plain(result.response, files)
+def _output_of(result: Ok[Any], files: list[File]) -> Any:
+    output = _plain(result.response, files)
     if result.stopped is None:
-        return answer
-    text = text_for(answer, files)
+        return output
+    text = text_for(output, files)
     return f"{text}\n[The agent stopped early: {result.stopped}.]".lstrip()
 
 
@@ -77,7 +77,7 @@ def _field_names(value: Any) -> Iterable[str]:
     return getattr(value, "__struct_fields__", ())
 
 
-def report_items(results: list[ToolResult]) -> ToolResult:
+def batch_result(results: list[ToolResult]) -> ToolResult:
     """The results of a batch's items, as one."""
     outcomes = [
         {"ok": False, "error": r.content} if r.is_error else {"ok": True, "result": _nested(r)}

@@ -1,1 +1,0 @@
-"""Turns, requests and tool calls as OpenTelemetry spans and metrics."""

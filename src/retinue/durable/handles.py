@@ -1,0 +1,465 @@
+"""The sender's side: a handle to a stored send, and how it is kept up to date.
+
+A `RemoteJob` stands behind a `Handle` as a local job does, and a process may have several for one
+send. The `Tracker` posts sends, and applies the store's notices to the jobs that someone still
+holds. A notice is only a hint: whenever one may have been missed, the tracker reads the store.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
+
+import trio
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
+
+from retinue.actors.handle import Handle, JobState
+from retinue.actors.mailbox import Cell, current_cell
+from retinue.actors.supervision import Tree
+from retinue.actors.tasks import Signal, start_task
+from retinue.agents.budgets import Meters
+from retinue.agents.output import Output
+from retinue.agents.sends import Err, Ok
+from retinue.durable.asker import Asker
+from retinue.durable.formats import (
+    DELTAS,
+    AnyEvent,
+    Done,
+    Outcome,
+    Raised,
+    abort_outcome,
+    decode,
+    earlier_try,
+    read_outcome,
+)
+from retinue.durable.names import handle_for, readable
+from retinue.durable.packing import unpack
+from retinue.durable.waits import StoredWaits
+from retinue.errors import (
+    AgentAbortError,
+    DeadlockError,
+    MailboxFullError,
+    NotRunningError,
+    RetinueError,
+    leaves,
+    text_of,
+)
+from retinue.messages.events import Event, StepCompleted
+from retinue.messages.failures import ParseFailure
+from retinue.messages.text import to_json
+from retinue.messages.usage import NO_USAGE
+from retinue.stores import ops
+from retinue.stores.ops import Abort
+from retinue.stores.store import Call, Link
+
+
+class RemoteJob:
+    def __init__(self, tracker: Tracker, id: str, agent: str, output: Output | None) -> None:
+        self.id = id
+        self.agent = agent
+        self.state: JobState = "queued"
+        self.usage = NO_USAGE
+        self.events: list[Event] = []
+        self.position = 0
+        """How many of the events are stored ones."""
+        self.is_accepted = self.settled = False
+        self.is_first = False
+        """Whether its post made the send, or made it run again."""
+        self.is_repeat = False
+        """Whether its post made a failed send run again."""
+        self.is_keyed = False
+        """Whether it has a key, so that its id may turn out to be an earlier send's."""
+        self.may_be_old = False
+        """Whether its id is from a key, or from a call that may be a resumed one."""
+        self.asker: Asker | None = None
+        self.offered_to: str | None = None
+        """For a steer, the turn that was given it as a control."""
+        self.twins: WeakSet[RemoteJob] = WeakSet()
+        """All the jobs for this send in this process."""
+        self.output = output
+        self.changed = Signal()
+        self.finished = Signal()
+        self._tracker = tracker
+        self._has_looked = self._had_ended = False
+        self._abort: Abort | None = None
+        self._value: Any = None
+        self._is_typed = False
+        self._error: RetinueError | None = None
+
+    def needs(self) -> tuple[Cell, ...]:
+        cell = None if self.settled or self._had_ended else self._tracker.cell_of(self.agent)
+        return () if cell is None else (cell,)
+
+    @property
+    def _must_look_back(self) -> bool:
+        """Whether an actor is about to wait for what may be an earlier send."""
+        return self.may_be_old and not self._has_looked and current_cell() is not None
+
+    async def _look_back(self) -> None:
+        """A send that has already ended needs nobody, so a wait for it closes no cycle (G6)."""
+        self._had_ended = await self._tracker.has_ended(self.id)
+        self._has_looked = True
+
+    async def accepted(self) -> None:
+        await checkpoint()
+        while not (self.is_accepted or self.settled):
+            await self.changed.wait()
+        if not self.is_accepted:
+            self.outcome()
+
+    def accept(self) -> None:
+        self.is_accepted = True
+        self.changed.notify()
+        if self.is_keyed and self._abort is not None:
+            self._tracker.link.insist(self._abort)
+
+    async def wait(self, signal: Signal) -> None:
+        """It may return early, so check the condition and wait in a loop."""
+        if not self._must_look_back:
+            async with self._tracker.waits.waiting(self, self.id, signal):
+                await signal.wait()
+            return
+        try:
+            await self._look_back()
+        except RetinueError:  # An outage does not end a wait.
+            self._has_looked = True
+
+    async def wait_until_settled(self) -> None:
+        while not self.settled:
+            await self.wait(self.finished)
+
+    @enable_ki_protection
+    async def post_and_wait(self, post: Callable[[ops.Edge | None], None]) -> Any:
+        """The outcome, for a caller that owns the send: if it is cancelled, so is the send (G2)."""
+        await checkpoint_if_cancelled()
+        if self._must_look_back:
+            await self._look_back()
+        asker = self.asker  # The job forgets one that is not its first sender.
+        waiting = self._tracker.waits.waiting(self, self.id, self.finished, will_post=True)
+        async with waiting as edge:
+            post(edge)
+            try:
+                await self.finished.wait()
+            except BaseException:
+                if not (asker and asker.will_resume):
+                    await self._withdraw()
+                raise
+        return self.outcome()
+
+    async def _withdraw(self) -> None:
+        self.abort("the caller was cancelled")
+        store = self._tracker.link.store
+        patience = store.timing.patience if store.durable else math.inf  # Its worker may be dead.
+        with trio.move_on_after(patience, shield=True):
+            while not self.settled:
+                await self.finished.wait()
+
+    @enable_ki_protection
+    def abort(self, reason: object) -> bool:
+        if self.settled or self._abort is not None:
+            return False
+        self._tracker.root.check_thread()
+        self._abort = Abort(self.agent, self.id, abort_outcome(reason))
+        if self.is_accepted or not self.is_keyed:
+            self._tracker.link.insist(self._abort)
+        return True
+
+    def take(self, position: int, events: list[Event]) -> None:
+        """Add events that follow `position` stored ones. Some may be here already."""
+        for event in events:
+            is_new, is_stored = position == self.position, not isinstance(event, DELTAS)
+            position += is_stored
+            if is_new:
+                self.position = position
+                self.events.append(event)
+                if isinstance(event, StepCompleted):
+                    self.usage += event.usage
+                if self.asker is not None:
+                    self.asker.relay(self.id, position if is_stored else None, event)
+        self.changed.notify()
+
+    def finish(self, state: JobState, outcome: Outcome) -> None:
+        self.usage = outcome.usage
+        if self.asker is not None:
+            self.asker.charge(self.id, state, outcome)
+        if isinstance(outcome.result, Raised):
+            self.fail(unpack(outcome.result.chain), state)
+        else:
+            self._value = outcome.result
+            self._settle(state)
+
+    def fail(self, error: RetinueError, state: JobState | None = None) -> None:
+        self._error = error
+        if self.asker is not None:
+            self.asker.note_failure(readable(self.agent), error)
+        self._settle(state or ("aborted" if isinstance(error, AgentAbortError) else "failed"))
+
+    def _settle(self, state: JobState) -> None:
+        self.state, self.settled, self.asker = state, True, None
+        self.finished.notify()
+        self.changed.notify()
+        self._tracker.forget(self)
+
+    def outcome(self) -> Any:
+        if self._error is not None:
+            raise self._error.with_traceback(None)
+        # A user's validators run here, in the task that asks, where they can harm no other.
+        if not self._is_typed and self.output is not None and isinstance(self._value, Ok):
+            self._value, self._is_typed = _typed(self._value, self.output), True
+        return self._value
+
+
+def _typed(result: Ok[Any], output: Output) -> Ok[Any] | Err:
+    """What is stored is JSON, and the worker may have had no more than the schema to check it."""
+    try:
+        response = output.of(result.response)
+    except (ValueError, RetinueError) as error:
+        message = "The stored answer is not of the type asked for; `cause` says why."
+        failure = ParseFailure(message, text_of(error), to_json(result.response))
+        return Err(failure, result.usage, result.turn)
+    return Ok(response, result.stopped, result.usage, result.turn)
+
+
+class Tracker:
+    def __init__(self, root: Tree, link: Link, cell_of: Callable[[str], Cell | None]) -> None:
+        """`cell_of` gives the cell that is running an agent's turn in this process, if any."""
+        self.waits = StoredWaits(root, link)
+        self.cell_of = cell_of
+        self.link = link
+        self.root = root
+        # A send may wait for days, so a job is followed only while someone holds its handle.
+        self._jobs: WeakValueDictionary[str, WeakSet[RemoteJob]] = WeakValueDictionary()
+        # With no store nobody else will finish a send, so the supervisor waits for these.
+        self._owed: set[RemoteJob] = set()
+        self._held: set[RemoteJob] = set()  # These are followed for readers yet to come.
+        self._unread: set[RemoteJob] = set()  # These had a notice before they were accepted.
+        self._unaccepted: dict[str, int] = {}  # This counts them for each agent.
+
+    def new_job(
+        self, agent: str, output: Output | None, key: str | None = None, id: str | None = None
+    ) -> RemoteJob:
+        """A job that has yet to be posted. Its id comes from `key`, or is `id`, or is random."""
+        self.root.check_thread()
+        if key is not None:
+            id = handle_for(agent, key)
+        job = RemoteJob(self, id or os.urandom(12).hex(), agent, output)
+        job.is_keyed, job.may_be_old = key is not None, id is not None
+        return job
+
+    def jobs(self) -> list[RemoteJob]:
+        return [job for twins in self._jobs.values() for job in twins]
+
+    def _watch(self, job: RemoteJob) -> None:
+        job.twins = self._jobs.setdefault(job.id, job.twins)
+        job.twins.add(job)
+
+    def first_view(self, handle: str) -> RemoteJob | None:
+        """The view that made an unsettled send. Deltas are not stored, so it alone has them all."""
+        return next((job for job in self._jobs.get(handle, ()) if job.is_first), None)
+
+    def hold(self, handle: str) -> None:
+        """Keep the first view, if it is here, even when nobody has its handle."""
+        if job := self.first_view(handle):
+            self._held.add(job)
+
+    def forget(self, job: RemoteJob) -> None:
+        job.twins.discard(job)
+        self._held.discard(job)
+        self._unread.discard(job)
+        if job in self._owed:
+            self._owed.remove(job)
+            self.root.job_settled()
+
+    def output_of(self, handle: str) -> Output | None:
+        """The type that this process reads an unsettled handle as, if any."""
+        return next((job.output for job in self._jobs.get(handle, ()) if job.output), None)
+
+    def lend_meters(self, handle: str) -> Meters | None:
+        askers = [job.asker for job in self._jobs.get(handle, ()) if job.asker]
+        return askers[0].lend_meters() if askers else None
+
+    def post(self, job: RemoteJob, op: ops.Post) -> None:
+        waiting = self._unaccepted.get(op.agent, 0)
+        if op.bounded and waiting >= ops.INBOX_CAPACITY:
+            raise _full(op.agent)
+        self.link.submit(op, partial(self._posted, job))
+        self._unaccepted[op.agent] = waiting + 1
+        self._watch(job)
+        if not self.link.store.durable:
+            self._owed.add(job)
+            self.root.unsettled += 1
+
+    def _posted(self, job: RemoteJob, call: Call[ops.Posted]) -> None:
+        if waiting := self._unaccepted.pop(job.agent) - 1:
+            self._unaccepted[job.agent] = waiting
+        if job.settled:
+            return
+        if error := copy.copy(call.error) or _refusal(call.answer, job.agent):
+            job.fail(error)
+            return
+        job.offered_to = call.answer.running
+        job.accept()
+        job.is_first = is_new = call.answer.status != "known"
+        job.is_repeat = call.answer.status == "again"
+        if job.is_repeat and job.asker:
+            job.asker.count_anew(job.id)
+        if job.is_keyed and job.asker and not job.asker.is_first_sender(job.id, is_new):
+            job.asker = None
+        if not is_new:
+            self._unread.add(job)
+        self._read_if_missed(job)
+
+    async def find(self, id: str, output: Output | None) -> RemoteJob:
+        await checkpoint_if_cancelled()
+        self._watch(job := RemoteJob(self, id, "", output))
+        await self.refresh(job)
+        if not job.is_accepted:
+            job.outcome()  # This raises the reason.
+        return job
+
+    async def has_ended(self, handle: str) -> bool:
+        status = await self.link.do(ops.Read(handle, ops.PAST_EVERY_EVENT))
+        if status is None or status.outcome is None:
+            return False
+        return earlier_try(read_outcome(status.outcome)) is None
+
+    async def refresh(self, job: RemoteJob) -> None:
+        if not job.settled:
+            await self._read(job).get()
+
+    def _read_if_missed(self, job: RemoteJob) -> None:
+        if job in self._unread:
+            self._unread.remove(job)
+            self._read(job)
+
+    def _read(self, job: RemoteJob) -> Call[ops.Status | None]:
+        return self.link.submit(
+            ops.Read(job.id, job.position), partial(self._was_read, job, job.position)
+        )
+
+    def _was_read(self, job: RemoteJob, since: int, call: Call[ops.Status | None]) -> None:
+        if job.settled:
+            return
+        if call.error is None and call.answer is not None:
+            status = call.answer
+            job.agent, job.is_accepted = status.agent, True
+            _update(job, status.state, since, b"[%b]" % b",".join(status.events), status.outcome)
+            self._read_if_missed(job)
+        elif call.error is None:
+            message = f"There is no handle {job.id!r}: it has expired, or it never existed."
+            job.fail(RetinueError(message, code="NOT_FOUND"))
+        elif call.error.code == "STORE_UNAVAILABLE" and job.is_accepted:
+            with suppress(NotRunningError):
+                self._read(job)
+        else:
+            job.fail(copy.copy(call.error))
+
+    def changed(self, notice: ops.Changed) -> None:
+        for job in list(self._jobs.get(notice.handle, ())):
+            may_be_stale = job.is_repeat and notice.outcome  # It may be the earlier try's.
+            if not job.is_accepted:
+                self._unread.add(job)
+            elif may_be_stale or (notice.position > job.position and notice.outcome != b""):
+                self._read(job)
+            else:
+                _update(job, notice.state, notice.position, notice.live, notice.outcome)
+
+    def read_all(self) -> None:
+        for job in self.jobs():
+            if job.is_accepted:
+                self._read(job)
+            else:
+                self._unread.add(job)
+
+
+def _update(
+    job: RemoteJob, state: ops.State, position: int, events: bytes | None, outcome: bytes | None
+) -> None:
+    try:
+        if events is not None:
+            job.take(position, decode(events, list[AnyEvent]))
+        if outcome is not None:
+            job.finish(state, read_outcome(outcome))
+        elif state == "running":
+            job.state = state
+    except RetinueError as error:
+        job.fail(error)
+
+
+def _refusal(posted: ops.Posted, agent: str) -> RetinueError | None:
+    match posted.status:
+        case "conflict":
+            message = f"{readable(agent)} already has a send with this key and other input."
+            return RetinueError(f"{message} Use a new key.", code="KEY_CONFLICT")
+        case "full":
+            return _full(agent)
+        case "deadlock":
+            return DeadlockError(cycle=map(readable, posted.cycle))
+        case "stale":
+            return NotRunningError("The turn that asked has passed to another worker.")
+    return None
+
+
+def _full(agent: str) -> MailboxFullError:
+    return MailboxFullError(
+        f"The inbox of {readable(agent)} is full ({ops.INBOX_CAPACITY} messages). Use ask(), which "
+        "waits for room, or add workers."
+    )
+
+
+async def turn_for(steer: RemoteJob, tracker: Tracker) -> RemoteJob:
+    """The turn that takes a steer, or else the steer's own send.
+
+    A steer is stored twice: as a control to the running turn, and as a queued send, in case that
+    turn ends first. A turn that does read the control settles the send in the same write.
+    """
+    await steer.accepted()
+    if steer.offered_to is None:
+        return steer
+    turn = await tracker.find(steer.offered_to, tracker.output_of(steer.offered_to))
+    await _either_settled(steer, turn)
+    await tracker.refresh(steer)  # News of the turn's end can overtake news of the steer.
+    was_taken = steer.state == "done" and isinstance(steer.outcome(), Done)
+    will_be_taken = (turn.state, steer.state) == ("running", "queued")  # We have shut down.
+    return turn if was_taken or will_be_taken else steer
+
+
+@enable_ki_protection
+async def _either_settled(*jobs: RemoteJob) -> None:
+    async def watch(job: RemoteJob) -> None:
+        while not job.settled:
+            await job.finished.wait()
+        nursery.cancel_scope.cancel()
+
+    try:
+        async with trio.open_nursery() as nursery:
+            for job in jobs:
+                start_task(nursery, watch, job)
+    except BaseExceptionGroup as group:
+        raise leaves(group)[0] from None  # Ctrl-C comes out as itself.
+
+
+class NumberedEvents(AsyncIterator[tuple[int | None, Event]]):
+    """The events that follow number `after`, for a reader that may go away and come back.
+
+    They count from 1 in every process. A delta is not stored, so its number is `None`.
+    """
+
+    def __init__(self, handle: Handle[Any], after: int = 0) -> None:
+        self._events = handle.events()
+        self._after = after
+        self._number = 0
+
+    async def __anext__(self) -> tuple[int | None, Event]:
+        async for event in self._events:
+            is_due, is_stored = self._number >= self._after, not isinstance(event, DELTAS)
+            self._number += is_stored
+            if is_due:
+                return self._number if is_stored else None, event
+        raise StopAsyncIteration

@@ -1,0 +1,71 @@
+"""Leases: how one worker at a time has the right to run a turn.
+
+The store gives a lease with each claim, under a token that it never gives out again, and refuses
+every write that does not show the current one. Safety rests on that alone (G7): a worker that has
+lost its lease can store nothing, and it starts no call that is not stored as started.
+
+Time matters only for progress. A lease that is not renewed runs out, and then any worker may claim
+the turn. So a worker renews early, and counts from when it asked, which is before the store began
+to count. If the renewals do not get through, it gives the turn up while there is still time to
+unwind. Each renewal also brings the turn's controls, in case a notice of them was lost.
+"""
+
+from collections.abc import Callable
+
+import trio
+
+from retinue.stores.ops import Control, Lease, Renew
+from retinue.stores.store import Call, Link
+
+# These are parts of a lease's length.
+_RENEW_AT = 0.2
+_GIVE_UP_AT = 0.8
+
+
+class LeaseLost(Exception):
+    """The store is out of reach, or has given the turn away. Its next owner will go on with it."""
+
+
+class Renewer:
+    """Keeps one lease, which was asked for at the time `since`."""
+
+    def __init__(
+        self,
+        link: Link,
+        lease: Lease,
+        since: float,
+        on_controls: Callable[[list[Control]], None],
+        on_loss: Callable[[], None],
+    ) -> None:
+        self.was_frozen = False
+        """Whether this process stood still for half a lease, which the turn may have caused."""
+        self._link = link
+        self._lease = lease
+        self._since = since
+        self._on_controls = on_controls
+        self._on_loss = on_loss
+        self._is_renewing = False
+        self._checked_at = trio.current_time()
+
+    def renew_if_due(self) -> None:
+        """Call this at least ten times in the length of a lease."""
+        now, length = trio.current_time(), self._link.store.timing.lease
+        self.was_frozen |= now - self._checked_at > length / 2
+        self._checked_at, used = now, (now - self._since) / length
+        if used > _GIVE_UP_AT:
+            self._on_loss()
+        if used > _RENEW_AT and not self._is_renewing:
+            self.renew()
+
+    def renew(self) -> None:
+        if not self._link.is_closed:
+            self._is_renewing = True
+            self._link.submit(Renew(self._lease), self._renewed)
+
+    def _renewed(self, call: Call[list[Control] | None]) -> None:
+        self._is_renewing = False
+        if call.answer is not None:
+            self._since = call.sent_at
+            self._on_controls(call.answer)
+        elif call.error is None:
+            self._on_loss()
