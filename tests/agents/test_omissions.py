@@ -22,7 +22,7 @@ from retinue.testing import ScriptedModel, call
 from tests.agents.kit import aborted, assert_sound, results
 from tests.durable.kit import events_of
 from tests.durable.resuming.kit import CrashingSite, Site
-from tests.models.protocols import PROTOCOLS, model_of
+from tests.models.protocols.every import PROTOCOLS, model_of
 from tests.support.server import json_response, serve
 
 BAD, GOOD = File(b"bad", "image/png", "bad.png"), File(b"a good one", "image/png", "good.png")

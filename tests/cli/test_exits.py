@@ -30,7 +30,8 @@ def test_help_imports_no_http_client_and_no_provider():
     imported = [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
     assert "retinue.cli" in imported
     assert all(name in result.stdout for name in ["demo", "run", "chat", "batch", "worker"])
-    providers = ["http", "providers", "protocols.openai", "protocols.anthropic", "protocols.gemini"]
+    protocols = ["anthropic", "openai", "responses", "gemini", "chat"]
+    providers = ["http", "providers", *(f"protocols.{name}" for name in protocols)]
     heavy = ("httpx2", "httpcore", "h11", "mcp", "rich", "yaml", "coredis")
     heavy += tuple(f"retinue.models.{name}" for name in providers)
     assert [name for name in imported if name.startswith(heavy)] == []

@@ -27,10 +27,10 @@ from retinue.models.http.retries import redacted
 from retinue.models.protocols.codec import json_or_text
 from tests.fuzz.outcomes import check_encodable, check_history, check_usage
 from tests.fuzz.target import SHARED, Target, run_virtually
-from tests.models.protocols import PROTOCOLS, model_of
+from tests.models.protocols.every import PROTOCOLS, model_of
 from tests.support.server import json_response, sse
 
-BY_NAME = {module.__name__.split(".")[-2]: module for module in PROTOCOLS.values()}
+BY_NAME = {module.__name__.split(".")[-1]: module for module in PROTOCOLS.values()}
 MODELS = {
     name: model_of(protocol, "http://fuzz.invalid", api_key="", retries=0, price=Price(1, 2))
     for name, protocol in BY_NAME.items()

@@ -6,8 +6,7 @@ import sysconfig
 import pytest
 
 from tests.manual.kit import ANSWER, block
-from tests.models.anthropic import protocol as anthropic
-from tests.models.chat import protocol as chat
+from tests.models.protocols import anthropic, chat
 from tests.support.needs import missing
 from tests.support.server import serve
 

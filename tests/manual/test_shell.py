@@ -11,7 +11,7 @@ import pytest
 
 from retinue import Supervisor
 from tests.manual.kit import ANSWER, ROOT, block, blocks, first_line, output_of, started, text_of
-from tests.models.anthropic import protocol as anthropic
+from tests.models.protocols import anthropic
 from tests.support.needs import path_from
 from tests.support.server import sse
 from tests.support.valkey import Valkey

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.models.protocols import PROTOCOLS
+from tests.models.protocols.every import PROTOCOLS
 
 
 @pytest.fixture(autouse=True)

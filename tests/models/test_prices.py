@@ -7,7 +7,7 @@ import pytest
 
 from retinue import Budget, RetinueError, Usage, generate
 from retinue.models import Anthropic, ChatCompletions, Gemini, OpenAI, Price
-from tests.models.protocols import model_of
+from tests.models.protocols.every import model_of
 from tests.support.server import serve
 
 AZURE = "https://shop.openai.azure.com/openai/v1"

@@ -11,7 +11,7 @@ from retinue import RetinueError, Supervisor, Team, parallelize
 from retinue.testing import ScriptedModel, call, override
 from tests.claude_code import scripts
 from tests.claude_code.conftest import fake  # noqa: F401
-from tests.models.chatting import says
+from tests.models.protocols.chat import says
 from tests.support.server import serve
 from tests.teams.kit import ask, results, team_of
 

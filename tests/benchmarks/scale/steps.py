@@ -12,7 +12,7 @@ import time
 import trio
 
 from retinue import Agent, Limits, Supervisor
-from tests.models.protocols import PROTOCOLS, model_of
+from tests.models.protocols.every import PROTOCOLS, model_of
 from tests.support.server import serve
 
 EARLY, LATE, AROUND, ROUNDS = 10, 1000, 5, 3

@@ -3,8 +3,8 @@ import pytest
 from retinue import RetinueError, generate
 from retinue.models import ChatCompletions
 from retinue.models.names import model_named
-from tests.models.chatting import says
-from tests.models.protocols import model_of
+from tests.models.protocols.chat import says
+from tests.models.protocols.every import model_of
 from tests.support.server import Response, json_response, serve
 
 KEY = "sk-test-0123456789"

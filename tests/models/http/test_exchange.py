@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from retinue import Agent, AgentAbortError, Supervisor, TextDelta, generate
-from tests.models.chatting import USAGE, ask, delta, model_at, says, whole
+from tests.models.protocols.chat import USAGE, ask, delta, model_at, says, whole
 from tests.support.server import Response, json_response, serve, sse
 
 HALF = delta(content="Half")

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from retinue import generate
-from tests.models.protocols import model_of
+from tests.models.protocols.every import model_of
 from tests.support.server import serve
 
 

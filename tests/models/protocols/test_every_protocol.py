@@ -21,7 +21,7 @@ from retinue import (
     generate,
 )
 from retinue.models import ModelRequest, Price
-from tests.models.protocols import PROTOCOLS, model_of
+from tests.models.protocols.every import PROTOCOLS, model_of
 from tests.support.server import Response, json_response, serve, sse
 
 pytestmark = pytest.mark.usefixtures("short_backoff")

@@ -1,13 +1,14 @@
-"""How the tests that run on every protocol use this one."""
+"""Scripted Responses responses, turns against them, and checks of the requests."""
 
 import json
 from unittest.mock import ANY
 
 import pytest
 
+from retinue import Agent, Supervisor
 from retinue.models import OpenAI
 from tests.support.sdk import check
-from tests.support.server import sse
+from tests.support.server import serve, sse
 
 RECORDINGS = "openai-responses"
 MODEL = OpenAI
@@ -93,3 +94,37 @@ def mend(case_name, accepted):
         [(item_id, phase, text, annotations)] = accepted["messages"]
         curled = text.replace("'", "\u2019").replace('"', "\u201c", 1).replace('"', "\u201d")
         accepted["messages"] = [(item_id, phase, curled, annotations)]
+
+
+SEALED = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "sealed"}
+SEARCH = {
+    "type": "web_search_call",
+    "id": "ws_1",
+    "status": "completed",
+    "action": {"type": "search"},
+}
+
+
+def call(n, arguments="{}"):
+    ids = {"id": f"fc_{n}", "call_id": f"call_{n}"}
+    return {"type": "function_call", **ids, "name": "look", "arguments": arguments}
+
+
+def done(*items):
+    return [event("output_item.done", output_index=n, item=item) for n, item in enumerate(items)]
+
+
+def whole(*items):
+    return sse(*done(*items), ending())
+
+
+async def ask(*script, input="Hi", name="gpt-5", output=None, **options):
+    """Returns the result, the bodies of the requests, which the SDK accepts, and the events."""
+    events = []
+    async with serve(*script) as server, Supervisor(on_event=events.append) as s:
+        agent = s.spawn(Agent(MODEL(name, base_url=f"{server.url}/v1"), **options))
+        result = await agent.ask(input, output=output)
+    bodies = [request.json for request in server.requests]
+    for body in bodies:
+        check_request(body)
+    return result, bodies, events

@@ -9,10 +9,10 @@ import pytest
 
 from retinue import ModelOptions, generate
 from tests.agents.kit import echo
-from tests.models.protocols import PROTOCOLS, model_of
+from tests.models.protocols.every import PROTOCOLS, model_of
 from tests.support.server import json_response, serve
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 NAMED = re.compile(
     r"\b(?:claude-(?:opus|sonnet|haiku|fable|mythos|\d)|gpt-\d|gemini-(?:\d|flash|pro))[\w.-]*\w"
     r"|(?<=openai:)o\d[\w-]*"

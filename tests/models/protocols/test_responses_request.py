@@ -2,9 +2,18 @@ import msgspec
 import pytest
 
 from retinue import File, Instruct, Message, ModelOptions, ProviderTool, Text, generate, web_search
-from tests.models.chat.test_request import FOREIGN, PNG, City
-from tests.models.responses.asking import SEALED, SEARCH, ask, call, whole
-from tests.models.responses.protocol import MODEL, check_request, message, says
+from tests.models.protocols.responses import (
+    MODEL,
+    SEALED,
+    SEARCH,
+    ask,
+    call,
+    check_request,
+    message,
+    says,
+    whole,
+)
+from tests.models.protocols.test_chat_request import FOREIGN, PNG, City
 from tests.support.server import serve
 
 PDF = File(b"pdf", "application/pdf")

@@ -1,7 +1,7 @@
 import pytest
 
 from retinue import Limits, Text
-from tests.models.chatting import ask, call_delta, delta, says, whole
+from tests.models.protocols.chat import ask, call_delta, delta, says, whole
 from tests.support.server import sse
 
 A, B = '{"n": 1}', '{"n": 2}'

@@ -2,8 +2,17 @@ import pytest
 
 from retinue import Limits, TextDelta, ThinkingDelta
 from retinue.messages.events import RequestRetried
-from tests.models.responses.asking import SEALED, ask, call, done, whole
-from tests.models.responses.protocol import ending, event, message, says
+from tests.models.protocols.responses import (
+    SEALED,
+    ask,
+    call,
+    done,
+    ending,
+    event,
+    message,
+    says,
+    whole,
+)
 from tests.support.server import json_response, sse
 
 SUMMARY = [{"type": "summary_text", "text": text} for text in ("One", "Two")]
@@ -155,3 +164,12 @@ async def test_a_wait_named_in_mid_stream_is_honoured(short_backoff):
     *_, events = await ask(sse(ending("failed", error=error)), says("Fine"))
     [retry] = [seen for seen in events if type(seen) is RequestRetried]
     assert 0.04 <= retry.delay <= 0.05
+
+
+async def test_commentary_before_the_json_is_no_parse_error():
+    said = (
+        message("Let me see.", phase="commentary"),
+        message('{"value": 1}', id="msg_2", phase="final_answer"),
+    )
+    result, bodies, _ = await ask(whole(*said), output=int)
+    assert (result.unwrap(), len(bodies)) == (1, 1)

@@ -1,31 +1,57 @@
-"""How the tests that run on every protocol use this one."""
+"""Scripted Chat Completions responses, turns against them, and checks of the requests."""
 
 import json
 
 import pytest
 
+from retinue import generate
 from retinue.models import ChatCompletions
-from tests.models import chatting
 from tests.support.sdk import check
+from tests.support.server import serve, sse
 
 RECORDINGS = "chat-completions"
 MODEL = ChatCompletions
 BASE_PATH = "/v1"
 
+USAGE = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}
 
-def says(text):
-    return chatting.says(text)
+
+def delta(finish=None, **fields):
+    return {"choices": [{"index": 0, "delta": fields, "finish_reason": finish}]}
+
+
+def call_delta(name=None, arguments=None, **fields):
+    return delta(tool_calls=[{"function": {"name": name, "arguments": arguments}, **fields}])
+
+
+def whole(*events, **options):
+    return sse(*events, delta("stop"), USAGE, "[DONE]", **options)
+
+
+def says(text, **options):
+    return whole(delta(content=text), **options)
+
+
+def model_at(server, name="small", **options):
+    return ChatCompletions(name, base_url=f"{server.url}/v1", **options)
+
+
+async def ask(*script, input="Hi", model=None, **options):
+    """One turn against `script`. Returns the result and the requests that it made."""
+    async with serve(*script) as server:
+        result = await generate(model_at(server, **(model or {})), input, **options)
+    return result, server.requests
 
 
 def looks(thought, signature):
     """Signed thinking, then two calls of `look`."""
     detail = {"type": "reasoning.text", "text": thought, "signature": signature}
-    calls = [chatting.call_delta("look", "{}", index=n, id=f"functions.look:{n}") for n in (0, 1)]
-    return chatting.whole(chatting.delta(reasoning_details=[detail]), *calls)
+    calls = [call_delta("look", "{}", index=n, id=f"functions.look:{n}") for n in (0, 1)]
+    return whole(delta(reasoning_details=[detail]), *calls)
 
 
 def half(text):
-    return [chatting.delta(content=text)]
+    return [delta(content=text)]
 
 
 def check_request(body):

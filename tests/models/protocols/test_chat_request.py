@@ -8,8 +8,7 @@ from retinue import File, Instruct, Message, ModelOptions, Text, Thinking, ToolC
 from retinue.messages.tools import WEB_SEARCH
 from retinue.models import ChatCompletions, ModelRequest
 from retinue.models.protocols.chat_request import ChatCodec
-from tests.models.chat.protocol import check_request
-from tests.models.chatting import ask, call_delta, says, whole
+from tests.models.protocols.chat import ask, call_delta, check_request, says, whole
 
 PNG = File(b"png", "image/png")
 PNG_BLOCK = {"type": "image_url", "image_url": {"url": "data:image/png;base64,cG5n"}}

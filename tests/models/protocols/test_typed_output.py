@@ -6,7 +6,7 @@ import pytest
 
 from retinue import generate
 from tests.agents.kit import City
-from tests.models.protocols import PROTOCOLS, model_of
+from tests.models.protocols.every import PROTOCOLS, model_of
 from tests.support.server import json_response, serve
 
 OSLO = '{"name": "Oslo", "population": 7}'

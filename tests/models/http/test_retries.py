@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from retinue import Agent, RequestRetried, Supervisor, generate, subagent
-from tests.models.chatting import USAGE, ask, call_delta, delta, model_at, says, whole
+from tests.models.protocols.chat import USAGE, ask, call_delta, delta, model_at, says, whole
 from tests.support.server import json_response, serve, sse
 
 pytestmark = pytest.mark.usefixtures("short_backoff")

@@ -1,10 +1,18 @@
 import pytest
 
 from retinue import Limits, ModelOptions, Text, generate
-from tests.models.anthropic import protocol
-from tests.models.anthropic.asking import ask, body_of
-from tests.models.anthropic.protocol import START, block, ending, event, says, text_block
-from tests.models.protocols import model_of
+from tests.models.protocols import anthropic as protocol
+from tests.models.protocols.anthropic import (
+    START,
+    ask,
+    block,
+    body_of,
+    ending,
+    event,
+    says,
+    text_block,
+)
+from tests.models.protocols.every import model_of
 from tests.support.server import json_response, serve, sse
 
 SEARCH = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}

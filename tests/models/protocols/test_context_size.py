@@ -5,12 +5,9 @@ import json
 import pytest
 
 from retinue import Agent, Limits, Supervisor
-from tests.models import chatting
-from tests.models.anthropic import protocol as anthropic
-from tests.models.gemini import protocol as gemini
-from tests.models.protocols import PROTOCOLS, model_of
-from tests.models.responses import protocol as responses
-from tests.models.test_recordings import WIRE
+from tests.models.protocols import anthropic, chat, gemini, responses
+from tests.models.protocols.every import PROTOCOLS, model_of
+from tests.models.protocols.test_recordings import WIRE
 from tests.support.server import Response, serve, sse
 
 SUM = 50_000
@@ -72,7 +69,7 @@ def google(**last):
 
 def router(**usage):
     last = {"usage": {"prompt_tokens": SUM, "completion_tokens": 100, **usage}}
-    return PROTOCOLS["chat-completions"], sse(chatting.delta("stop", content="Found"), last)
+    return PROTOCOLS["chat-completions"], sse(chat.delta("stop", content="Found"), last)
 
 
 CASES = {

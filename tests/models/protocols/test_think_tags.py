@@ -7,8 +7,8 @@ import pytest
 
 from retinue import TextDelta, Thinking, ThinkingDelta, generate, stream
 from tests.agents.kit import City, echo
-from tests.models.chatting import ask, call_delta, delta, model_at, says, whole
-from tests.models.protocols import model_of
+from tests.models.protocols.chat import ask, call_delta, delta, model_at, says, whole
+from tests.models.protocols.every import model_of
 from tests.support.server import serve, sse
 
 DRAFT, FINAL = '{"name": "Draft", "population": 1}', '{"name": "Oslo", "population": 7}'

@@ -1,4 +1,4 @@
-"""How the tests that run on every protocol use this one."""
+"""Scripted Gemini responses, turns against them, and checks of the requests."""
 
 import json
 import re
@@ -6,8 +6,9 @@ from base64 import b64decode
 
 import pytest
 
+from retinue import Agent, Supervisor
 from retinue.models import Gemini
-from tests.support.server import sse
+from tests.support.server import serve, sse
 
 RECORDINGS = "gemini"
 MODEL = Gemini
@@ -92,3 +93,26 @@ def _decoded(signature):
 def _issued(wire_id):
     """Gemini's ids have eight characters. Where it gave none, each client makes up its own."""
     return wire_id if re.fullmatch(r"\w{8}", wire_id or "") else None
+
+
+OLD, NEW = "gemini-2.5-flash", "gemini-3-flash-preview"
+
+
+async def ask(*script, model=NEW, input="Hi", output=None, retries=0, **options):
+    """Returns the result, and the bodies of the requests."""
+    async with serve(*script) as server, Supervisor() as s:
+        agent = s.spawn(Agent(MODEL(model, base_url=server.url, retries=retries), **options))
+        result = await agent.ask(input, output=output)
+    bodies = [request.json for request in server.requests]
+    for body in bodies:
+        check_request(body)
+    return result, bodies
+
+
+async def body_of(**options):
+    return (await ask(says("{}"), **options))[1][0]
+
+
+def calls(name, signature=None, **fields):
+    signed = {"thoughtSignature": signature} if signature else {}
+    return {"functionCall": {"name": name, **fields}, **signed}

@@ -1,7 +1,7 @@
 import pytest
 
 from retinue import RetinueError, generate
-from tests.models.gemini.protocol import MODEL, says
+from tests.models.protocols.gemini import MODEL, says
 from tests.support.server import serve
 
 

@@ -17,12 +17,13 @@ from retinue import (
 from retinue.messages.tools import WEB_SEARCH, ProviderTool
 from retinue.models import ModelRequest
 from retinue.models.protocols.anthropic_request import AnthropicCodec
-from tests.models.anthropic.asking import ask, body_of
-from tests.models.anthropic.protocol import (
+from tests.models.protocols.anthropic import (
     MODEL,
     START,
+    ask,
     block,
     blocks_in,
+    body_of,
     check_request,
     ending,
     says,

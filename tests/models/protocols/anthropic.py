@@ -1,12 +1,13 @@
-"""How the tests that run on every protocol use this one."""
+"""Scripted Messages responses, turns against them, and checks of the requests."""
 
 import re
 
 import pytest
 
+from retinue import generate
 from retinue.models import Anthropic
 from tests.support.sdk import check
-from tests.support.server import sse
+from tests.support.server import serve, sse
 
 RECORDINGS = "anthropic"
 MODEL = Anthropic
@@ -97,3 +98,16 @@ def check_request(body):
     beta = ".beta" if "block_binding" in body.get("thinking", {}) else ""
     types = pytest.importorskip(f"anthropic.types{beta}.message_create_params")
     check(body, types.MessageCreateParamsStreaming)
+
+
+async def ask(*script, input="Hi", name="claude-sonnet-4-5", model=None, **options):
+    """Returns the result and the requests that it made, each checked against the SDK's types."""
+    async with serve(*script) as server:
+        result = await generate(MODEL(name, base_url=server.url, **(model or {})), input, **options)
+    for request in server.requests:
+        check_request(request.json)
+    return result, server.requests
+
+
+async def body_of(**options):
+    return (await ask(says("{}"), **options))[1][0].json

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from retinue import Agent, Limits, Supervisor, TextDelta, Thinking, ThinkingDelta, generate
-from tests.models.protocols import PROTOCOLS, model_of
+from tests.models.protocols.every import PROTOCOLS, model_of
 from tests.support.server import Response, serve
 
-WIRE = Path(__file__).parents[3] / "shared" / "wire"
+WIRE = Path(__file__).parents[4] / "shared" / "wire"
 
 
 def cases(holding):
