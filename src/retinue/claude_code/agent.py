@@ -1,9 +1,18 @@
-"""An agent whose turns are taken by the `claude` program."""
+"""`ClaudeCode` and `query`: an agent whose turns are taken by the `claude` program.
+
+A turn opens and closes as any agent's does, but the program makes the requests and runs the loop of
+steps. A turn is usually one run of the program. It has another when an output is refused and the
+model must try again, or when a session that was never saved must start anew.
+
+The process serves one run after another, until a run needs what can only be set at its start. A new
+process then resumes the same session.
+"""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Self, TypeVar, overload
 
+import attrs
 import trio
 from msgspec.structs import replace
 
@@ -18,9 +27,9 @@ from retinue.agents.overrides import Overrides
 from retinue.agents.sends import Result
 from retinue.agents.turn import ActiveTurn, Finished
 from retinue.checks import invalid
-from retinue.claude_code.frames import Frame, listing, prompt_frame
+from retinue.claude_code.frames import Frame, initialize_frame, mcp_tools, prompt_frame
 from retinue.claude_code.program import Options, Process, checked_text, strings
-from retinue.claude_code.run import Run, is_spent, request_frame, usd_left
+from retinue.claude_code.run import Run, is_spent, usd_left
 from retinue.claude_code.transcript import Session
 from retinue.errors import ProcessError, ResultError
 from retinue.messages.events import Event, ResultMessage
@@ -28,6 +37,17 @@ from retinue.messages.failures import Failure
 from retinue.messages.secrets import redact
 from retinue.processes import PathLike
 from retinue.tools.registry import ProviderSideTool, ToolLike, ToolRegistry
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class _Setup:
+    """What a process is given at its start, and keeps for its whole life."""
+
+    schema: Frame | None
+    tools: list[Frame]
+    usd: float | None
 
 
 class ClaudeCode(BaseAgent):
@@ -40,7 +60,7 @@ class ClaudeCode(BaseAgent):
 
     _is_copy = False
     _process: Process | None = None
-    _setup: object = None  # what the process was started with, and cannot change
+    _setup: _Setup | None = None
 
     def __init__(
         self,
@@ -134,7 +154,7 @@ class ClaudeCode(BaseAgent):
         try:
             return await self._converse(turn, session)
         finally:
-            if is_hosted:  # the next turn may be another worker's, which reads the saved session
+            if is_hosted:  # Another worker may take the next turn, and needs the session saved.
                 await self._end_process()
 
     async def _converse(self, turn: ActiveTurn, session: Session) -> Finished | Failure:
@@ -146,12 +166,14 @@ class ClaudeCode(BaseAgent):
             if is_spent(turn):
                 break
             run, result = await self._run(turn, session)
-            if result is None or _ran_out(turn, result):
+            if result is None:
+                break
+            if result.subtype == "error_max_budget_usd" and usd_left(turn) is not None:
                 break
             if not result.is_error:
-                run.transcript.conclude(result.data)
+                run.transcript.add_response(result.data)
                 if turn.held:
-                    turn.job.emit(result if await check_held(turn) else _without_answer(result))
+                    turn.job.emit(result if await check_held(turn) else _without_response(result))
                 session.record(unanswered=None)
             elif not session.forget_if_never_saved(result.data):
                 raise await self._failure(result)
@@ -161,31 +183,26 @@ class ClaudeCode(BaseAgent):
     async def _run(self, turn: ActiveTurn, session: Session) -> tuple[Run, ResultMessage | None]:
         """Send the history's last message, to a new process if the one at hand does not suit."""
         toolset = await self._registry._toolset(turn.job.cell.root, False)
-        settings: Frame = {}
-        if self._options.system is not None:
-            settings["systemPrompt"] = [self._options.system]
-        if turn.send.output is not None:
-            settings["jsonSchema"] = turn.send.output.schema
-        usd, greeting = usd_left(turn), None
-        setup = settings, listing(toolset), usd
+        schema = None if turn.send.output is None else turn.send.output.schema
+        setup, initialize = _Setup(schema, mcp_tools(toolset), usd_left(turn)), None
         # The program counts dollars from its start, so a run with such a budget needs its own.
-        if self._process is None or self._process.exited or setup != self._setup or usd:
+        if self._process is None or self._process.exited or setup != self._setup or setup.usd:
             await self._end_process()
             command = self._options.command(
-                session.flags(), serves_tools=bool(toolset.tools), usd=usd
+                session.flags(), serves_tools=bool(setup.tools), usd=setup.usd
             )
             self._process = await Process.start(command, self._options, self._nursery)
-            self._setup, greeting = setup, request_frame("initialize", **settings)
-        run = Run(self._process, turn, toolset, session)
-        prompt = prompt_frame(turn.conversation.messages[-1], settings.get("jsonSchema"))
-        return run, await run.complete(greeting, prompt)
+            self._setup, initialize = setup, initialize_frame(self._options.system, schema)
+        prompt = prompt_frame(turn.conversation.messages[-1], schema)
+        run = Run(self._process, turn, toolset, session, prompt)
+        return run, await run.complete(initialize)
 
     async def _failure(self, result: ResultMessage) -> ResultError:
         data, process = result.data, self._process
         message = redact(f"Claude Code returned an error result: {ResultError.error_text(data)}")
         if process is None or not process.exited:
             return ResultError(message, data=data)
-        await process.stop()  # to have all of its stderr
+        await process.stop()  # This waits for the rest of its stderr.
         ended = process.error()
         return ResultError(
             message, data=data, exit_code=ended.exit_code, stderr=ended.stderr, original_error=ended
@@ -197,13 +214,9 @@ class ClaudeCode(BaseAgent):
             await process.finish()
 
 
-def _without_answer(result: ResultMessage) -> ResultMessage:
+def _without_response(result: ResultMessage) -> ResultMessage:
     kept = {k: v for k, v in result.data.items() if k not in ("result", "structured_output")}
     return replace(result, data=kept)
-
-
-def _ran_out(turn: ActiveTurn, result: ResultMessage) -> bool:
-    return result.subtype == "error_max_budget_usd" and usd_left(turn) is not None
 
 
 def _refuse_what_cannot_work(hooks: Hooks, limits: Limits, *, has_builtins: bool) -> None:
@@ -221,15 +234,12 @@ def _refuse_what_cannot_work(hooks: Hooks, limits: Limits, *, has_builtins: bool
         )
 
 
-# FOLD: One turn of Claude Code, with no supervisor to write.
-
-T = TypeVar("T")
-
-
 class _SingleTurn(ClaudeCode):
+    """The agent of `query`, whose process is not needed after a failure."""
+
     async def _failure(self, result: ResultMessage) -> ResultError:
         assert self._process is not None
-        await self._process.finish()  # so that the error tells how it exited
+        await self._process.finish()  # Then the error can tell how it exited.
         return await super()._failure(result)
 
 

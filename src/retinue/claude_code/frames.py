@@ -10,6 +10,7 @@ or has the wrong type reads as an empty value, and never raises.
 
 import base64
 import contextlib
+import itertools
 import re
 import uuid
 from typing import Any, TypeAlias
@@ -35,6 +36,8 @@ _OUTPUT_INSTRUCTION = (
 )
 _OBJECT = re.compile(r'\{\s*"')
 
+_serials = itertools.count(1)
+
 
 def parse(line: bytes | bytearray) -> Frame | None:
     """A frame, or `None` for other output.
@@ -45,29 +48,45 @@ def parse(line: bytes | bytearray) -> Frame | None:
     return dict(from_json(decoded)) if _OBJECT.match(decoded) else None
 
 
-def text(frame: Frame, name: str) -> str:
+def text_in(frame: Frame, name: str) -> str:
     value = frame.get(name)
     return value if isinstance(value, str) else ""
 
 
-def count(frame: Frame, name: str) -> int:
+def count_in(frame: Frame, name: str) -> int:
     value = frame.get(name)
     return tokens(value) if type(value) is int else 0
 
 
-def amount(frame: Frame, name: str) -> float:
+def amount_in(frame: Frame, name: str) -> float:
     value = frame.get(name)
-    return value if isinstance(value, float) and 0 <= value <= MAX_COUNT else count(frame, name)
+    return value if isinstance(value, float) and 0 <= value <= MAX_COUNT else count_in(frame, name)
 
 
-def child(frame: Frame, name: str) -> Frame:
+def object_in(frame: Frame, name: str) -> Frame:
     value = frame.get(name)
     return value if isinstance(value, dict) else {}
 
 
-def children(frame: Frame, name: str) -> list[Frame]:
+def objects_in(frame: Frame, name: str) -> list[Frame]:
     value = frame.get(name)
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def request_frame(subtype: str, **fields: object) -> Frame:
+    """A control request of ours."""
+    request = {"subtype": subtype, **fields}
+    return {"type": "control_request", "request_id": f"req_{next(_serials)}", "request": request}
+
+
+def initialize_frame(system: str | None, schema: Frame | None) -> Frame:
+    """The first frame that a new process is sent. What it sets cannot be changed later."""
+    settings: Frame = {}
+    if system is not None:
+        settings["systemPrompt"] = [system]
+    if schema is not None:
+        settings["jsonSchema"] = schema
+    return request_frame("initialize", **settings)
 
 
 def prompt_frame(message: Message, schema: Frame | None) -> Frame:
@@ -107,28 +126,30 @@ def read_part(block: Frame) -> Part | None:
     """A block of the model's response. A call has only the program's id, and not yet ours."""
     match block.get("type"):
         case "text":
-            return Text(text(block, "text"))
+            return Text(text_in(block, "text"))
         case "thinking":
-            return Thinking(text(block, "thinking"))
+            return Thinking(text_in(block, "thinking"))
         case "tool_use":
-            return ToolCall("", text(block, "name"), child(block, "input"), text(block, "id"))
+            return ToolCall(
+                "", text_in(block, "name"), object_in(block, "input"), text_in(block, "id")
+            )
     return None
 
 
 def read_result(block: Frame, call: ToolCall, limit: int) -> ToolResult:
     """The result of a call that the program ran, redacted and cut to `limit` characters."""
-    items, files = children(block, "content"), []
-    texts = [text(item, "text") for item in items if item.get("type") == "text"]
-    for source in (child(item, "source") for item in items):
+    items, files = objects_in(block, "content"), []
+    texts = [text_in(item, "text") for item in items if item.get("type") == "text"]
+    for source in (object_in(item, "source") for item in items):
         if source.get("type") == "base64":
             with contextlib.suppress(ValueError):
-                data = base64.b64decode(text(source, "data"))
-                files.append(File(data, text(source, "media_type")))
-    content = shorten(redact(text(block, "content") or "\n".join(texts)), limit)
+                data = base64.b64decode(text_in(source, "data"))
+                files.append(File(data, text_in(source, "media_type")))
+    content = shorten(redact(text_in(block, "content") or "\n".join(texts)), limit)
     return ToolResult(call.id, call.name, content, block.get("is_error") is True, tuple(files))
 
 
-def listing(toolset: Toolset) -> list[Frame]:
+def mcp_tools(toolset: Toolset) -> list[Frame]:
     return [
         {
             "name": tool.name,
@@ -141,21 +162,21 @@ def listing(toolset: Toolset) -> list[Frame]:
     ]
 
 
-def answer(message: Frame, toolset: Toolset) -> Frame:
-    """The response to anything but a call."""
-    method = text(message, "method")
+def mcp_response(message: Frame, toolset: Toolset) -> Frame:
+    """The MCP server's response to any message but a call."""
+    method = text_in(message, "method")
     if method == "initialize":
-        version = child(message, "params").get("protocolVersion")
+        version = object_in(message, "params").get("protocolVersion")
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": SERVER, "version": "1"}}
         return _response(message, result={"protocolVersion": version, **about})
     if method == "tools/list":
-        return _response(message, result={"tools": listing(toolset)})
+        return _response(message, result={"tools": mcp_tools(toolset)})
     if method == "ping" or "id" not in message:
         return _response(message, result={})
     return _response(message, error={"code": _NO_SUCH_METHOD, "message": "Method not found"})
 
 
-def answer_call(message: Frame, result: ToolResult) -> Frame:
+def mcp_call_response(message: Frame, result: ToolResult) -> Frame:
     content = [{"type": "text", "text": result.content}, *map(_attachment, result.files)]
     return _response(message, result={"content": content, "isError": result.is_error})
 

@@ -1,7 +1,16 @@
-"""What a conversation keeps from one process to the next. It is all in the agent's records."""
+"""What the frames of a run leave in a turn: its steps, its usage, and its link to the session.
+
+The program keeps the real conversation in its own files, and makes its own requests. The history
+here mirrors that, through the same records as any agent's. It stays valid at every moment (G3),
+whatever order the frames come in: a call that the program leaves without a result gets an error
+result before the next step is recorded.
+
+The program reports most tokens several times: as a response streams, with each block, and in the
+result. Each is counted once, and as early as possible, so that a budget can stop the run (G5).
+"""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import attrs
 from msgspec.structs import replace
@@ -13,13 +22,13 @@ from retinue.agents.turn import ActiveTurn
 from retinue.claude_code.frames import (
     PREFIX,
     Frame,
-    amount,
-    child,
-    children,
-    count,
+    amount_in,
+    count_in,
+    object_in,
+    objects_in,
     read_part,
     read_result,
-    text,
+    text_in,
 )
 from retinue.messages.events import RequestRetried, TextDelta, ThinkingDelta
 from retinue.messages.failures import ModelFailure
@@ -30,11 +39,20 @@ from retinue.messages.usage import NO_USAGE, Usage
 # Any other id might not fit on a command line, and then no later process could start.
 _ID = re.compile(r"[ -~]{1,1000}")
 
+# The program gives the model this tool, to hand in a typed output.
+_OUTPUT_TOOL = "StructuredOutput"
+
+_TOKENS = (
+    "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens",
+)  # fmt: skip
+
 
 class Session:
-    """One turn's view of the program's session, which began as `origin` if that is given.
+    """The program's own session, by which a new process goes on with the conversation.
 
-    An origin that other agents may start from too is `shared`, and this one then branches off.
+    All its state is in the agent's records, so another worker can go on too. `origin` is the
+    session that the user asked to resume. If other agents may start from it too, it is `shared`,
+    and this conversation is a fork of it.
     """
 
     def __init__(self, turn: ActiveTurn, origin: str | None, *, shared: bool) -> None:
@@ -51,6 +69,7 @@ class Session:
             self._turn.commit(link)
 
     def flags(self) -> list[str]:
+        """The flags with which a new process resumes this session."""
         if self.link.session_id is not None:
             return [f"--resume={self.link.session_id}"]
         if self._origin is None:
@@ -58,6 +77,7 @@ class Session:
         return [f"--resume={self._origin}", *(["--fork-session"] if self._shared else [])]
 
     def adopt(self, id: str) -> None:
+        """Take the id that the program has announced."""
         if _ID.fullmatch(id):
             self.record(session_id=id, saved=self.link.saved or id == self._origin)
 
@@ -70,7 +90,10 @@ class Session:
             await journal.sync()
 
     def forget_if_never_saved(self, result: Frame) -> bool:
-        """Start anew if a run failed only for want of a conversation that had hardly begun."""
+        """Forget a session whose process died before saving it, and say whether this did.
+
+        The program cannot resume such a session, so the run that `result` ends may be tried again.
+        """
         missing = result.get("startup_failure_reason") == "resume_target_not_found"
         if missing and self.link.session_id is not None and not self.link.saved:
             self.record(session_id=None)
@@ -78,134 +101,51 @@ class Session:
         return False
 
 
-# FOLD: Counting each token once (G5), though the program reports most of them several times.
-
-_TOKENS = (
-    "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens",
-)  # fmt: skip
-
-
-class Spending:
-    """Tokens are spent as each request streams. The result adds the rest, and the dollars."""
-
-    def __init__(self, spend: Callable[[Usage], None], session: Session) -> None:
-        self._spend = spend
-        self._session = session
-        self._requests: dict[str, Usage] = {}  # by message id
-
-    def of_request(self, message_id: str) -> Usage:
-        return self._requests.get(message_id, NO_USAGE)
-
-    def note(self, message_id: str, model: str, figures: Frame) -> None:
-        """Take the figures of one request so far."""
-        known = self.of_request(message_id)
-        more = _tokens(_minus, _of_message(figures), known)
-        more = _for(model, replace(more, requests=1 - known.requests))
-        self._requests[message_id] = known + more
-        self._spend(more)
-
-    def settle(self, result: Frame) -> None:
-        counted = _sum(self._requests.values())
-        self._requests.clear()  # Another result follows if this one ended a turn of its own.
-        reported = self._reported(result, next(iter(counted.by_model), "claude-code"))
-        # A model can have another name here, so it is the total that bounds what is left.
-        left = _tokens(_minus, _sum(reported.values()), counted)
-        for model, usage in reported.items():
-            more = _tokens(min, left, _tokens(_minus, usage, counted.by_model.get(model, NO_USAGE)))
-            left = _tokens(_minus, left, more)
-            self._spend(_for(model, replace(more, usd=usage.usd)))
-        if total := amount(result, "total_cost_usd"):
-            self._session.record(usd=total)
-
-    def _reported(self, result: Frame, main_model: str) -> dict[str, Usage]:
-        """This run's own figures. `total_cost_usd` runs on, even from an earlier process."""
-        if isinstance(models := result.get("model_usage_since_last_result"), dict):
-            return {model: _of_model(child(models, model)) for model in models}
-        total, before = amount(result, "total_cost_usd"), self._session.link.usd
-        usd = total - before if total >= before else total
-        usage = replace(_of_message(child(result, "usage")), usd=usd)
-        return {main_model: usage} if usd or usage.total_tokens else {}
-
-
-def model_of(message: Frame) -> str:
-    return text(message, "model") or "claude-code"
-
-
-def _of_message(usage: Frame) -> Usage:
-    read = count(usage, "cache_read_input_tokens")
-    written = count(usage, "cache_creation_input_tokens")
-    thinking = count(child(usage, "output_tokens_details"), "thinking_tokens")
-    inputs = count(usage, "input_tokens") + read + written
-    return Usage(inputs, count(usage, "output_tokens"), 0, read, written, thinking)
-
-
-def _of_model(usage: Frame) -> Usage:
-    read, written = count(usage, "cacheReadInputTokens"), count(usage, "cacheCreationInputTokens")
-    inputs, outputs = count(usage, "inputTokens") + read + written, count(usage, "outputTokens")
-    thinking = count(usage, "thinkingTokens")
-    return Usage(inputs, outputs, 0, read, written, thinking, amount(usage, "costUSD"))
-
-
-def _tokens(combine: Callable[[int, int], int], first: Usage, second: Usage) -> Usage:
-    counts = {name: combine(getattr(first, name), getattr(second, name)) for name in _TOKENS}
-    return replace(NO_USAGE, **counts)
-
-
-def _minus(first: int, second: int) -> int:
-    return max(0, first - second)
-
-
-def _sum(usages: Iterable[Usage]) -> Usage:
-    return sum(usages, NO_USAGE)
-
-
-def _for(model: str, usage: Usage) -> Usage:
-    return replace(usage, by_model={model: usage})
-
-
-# FOLD: From the program's frames to a turn's records, events and usage. No I/O.
-
-_OUTPUT_TOOL = "StructuredOutput"
-
-
 @attrs.define
 class _Draft:
-    """A step. The program sends its message a block at a time."""
+    """A step that is still arriving. The program sends a response one block at a time."""
 
     id: str
     model: str
     streamed: bool
     whole: bool
+    """Whether the model finished the response."""
     parts: list[Part] = attrs.Factory(list)
-    deltas: list[str] = attrs.Factory(list)  # the text of a block that has not come yet
+    deltas: list[str] = attrs.Factory(list)
+    """The streamed text of a block that has not come whole yet."""
 
 
 class Transcript:
-    def __init__(self, turn: ActiveTurn, spending: Spending) -> None:
+    """Turns the frames of one run into records and events."""
+
+    def __init__(self, turn: ActiveTurn, session: Session) -> None:
         self._turn = turn
-        self._spending = spending
+        self._spending = _Spending(turn.job.spend, session)
         self._draft: _Draft | None = None
         self.calls: dict[str, ToolCall] = {}
-        """The latest step's calls by the program's id, until something takes on their result."""
+        """The latest step's calls, by the program's id. Whoever will give a result removes one."""
 
     @property
     def streaming(self) -> bool:
         """Whether more of a step is sure to come."""
         return self._draft is not None and self._draft.streamed
 
-    def count(self, frame: Frame) -> None:
+    def read_usage(self, frame: Frame) -> None:
         """Take a frame's usage, and nothing of what it says."""
         if frame.get("type") == "assistant" and _is_from_model(frame):
-            message = child(frame, "message")
-            self._spending.note(text(message, "id"), model_of(message), child(message, "usage"))
+            message = object_in(frame, "message")
+            self._spending.note(
+                text_in(message, "id"), _model_of(message), object_in(message, "usage")
+            )
 
     def read(self, frame: Frame) -> None:
-        kind, message = frame.get("type"), child(frame, "message")
-        self.count(frame)
+        """Take a frame that answers our prompt."""
+        kind, message = frame.get("type"), object_in(frame, "message")
+        self.read_usage(frame)
         if frame.get("parent_tool_use_id"):
-            return  # the conversation of one of the program's own subagents (G4)
+            return  # The conversations of the program's own subagents stay private (G4).
         if kind == "stream_event":
-            self._read_event(child(frame, "event"))
+            self._read_event(object_in(frame, "event"))
         elif kind == "assistant" and _is_from_model(frame):
             self._read_blocks(message, cut=frame.get("aborted") is True)
         elif kind == "user":
@@ -213,23 +153,28 @@ class Transcript:
         elif kind == "system" and frame.get("subtype") == "api_retry":
             self._read_retry(frame)
 
+    def read_totals(self, result: Frame) -> None:
+        """Take the usage and the cost in a `result` frame."""
+        self._spending.settle(result)
+
     def end_step(self) -> None:
+        """Record the step that has been arriving, or keep it as the turn's partial response."""
         draft, self._draft = self._draft, None
         if draft is None:
             return
         if draft.deltas:
             draft.parts.append(Text("".join(draft.deltas)))
         message = Message("assistant", tuple(draft.parts))
-        if draft.whole or message.calls:  # which may have run, so they belong in the history
+        if draft.whole or message.calls:  # Calls may have run, so they belong in the history.
             self._commit(message, draft.id)
         elif message.parts and not self._turn.is_checked:
             self._turn.partial = message
 
-    def conclude(self, result: Frame) -> None:
-        """Have the history end with the answer that a successful `result` gives."""
+    def add_response(self, result: Frame) -> None:
+        """Have the history end with the response that a successful `result` gives."""
         turn, step, output = self._turn, self._turn.progress.step, result.get("structured_output")
         turn.cut_calls("Claude Code ended its run")
-        answer = text(result, "result") if output is None else to_json(output)
+        answer = text_in(result, "result") if output is None else to_json(output)
         final = records.Stepped(Message("assistant", (Text(answer),)), "done", 0)
         said = step and turn.progress.has_concluded and step.message.text and not step.message.calls
         if turn.is_checked:
@@ -241,22 +186,22 @@ class Transcript:
             turn.stop("max-output")
 
     def _read_event(self, event: Frame) -> None:
-        kind, delta, draft = event.get("type"), child(event, "delta"), self._draft
+        kind, delta, draft = event.get("type"), object_in(event, "delta"), self._draft
         if kind == "message_start":
-            message = child(event, "message")
+            message = object_in(event, "message")
             draft = self._begin(message, streamed=True)
-            self._spending.note(draft.id, draft.model, child(message, "usage"))
+            self._spending.note(draft.id, draft.model, object_in(message, "usage"))
         elif draft is None:
             return
         elif kind == "message_delta":
             draft.whole = bool(delta.get("stop_reason"))
-            self._spending.note(draft.id, draft.model, child(event, "usage"))
+            self._spending.note(draft.id, draft.model, object_in(event, "usage"))
         elif kind == "message_stop":
             self.end_step()
-        elif piece := text(delta, "text"):
+        elif piece := text_in(delta, "text"):
             draft.deltas.append(piece)
             self._show(TextDelta, piece)
-        elif piece := text(delta, "thinking"):
+        elif piece := text_in(delta, "thinking"):
             self._show(ThinkingDelta, piece)
 
     def _show(self, delta: type[TextDelta | ThinkingDelta], piece: str) -> None:
@@ -266,16 +211,18 @@ class Transcript:
 
     def _begin(self, message: Frame, *, streamed: bool) -> _Draft:
         self.end_step()
-        self._draft = _Draft(text(message, "id"), model_of(message), streamed, whole=not streamed)
+        self._draft = _Draft(
+            text_in(message, "id"), _model_of(message), streamed, whole=not streamed
+        )
         return self._draft
 
     def _read_blocks(self, message: Frame, *, cut: bool) -> None:
         draft = self._draft
-        if draft is None or draft.id != text(message, "id"):
+        if draft is None or draft.id != text_in(message, "id"):
             draft = self._begin(message, streamed=False)
         draft.whole &= not cut
         draft.deltas.clear()
-        for part in filter(None, map(read_part, children(message, "content"))):
+        for part in filter(None, map(read_part, objects_in(message, "content"))):
             draft.parts.append(part)
             if isinstance(part, Text) and not draft.streamed:
                 self._show(TextDelta, part.text)
@@ -283,25 +230,27 @@ class Transcript:
     def _read_results(self, message: Frame) -> None:
         self.end_step()
         turn = self._turn
-        for block in children(message, "content"):
-            if call := self.calls.pop(text(block, "tool_use_id"), None):
+        for block in objects_in(message, "content"):
+            if call := self.calls.pop(text_in(block, "tool_use_id"), None):
                 if call.id not in turn.progress.running:
                     turn.start_call(call, call)
                 turn.add_result(read_result(block, call, turn.limits.max_result_chars))
 
     def _read_retry(self, frame: Frame) -> None:
-        job, kind = self._turn.job, text(frame, "error") or None
-        status = count(frame, "error_status") or None
+        job, kind = self._turn.job, text_in(frame, "error") or None
+        status = count_in(frame, "error_status") or None
         failure = ModelFailure(f"A request of Claude Code failed: {kind}.", kind, status)
         job.emit(
-            RequestRetried(job.path, job.call_id, failure, amount(frame, "retry_delay_ms") / 1000)
+            RequestRetried(
+                job.path, job.call_id, failure, amount_in(frame, "retry_delay_ms") / 1000
+            )
         )
 
     def _commit(self, written: Message, message_id: str) -> None:
         turn, job = self._turn, self._turn.job
         turn.cut_calls("Claude Code went on")
         if turn.is_checked and any(call.name == _OUTPUT_TOOL for call in written.calls):
-            written = _without_answer(written)
+            written = _without_output(written)
         step_id = f"{job.id}.{turn.progress.steps + 1}"
         ids = (f"{step_id}.{n}" for n in range(1, len(written.parts) + 1))
         parts = [
@@ -319,18 +268,102 @@ class Transcript:
                 self._start_builtin(call)
 
     def _start_builtin(self, call: ToolCall) -> None:
+        """The program runs its own tools at once, so a budget can only stop the run afterwards."""
         turn = self._turn
         turn.start_call(call, call)
         if call.name != _OUTPUT_TOOL and not take_tool_call(turn.meters):
             turn.stop("budget")
 
 
-def _without_answer(message: Message) -> Message:
-    """A step that hands in typed output, less that output and the words around it."""
+def _without_output(message: Message) -> Message:
+    """A step that hands in typed output, without that output and the words around it."""
     calls = [replace(c, arguments={}) if c.name == _OUTPUT_TOOL else c for c in message.calls]
     return Message("assistant", tuple(calls))
 
 
 def _is_from_model(frame: Frame) -> bool:
-    """The program also words its own errors as the assistant's."""
-    return child(frame, "message").get("model") != "<synthetic>"
+    """The program also sends its own errors as messages from the assistant."""
+    return object_in(frame, "message").get("model") != "<synthetic>"
+
+
+class _Spending:
+    """Tokens are spent as each request streams. The result adds the rest, and the dollars."""
+
+    def __init__(self, spend: Callable[[Usage], None], session: Session) -> None:
+        self._spend = spend
+        self._session = session
+        self._requests: dict[str, Usage] = {}  # The key is the message's id.
+
+    def of_request(self, message_id: str) -> Usage:
+        return self._requests.get(message_id, NO_USAGE)
+
+    def note(self, message_id: str, model: str, figures: Frame) -> None:
+        """Take the figures of one request so far."""
+        known = self.of_request(message_id)
+        more = _combine_tokens(_minus, _message_usage(figures), known)
+        more = _under_model(model, replace(more, requests=1 - known.requests))
+        self._requests[message_id] = known + more
+        self._spend(more)
+
+    def settle(self, result: Frame) -> None:
+        """Spend what a result reports beyond what its requests have already shown."""
+        counted = sum(self._requests.values(), NO_USAGE)
+        self._requests.clear()  # Another result follows if this ends the program's own turn.
+        reported = self._reported(result, next(iter(counted.by_model), "claude-code"))
+        # A model can have another name here, so it is the total that bounds what is left.
+        left = _combine_tokens(_minus, sum(reported.values(), NO_USAGE), counted)
+        for model, usage in reported.items():
+            more = _combine_tokens(
+                min, left, _combine_tokens(_minus, usage, counted.by_model.get(model, NO_USAGE))
+            )
+            left = _combine_tokens(_minus, left, more)
+            self._spend(_under_model(model, replace(more, usd=usage.usd)))
+        if total := amount_in(result, "total_cost_usd"):
+            self._session.record(usd=total)
+
+    def _reported(self, result: Frame, main_model: str) -> dict[str, Usage]:
+        """This run's own figures. `total_cost_usd` also counts earlier runs and processes."""
+        if isinstance(models := result.get("model_usage_since_last_result"), dict):
+            return {model: _model_usage(object_in(models, model)) for model in models}
+        total, before = amount_in(result, "total_cost_usd"), self._session.link.usd
+        usd = total - before if total >= before else total
+        usage = replace(_message_usage(object_in(result, "usage")), usd=usd)
+        return {main_model: usage} if usd or usage.total_tokens else {}
+
+
+def _model_of(message: Frame) -> str:
+    return text_in(message, "model") or "claude-code"
+
+
+def _message_usage(usage: Frame) -> Usage:
+    read = count_in(usage, "cache_read_input_tokens")
+    written = count_in(usage, "cache_creation_input_tokens")
+    thinking = count_in(object_in(usage, "output_tokens_details"), "thinking_tokens")
+    inputs = count_in(usage, "input_tokens") + read + written
+    return Usage(inputs, count_in(usage, "output_tokens"), 0, read, written, thinking)
+
+
+def _model_usage(usage: Frame) -> Usage:
+    read, written = (
+        count_in(usage, "cacheReadInputTokens"),
+        count_in(usage, "cacheCreationInputTokens"),
+    )
+    inputs, outputs = (
+        count_in(usage, "inputTokens") + read + written,
+        count_in(usage, "outputTokens"),
+    )
+    thinking = count_in(usage, "thinkingTokens")
+    return Usage(inputs, outputs, 0, read, written, thinking, amount_in(usage, "costUSD"))
+
+
+def _combine_tokens(combine: Callable[[int, int], int], first: Usage, second: Usage) -> Usage:
+    counts = {name: combine(getattr(first, name), getattr(second, name)) for name in _TOKENS}
+    return replace(NO_USAGE, **counts)
+
+
+def _minus(first: int, second: int) -> int:
+    return max(0, first - second)
+
+
+def _under_model(model: str, usage: Usage) -> Usage:
+    return replace(usage, by_model={model: usage})
