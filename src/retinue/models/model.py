@@ -99,7 +99,10 @@ ModelOutcome: TypeAlias = ModelResponse | ModelFailure | RefusalFailure
 
 
 class ModelStream(ABC):
-    """Turns one request's progress into events and usage, which survive a failure or an abort."""
+    """Turns one request's progress into events and usage, which survive a failure or an abort.
+
+    Only Retinue makes one. A model that wraps another passes on the stream that it was given.
+    """
 
     __slots__ = ()
 
