@@ -36,7 +36,7 @@ from retinue.messages.parts import Message
 from retinue.models.model import DEFAULT_OPTIONS, Model, ModelOptions, provider_of
 from retinue.tools.context import ToolContext
 from retinue.tools.registry import ToolLike, ToolRegistry
-from retinue.tools.tool import CallFailed, Tool, as_tool_name
+from retinue.tools.tool import BaseTool, CallFailed, Tool, as_tool_name
 
 
 class Agent(BaseAgent):
@@ -175,9 +175,9 @@ def handoff(template: Agent, *, description: str) -> Tool:
     return Handoff(template, description)
 
 
-class Handoff(Tool):
+class Handoff(BaseTool):
     idempotent = True
-    _resumes_by = "handoff"
+    resumes_by = "handoff"
 
     def __init__(self, target: Agent, description: str) -> None:
         parameters = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -185,10 +185,10 @@ class Handoff(Tool):
         super().__init__(name, description, parameters)
         self.target = target
 
-    def _prepare(self, root: Root) -> None:
+    def prepare(self, root: Root) -> None:
         prepare_once(self.target, root)
 
-    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+    async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         turn, name = turn_of(context), settings_of(self.target).role
         job, agent = turn.job, turn.job.cell.behaviour.actor
         if not isinstance(agent, Agent):

@@ -37,7 +37,7 @@ from retinue.tools.context import RunningCall, ToolContext
 from retinue.tools.function import from_function
 from retinue.tools.registry import Toolset
 from retinue.tools.schema import Schema
-from retinue.tools.tool import CallFailed, Tool, as_tool_name
+from retinue.tools.tool import BaseTool, CallFailed, Tool, as_tool_name
 
 _WITHHELD = "The call ran, but its result is withheld because it could not be checked."
 
@@ -63,7 +63,7 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
         result, ending = _failed(turn, asked, error, text)
         turn.add_result(result)
     else:
-        is_first_run = turn.start_call(asked, call, tool._rerun)
+        is_first_run = turn.start_call(asked, call, tool.rerun)
         try:
             await turn.journal.sync()
         except BaseException:
@@ -85,7 +85,7 @@ async def _after_tool(
     turn: ActiveTurn,
     hook: Callable[..., object],
     work: Awaitable[tuple[ToolResult, Exception | None]],
-    tool: Tool,
+    tool: BaseTool,
     call: ToolCall,
 ) -> tuple[ToolResult, Exception | None]:
     """The hook may be there to mask secrets, so no result gets past here unless it has passed."""
@@ -93,7 +93,7 @@ async def _after_tool(
     withheld = ToolResult(result.call_id, result.name, _WITHHELD, result.is_error)
     if ending is not None:  # The turn ends at once, and the error's text may quote anything.
         return replace(withheld, content=_WITHHELD + turn.progress.items_done(call.id)), ending
-    if tool._is_batch:
+    if tool.is_batch:
         return result, None  # Its items have passed one by one.
     if started := turn.progress.running.get(call.id):
         turn.commit(replace(started, returned=True))
@@ -111,23 +111,23 @@ async def _after_tool(
 
 
 async def _invoke(
-    turn: ActiveTurn, tool: Tool, call: ToolCall, asked: ToolCall
+    turn: ActiveTurn, tool: BaseTool, call: ToolCall, asked: ToolCall
 ) -> tuple[ToolResult, Exception | None]:
     running = RunningCall(turn.job, call.id)
     context = ToolContext(turn.context, running)
     token = CALLER.set(running)
     try:
         with strays_as_errors:
-            value = await tool._invoke(call.arguments, context)
+            value = await tool.invoke(call.arguments, context)
         # A batch's items were cut one by one. Cutting it again would lose the last of them.
-        limit = sys.maxsize if tool._is_batch else turn.limits.max_result_chars
+        limit = sys.maxsize if tool.is_batch else turn.limits.max_result_chars
         return result_for(asked, value, limit), None
     except Exception as error:
-        text = error_text(error) + (turn.progress.items_done(call.id) if tool._is_batch else "")
+        text = error_text(error) + (turn.progress.items_done(call.id) if tool.is_batch else "")
         if crashed := running.crashed_by(error):
             text = f"{crashed} crashed with {text}"
         result, ending = _failed(turn, asked, error, text)
-        if tool._is_batch and not isinstance(error, CallFailed):
+        if tool.is_batch and not isinstance(error, CallFailed):
             return result, ending or error  # An item raises only what must end the turn.
         return result, ending
     except BaseExceptionGroup as group:
@@ -154,7 +154,7 @@ def _failed(
     return result, error if raises else None
 
 
-async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[Tool, ToolCall]:
+async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[BaseTool, ToolCall]:
     """The tool and the call to run. Raises if there is none."""
     if started := turn.progress.running.get(call.id):
         return await _vet_again(turn, toolset, started, started.rewritten or call)
@@ -166,14 +166,14 @@ async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[Tool
         decision = await rejoin_approval(turn, request)
     else:
         tool, decision = _find(toolset, call), True
-        if tool._is_batch:
+        if tool.is_batch:
             return tool, call  # Its items come here one by one.
         if turn.hooks.before_tool:
             tool = _find(toolset, call := await _before_tool(turn, call))
-        if tool._approval and await tool._needs_approval(call.arguments):
+        if tool.approval and await tool.needs_approval(call.arguments):
             if not has_tool_call(turn.meters):
                 raise _over_budget(turn)  # Nobody should be asked in vain.
-            decision = await ask_approval(turn, call, tool._approver)
+            decision = await ask_approval(turn, call, tool.approver)
     if decision is not True:
         raise _denied(decision)
     await turn.journal.proceed()
@@ -197,12 +197,12 @@ async def _before_tool(turn: ActiveTurn, call: ToolCall) -> ToolCall:
 
 async def _vet_again(
     turn: ActiveTurn, toolset: Toolset, started: CallStarted, call: ToolCall
-) -> tuple[Tool, ToolCall]:
+) -> tuple[BaseTool, ToolCall]:
     """A resume found the call started. It has passed all this before, but may have run (G7)."""
     tool = toolset.tools.get(call.name)
     if started.never_ran:
         tool = _find(toolset, call)
-    elif tool is None or not tool.idempotent or started.rerun not in (None, tool._rerun):
+    elif tool is None or not tool.idempotent or started.rerun not in (None, tool.rerun):
         raise CallFailed(
             "The process ended while this call ran, so its outcome is unknown: it may have taken "
             "effect. It was not run again." + turn.progress.items_done(call.id)
@@ -211,7 +211,7 @@ async def _vet_again(
     return tool, call
 
 
-def _find(toolset: Toolset, call: ToolCall) -> Tool:
+def _find(toolset: Toolset, call: ToolCall) -> BaseTool:
     tool = toolset.tools.get(call.name)
     if tool is None:
         known = ", ".join(toolset.tools) or "none"
@@ -242,17 +242,17 @@ def parallelize(
     check_count("max_items", max_items)
     check_count("max_concurrency", max_concurrency)
     inner = from_function(tool)
-    if inner._is_batch:
+    if inner.is_batch:
         raise invalid(f"{inner.name} already takes many items. Give it a larger max_items.")
     return _Batch(inner, max_items, max_concurrency)
 
 
-class _Batch(Tool):
+class _Batch(BaseTool):
     idempotent = True  # Each item is judged by itself.
-    _is_batch = True
-    _resumes_by = "items"
+    is_batch = True
+    resumes_by = "items"
 
-    def __init__(self, tool: Tool, max_items: int, width: int) -> None:
+    def __init__(self, tool: BaseTool, max_items: int, width: int) -> None:
         description = f"Call {tool.name} for each item, several at once. {tool.description}"
         name = f"{as_tool_name(tool.name)[:58]}_batch"
         super().__init__(name, description.strip(), _schema(tool.parameters, max_items))
@@ -260,19 +260,19 @@ class _Batch(Tool):
         self._max_items = max_items
         self._width = width
 
-    def _prepare(self, root: Root) -> None:
-        self._tool._prepare(root)
+    def prepare(self, root: Root) -> None:
+        self._tool.prepare(root)
 
-    def _with_approval(self, always: bool | None, approver: Approver | None) -> Tool:
-        return _Batch(self._tool._with_approval(always, approver), self._max_items, self._width)
+    def with_approval(self, always: bool | None, approver: Approver | None) -> BaseTool:
+        return _Batch(self._tool.with_approval(always, approver), self._max_items, self._width)
 
-    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+    async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         turn = turn_of(context)
         first, progress = f"{context.call_id}.1", turn.progress
         has_begun = first in progress.running or first in progress.results
         calls = self._calls(arguments, context.call_id, has_begun)
         offered = turn.toolset.tools if turn.toolset else {}  # `before_tool` may pick another.
-        others = {name: tool for name, tool in offered.items() if not tool._is_batch}
+        others = {name: tool for name, tool in offered.items() if not tool.is_batch}
         toolset = Toolset({**others, self._tool.name: self._tool}, ())
         width = min(self._width, turn.limits.max_parallel_tools)
         left = [call for call in calls if call.id not in turn.progress.results]

@@ -26,11 +26,11 @@ from retinue.agents.sends import Send, user_message
 from retinue.agents.turn import turn_of
 from retinue.checks import check_type, invalid, is_type, shown
 from retinue.tools.context import ToolContext
-from retinue.tools.schema import Schema, convert, schema_of
-from retinue.tools.tool import Tool, as_tool_name, misfit
+from retinue.tools.schema import Schema, schema_of
+from retinue.tools.tool import BaseTool, Tool, as_tool_name, convert_arguments
 
 
-class _Delegation(Tool):
+class _Delegation(BaseTool):
     """Its arguments are the fields of `message`, or else one `argument` that holds it whole."""
 
     def __init__(self, name: str, description: str, message: Any, argument: str) -> None:
@@ -43,10 +43,7 @@ class _Delegation(Tool):
         super().__init__(name, description, schema)
 
     def _message(self, arguments: dict[str, Any]) -> Any:
-        try:
-            value = convert(arguments, self._arguments)
-        except ValueError as error:
-            raise misfit(error) from None
+        value = convert_arguments(arguments, self._arguments)
         return getattr(value, self._argument) if self._argument else value
 
 
@@ -108,7 +105,7 @@ def _numbered(role: str, number: int) -> str:
 
 class _Subagent(_Delegation):
     idempotent = True  # Run again, it finds its child's records.
-    _resumes_by = "subagent"
+    resumes_by = "subagent"
 
     def __init__(
         self,
@@ -135,7 +132,7 @@ class _Subagent(_Delegation):
         if self._argument and input is not str:
             raise invalid(f"The input of {name!r} must be a Struct type, not {input!r}.")
 
-    def _prepare(self, root: Root) -> None:
+    def prepare(self, root: Root) -> None:
         if isinstance(self._template, BaseAgent):
             prepare_once(self._template, root)
 
@@ -152,7 +149,7 @@ class _Subagent(_Delegation):
             )
         return made
 
-    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+    async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         turn = turn_of(context)
         journal, meters = turn.journal, turn.meters_of_tool(self.name, self._budget)
         message = user_message(self._message(arguments))
@@ -207,9 +204,9 @@ class _Peer(_Delegation):
         self._actor = actor
         self.idempotent = isinstance(actor, Addressee)  # Asked again, it finds the first send.
         if isinstance(actor, Addressee):
-            self._resumes_by = f"address {actor.kind}"
+            self.resumes_by = f"address {actor.kind}"
 
-    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+    async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         return await self._actor.ask(self._message(arguments))
 
 

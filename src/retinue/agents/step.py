@@ -38,7 +38,7 @@ from retinue.models.model import (
 )
 from retinue.models.names import check_name
 from retinue.tools.context import TurnContext
-from retinue.tools.registry import ToolRegistry, Toolset
+from retinue.tools.registry import ToolRegistry, Toolset, prepare_tools, toolset_of
 
 SystemPrompt: TypeAlias = str | Callable[[TurnContext], str | Awaitable[str]]
 
@@ -74,14 +74,14 @@ class Persona:
     def prepare(self, root: Root) -> None:
         """Raise if a key is missing, here or in any agent that this one can delegate to."""
         self.model_under(root)
-        self.registry._prepare(root)
+        prepare_tools(self.registry, root)
 
     def model_under(self, root: Root) -> Model:
         return root.service(Overrides).model_for(self.name, self.kind, self.model)
 
     def toolset(self, turn: Work) -> Awaitable[Toolset]:
         root = turn.job.cell.root
-        return self.registry._toolset(root, self.model_under(root).native_search)
+        return toolset_of(self.registry, root, self.model_under(root).native_search)
 
     async def system_prompt(self, context: TurnContext) -> str | None:
         system = await call_back(self.system, context) if callable(self.system) else self.system
@@ -97,7 +97,7 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     await turn.journal.proceed()
     model = persona.model_under(job.cell.root)
     registry, output = persona.registry, turn.send.output
-    turn.toolset = registry._fixed or await registry._toolset(job.cell.root, model.native_search)
+    turn.toolset = await toolset_of(registry, job.cell.root, model.native_search)
     history, recovery = turn.conversation.snapshot(), turn.conversation.recovery
     request = ModelRequest(
         history if recovery is None else recovery.applied_to(history),

@@ -36,7 +36,13 @@ from retinue.messages.events import Event, ResultMessage
 from retinue.messages.failures import Failure
 from retinue.messages.secrets import redact
 from retinue.processes import PathLike
-from retinue.tools.registry import ProviderSideTool, ToolLike, ToolRegistry
+from retinue.tools.registry import (
+    ProviderSideTool,
+    ToolLike,
+    ToolRegistry,
+    prepare_tools,
+    toolset_of,
+)
 
 T = TypeVar("T")
 
@@ -128,7 +134,7 @@ class ClaudeCode(BaseAgent):
                 await self._end_process()
 
     def _prepare(self, root: Root) -> None:
-        self._registry._prepare(root)
+        prepare_tools(self._registry, root)
 
     def _provider(self) -> str:
         return "anthropic"
@@ -182,7 +188,7 @@ class ClaudeCode(BaseAgent):
 
     async def _run(self, turn: ActiveTurn, session: Session) -> tuple[Run, ResultMessage | None]:
         """Send the history's last message, to a new process if the one at hand does not suit."""
-        toolset = await self._registry._toolset(turn.job.cell.root, False)
+        toolset = await toolset_of(self._registry, turn.job.cell.root, native_search=False)
         schema = None if turn.send.output is None else turn.send.output.schema
         setup, initialize = _Setup(schema, mcp_tools(toolset), usd_left(turn)), None
         # The program counts dollars from its start, so a run with such a budget needs its own.

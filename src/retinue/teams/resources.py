@@ -28,7 +28,7 @@ from retinue.teams.definition import (
 )
 from retinue.tools.mcp.client import MCP
 from retinue.tools.registry import ProviderSideTool, ToolLike, ToolRegistry, ToolSource
-from retinue.tools.tool import Tool
+from retinue.tools.tool import BaseTool, Tool
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:(?P<name>\w+)(?::-(?P<default>[^{}]*))?\})?", re.ASCII)
 
@@ -92,7 +92,7 @@ class Resources:
                 self._servers[key] = MCP(name=name, **given)
         return self._servers[key]
 
-    def tool(self, settings: str | ToolSettings, where: Location) -> Tool | ToolSource:
+    def tool(self, settings: str | ToolSettings, where: Location) -> BaseTool | ToolSource:
         if isinstance(settings, str):
             return self._named(settings, where)
         tool = self._named(settings.name, where / "name")
@@ -104,9 +104,9 @@ class Resources:
                 "here. Give its name alone."
             )
         with where.locating_errors():
-            return tool._with_approval(settings.approval, settings.approver)
+            return tool.with_approval(settings.approval, settings.approver)
 
-    def _named(self, name: str, where: Location) -> Tool | ToolSource:
+    def _named(self, name: str, where: Location) -> BaseTool | ToolSource:
         if name not in self._tools:
             if ":" not in name:
                 raise where.unknown("tool", name, [*self._tools, "module:function"])

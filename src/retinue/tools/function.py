@@ -26,6 +26,7 @@ from typing import (
     TypedDict,
     TypeVar,
     Unpack,
+    cast,
     overload,
 )
 from weakref import WeakKeyDictionary
@@ -39,14 +40,15 @@ from retinue.checks import check_amount, check_type, invalid, shown
 from retinue.messages.text import from_json, to_json
 from retinue.messages.tools import Approver
 from retinue.tools.context import ToolContext, TurnContext
-from retinue.tools.schema import Schema, adapt, convert, schema_of
+from retinue.tools.schema import Schema, adapt, schema_of
 from retinue.tools.tool import (
     Approval,
+    BaseTool,
     CallFailed,
     Tool,
     checked_approval,
     checked_approver,
-    misfit,
+    convert_arguments,
 )
 
 P = ParamSpec("P")
@@ -96,14 +98,14 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     return functools.update_wrapper(made, function, updated=())
 
 
-def from_function(function: Tool | Callable[..., Any]) -> Tool:
+def from_function(function: Tool | Callable[..., Any]) -> BaseTool:
     """The tool for a plain function, with the options of any `tool` inside it."""
-    if isinstance(function, Tool):
+    if isinstance(function, BaseTool):
         return function
-    return FunctionTool(function, **_options_of(function))
+    return FunctionTool(cast(Any, function), **_options_of(function))  # It checks its argument.
 
 
-class FunctionTool(Tool, Generic[P, R]):
+class FunctionTool(BaseTool, Generic[P, R]):
     """A function with its schema and options. Calling it calls the function."""
 
     _tool_options: ToolOptions
@@ -138,8 +140,8 @@ class FunctionTool(Tool, Generic[P, R]):
         self._function: Callable[..., Any] = function
         self._start: Callable[..., Any] = _on_asyncio(function) if asyncio else function
         self._timeout = timeout
-        self._approval = checked_approval(approval)
-        self._approver = checked_approver(approver)
+        self.approval = checked_approval(approval)
+        self.approver = checked_approver(approver)
         self.idempotent = idempotent
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -148,7 +150,7 @@ class FunctionTool(Tool, Generic[P, R]):
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._signature.defaults | self._signature.bind(arguments)
 
-    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+    async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         keywords = self._signature.bind(arguments)
         for name in self._signature.context_names:
             keywords[name] = context
@@ -242,11 +244,7 @@ class _Signature:
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The function's keywords for a model's arguments. Its own defaults fill the rest."""
-        try:
-            checked = convert(arguments, self._arguments)
-        except ValueError as error:
-            raise misfit(error) from None
-        keywords = msgspec.structs.asdict(checked)
+        keywords = msgspec.structs.asdict(convert_arguments(arguments, self._arguments))
         if len(keywords) == len(arguments):
             return keywords
         return {name: keywords[name] for name in arguments}

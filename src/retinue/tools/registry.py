@@ -17,11 +17,14 @@ from retinue.errors import RetinueError
 from retinue.messages.tools import WEB_SEARCH, ProviderTool, ToolSpec
 from retinue.tools.context import ToolContext
 from retinue.tools.function import from_function
-from retinue.tools.tool import CallFailed, Tool
+from retinue.tools.tool import BaseTool, CallFailed, Tool
 
 
 class ToolSource(ABC):
-    """An entry in a list of tools that stands for several, which can differ at each step."""
+    """An entry in a list of tools that stands for several, which can differ at each step.
+
+    Users hold these objects, so the methods that only this module calls have an underscore.
+    """
 
     name: str
 
@@ -29,18 +32,18 @@ class ToolSource(ABC):
         """Raise now, from `spawn`, if this source could never work under `root`."""
 
     @abstractmethod
-    async def _tools(self, root: Root, native_search: bool) -> Sequence[Tool]:
+    async def _tools(self, root: Root, native_search: bool) -> Sequence[BaseTool]:
         """The tools for a step of a model that can, or cannot, search the web itself."""
 
 
-class ProviderSideTool(Tool):
+class ProviderSideTool(BaseTool):
     """A `ProviderTool` in a registry. The model is offered it, but it never runs here."""
 
     def __init__(self, spec: ProviderTool) -> None:
         super().__init__(spec.name, "", {})
-        self._offer = ProviderTool(spec.name, json_object("config", spec.config))
+        self.offer = ProviderTool(spec.name, json_object("config", spec.config))
 
-    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+    async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         raise CallFailed(f"{self.name} runs at the provider, and cannot be called as a function.")
 
 
@@ -50,7 +53,7 @@ ToolLike: TypeAlias = Tool | ToolSource | ProviderTool | Callable[..., Any]
 class Toolset(msgspec.Struct, frozen=True):
     """The tools of one step, and what its model is told of them."""
 
-    tools: dict[str, Tool]
+    tools: dict[str, BaseTool]
     offers: tuple[ToolSpec | ProviderTool, ...]
 
 
@@ -62,7 +65,7 @@ class ToolRegistry:
     def __init__(self, tools: Iterable[ToolLike] = ()) -> None:
         if not hasattr(tools, "__iter__") or isinstance(tools, str):
             raise invalid(f"tools must be a list, such as tools=[my_tool], not {shown(tools)}.")
-        self._entries: dict[str, Tool | ToolSource] = {}
+        self._entries: dict[str, BaseTool | ToolSource] = {}
         self._fixed: Toolset | None = None
         """The last toolset, if it has no source and so still holds."""
         for item in tools:
@@ -83,35 +86,41 @@ class ToolRegistry:
     def __contains__(self, name: object) -> bool:
         return name in self._entries
 
-    def __iter__(self) -> Iterator[Tool | ToolSource]:
+    def __iter__(self) -> Iterator[BaseTool | ToolSource]:
         return iter(list(self._entries.values()))
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def _prepare(self, root: Root) -> None:
-        for entry in self._entries.values():
+
+def prepare_tools(registry: ToolRegistry, root: Root) -> None:
+    """Raise now, from `spawn`, if any of the tools could never work under `root`."""
+    for entry in registry._entries.values():
+        if isinstance(entry, ToolSource):
             entry._prepare(root)
-
-    async def _toolset(self, root: Root, native_search: bool) -> Toolset:
-        """The tools for a step of a model that can, or cannot, search the web itself."""
-        if self._fixed is not None:
-            return self._fixed
-        tools: dict[str, Tool] = {}
-        has_source = False
-        for entry in self:
-            if isinstance(entry, Tool):
-                _put(tools, entry)
-            else:
-                has_source = True
-                for tool in await entry._tools(root, native_search):
-                    _put(tools, tool)
-        toolset = Toolset(tools, tuple([tool._offer for tool in tools.values()]))
-        self._fixed = None if has_source else toolset
-        return toolset
+        else:
+            entry.prepare(root)
 
 
-def _put(entries: dict[str, Any], entry: Tool | ToolSource) -> None:
+async def toolset_of(registry: ToolRegistry, root: Root, native_search: bool) -> Toolset:
+    """The tools for a step of a model that can, or cannot, search the web itself."""
+    if registry._fixed is not None:
+        return registry._fixed
+    tools: dict[str, BaseTool] = {}
+    has_source = False
+    for entry in registry:
+        if isinstance(entry, BaseTool):
+            _put(tools, entry)
+        else:
+            has_source = True
+            for tool in await entry._tools(root, native_search):
+                _put(tools, tool)
+    toolset = Toolset(tools, tuple([tool.offer for tool in tools.values()]))
+    registry._fixed = None if has_source else toolset
+    return toolset
+
+
+def _put(entries: dict[str, Any], entry: BaseTool | ToolSource) -> None:
     if (name := entry.name) in entries:
         raise RetinueError(
             f"There is already a tool named {name!r}. Rename one with tool(name=...), or "
@@ -130,15 +139,15 @@ def web_search(fallback: Tool | Callable[..., Any] | None = None) -> ToolSource:
 class _WebSearch(ToolSource):
     name = WEB_SEARCH.name
 
-    def __init__(self, fallback: Tool | None) -> None:
+    def __init__(self, fallback: BaseTool | None) -> None:
         self._native = ProviderSideTool(WEB_SEARCH)
         self._fallback = fallback
 
     def _prepare(self, root: Root) -> None:
         if self._fallback is not None:
-            self._fallback._prepare(root)
+            self._fallback.prepare(root)
 
-    async def _tools(self, root: Root, native_search: bool) -> list[Tool]:
+    async def _tools(self, root: Root, native_search: bool) -> list[BaseTool]:
         if native_search:
             return [self._native]
         if self._fallback is None:

@@ -1,14 +1,14 @@
 """What every kind of tool has in common: a name, a schema, a rule for approval, and one call.
 
-`Tool` is public, but users only read it. Its members with an underscore are the interface between
-tools and agents, which is kept out of the public API. An agent uses them in this order:
+`Tool` is what users see. Every tool is also a `BaseTool`, which adds what an agent needs and is not
+public. An agent uses a tool in this order:
 
-1. `_prepare`, when the agent is spawned.
-2. `_offer`, at each step, to tell the model of the tool.
-3. `_needs_approval`, for each call of a tool that has a rule for approval.
-4. `_invoke`, to run the call.
+1. `prepare`, when the agent is spawned.
+2. `offer`, at each step, to tell the model of the tool.
+3. `needs_approval`, for each call of a tool that has a rule for approval.
+4. `invoke`, to run the call.
 
-A new kind of tool is a subclass that overrides `_invoke`.
+A new kind of tool is a subclass of `BaseTool` that overrides `invoke`.
 """
 
 import copy
@@ -23,7 +23,7 @@ from retinue.checks import check_choice, check_type, invalid, shown
 from retinue.messages.text import clean
 from retinue.messages.tools import Approver, ProviderTool, ToolSpec
 from retinue.tools.context import ToolContext
-from retinue.tools.schema import Schema
+from retinue.tools.schema import Schema, convert
 
 Approval: TypeAlias = bool | Callable[..., object]
 """Whether every call needs approval, or a function of the arguments that says so for each."""
@@ -42,12 +42,6 @@ class Tool:
     idempotent = False
     """Whether a call that a crash cut short may run again."""
 
-    _approval: Approval = False
-    _approver: Approver = "operator"
-    _is_batch = False
-    _resumes_by = "repeating"
-    """How a call of an idempotent tool goes on after a crash. This word is stored."""
-
     def __init__(self, name: str, description: str, parameters: Schema) -> None:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
             raise invalid(
@@ -56,7 +50,6 @@ class Tool:
             )
         check_type("description", description, str)
         self._spec = ToolSpec(name, clean(description), parameters)
-        self._offer: ToolSpec | ProviderTool = self._spec
 
     @property
     def name(self) -> str:
@@ -73,46 +66,60 @@ class Tool:
         """The JSON Schema of its arguments."""
         return self._spec.parameters
 
+    def __repr__(self) -> str:
+        return f"<Tool {self.name!r}>"
+
+
+class BaseTool(Tool):
+    """A tool as an agent uses it."""
+
+    approval: Approval = False
+    approver: Approver = "operator"
+    is_batch = False
+    resumes_by = "repeating"
+    """How a call of an idempotent tool goes on after a crash. This word is stored."""
+
+    def __init__(self, name: str, description: str, parameters: Schema) -> None:
+        super().__init__(name, description, parameters)
+        self.offer: ToolSpec | ProviderTool = self._spec
+
     @property
-    def _rerun(self) -> str:
+    def rerun(self) -> str:
         """How a call that a crash cut short goes on.
 
         It is stored when the call starts. The call runs again only if the tool still gives the
         same word, since a deploy may have put another kind of tool under this name.
         """
-        return self._resumes_by if self.idempotent else "never"
+        return self.resumes_by if self.idempotent else "never"
 
-    def __repr__(self) -> str:
-        return f"<Tool {self.name!r}>"
-
-    def _prepare(self, root: Root) -> None:
+    def prepare(self, root: Root) -> None:
         """Raise now, from `spawn`, if this tool could never work under `root`."""
 
-    def _with_approval(self, always: bool | None, approver: Approver | None) -> "Tool":
+    def with_approval(self, always: bool | None, approver: Approver | None) -> "BaseTool":
         """A copy that asks about every call, or asks another approver. `None` changes nothing."""
-        if always is False and self._approval:
+        if always is False and self.approval:
             raise invalid(f"{self.name} needs approval, and that stays. Remove `approval: false`.")
-        if approver and always is None and not self._approval:
+        if approver and always is None and not self.approval:
             raise invalid(f"No call of {self.name} needs an approver. Add `approval: true`.")
         changed = copy.copy(self)
-        changed._approval = always or self._approval
-        changed._approver = approver or self._approver
+        changed.approval = always or self.approval
+        changed.approver = approver or self.approver
         return changed
 
-    async def _needs_approval(self, arguments: dict[str, Any]) -> bool:
+    async def needs_approval(self, arguments: dict[str, Any]) -> bool:
         """Apply the rule to one call. Invalid arguments raise, so nobody is asked about them."""
         declared, arguments = self.parameters["properties"], self._checked(arguments)
-        if not callable(self._approval):
-            return self._approval
+        if not callable(self.approval):
+            return self.approval
         with strays_as_errors:
-            verdict = _call_rule(self._approval, arguments, declared)
+            verdict = _call_rule(self.approval, arguments, declared)
             return bool(await verdict if inspect.isawaitable(verdict) else verdict)
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """A copy of the arguments, as the tool would get them."""
         return copy.deepcopy(arguments)
 
-    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+    async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         """Run one call, and return its result."""
         raise NotImplementedError
 
@@ -140,8 +147,12 @@ def as_tool_name(text: str) -> str:
     return re.sub(r"[^a-zA-Z0-9_-]", "_", text)[:64]
 
 
-def misfit(error: ValueError) -> CallFailed:
-    return CallFailed(f"Invalid arguments: {error}")
+def convert_arguments(arguments: dict[str, Any], kind: Any) -> Any:
+    """A model's arguments as a `kind`. If they do not fit, the call fails and says why."""
+    try:
+        return convert(arguments, kind)
+    except ValueError as error:
+        raise CallFailed(f"Invalid arguments: {error}") from None
 
 
 def checked_approval(rule: Approval) -> Approval:

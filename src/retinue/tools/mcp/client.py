@@ -35,8 +35,8 @@ from retinue.tools.mcp.endpoints import Endpoint, HttpEndpoint, PathLike, StdioE
 from retinue.tools.registry import ToolSource
 from retinue.tools.tool import (
     Approval,
+    BaseTool,
     CallFailed,
-    Tool,
     as_tool_name,
     checked_approval,
     checked_approver,
@@ -109,7 +109,7 @@ class MCP(ToolSource):
     def _prepare(self, root: Root) -> None:
         root.service(_Servers).group(root)
 
-    async def _tools(self, root: Root, native_search: bool) -> Sequence[Tool]:
+    async def _tools(self, root: Root, native_search: bool) -> Sequence[BaseTool]:
         server = root.service(_Servers).get(self, root)
         listing = (await server.ref.connection.session()).tools
         # Names are checked only against the first listing, since a server may drop a tool later.
@@ -119,7 +119,7 @@ class MCP(ToolSource):
             server.tools, server.listing = self._make_tools(listing, server.ref), listing
         return server.tools
 
-    def _make_tools(self, listing: list[types.Tool], ref: _ConnectionRef) -> list[Tool]:
+    def _make_tools(self, listing: list[types.Tool], ref: _ConnectionRef) -> list[BaseTool]:
         tools: dict[str, _RemoteTool] = {}
         for listed in listing:
             if self._allow is not None and listed.name not in self._allow:
@@ -185,7 +185,7 @@ def _checked_names(allow: Collection[str]) -> frozenset[str]:
     return frozenset(allow)
 
 
-class _RemoteTool(Tool):
+class _RemoteTool(BaseTool):
     """One of a server's tools."""
 
     def __init__(
@@ -202,8 +202,8 @@ class _RemoteTool(Tool):
         super().__init__(name, listed.description or listed.title or "", schema)
         self.listed_name = listed.name
         self._ref = ref
-        self._approval = approval
-        self._approver = approver
+        self.approval = approval
+        self.approver = approver
         self._timeout = timeout
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -214,7 +214,7 @@ class _RemoteTool(Tool):
         }
         return super()._checked(defaults | arguments)
 
-    async def _invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+    async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         session = await self._ref.connection.session()
         with trio.move_on_after(self._timeout):
             return await session.call(self.listed_name, arguments, context.emit)
@@ -242,7 +242,7 @@ class _Server:
 
     ref: _ConnectionRef
     listing: list[types.Tool] | None = None
-    tools: list[Tool] = attrs.Factory(list)
+    tools: list[BaseTool] = attrs.Factory(list)
 
 
 class _Servers:
