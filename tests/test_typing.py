@@ -1,7 +1,9 @@
-"""What `mypy --strict` makes of a user's program."""
+"""What `mypy --strict` and pyright make of a user's program."""
 
 import subprocess
 import sys
+
+from tests.support.needs import path_from
 
 # Under --strict an ignore that hides nothing is an error, so each one marks a use that must fail.
 PROGRAM = """
@@ -57,9 +59,74 @@ async def hosted(s: Supervisor) -> None:
     address.send("?", key=7)  # type: ignore[call-overload]
 """
 
+DEPS = """
+from typing import Any, assert_type
+
+from retinue import Agent, Deny, Hooks, ToolCall, ToolContext, TurnContext, tool
+
+
+class Pool:
+    size = 3
+
+
+@tool(idempotent=True)
+async def typed(ctx: ToolContext[Pool]) -> int:
+    assert_type(ctx.deps, Pool)
+    ctx.deps.sise  # type: ignore[attr-defined]
+    return ctx.deps.size
+
+
+def bare(ctx: ToolContext) -> None:
+    assert_type(ctx.deps, Any)
+
+
+def system(ctx: TurnContext[Pool]) -> str:
+    return str(assert_type(ctx.deps, Pool).size)
+
+
+def before_tool(ctx: TurnContext[Pool], call: ToolCall) -> Deny | None:
+    return None if ctx.deps.size else Deny()
+
+
+Agent("chat:m", system=system, tools=[typed, bare], hooks=Hooks(before_tool=before_tool))
+"""
+
+NARROWING = """
+from typing import assert_type
+
+from retinue import Agent, Err, Ok
+
+
+async def main(agent: Agent) -> None:
+    result = await agent.ask("?", output=int)
+    if not result.ok:
+        assert_type(result.error.message, str)
+        return
+    assert_type(result.response, int)
+    assert_type(result.stopped is None, bool)
+
+    result = await agent.ask("?", output=int)
+    if isinstance(result, Err):
+        return
+    assert_type(result, Ok[int])
+"""
+
+
+def programs_in(folder):
+    programs = {"program.py": PROGRAM, "deps.py": DEPS, "narrowing.py": NARROWING}
+    for name, text in programs.items():
+        (folder / name).write_text(text)
+    return list(programs)
+
 
 def test_the_output_type_is_inferred_and_a_wrong_use_is_an_error(tmp_path):
-    (tmp_path / "program.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", "--strict", "program.py"]
+    command = [sys.executable, "-m", "mypy", "--strict", *programs_in(tmp_path)]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_pyright_infers_the_same_types(tmp_path):
+    pyright = path_from("RETINUE_PYRIGHT", "pyright")
+    command = [pyright, "--pythonpath", sys.executable, *programs_in(tmp_path)]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (run.returncode, run.stdout.split(",")[0]) == (0, "0 errors"), run.stdout + run.stderr

@@ -1,3 +1,5 @@
+from typing import Annotated
+
 import pytest
 import trio
 
@@ -9,7 +11,9 @@ from retinue import (
     Supervisor,
     ToolContext,
     ToolProgress,
+    TurnContext,
     Usage,
+    generate,
     tool,
 )
 from retinue.testing import ScriptedModel, call
@@ -67,3 +71,41 @@ async def test_impossible_usage_is_refused(usage):
         ctx.report_usage(usage)
 
     assert "must be" in (await result_of(spend)).content
+
+
+class Pool:
+    size = 3
+
+
+def plain(ctx: ToolContext[Pool]) -> int:
+    return ctx.deps.size
+
+
+def optional(ctx: ToolContext[Pool] | None = None) -> int:
+    return ctx.deps.size
+
+
+def quoted(ctx: "TurnContext[Pool]") -> int:
+    return ctx.deps.size
+
+
+def annotated(ctx: Annotated[ToolContext[Pool], "the call"]) -> int:
+    return ctx.deps.size
+
+
+@pytest.mark.parametrize("function", [plain, optional, quoted, annotated])
+async def test_a_context_with_typed_deps_is_given_and_hidden_like_a_bare_one(function):
+    assert tool(function).parameters["properties"] == {}
+    model = ScriptedModel([call(function), "done"])
+    result = await generate(model, "go", tools=[function], deps=Pool())
+    assert result.turn.messages[2].results[0].content == "3"
+
+
+async def test_the_type_of_deps_may_be_imported_only_for_type_checkers():
+    def look(ctx: "ToolContext[Database]", order: int) -> int:  # noqa: F821
+        return ctx.deps.size + order
+
+    assert list(tool(look).parameters["properties"]) == ["order"]
+    model = ScriptedModel([call(look, order=4), "done"])
+    result = await generate(model, "go", tools=[look], deps=Pool())
+    assert result.turn.messages[2].results[0].content == "7"

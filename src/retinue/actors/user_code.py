@@ -1,4 +1,4 @@
-"""The way into users' code: `receive`, tools, hooks, approval rules, factories and compactors.
+"""The way into users' code: `receive`, models, tools, hooks, rules, factories and compactors.
 
 Whatever must be true of all such code is arranged here, once. Ctrl-C can stop it even if it never
 yields, and all that it raises comes out as an `Exception` unless that asks the program to stop.

@@ -1,7 +1,17 @@
 """What goes into an agent's mailbox, checked before it is queued, and what comes back."""
 
 from collections.abc import Mapping
-from typing import Any, Generic, Literal, NoReturn, TypeAlias, TypedDict, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    Never,
+    NoReturn,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+)
 
 import msgspec
 
@@ -100,6 +110,12 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
+# Mypy tells `Ok` from `Err` by `if result.ok:`, but pyright narrows by no attribute's truth. So for
+# pyright alone, each has the other's fields with the empty type, and `result.response` is a `T`.
+# Mypy takes this name to be true.
+MYPY = False
+
+
 class Ok(msgspec.Struct, Generic[T_co], frozen=True, tag="ok"):
     """A turn's answer. `stopped` says why the turn ended early, if it did."""
 
@@ -108,6 +124,11 @@ class Ok(msgspec.Struct, Generic[T_co], frozen=True, tag="ok"):
     usage: Usage
     turn: Turn
     ok: Literal[True] = True
+
+    if TYPE_CHECKING and not MYPY:
+
+        @property
+        def error(self) -> Never: ...
 
     def unwrap(self) -> T_co:
         """Return the response."""
@@ -121,6 +142,13 @@ class Err(msgspec.Struct, frozen=True, tag="err"):
     usage: Usage
     turn: Turn
     ok: Literal[False] = False
+
+    if TYPE_CHECKING and not MYPY:
+
+        @property
+        def response(self) -> Never: ...
+        @property
+        def stopped(self) -> Never: ...
 
     def unwrap(self) -> NoReturn:
         """Raise `FailureError`."""

@@ -11,8 +11,9 @@ import attrs
 from msgspec.structs import replace
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
+from retinue.actors import user_code
 from retinue.actors.root import Root
-from retinue.actors.user_code import call_back, strays_as_errors
+from retinue.actors.user_code import call_back
 from retinue.agents import records
 from retinue.agents.budgets import release_requests, reserve_request
 from retinue.agents.hooks import expect
@@ -135,8 +136,7 @@ async def _respond(
     turn: ActiveTurn, request: ModelRequest, stream: RequestTracker
 ) -> Failure | None:
     try:
-        with strays_as_errors:
-            response = await stream.model.respond(request, stream)
+        response = await user_code.call(stream.model.respond, request, stream)
     except BaseException:
         turn.partial = stream.partial_message()
         raise

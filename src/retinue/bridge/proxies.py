@@ -28,7 +28,7 @@ from typing import (
 import trio
 
 from retinue.actors.actor import Actor
-from retinue.actors.handle import Handle, JobState
+from retinue.actors.handle import Handle, JobState, ticket_of
 from retinue.actors.mailbox import DEFAULT_CAPACITY
 from retinue.actors.portal import PORTAL, StandIn
 from retinue.actors.supervision import Restart, Strategy
@@ -201,7 +201,7 @@ class HandleProxy(_Proxy[Mode, Handle[R_co]], Generic[Mode, R_co]):
     def result(self: HandleProxy[Blocking, R]) -> R: ...
     def result(self) -> Any:
         """Return the reply, or raise. Cancelling this wait does not cancel the work."""
-        job = self._real._job
+        job = ticket_of(self._real)
         return self._mode._read(job.outcome) if job.settled else self._mode._wait(self._real.result)
 
     @overload
@@ -221,7 +221,7 @@ class _Events:
 
     def __init__(self, handle: HandleProxy[Any, Any]) -> None:
         self._mode = handle._mode
-        self._job = handle._real._job
+        self._job = ticket_of(handle._real)
         self._position = 0
 
     def _must_wait(self) -> bool:

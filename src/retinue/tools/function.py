@@ -304,9 +304,17 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
         if parameter.annotation is parameter.empty:
             raise TypeError(f"{name!r} has no type annotation. Write it like `{name}: str`")
     # The other annotations are not evaluated, since their types may exist only for a type checker.
-    needed = SimpleNamespace(__annotations__={each.name: each.annotation for each in found})
+    needed = SimpleNamespace(__annotations__={p.name: _without_deps(p.annotation) for p in found})
     hints = typing.get_type_hints(needed, getattr(code, "__globals__", {}), include_extras=True)
     return [each.replace(annotation=hints[each.name]) for each in found]
+
+
+def _without_deps(annotation: Any) -> Any:
+    """`ToolContext` for `ToolContext[Pool]`, since `Pool` may exist only for a type checker."""
+    if isinstance(annotation, str):
+        return re.sub(r"^(['\"]?[\w.]*\b(?:Tool|Turn)Context)\[.*\]", r"\1", annotation)
+    origin = typing.get_origin(annotation)
+    return origin if origin in (ToolContext, TurnContext) else annotation
 
 
 def _takes_context(hint: Any) -> bool:

@@ -35,6 +35,7 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from retinue.checks import check_amount, check_count, check_type, invalid, json_object
 from retinue.messages.failures import ModelFailure
@@ -157,6 +158,7 @@ class HTTPModel(Model):
         )
         return None if price is None else cost_at(price, usage)
 
+    @enable_ki_protection  # Other requests share its connections and its limits.
     async def respond(self, request: ModelRequest, stream: ModelStream) -> ModelOutcome:
         tracker = tracker_of(stream)
         if tracker.offline_error is not None:
