@@ -43,7 +43,7 @@ class RetinueError(Exception):
     """The base of all declared errors. An actor that raises one carries on without a restart."""
 
     code = "RETINUE_ERROR"
-    _logged: tuple[str, ...] = ()  # the fields that `to_dict` adds to `details`
+    _logged: tuple[str, ...] = ()  # `to_dict` adds these fields to `details`.
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class RetinueError(Exception):
         for link in causes(self)[1:]:
             links.append(_portable(link))
             if isinstance(link, RetinueError):
-                break  # it carries the rest
+                break  # It carries the rest.
         fields = {name: _portable(value) for name, value in vars(self).items()}
         return type(self).__new__, (type(self), *map(_portable, self.args)), (fields, links)
 
@@ -397,7 +397,7 @@ def _plain(value: object, above: tuple[int, ...], opened: Iterator[int]) -> Any:
     if isinstance(value, str | BaseException):
         return text_of(value)
     if id(value) not in above and len(above) < _MAX_DETAIL_DEPTH:
-        with contextlib.suppress(Exception):  # a container of the user's own may be broken
+        with contextlib.suppress(Exception):  # A container of the user's own may be broken.
             return _opened(value, (*above, id(value)), opened)
     return f"<{type(value).__name__}>"
 

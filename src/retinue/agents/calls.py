@@ -70,7 +70,7 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
             if is_first_run:
                 turn.take_back_call(asked.id)
             raise
-        work = _invoke(turn, tool, call, asked)
+        work = _run_tool(turn, tool, call, asked)
         if hook := turn.hooks.after_tool:
             work = _after_tool(turn, hook, work, tool, call)
         result, ending = await turn.tracer.call(work, call)
@@ -110,7 +110,7 @@ async def _after_tool(
     return result, None
 
 
-async def _invoke(
+async def _run_tool(
     turn: ActiveTurn, tool: BaseTool, call: ToolCall, asked: ToolCall
 ) -> tuple[ToolResult, Exception | None]:
     running = RunningCall(turn.job, call.id)

@@ -9,10 +9,11 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from retinue.checks import check_choice, check_not_store, check_type, invalid, json_object
+from retinue.checks import check_choice, check_type, invalid, json_object
 from retinue.errors import InstructVariableError
 from retinue.messages.parts import File, Text, text_for
 from retinue.messages.text import clean, decode
+from retinue.store_files import check_not_store
 
 MAX_FILE_BYTES = 100 * 2**20
 

@@ -30,7 +30,7 @@ from retinue.messages.parts import (
 )
 from retinue.models.protocols.codec import as_text
 
-_SHORTEST_CUT = 1000  # characters
+_SHORTEST_CUT = 1000  # This counts characters.
 _FILE_GROUPS = 8  # More new files than this are tried a few at a time.
 
 _CUT = "\n[The rest was left out, because the request was too large for the model.]"
@@ -62,7 +62,8 @@ class _Piece(NamedTuple):
     name: str
 
 
-_Trial: TypeAlias = dict[_Piece, int]  # how much of each piece is kept
+_Trial: TypeAlias = dict[_Piece, int]
+"""How much of each piece is kept."""
 
 
 @attrs.define

@@ -50,7 +50,7 @@ class Output:
         try:
             data = from_json(fenced[1] if fenced else text)
         except ValueError:
-            if not among_prose or (found := self._only_answer(text)) is None:
+            if not among_prose or (found := self._only_value(text)) is None:
                 raise
             data = from_json(found)
         if self._is_the_schema(data):
@@ -84,7 +84,7 @@ class Output:
         fields = schema.get("properties", {})
         return bool(fields and data) and isinstance(data, dict) and data.keys().isdisjoint(fields)
 
-    def _only_answer(self, text: str) -> str | None:
+    def _only_value(self, text: str) -> str | None:
         """The JSON in `text` that is meant as the answer, unless that is in doubt.
 
         A piece counts if it looks like an answer, whether or not it is valid. Otherwise an

@@ -16,7 +16,7 @@ from retinue.agents.budgets import Budget, Meters
 from retinue.agents.records import CallStarted
 from retinue.agents.turn import ActiveTurn, above
 from retinue.durable.formats import Charged, Outcome, StoredSend, encode
-from retinue.durable.journal import Account, journal_above
+from retinue.durable.journal import Account, StoredJournal, journal_above
 from retinue.errors import RetinueError
 from retinue.messages.events import Event
 from retinue.stores.ops import PAST_EVERY_EVENT, Read, State
@@ -25,10 +25,22 @@ from retinue.stores.store import Link
 _PAGE = 32
 
 
+class _Unstored:
+    """Stands in for the journal of a caller that is never resumed, to which everything is new."""
+
+    is_suspended = False
+
+    def outcome_of(self, handle: str) -> Charged | None:
+        return None
+
+    def charges_once(self, mark: Charged) -> bool:
+        return True
+
+
 class Asker:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
-        self._journal = journal_above(caller.job)
+        self._journal = journal_above(caller.job) or _Unstored()
         self._is_named = False  # If it is, a resume would look for its send by the same id.
         self._work, meters = above(caller.job)
         self._budgets = tuple(meter for meter in meters if not isinstance(meter, Account))
@@ -37,15 +49,16 @@ class Asker:
     @property
     def will_resume(self) -> bool:
         """Whether it works for a suspended turn, which will come back for the outcome."""
-        return self._journal is not None and self._journal.is_suspended
+        return self._journal.is_suspended
 
     async def id_for(self, agent: str, send: StoredSend, link: Link) -> str | None:
         """For a hosted turn, an id by which the same call finds its send again after a resume."""
-        if self._journal is None or (started := self._stored_call()) is None:
+        journal = self._journal
+        if not isinstance(journal, StoredJournal) or (started := self._stored_call()) is None:
             return None
-        if started.rerun is None and (id := await self._id_by_position(agent, link)):
+        if started.rerun is None and (id := await self._id_by_position(journal, agent, link)):
             return id
-        journal, self._is_named = self._journal, True
+        self._is_named = True
         # The first release looks for a call's sends by their numbers, and may share the store.
         numbered = (f"{id}-{journal.nonce}" for id in iter(self._caller.next_id, None))
         if started.rerun is not None and started.rerun.startswith("address"):
@@ -67,13 +80,12 @@ class Asker:
             call_id = job.call_id
         return None
 
-    async def _id_by_position(self, agent: str, link: Link) -> str | None:
+    async def _id_by_position(self, journal: StoredJournal, agent: str, link: Link) -> str | None:
         """A call that the first release started has numbered its sends. Take the next to `agent`.
 
         The numbers have gaps, so they are read a page at a time.
         """
-        assert self._journal is not None
-        call_id, nonce, taken = self._caller.call_id, self._journal.nonce, self._journal.rejoined
+        call_id, nonce, taken = self._caller.call_id, journal.nonce, journal.rejoined
         for first in itertools.count(1, _PAGE):
             ids = [f"{call_id}-{number}-{nonce}" for number in range(first, first + _PAGE)]
             calls = [link.submit(Read(id, PAST_EVERY_EVENT)) for id in ids]
@@ -87,7 +99,7 @@ class Asker:
         return None
 
     def outcome_of(self, handle: str) -> Charged | None:
-        return None if self._journal is None else self._journal.outcome_of(handle)
+        return self._journal.outcome_of(handle)
 
     def with_inherited(self, send: StoredSend) -> StoredSend:
         """The send, with what its turn inherits from the caller's."""
@@ -126,8 +138,7 @@ class Asker:
 
     def count_anew(self, handle: str) -> None:
         """The send runs once more, so what was taken from its earlier try says nothing of this."""
-        if self._journal is not None:
-            self._journal.charges_once(Charged(handle, anew=True))
+        self._journal.charges_once(Charged(handle, anew=True))
 
     def relay(self, handle: str, number: int | None, event: Event) -> None:
         """Pass a callee's event up. `number` is `None` for a delta."""
@@ -140,7 +151,7 @@ class Asker:
     def charge(self, handle: str, state: State, outcome: Outcome) -> None:
         """Count what a callee spent at every level above it, once (G5)."""
         mark = Charged(handle, state, outcome) if self._is_named else Charged(handle)
-        if self._journal is not None and not self._journal.charges_once(mark):
+        if not self._journal.charges_once(mark):
             return
         for meter in self._budgets + self._accounts:
             meter.add(outcome.usage)
@@ -150,7 +161,7 @@ class Asker:
 
     def _is_news(self, mark: str) -> bool:
         """A resumed turn hears its callee from the start, so what it has taken is on record."""
-        return self._journal is None or self._journal.charges_once(Charged(mark))
+        return self._journal.charges_once(Charged(mark))
 
     def note_failure(self, name: str, error: RetinueError) -> None:
         """The model is told of a crash as such."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult, copy_message
 from retinue.messages.text import from_json, to_json
 
-_ENVELOPE = 3  # the levels of JSON around a call's arguments: message, parts, part
+_ENVELOPE = 3  # A message, its parts and a part are the levels around a call's arguments.
 
 _CONTENT_BY_ROLE: dict[str, set[type]] = {"user": {Text, File}, "assistant": {Text, Thinking, File}}
 

@@ -89,7 +89,7 @@ def is_secret(name: str, value: object) -> bool:
     """Whether a setting's name says that the whole of its value is a secret."""
     if value is None or isinstance(value, bool) or not _is_secret_name(name):
         return False
-    if name.lower().endswith("tokens"):  # which is most often a count
+    if name.lower().endswith("tokens"):  # That is most often a count.
         return isinstance(value, str) and looks_random(value)
     if not isinstance(value, str):
         return True

@@ -34,8 +34,8 @@ from typing import Any, TypeVar
 import msgspec
 import trio
 
-from retinue.checks import APPLICATION_ID, close_unless_kept, identity_of, kept_closed
 from retinue.errors import RetinueError
+from retinue.store_files import APPLICATION_ID, close_unless_kept, identity_of, kept_closed
 from retinue.stores.ops import Changed, Missed, Notice, Op, Ready, Told
 from retinue.stores.sql import Tables
 from retinue.stores.store import (

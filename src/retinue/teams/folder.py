@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import trio
 
-from retinue.checks import STORE_FILE, identity_of, is_store_file
 from retinue.messages.text import decode, encoding_of
+from retinue.store_files import STORE_FILE, identity_of, is_store_file
 from retinue.tools.tool import CallFailed
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from retinue.checks import STORE_FILE, is_store_file
 from retinue.messages.text import decode
+from retinue.store_files import STORE_FILE, is_store_file
 from retinue.teams.definition import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, Location
 
 _MAX_BYTES = 2**20

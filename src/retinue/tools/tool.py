@@ -17,8 +17,8 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias, get_args
 
+from retinue.actors import user_code
 from retinue.actors.root import Root
-from retinue.actors.user_code import strays_as_errors
 from retinue.checks import check_choice, check_type, invalid, shown
 from retinue.messages.text import clean
 from retinue.messages.tools import Approver, ProviderTool, ToolSpec
@@ -111,9 +111,7 @@ class BaseTool(Tool):
         declared, arguments = self.parameters["properties"], self._checked(arguments)
         if not callable(self.approval):
             return self.approval
-        with strays_as_errors:
-            verdict = _call_rule(self.approval, arguments, declared)
-            return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+        return bool(await user_code.call(_call_rule, self.approval, arguments, declared))
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """A copy of the arguments, as the tool would get them."""

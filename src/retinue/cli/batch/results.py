@@ -26,7 +26,7 @@ from typing import IO, Annotated, Any, NamedTuple
 import msgspec
 
 from retinue.agents.sends import Ok, Result
-from retinue.checks import check_not_store, identity_of, invalid, kept_closed
+from retinue.checks import invalid
 from retinue.cli.batch.template import FilledRow
 from retinue.cli.target import Target
 from retinue.cli.terminal import as_text, count, note
@@ -34,6 +34,7 @@ from retinue.errors import FailureError, RetinueError, TaskError, text_of
 from retinue.messages.failures import ModelFailure
 from retinue.messages.text import to_json
 from retinue.messages.usage import Usage
+from retinue.store_files import check_not_store, identity_of, kept_closed
 
 _LINE_START = b'{"row":'
 

@@ -6,9 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
-from retinue.checks import check_not_store, invalid
+from retinue.checks import invalid
 from retinue.errors import RetinueError
 from retinue.messages.text import encoding_of
+from retinue.store_files import check_not_store
 
 MAX_ROW_CHARACTERS = 10_000_000
 FENCE = "```"  # A table that was copied from a chat has one above and one below.

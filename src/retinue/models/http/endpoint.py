@@ -15,9 +15,10 @@ from urllib.parse import SplitResult, urlsplit
 
 import attrs
 
-from retinue.checks import check_not_store, check_type, invalid
+from retinue.checks import check_type, invalid
 from retinue.messages.secrets import Secret, secrets_in
 from retinue.models.protocols.codec import Codec
+from retinue.store_files import check_not_store
 
 _HEADERS = {
     "accept": "text/event-stream",
