@@ -1,6 +1,5 @@
 """`retinue serve`: hosting a team behind HTTP."""
 
-import gc
 import logging
 import os
 import secrets
@@ -63,7 +62,7 @@ def serve(
     # These are imported here, so that a missing extra is reported like any other error.
     from retinue.serve import create_app
     from retinue.serve.gate import Origins, Token
-    from retinue.serve.server import GC_THRESHOLD, Server
+    from retinue.serve.server import Server
 
     # A bad token or origin is refused now, before the team is loaded or a port is opened.
     Token(token, "RETINUE_TOKEN")
@@ -78,7 +77,6 @@ def serve(
         server = Server(await _listen(host, port))
 
         def start(supervisor: Supervisor) -> None:
-            gc.set_threshold(GC_THRESHOLD)
             nursery.start_soon(server.run, create_app(supervisor, token=token, origins=origins))
             say(f"{server.url}/" if given else f"{server.url}/#token={token}")
 
