@@ -92,7 +92,7 @@ agents:
     system: |
       Sort the "ticket".
     output: {type: object, required: [kind], properties: {kind: {type: string}}}
-    tools: [read_file, makers:lookup, list_files]
+    tools: [read_file, desk:lookup, list_files]
     subagents: [writer, clerk]
     peers: [critic]
   writer: {description: Writes., handoffs: [critic, clerk]}
@@ -101,7 +101,7 @@ agents:
     mcp: {web: {command: [never-started]}, disk: {command: [never-started]}}
   critic: {description: Judges.}
 """
-MAKERS = """
+DESK = """
 from retinue import Agent
 from retinue.testing import ScriptedModel
 
@@ -121,10 +121,10 @@ with override(ScriptedModel(lambda request: '{"kind": "old"}')):
 """
 
 
-@pytest.mark.parametrize("team", ["team.yaml --model chat:any", "makers:make"])
+@pytest.mark.parametrize("team", ["team.yaml --model chat:any", "desk:make"])
 def test_results_that_the_first_release_wrote_are_reused(batch, retinue, tmp_path, team):
     batch.team.write_text(WHOLE_TEAM, encoding="utf-8")
-    Path("makers.py").write_text(MAKERS)
+    Path("desk.py").write_text(DESK)
     Path("rows.csv").write_text('ID,Text\n007,"Crème, ""brûlée""\nfür 5 €"\n8,\n', encoding="utf-8")
     options = "--prompt", "{{id}}: {{text}}", "--out", "out.jsonl"
     arguments = "batch", *team.split(), "rows.csv", *options
