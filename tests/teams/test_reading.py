@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from retinue import Team
+from retinue import Supervisor, Team
 from retinue.testing import ScriptedModel, call
 from tests.teams.kit import MODEL, ask, mistake, team_of
 
@@ -45,6 +45,25 @@ async def test_yaml_keeps_labels_as_text(saved):
     text = HEAD + f"    output: {{type: array, items: {{enum: [{', '.join(labels)}]}}}}"
     team = Team.load(saved(text), model=ScriptedModel([json.dumps(labels)]))
     assert (await ask(team)).response == labels
+
+
+async def test_yaml_merges_the_first_of_each_key_and_may_use_an_anchors_name_again(saved):
+    text = """
+    version: 1
+    agents:
+      a: &x {system: Replaced.}
+      b: &x {system: Merged.}
+      c: &y {system: Later., options: {temperature: 0.5}}
+      d: {<<: [*x, *y]}
+      e: {system: Own., <<: *y}
+    """
+    model = ScriptedModel(["Done."] * 2)
+    async with Supervisor() as s:
+        Team.load(saved(text), model=model).host(s)
+        for name in "de":
+            await s.address(name, "1").ask("Go.")
+    seen = [(each.system, each.options.temperature) for each in model.requests]
+    assert seen == [("Merged.", 0.5), ("Own.", 0.5)]
 
 
 @pytest.mark.parametrize("two", ["2", '"2"', "2.0", "2e0"])

@@ -24,7 +24,7 @@ from retinue.tools.tool import CallFailed
 
 BUILT_IN = ("read_file", "list_files", "search_files", "write_file", "edit_file", "run_command")
 
-PAGE_CHARS = 30_000
+_PAGE_CHARS = 30_000
 _AROUND = 200  # This many characters are shown on each side of a match.
 _LEFT_OUT = "Files that git ignores are left out."
 
@@ -119,7 +119,7 @@ class Workspace:
             command: For /bin/sh. It gets no input, and its background jobs end with it.
             timeout: The seconds after which it is ended.
         """
-        return await run(command, self.folder, timeout)
+        return await _run_in_shell(command, self.folder, timeout)
 
     async def _in_thread(
         self, work: Callable[..., str], *arguments: object, writes: bool = False
@@ -185,7 +185,7 @@ def _page_of(lines: Iterable[str], number: int, *, empty: str) -> str:
     page: list[str] = []
     current, size = 1, 0
     for piece in _pieces(lines):
-        if size + len(piece) > PAGE_CHARS:
+        if size + len(piece) > _PAGE_CHARS:
             if current == number:
                 return "\n".join([*page, f"[There is more. Call again with page={number + 1}.]"])
             current, size = current + 1, 0
@@ -200,9 +200,9 @@ def _page_of(lines: Iterable[str], number: int, *, empty: str) -> str:
 def _pieces(lines: Iterable[str]) -> Iterator[str]:
     for line in lines:
         # A key that is cut in two could no longer be recognised.
-        whole = redact(line) if len(line) > PAGE_CHARS else line
-        for start in range(0, len(whole), PAGE_CHARS):
-            yield whole[start : start + PAGE_CHARS]
+        whole = redact(line) if len(line) > _PAGE_CHARS else line
+        for start in range(0, len(whole), _PAGE_CHARS):
+            yield whole[start : start + _PAGE_CHARS]
 
 
 def _write(folder: Folder, path: str, content: str) -> str:
@@ -252,11 +252,11 @@ def _too_large(path: str) -> CallFailed:
 
 
 _STOP = StopPolicy(grace=2.0)
-_HALF = PAGE_CHARS // 2
+_HALF = _PAGE_CHARS // 2
 
 
-async def run(command: str, folder: Path, timeout: float) -> str:
-    if not hasattr(os, "killpg"):  # without it, nothing could end what the command starts
+async def _run_in_shell(command: str, folder: Path, timeout: float) -> str:
+    if not hasattr(os, "killpg"):  # Without it, nothing could end what the command starts.
         raise CallFailed("Nothing was run: run_command needs Linux or macOS. On Windows, use WSL.")
     shell = await Child.start(
         ["/bin/sh", "-c", command], _STOP, cwd=folder, env=_environment(),
@@ -270,15 +270,16 @@ async def run(command: str, folder: Path, timeout: float) -> str:
                 status = f"[Exit status {await shell.wait()}.]"
         finally:
             await shell.stop(drained=output.ended)
-            output.scope.cancel()  # a program that has left the group can hold the pipe open
+            output.scope.cancel()  # A program that has left the group can hold the pipe open.
     return f"{output.text()}\n{status}".lstrip("\n")
 
 
 def _environment() -> dict[str, str]:
+    """This process's variables, without those that hold a secret."""
     settings = os.environ.items()
     kept = {name: text for name, text in settings if not secrets_in(name, text)}
     kept = {name: text for name, text in kept.items() if redact(text) == text}
-    # Git refuses to start if half of a numbered setting is missing, so an idle one stands in.
+    # Git refuses to start if half of a numbered setting is missing, so a harmless one stands in.
     for name in os.environ.keys() - kept.keys():
         if half := re.fullmatch(r"GIT_CONFIG_(?:KEY|VALUE)_(\d+)", name):
             kept[f"GIT_CONFIG_KEY_{half[1]}"] = "retinue.withheld"
@@ -292,7 +293,7 @@ class _Output:
     def __init__(self) -> None:
         self._kept = bytearray()
         self._size = 0
-        self.scope = trio.CancelScope(shield=True)  # reads on while a cancelled command ends
+        self.scope = trio.CancelScope(shield=True)  # It reads on while a cancelled command ends.
         self.ended = trio.Event()
 
     async def collect(self, pipe: trio.abc.ReceiveStream) -> None:
@@ -300,12 +301,13 @@ class _Output:
             async for chunk in pipe:
                 self._size += len(chunk)
                 self._kept += chunk
-                del self._kept[8 * _HALF : -8 * _HALF]  # with a margin, to blank keys before a cut
+                # More is kept than is shown, so that a key is redacted before the final cut.
+                del self._kept[8 * _HALF : -8 * _HALF]
         self.ended.set()
 
     def text(self) -> str:
         text = redact(self._kept.decode(errors="replace")).rstrip("\n")
-        if len(text) <= PAGE_CHARS and self._size == len(self._kept):
+        if len(text) <= _PAGE_CHARS and self._size == len(self._kept):
             return text
         note = f"[Cut from {self._size:,} bytes. For all of it, send it to a file and read that.]"
         return f"{text[:_HALF]}\n{note}\n{text[-_HALF:]}"
