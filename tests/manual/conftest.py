@@ -21,7 +21,7 @@ def needs():
     return needs
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def folder(tmp_path, monkeypatch, needs):
     """A reader's folder, with the README's team file and the command on the path."""
     if sys.platform == "win32":

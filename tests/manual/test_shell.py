@@ -16,6 +16,8 @@ from tests.support.needs import path_from
 from tests.support.server import sse
 from tests.support.valkey import Valkey
 
+pytestmark = pytest.mark.usefixtures("folder")
+
 
 def test_no_other_page_has_such_examples():
     """Commands that run the project's own tests or benchmarks are no examples."""

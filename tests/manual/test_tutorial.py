@@ -8,6 +8,8 @@ import pytest
 
 from tests.manual.kit import ANSWER, block, blocks, output_of, text_of
 
+pytestmark = pytest.mark.usefixtures("folder")
+
 PAGE = "tutorial.md"
 STEPS = list(zip(blocks(PAGE, "python"), blocks(PAGE, "text"), strict=True))
 SCRIPTED, REAL = (each for each in blocks(PAGE, "sh") if "shop.py" in each)

@@ -18,7 +18,7 @@ from opentelemetry import trace
 
 from retinue.testing import ScriptedModel, call, override
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 BLOCK = re.compile(

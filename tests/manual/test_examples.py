@@ -9,7 +9,7 @@ import pytest
 
 from retinue import RetinueError
 
-FOLDER = Path(__file__).parents[1] / "examples"
+FOLDER = Path(__file__).parents[2] / "examples"
 SERVICES = {FOLDER / "fastapi_chat.py"}  # tests/bridge serves it
 EXAMPLES = sorted(set(FOLDER.glob("*.py")) - SERVICES)
 

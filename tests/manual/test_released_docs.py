@@ -5,9 +5,9 @@ A page's blocks build on one another, so each page runs whole.
 
 import pytest
 
-from tests import test_docs
+from tests.manual import test_docs
+from tests.manual.test_docs import offline  # noqa: F401
 from tests.support.release import released, released_pages
-from tests.test_docs import offline  # noqa: F401
 
 
 @pytest.fixture(scope="module")

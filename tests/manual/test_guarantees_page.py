@@ -4,7 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "guarantees.md").read_text(encoding="utf-8")
 NAMED_TEST = re.compile(r"\[`(test_\w+)`\]\(([^)]+)\)")
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 IN_SOURCE = re.compile(r'\bcode(?:: str)? ?= ?"([A-Z_]+)"')
 IN_TABLE = re.compile(r"(?<=\| )`([A-Z_]+)`(?= \|)")
