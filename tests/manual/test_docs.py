@@ -15,6 +15,7 @@ from types import ModuleType
 
 import pytest
 from opentelemetry import trace
+from opentelemetry.util._once import Once
 
 from retinue.testing import ScriptedModel, call, override
 
@@ -56,7 +57,9 @@ def test_the_code_runs_and_prints_what_the_page_shows(page, offline, monkeypatch
     module = ModuleType("manual")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(trace, "_TRACER_PROVIDER", None)  # or a page's would outlast its test
+    # A process can set its tracer provider only once, and a page's must not outlast its test.
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", None)
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER_SET_ONCE", Once())
     for block in blocks:
         lines_above = text.count("\n", 0, block.start("code"))
         code = compile("\n" * lines_above + block["code"], page, "exec")
