@@ -18,7 +18,7 @@ import trio
 from retinue import Agent, Supervisor, Text, ToolContext
 from retinue.models import Model, ModelResponse
 from retinue.serve import create_app
-from retinue.serve.server import GC_THRESHOLD, Server
+from retinue.serve.server import Server
 from retinue.testing import call
 from tests.serve.kit import BEARER, TOKEN, events_in
 
@@ -142,7 +142,6 @@ def main():
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if options.host:
-        gc.set_threshold(GC_THRESHOLD)  # as `retinue serve` does
         trio.run(host, options.store)
         return
     command = [sys.executable, "-m", __spec__.name, "--host", *sys.argv[1:]]

@@ -16,9 +16,6 @@ from hypercorn.trio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 
 WRITE_TIMEOUT = 60.0
-# Only `retinue serve` sets this, in its own process. With Python's default threshold, collecting
-# garbage takes half the time of 1,000 streams.
-GC_THRESHOLD = 50_000
 
 _CHUNK = 2**16
 _MAX_HEAD = 2**17  # This has room for the longest kind and id, escaped, and for headers.
