@@ -1,9 +1,11 @@
 """Waits that involve an address: each cycle raises, and nothing else does (G6)."""
 
+from contextlib import asynccontextmanager, suppress
+
 import pytest
 import trio
 
-from retinue import Agent, DeadlockError, Supervisor, ToolStarted, tool
+from retinue import Actor, Agent, DeadlockError, Supervisor, ToolStarted, tool
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import outcomes, scripted
 from tests.durable.kit import Gate, first
@@ -79,6 +81,47 @@ async def test_a_cycle_through_a_spawned_agent_in_each_of_two_processes_raises(d
         with trio.fail_after(60):
             assert all([(await handle.result()).ok for handle in handles])
     assert cycles in ([["a's", "b/1", "a/1"]], [["b's", "a/1", "b/1"]])
+
+
+async def test_a_cycle_through_a_restart_and_another_process_raises(durable):
+    """`a` waits for `held`, which restarts only after `leaver`, whose clean-up waits for `b`."""
+    cycles, leaving, asked_back = [], trio.Event(), trio.Event()
+
+    class Held(Actor):
+        async def receive(self, message):
+            return 1 / message
+
+    class Leaver(Held):
+        @asynccontextmanager
+        async def lifespan(self):
+            yield
+            if not leaving.is_set():
+                leaving.set()
+                await asked_back.wait()
+                try:
+                    await s.address("b", "1").ask("hi")
+                except DeadlockError as error:
+                    cycles.append(error.cycle)
+
+    async def ask_back():
+        handle = other.address("a", "1").send("hi")
+        asked_back.set()
+        await handle.result()
+
+    async with Supervisor(store=durable) as s, Supervisor(store=durable) as other:
+        group = s.group("pair", strategy="one_for_all")
+        held = group.spawn(Held("held"))
+        group.spawn(Leaver("leaver"))
+        s.host("a", lambda id: waiter(cycles, lambda: held.ask(1)))
+        other.host("b", lambda id: waiter(cycles, ask_back))
+        with suppress(ZeroDivisionError):
+            await held.ask(0)
+        await leaving.wait()
+        await first(ToolStarted, a := s.address("a", "1").send("go"))
+        b = other.address("b", "1").send("go")
+        with trio.fail_after(30):  # After a minute, the limit on a lifespan would end the cycle.
+            assert (await a.result()).ok and (await b.result()).ok
+    assert cycles == [["leaver", "b/1", "a/1", "held"]]
 
 
 async def test_a_wait_for_a_spawned_agent_counts_only_while_it_lasts(durable):

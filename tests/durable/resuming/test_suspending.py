@@ -28,7 +28,7 @@ from tests.agents.kit import (
     scripted,
     texts,
 )
-from tests.durable.kit import Gate
+from tests.durable.kit import Gate, raises_code
 from tests.durable.resuming.kit import Site, Stall, is_unknown, stored
 
 DEFER = Hooks(approve="defer")
@@ -137,6 +137,25 @@ async def test_an_abort_with_no_worker_runs_nothing_more(site, how):
     assert (paid, len(stall.call_ids)) == ([], 1)
     assert error.messages == await site.history()
     assert_sound(error.messages)
+
+
+async def test_a_turn_that_is_closed_without_its_agent_tells_of_each_item_that_began(site):
+    stall = Stall(times=2)
+    agent = scripted(batch("stall", {}, {}, {}), tools=[parallelize(stall.tool, max_concurrency=2)])
+    handle_id = await site.begin(agent, lambda handle: stall.reached(times=2))
+
+    def broken(id):
+        raise ValueError("The factory is broken.")
+
+    async with site.worker() as s:
+        s.host("agent", broken)
+        with raises_code("REMOTE_ERROR", "The factory is broken"):
+            await (await s.handle(handle_id)).result()
+    (result,) = results(history := await site.history())
+    unknown = "The turn ended, and its outcome is unknown."
+    first, *items = result.content.splitlines()
+    assert (first, sorted(items)) == (unknown, [f"Item 1: {unknown}", f"Item 2: {unknown}"])
+    assert_sound(history)
 
 
 async def test_a_factory_that_hangs_holds_up_neither_a_shutdown_nor_an_abort(durable):
