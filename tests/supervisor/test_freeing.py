@@ -1,4 +1,4 @@
-"""A crash's traceback holds the turn's frames, which makes cycles that must be collectable."""
+"""An agent that has ended leaves memory, whatever cycles its turns were part of."""
 
 import gc
 import logging
@@ -8,8 +8,9 @@ from contextlib import suppress
 import pytest
 import trio
 
-from retinue import Agent, RetinueError, Supervisor
+from retinue import Agent, RetinueError, Supervisor, ToolContext
 from retinue.models import Model
+from retinue.testing import ScriptedModel, call
 
 
 class Crashing(Model):
@@ -38,6 +39,7 @@ def hosted(s, shop):
 
 @pytest.mark.parametrize("reach", [spawned, hosted])
 async def test_an_agent_that_crashed_is_freed(reach, caplog):
+    """A crash's traceback holds the turn's frames."""
     caplog.set_level(logging.CRITICAL, "retinue")  # or pytest would keep the traceback
     shop = Shop()
     async with Supervisor() as s:
@@ -50,3 +52,23 @@ async def test_an_agent_that_crashed_is_freed(reach, caplog):
     await trio.lowlevel.checkpoint()  # the scheduler still holds the tasks of its last step
     gc.collect()
     assert left() is None
+
+
+async def test_what_is_left_of_a_hosted_turn_does_not_keep_its_agent():
+    made, contexts = [], []
+
+    async def keep(ctx: ToolContext) -> str:
+        contexts.append(ctx)
+        return "kept"
+
+    def make(id):
+        agent = Agent(ScriptedModel([call(keep), "done"]), tools=[keep])
+        made.append(weakref.ref(agent))
+        return agent
+
+    async with Supervisor() as s:
+        s.host("shop", make)
+        await s.address("shop", "1").ask("hi")
+        await s.address("shop", "1").delete()
+        gc.collect()
+        assert (len(contexts), made[0]()) == (1, None)

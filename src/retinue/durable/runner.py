@@ -98,7 +98,6 @@ class _Controls:
     """A turn's controls. Each stays in the store until the turn settles, so is read many times."""
 
     def __init__(self, journal: StoredJournal, first: list[Control], wake: Callable[[], None]):
-        self.steering: Steerable | None = None
         self._journal = journal
         self._wake = wake
         self._seen = {control.id for control in first}
@@ -119,17 +118,16 @@ class _Controls:
             self._new += new
             self._wake()
 
-    def apply(self, job: Job) -> None:
+    def apply(self, job: Job, agent: Steerable | None) -> None:
         if job.state == "running":
             new, self._new = self._new, []
             for control in new:
-                self._apply(control, job)
+                self._apply(control, job, agent)
 
-    def _apply(self, control: Control, job: Job) -> None:
+    def _apply(self, control: Control, job: Job, agent: Steerable | None) -> None:
         if control.id == Abort.ABORT:
             job.abort(_reason(control))
             return
-        agent = self.steering
         match decode(control.data, Steer | Stop | Decided):
             case Decided(allow, reason):
                 decision = self._journal.decisions[control.id] = allow or Deny(reason)
@@ -218,8 +216,9 @@ class Runner:
             self._making.cancel()
 
     def apply_controls(self) -> None:
-        if self.job is not None:
-            self.controls.apply(self.job)
+        # Only the resident holds the agent, since a runner is in a cycle and outlives an eviction.
+        if self.job is not None and (hosted := self._writer.resident.hosted):
+            self.controls.apply(self.job, hosted.steering)
 
     async def take_slot(self) -> None:
         if self._scheduler.take_slot(self):
@@ -399,7 +398,6 @@ class Runner:
         )  # fmt: skip
         self.journal.nonce = send.nonce
         self.job = job = send_job(hosted.actor, local)
-        self.controls.steering = hosted.steering
         job.id, job.path, job.call_id = self.lease.handle, self._path(send), send.call_id
         job.trace = trace_in(send.trace)
         job.variables = job.cell.variables.copy()  # They are only what the factory has set.
@@ -443,7 +441,7 @@ class Runner:
                 writer.discard()
             if journal.is_suspended or job.settled:
                 return
-            self.controls.apply(job)
+            self.apply_controls()
             may_idle = journal.idle_tasks and (journal.resumes or self._scheduler.holds(self))
             if may_idle and self.only_waits:
                 self._give_up_slot()
