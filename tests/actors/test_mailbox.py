@@ -9,11 +9,13 @@ import trio
 from retinue import (
     AbortError,
     Actor,
+    Agent,
     MailboxFullError,
     NotRunningError,
     RetinueError,
     Supervisor,
 )
+from retinue.testing import ScriptedModel
 from tests.actors.puppets import Puppet, nap, outcome, shielded, states
 
 pytestmark = pytest.mark.usefixtures("watchdog")
@@ -42,6 +44,23 @@ async def test_an_actor_needs_only_receive(autojump_clock):
         one, two = s.spawn(Echo()), s.spawn(Echo())
         assert await one.ask(1) == 1
         assert one.name != two.name
+
+
+async def test_a_subclass_may_use_the_private_names_that_come_to_mind(autojump_clock):
+    class Clerk(Actor):
+        async def receive(self, message):
+            return "hello"
+
+    class Greeter(Agent):
+        def __init__(self):
+            super().__init__(ScriptedModel(["hello"]))
+
+    clerk, greeter = Clerk(), Greeter()
+    for actor in (clerk, greeter):
+        actor._behaviour = actor._settings = actor._state = actor._config = "mine"
+    async with Supervisor() as s:
+        assert await s.spawn(clerk).ask("hi") == "hello"
+        assert (await s.spawn(greeter).ask("hi")).response == "hello"
 
 
 async def test_send_refuses_at_capacity_and_ask_waits_for_room(autojump_clock):

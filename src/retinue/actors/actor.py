@@ -1,6 +1,7 @@
 """`Actor`, the class that users subclass, and how the rest of Retinue spawns and asks one.
 
-A subclass may use any public name, so what Retinue needs of an actor is in functions beside it.
+A subclass may use any public name, so what Retinue needs of an actor is in functions beside it. The
+few private names must be ones that a subclass is unlikely to choose.
 """
 
 import inspect
@@ -93,7 +94,7 @@ class Actor(Generic[M, R]):
         if not inspect.iscoroutinefunction(inspect.unwrap(self.receive)):
             raise invalid(f"Define {type(self).__name__}.receive with `async def`.")
 
-    def _behaviour(self) -> Behaviour:
+    def _new_behaviour(self) -> Behaviour:
         return _Receiving(self)
 
 
@@ -139,7 +140,7 @@ def new_cell(
     """Give a prepared actor its mailbox. The cell has yet to be started."""
     if actor._cell is not None and not actor._cell.gone:
         raise invalid(f"{actor!r} is already running. Make another one to spawn it twice.")
-    actor._cell = cell = Cell(actor.name, actor._behaviour(), root, parent, owner, capacity)
+    actor._cell = cell = Cell(actor.name, actor._new_behaviour(), root, parent, owner, capacity)
     return cell
 
 

@@ -110,8 +110,8 @@ class Agent(BaseAgent):
         await ask_job(self, replace)
 
     def _prepare(self, root: Root) -> None:
-        if self._persona.kind != self._settings.kind:  # Its copies may share the persona.
-            self._persona = attrs.evolve(self._persona, kind=self._settings.kind)
+        if self._persona.kind != self._agent_settings.kind:  # Its copies may share the persona.
+            self._persona = attrs.evolve(self._persona, kind=self._agent_settings.kind)
         self._persona.prepare(root)
         if isinstance(self._compactor, ModelCompactor):
             check_key(self._compactor, root)

@@ -52,7 +52,7 @@ class BaseAgent(Actor[Any, Result[Any]]):
         check_type("limits", limits, Limits)
         check_type("hooks", hooks, Hooks)
         budget = checked_budget(budget)
-        self._settings = Settings(self.name, is_named, deps, limits, budget, hooks, history)
+        self._agent_settings = Settings(self.name, is_named, deps, limits, budget, hooks, history)
         self._conversation = Conversation(history)
 
     @property
@@ -101,7 +101,7 @@ class BaseAgent(Actor[Any, Result[Any]]):
         """`send` and wait. Cancelling the caller aborts the turn, and waits until it unwinds."""
         return await ask_job(self, make_send(input, output, **options))
 
-    def _behaviour(self) -> Behaviour:
+    def _new_behaviour(self) -> Behaviour:
         return _TakingTurns(self)
 
     # A subclass defines the first two of these, and may define the others.
@@ -119,7 +119,9 @@ class BaseAgent(Actor[Any, Result[Any]]):
 
     def _copy(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _cell=None, _conversation=Conversation(self._settings.seed))
+        vars(twin).update(
+            vars(self), _cell=None, _conversation=Conversation(self._agent_settings.seed)
+        )
         return twin
 
 
@@ -140,7 +142,7 @@ class _TakingTurns:
         agent, send = self.actor, job.message
         if not isinstance(send, Send):
             return self._do_chore(job, send)
-        settings = agent._settings
+        settings = agent._agent_settings
         if settings.output is not None and send.output is None and not send.wants_text:
             send = replace(send, output=settings.output)
         turn = ActiveTurn(job, settings, agent._conversation, send)
@@ -156,7 +158,7 @@ class _TakingTurns:
         return turn.tracer.turn(self._take(turn))
 
     async def _do_chore(self, job: Job, chore: Callable[[Work], Awaitable[Any]]) -> Any:
-        settings, conversation = self.actor._settings, self.actor._conversation
+        settings, conversation = self.actor._agent_settings, self.actor._conversation
         job.work = Work(job, settings, conversation, None, meters_for(settings.budget))
         with job.new_scope():
             return await chore(job.work)
@@ -206,12 +208,12 @@ class _TakingTurns:
 
 
 def settings_of(agent: BaseAgent) -> Settings:
-    return agent._settings
+    return agent._agent_settings
 
 
 def configure(agent: BaseAgent, **changes: object) -> None:
     """Change some of the `Settings` of an agent that has not been spawned."""
-    agent._settings = replace(agent._settings, **changes)
+    agent._agent_settings = replace(agent._agent_settings, **changes)
 
 
 def registry_of(agent: BaseAgent) -> ToolRegistry:
@@ -244,4 +246,6 @@ def as_hosted(made: object, name: str, kind: str, conversation: Conversation) ->
     agent = made if cell is None else made._copy()
     agent.name, agent._conversation = name, conversation
     configure(agent, kind=kind)
-    return Hosted(agent, agent._settings.seed, agent._settings.output, agent._steering())
+    return Hosted(
+        agent, agent._agent_settings.seed, agent._agent_settings.output, agent._steering()
+    )

@@ -147,7 +147,7 @@ class ClaudeCode(BaseAgent):
     async def _drive(self, turn: ActiveTurn) -> Finished | Failure:
         if turn.send.options is not None:
             raise invalid("Claude Code makes its own requests, so a send takes no options=.")
-        settings = self._settings
+        settings = self._agent_settings
         turn.job.cell.root.service(Overrides).check_program(settings.role, settings.kind)
         is_hosted = turn.journal.is_stored
         session = Session(turn, self._resume, shared=self._is_copy or is_hosted)
