@@ -2,14 +2,20 @@
 
 import json
 import sys
+from contextlib import ExitStack
+from importlib.machinery import FileFinder
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from retinue import Team
 from retinue.cli import main
+from retinue.teams.resources import importing_from
 from retinue.testing import ScriptedModel, call, override
 from tests.teams.kit import MODEL, ask, mistake, results, team_of
+
+LATE = "def lookup() -> str:\n    import kiosk_late\n    return kiosk_late.WORD"
 
 
 @pytest.fixture
@@ -61,11 +67,44 @@ def test_entries_of_the_program_and_of_the_module_stay(team_with, tmp_path, monk
     assert sys.path == [*before, str(tmp_path / "crew")]
 
 
-def test_under_the_command_a_tool_may_import_a_neighbour_when_it_is_called(team_with):
-    module = "def lookup() -> str:\n    import kiosk_late\n    return kiosk_late.WORD"
-    team = team_with({"crew/kiosk.py": module, "crew/kiosk_late.py": "WORD = 'late'"})
+async def test_a_module_that_adds_its_folder_only_if_it_is_missing_still_adds_it(
+    team_with, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    module = (
+        "import os, sys\n"
+        "if (here := os.path.dirname(__file__)) not in sys.path:\n"
+        "    sys.path.insert(0, here)\n"
+    )
+    file = team_with({"crew/kiosk.py": module + LATE, "crew/kiosk_late.py": "WORD = 'late'"})
+    team = Team.load(file, model=ScriptedModel([call("lookup"), "Done."]))
+    assert results((await ask(team)).turn)[0].content == "late"
+
+
+def test_a_load_that_ends_does_not_hide_a_module_from_one_that_is_searching(team_with, monkeypatch):
+    other = json.dumps(team_of(lead={"model": MODEL, "tools": ["kiosk_other:lookup"]}))
+    first_folder = Path(team_with({"other/kiosk_other.py": LATE, "other/team.json": other})).parent
+    before, find_spec, ended = list(sys.path), FileFinder.find_spec, []
+
+    def end_the_first_load(finder, name, target=None):
+        """Another thread can do this while the search is in that load's folder."""
+        if (Path(finder.path).name, name) == (first_folder.name, "kiosk_other"):
+            ended.append(first_load.close())
+        return find_spec(finder, name, target)
+
+    monkeypatch.setattr(FileFinder, "find_spec", end_the_first_load)
+    with ExitStack() as first_load:
+        first_load.enter_context(importing_from(first_folder.absolute()))
+        Team.load("other/team.json")
+    assert ended and sys.path == before
+
+
+@pytest.mark.parametrize("target", ["crew/team.json", "kiosk_app:team"])
+def test_under_the_command_a_tool_may_import_a_neighbour_when_it_is_called(team_with, target):
+    app = "from retinue import Team\nteam = Team.load('crew/team.json')"
+    team_with({"crew/kiosk.py": LATE, "crew/kiosk_late.py": "WORD = 'late'", "kiosk_app.py": app})
     model, before = ScriptedModel([call("lookup"), "Done."]), list(sys.path)
     with override(model):
-        CliRunner().invoke(main, ["run", team, "Go."], catch_exceptions=False)
+        CliRunner().invoke(main, ["run", target, "Go."], catch_exceptions=False)
     assert model.requests[1].messages[-1].results[0].content == "late"
     assert sys.path == before

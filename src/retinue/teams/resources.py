@@ -5,8 +5,9 @@ import inspect
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -161,20 +162,38 @@ class Resources:
         return use["default"]
 
 
+# These are the entries that `importing_from` has put in `sys.path`, and how many blocks are open.
+_added: set[str] = set()
+_open_blocks = 0
+_path_lock = threading.Lock()
+
+
 @contextmanager
 def importing_from(*folders: Path) -> Iterator[None]:
     """Within the block, imports also find the modules in `folders`.
 
-    They come last in `sys.path`, so that a file there cannot stand in for a library.
+    They come last in `sys.path`, so that a file there cannot stand in for a library. They stay
+    until every such block has ended, since an import that is going through the list on another
+    thread skips an entry when an earlier one is removed.
     """
-    added = [str(folder) for folder in folders]
-    sys.path += added
-    importlib.invalidate_caches()
+    global _open_blocks
+    with _path_lock:
+        _open_blocks += 1
+        for folder in folders:
+            # Many modules add their own folder unless it is there, and count on it to stay. With
+            # a separator at its end, they do not take this entry for theirs.
+            if (entry := os.path.join(folder, "")) not in sys.path:
+                sys.path.append(entry)
+                _added.add(entry)
     try:
+        importlib.invalidate_caches()
         yield
     finally:
-        # An equal entry that the program or an imported module has added is not ours to remove.
-        sys.path[:] = [entry for entry in sys.path if not any(entry is ours for ours in added)]
+        with _path_lock:
+            _open_blocks -= 1
+            while _added and not _open_blocks:
+                with suppress(ValueError):  # A module has removed it.
+                    sys.path.remove(_added.pop())
 
 
 def _given(settings: Struct) -> dict[str, Any]:
