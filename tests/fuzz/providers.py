@@ -47,7 +47,8 @@ class Head(msgspec.Struct):
 
 
 def target(name):
-    files = [f"{name}_*", "codec", "errors", *(["openai"] if name in ("chat", "responses") else [])]
+    files = [f"{name}_*", "codec", "errors", "think_tags"]
+    files += ["openai"] if name in ("chat", "responses") else []
     sources = [f"models/protocols/{file}.py" for file in files]
     seeds = [*_own(BY_NAME[name]), *_recorded(BY_NAME[name])]
     return Target(partial(_run, name), seeds, b"\n\n", sources)

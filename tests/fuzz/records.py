@@ -82,8 +82,8 @@ _MORE = [
 def target(name):
     seeds = [_dumped(id) for id in _IDS]
     seeds += [b"%b\n%b %b" % (seeds[0], at.encode(), json.dumps(v).encode()) for at, v in _MORE]
-    files = ["controls", "formats", "notes", "packing", "replay", "residents", "survey"]
-    sources = [*(f"durable/{file}.py" for file in files), "agents/state.py"]
+    files = ["formats", "journal", "packing", "residents", "runner", "transcripts"]
+    sources = [*(f"durable/{file}.py" for file in files), "agents/records.py"]
     return Target(_run, seeds, b"\n", sources)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from retinue.models.protocols.codec import json_or_text
 from tests.fuzz.mutation import Mutator
-from tests.fuzz.target import MODULES, load
+from tests.fuzz.target import MODULES, SOURCE, load
 from tests.fuzz.team_files import sealed
 
 # For each target: how many inputs to try, and a guard without which it must fail.
@@ -43,6 +43,11 @@ def outcomes(name, inputs):
         except Exception as error:
             error.add_note(f"The input was {data!r}")
             raise
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_each_of_a_targets_sources_exists(name):
+    assert [glob for glob in load(name).sources if not any(SOURCE.glob(glob))] == []
 
 
 @pytest.mark.parametrize("name", MODULES)
