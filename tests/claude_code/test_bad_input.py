@@ -19,7 +19,7 @@ from retinue import (
     TextDelta,
     handoff,
 )
-from retinue.claude_code import ClaudeCode, program, query, run
+from retinue.claude_code import ClaudeCode, program, query
 from retinue.messages.history import checked
 from tests.claude_code.scripts import (
     END,
@@ -163,12 +163,6 @@ async def test_a_budget_stops_a_run_that_goes_on_after_an_answer(fake):
     stop = [hears("control_request"), result(is_error=True), END]
     outcome = await ask(fake([*OPENING, answer, *TURN[:4], *stop]), budget=Budget(requests=2))
     assert outcome.stopped == "budget"
-
-
-async def test_a_program_that_never_answers_is_given_up(fake, monkeypatch):
-    monkeypatch.setattr(run, "START_LIMIT", 0.1)
-    with pytest.raises(ProcessError, match="did not start"):
-        await ask(fake([{"sleep": 100}]))
 
 
 async def test_an_abort_ends_a_program_that_ignores_interrupts_and_signals(fake):

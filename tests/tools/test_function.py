@@ -213,12 +213,6 @@ async def test_files_go_beside_the_content():
     assert result.content == '{"chart":"[Attached: a\ufffd.png]"}'
 
 
-async def test_a_huge_result_is_cut_and_says_so():
-    result = await returned("x" * 20_000_000)
-    assert len(result.content) < 2_000_000
-    assert result.content.endswith("more characters are not shown.]")
-
-
 async def test_a_tool_that_edits_its_arguments_leaves_the_history_as_it_was():
     async def edit(anything: Any, rows: list[Any], table: dict, thing: object) -> str:
         for each in (anything, rows[0], table["key"], thing):

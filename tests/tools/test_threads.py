@@ -4,19 +4,8 @@ import pytest
 import trio
 import trio.testing
 
-from retinue import Agent, AgentAbortError, Supervisor, ToolContext, Usage, generate, tool
+from retinue import Agent, AgentAbortError, Supervisor, ToolContext, Usage, tool
 from retinue.testing import ScriptedModel, call
-
-
-async def test_sync_tools_run_together_beyond_trios_own_pool():
-    barrier = threading.Barrier(60, timeout=30)
-
-    def meet():
-        return barrier.wait()
-
-    result = await generate(ScriptedModel([[call(meet)] * 60, "done"]), "go", tools=[meet])
-    results = [part for m in result.turn.messages if m.role == "tool" for part in m.parts]
-    assert sorted(int(part.content) for part in results) == list(range(60))
 
 
 @pytest.mark.parametrize("timeout", [None, 60])

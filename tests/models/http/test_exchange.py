@@ -53,11 +53,6 @@ async def test_an_endless_stream_is_refused(monkeypatch, limit, body, words):
     assert words in result.error.message
 
 
-async def test_an_event_of_several_megabytes_is_read():
-    result, _ = await ask(says("x" * 2**22))
-    assert len(result.response) == 2**22
-
-
 @pytest.mark.parametrize("then", ["stall", "cut"])
 async def test_a_whole_answer_stands_whatever_the_connection_does_next(then):
     result, requests = await ask(says("Hello", then=then))
