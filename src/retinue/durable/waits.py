@@ -76,30 +76,29 @@ class StoredWaits:
             return
         journal = caller and cell.root is self._root and journal_above(caller.job)
         wait, exit = Wait(cell, send, signal), _Exit(handle)
-        with wait, self._as_exit(wait, exit, cell):
-            if not journal:
+        with wait, self._open_to_search(wait, exit, cell), exit.scope:
+            if journal:
+                copy = self._new_copy(journal.lease, [wait], [readable(journal.lease.agent)], exit)
+                if not will_post:
+                    self._store(copy)
+                with journal.idling(for_address=True):
+                    yield copy.edge
+            else:
                 yield None
-                return
-            copy = self._new_copy(journal.lease, [wait], [readable(journal.lease.agent)], exit)
-            if not will_post:
-                self._store(copy)
-            with journal.idling(for_address=True):
-                yield copy.edge
         if journal and journal.resumes:  # From here on, a crash counts against the turn again.
             await journal.written()
+        if exit.scope.cancelled_caught:
+            raise DeadlockError(cycle=exit.cycle)
 
     @contextmanager
-    def _as_exit(self, wait: Wait, exit: _Exit, cell: Cell) -> Iterator[None]:
+    def _open_to_search(self, wait: Wait, exit: _Exit, cell: Cell) -> Iterator[None]:
         if not _is_hosted(cell):  # No route goes on past a hosted turn, which copies its own.
             self._exits[wait] = exit
             self._exit_added.notify()
         try:
-            with exit.scope:
-                yield
+            yield
         finally:
             self._exits.pop(wait, None)
-        if exit.scope.cancelled_caught:
-            raise DeadlockError(cycle=exit.cycle)
 
     async def search(self) -> None:
         while True:
