@@ -13,8 +13,8 @@ R_co = TypeVar("R_co", covariant=True)
 
 JobState: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
 
-# A trip through the scheduler costs a third of a streamed delta, so a backlog shares them.
-_PER_YIELD = 16
+# A trip through the scheduler costs a third of a delta, so this many unread events share one.
+_EVENTS_PER_YIELD = 16
 
 
 class Ticket(Protocol):
@@ -102,7 +102,8 @@ class _Events(AsyncIterator[Event]):
     async def __anext__(self) -> Event:
         job = self._job
         if self._position < len(job.events):
-            await (checkpoint_if_cancelled() if self._position % _PER_YIELD else checkpoint())
+            is_due = self._position % _EVENTS_PER_YIELD == 0
+            await (checkpoint() if is_due else checkpoint_if_cancelled())
         elif job.settled:
             await checkpoint()
         while self._position == len(job.events):

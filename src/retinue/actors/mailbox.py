@@ -9,8 +9,8 @@ task takes one job at a time and awaits what its `Behaviour` makes of it. These 
   job's scope.
 - A job that is asked on behalf of another has it as `parent`. Events and usage flow up that chain,
   and a cancel flows down it, since an `ask` that is cancelled aborts its job and waits for it.
-- The mailbox lasts until `Cell.close`. A crash ends only the current life, which is one task and
-  one `lifespan`, so queued jobs wait for the next. What a crash means is up to the cell's `Parent`.
+- The mailbox lasts until `Cell.close`. A crash ends only the current life, which is one stay in
+  the `lifespan`, so queued jobs wait for the next. What a crash means is up to the cell's `Parent`.
 
 All of this runs on the supervisor's thread, and no change of state has an `await` in the middle.
 """
@@ -53,9 +53,9 @@ from retinue.messages.usage import NO_USAGE, Usage
 DEFAULT_CAPACITY = 65_536
 
 # A lifespan that never ended would hang each restart, removal and shutdown in silence.
-LEAVE_SECONDS = 60
+_LEAVE_SECONDS = 60
 
-# A trip through the scheduler costs as much as a small message, so a backlog shares them.
+# A trip through the scheduler costs as much as a small message, so this many queued ones share one.
 _MESSAGES_PER_YIELD = 8
 
 _UNSET = object()
@@ -97,7 +97,7 @@ class Job:
         self.call_id: str | None = None
         self.path: tuple[str, ...] = cell.path
         self.id: str = (caller and caller.next_id()) or f"{_process}{next(_serials):x}"
-        self.variables = copy_context()  # The work runs in this copy of its sender's.
+        self.variables = copy_context()  # The work runs in a copy of its sender's context.
         self.trace = current_trace()
         self._listeners: tuple[Root, ...] = () if cell.root.on_event is None else (cell.root,)
         if caller is not None:
@@ -109,7 +109,7 @@ class Job:
 
     @property
     def changed(self) -> Signal:
-        """An event came, or the job settled. It is made on first use, as few jobs have a reader."""
+        """Signals each event, and the end. It is made on first use, as few jobs need it."""
         if self._changed is None:
             self._changed = Signal()
         return self._changed
@@ -310,7 +310,7 @@ class State(enum.Enum):
     STOPPED = enum.auto()
     """It has no life: before its first, between two, or after its last."""
     RESTING = enum.auto()
-    """It is alive with no mail, and the next message starts a task. This halves its idle weight."""
+    """It is alive with no mail and no task, which halves its memory. A message starts a task."""
     STARTING = enum.auto()
     """Its task is entering the lifespan."""
     SERVING = enum.auto()
@@ -397,6 +397,7 @@ class Cell(Waiter):
         return self._lifespan.job_scope
 
     def needs(self) -> tuple[Cell]:
+        """In the wait graph, a wait for this cell to leave needs only this cell."""
         return (self,)
 
     # The mailbox
@@ -480,6 +481,7 @@ class Cell(Waiter):
 
     @enable_ki_protection  # `start_task` would add a frame to each resumption of every message.
     async def _live(self, is_new: bool) -> None:
+        """The cell's task. It starts a life if `is_new`, and otherwise wakes a resting one."""
         self.task = current_task()
         CALLER.set(self)
         lifespan = self._lifespan
@@ -513,13 +515,13 @@ class Cell(Waiter):
                 try:
                     await self._serve(True)
                 finally:
-                    scope.relative_deadline = LEAVE_SECONDS
+                    scope.relative_deadline = _LEAVE_SECONDS
                     lifespan.job_scope.close()
         if self.state is not _LEAVING:
             raise RuntimeError(f"The lifespan of {self.name!r} cancelled its own actor.")
         if scope.cancelled_caught and trio.current_time() >= scope.deadline:
             raise TimeoutError(
-                f"The lifespan of {self.name!r} had not ended after {LEAVE_SECONDS} seconds, and "
+                f"The lifespan of {self.name!r} had not ended after {_LEAVE_SECONDS} seconds, and "
                 "was cancelled. If it has background tasks, cancel them after its `yield`."
             )
 
@@ -540,7 +542,7 @@ class Cell(Waiter):
         handled = 0
         while self.state is _SERVING:
             if self.mailbox and not self.holds:
-                await checkpoint_if_cancelled()  # A failed lifespan must not cost a queued message.
+                await checkpoint_if_cancelled()  # If the lifespan failed, the job stays queued.
                 await self._handle(self.mailbox.popitem(last=False)[0])
                 handled += 1
                 if self.mailbox and handled % _MESSAGES_PER_YIELD == 0:
@@ -584,7 +586,7 @@ class Cell(Waiter):
         if self.parent is None:
             self.close(f"it crashed with {type(error).__name__}")
             self.dismiss()
-        elif self.closed is None and not self.holds:  # One restart covers all that it shakes loose.
+        elif self.closed is None and not self.holds:  # A restart under way covers this crash.
             self.parent.child_crashed(self, error, started=self.state is not _STARTING)
 
     def _announce(self, kind: type[ActorStarted | ActorCrashed | ActorStopped], what: Any) -> None:

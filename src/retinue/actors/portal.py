@@ -80,7 +80,7 @@ class StandIn(Generic[T_co]):
 
 
 def real(thing: object) -> Any:
-    """The thing itself, for code that is already on its thread, or only keeps it."""
+    """What a stand-in stands for, or else `thing`. Call its methods only on its own thread."""
     return thing._real if isinstance(thing, StandIn) else thing
 
 

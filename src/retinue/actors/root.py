@@ -45,7 +45,7 @@ class Root:
         self._thread: int | None = None
 
     def check_thread(self) -> None:
-        """A call from another thread would fail halfway, and leave a handle that never settles."""
+        """Refuse a call from another thread, which would fail halfway and never settle its job."""
         if self._thread is not None and self._thread != get_ident():
             raise wrong_loop(
                 "This belongs to a supervisor on another thread. With a Bridge, use the proxy "

@@ -2,7 +2,7 @@
 
 A `Branch` is a supervisor or a group. When a child crashes, the branch holds that child and the
 siblings that its strategy ties to it, stops them last first, and starts them again in order. Past
-the child's `Restart` limit it stops the child, or crashes in its turn.
+the child's `Restart` limit it stops the child, or passes the crash up.
 
 A `Tree` is the top. Its actors run in a shielded nursery, so a cancel from outside never reaches
 them directly. The tree sees it, aborts their jobs and stops them in order.
@@ -195,7 +195,7 @@ class Branch:
         return siblings if self._strategy == "one_for_all" else siblings[siblings.index(child) :]
 
     def _count_restart(self, child: Cell | Branch) -> None:
-        """A group that restarts as a whole forgets its children's crashes."""
+        """Count it for `tree()`. A group that restarts whole forgets its children's crashes."""
         if isinstance(child, Cell):
             child.restarts += not child.holds and child.closed is None
             return
@@ -304,7 +304,7 @@ class Tree(Root):
                 if self._error is None:
                     self._error = error
                 elif not isinstance(error, trio.Cancelled):
-                    self._error.__context__ = error  # A restart limit outranks what it caused.
+                    self._error.__context__ = error  # The first error may have caused this one.
             outer.cancel_scope.shield = True
             try:
                 with trio.move_on_after(GRACE):

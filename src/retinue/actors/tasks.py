@@ -1,9 +1,9 @@
 """Starting, waking and cancelling trio tasks, in the forms that the actor loop needs.
 
-Ctrl-C raises in whatever code is running, which must never be our bookkeeping. So every task of
-ours is started by `start_task`, which protects it, and each change of state that users' code can
-call has `enable_ki_protection`. What they call inherits the protection, and trio raises in the main
-task instead. `user_code.call` turns it off again.
+Ctrl-C raises in whatever code is running, which must never be our bookkeeping. So our tasks are
+protected, by `start_task` or by `enable_ki_protection` on their function, and so is each change of
+state that users' code can call. What they call inherits the protection, and trio raises in the main
+task instead. `user_code.call` turns the protection off again.
 """
 
 import math
@@ -106,7 +106,7 @@ def run_in(variables: Context, work: Coroutine[Any, Any, T]) -> Generator[Any, A
 def cancel_cascading(scope: trio.CancelScope) -> None:
     """Cancel a scope whose tasks, as they are cancelled, may call this for further scopes.
 
-    The first call takes on those that it causes, so that no depth can overflow the stack.
+    The outermost call cancels those further scopes in a loop, so no depth can overflow the stack.
     """
     if (scopes := _being_cancelled.get()) is not None:
         scopes.append(scope)
@@ -177,9 +177,9 @@ class ReusedScope:
         return scope.__exit__(kind, error, traceback)
 
     def _is_as_new(self) -> bool:
-        """It is not if it was cancelled, nor if the body left a timeout or a nursery open.
+        """Whether the scope was not cancelled, and the body left no timeout or nursery open.
 
-        Leaving the scope then raises trio's error for that, so the next body is not blamed.
+        If it left one open, leaving the scope raises trio's error, so the next body is not blamed.
         """
         has_no_deadline = trio.current_effective_deadline() == math.inf
         return has_no_deadline and self._task.child_nurseries == self._nurseries

@@ -1,7 +1,7 @@
 """The way into users' code: `receive`, models, tools, hooks, rules, factories and compactors.
 
-Whatever must be true of all such code is arranged here, once. Ctrl-C can stop it even if it never
-yields, and all that it raises comes out as an `Exception` unless that asks the program to stop.
+Whatever must be true of such code is arranged here, once. In a trio task, Ctrl-C can stop it even
+if it never yields. All that it raises comes out as an `Exception`, unless that asks us to stop.
 
 `call` runs a function in the current task, `call_in_thread` runs a sync tool, and
 `tools.asyncio_loop` runs a tool on an asyncio loop. Code that runs in the middle of our own
@@ -20,9 +20,9 @@ from retinue.errors import RetinueError, ToolFatalError, leaves, text_of
 
 T = TypeVar("T")
 
-MAX_THREADS = 256
+_MAX_THREADS = 256
 
-# This is apart from trio's own limit, so that slow tools do not hold up DNS lookups and files.
+# This limit is separate from trio's own, so slow tools do not hold up DNS lookups and files.
 _threads: RunVar[trio.Semaphore | None] = RunVar("retinue.threads", None)
 
 
@@ -36,13 +36,13 @@ async def call(function: Callable[..., Any], /, *arguments: object, **keywords: 
 
 @disable_ki_protection
 def call_sync(function: Callable[[], T]) -> T:
-    """The same, for a function that may not be async."""
+    """Like `call`, for a function that must be sync."""
     with strays_as_errors:
         return function()
 
 
 async def call_back(function: Callable[..., Any], *arguments: object) -> Any:
-    """Call a hook, a factory or the like, whose errors reach the user as they are raised here."""
+    """Like `call`, for a hook, a factory or the like. It makes two kinds of error plainer."""
     try:
         return await call(function, *arguments)
     except (RuntimeError, TypeError) as error:
@@ -64,9 +64,9 @@ class ThreadAbandoned(Exception):
 
 
 async def call_in_thread(function: Callable[[], T], timeout: float) -> T:
-    """A cancel waits for the thread and keeps its result (G2). Only `timeout` abandons it."""
+    """Call a sync tool. A cancel waits for it and keeps its result (G2). `timeout` abandons it."""
     if (threads := _threads.get()) is None:
-        _threads.set(threads := trio.Semaphore(MAX_THREADS))
+        _threads.set(threads := trio.Semaphore(_MAX_THREADS))
     async with threads:
         is_timed = timeout < math.inf
         with trio.CancelScope(relative_deadline=timeout, shield=is_timed):

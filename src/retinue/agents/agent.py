@@ -48,7 +48,7 @@ class Agent(BaseAgent):
     response, for the sends that give none.
     """
 
-    _targets: Mapping[str, "Agent"] = MappingProxyType({})  # Its handoffs have led to these.
+    _targets: Mapping[str, "Agent"] = MappingProxyType({})  # Handoffs add these by name.
 
     def __init__(
         self,
@@ -119,6 +119,10 @@ class Agent(BaseAgent):
     def _drive(self, turn: ActiveTurn) -> Awaitable[Finished | Failure]:
         return run_turn(turn, self._speaker, self._compactor)
 
+    def _provider(self) -> str:
+        assert self._cell is not None
+        return provider_of(self._persona.model_under(self._cell.root))
+
     def _steering(self) -> Steerable:
         return self
 
@@ -130,10 +134,6 @@ class Agent(BaseAgent):
         turn = job.work if job and not job.aborted else None
         return turn if isinstance(turn, ActiveTurn) and self._conversation.turn_id else None
 
-    def _provider(self) -> str:
-        assert self._cell is not None
-        return provider_of(self._persona.model_under(self._cell.root))
-
     def _speaker(self, turn: ActiveTurn) -> Persona:
         """Whose step this is, after any handoffs. A speaker with `deps` brings them along."""
         name = turn.conversation.speaker
@@ -143,7 +143,7 @@ class Agent(BaseAgent):
         return speaker._persona
 
     def _find_target(self, name: str) -> "Agent":
-        """Find the target of a stored handoff in today's code. If it is gone, we speak again."""
+        """Find the target of a stored handoff in today's code. If it is gone, this agent speaks."""
         reached = [self]
         for agent in reached:
             targets = [getattr(tool, "target", None) for tool in agent._persona.registry]

@@ -21,11 +21,11 @@ from retinue.messages.tools import ApprovalRequest, Approver, Decision, Deny
 async def ask_approval(
     turn: ActiveTurn, call: ToolCall, approver: Approver = "operator"
 ) -> Literal[True] | Deny:
-    """The nearest approver's answer. Anything but `True` is a denial."""
+    """The nearest approver's decision. Anything but `True` is a denial."""
     job, approving = turn.job, turn.approving
     if approving is None:
         return Deny("it needs approval, and there is no approver.")
-    data = copy.deepcopy((call.arguments, turn.context.context))  # What was shown must run.
+    data = copy.deepcopy((call.arguments, turn.context.context))  # No edit may change the call.
     request = ApprovalRequest(_request_id(call), job.path, call.name, *data, approver)
     return await _decision(turn, request, approving.work.hooks.approve, approving.cell.root)
 
@@ -59,7 +59,7 @@ async def _decision(
 
 
 def _watch_for_abort(job: Job) -> Callable[[], bool]:
-    """Tells whether a job, or one above it, was cut short since. That takes time to come down."""
+    """A test of whether this job or one above was since cancelled, which may not show yet."""
     scopes = [link.scope for link in job.lineage() if link.scope and not link.scope.cancel_called]
     return lambda: any(scope.cancel_called for scope in scopes)
 
@@ -100,7 +100,7 @@ class Approvals:
             journal.withdraw(request)
 
     def requests(self) -> list[ApprovalRequest]:
-        """Those that are not in the store. A stored one is listed and decided there."""
+        """The requests that are not in the store. A stored one is listed and decided there."""
         return [
             each.request for each in self._waiting.values() if each.signal and not each.is_stored
         ]
@@ -111,6 +111,7 @@ class Approvals:
         )
 
     def resolve(self, id: str, decision: Decision) -> bool:
+        """Give a decision to the call that waits for it, stored or not, and say if one did."""
         waiting = self._waiting.get(id)
         if waiting is None or not waiting.signal:
             return False

@@ -36,7 +36,8 @@ class BaseAgent(Actor[Any, Result[Any]]):
     """An actor that takes a turn for each send."""
 
     _registry: ToolRegistry
-    _hosted_as: tuple[str, int] | None = None  # This is its address, and the `id` that it had then.
+    _hosted_as: tuple[str, int] | None = None
+    """The address that a factory made it for, and its `id()`, which tells it from its copies."""
 
     def __init__(
         self,
@@ -104,14 +105,14 @@ class BaseAgent(Actor[Any, Result[Any]]):
     def _new_behaviour(self) -> Behaviour:
         return _TakingTurns(self)
 
-    # A subclass defines the first two of these, and may define the others.
+    # A subclass sets `_registry` and defines the first two of these. It may define the others.
 
     def _drive(self, turn: ActiveTurn) -> Awaitable[Finished | Failure]:
         """Take an open turn to its outcome."""
         raise NotImplementedError
 
     def _provider(self) -> str:
-        """Whose model it runs on, in OpenTelemetry's words."""
+        """OpenTelemetry's name for the provider of its model."""
         raise NotImplementedError
 
     def _steering(self) -> Steerable | None:

@@ -81,77 +81,7 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
     raise ending
 
 
-async def _after_tool(
-    turn: ActiveTurn,
-    hook: Callable[..., object],
-    work: Awaitable[tuple[ToolResult, Exception | None]],
-    tool: BaseTool,
-    call: ToolCall,
-) -> tuple[ToolResult, Exception | None]:
-    """The hook may be there to mask secrets, so no result gets past here unless it has passed."""
-    result, ending = await work
-    withheld = ToolResult(result.call_id, result.name, _WITHHELD, result.is_error)
-    if ending is not None:  # The turn ends at once, and the error's text may quote anything.
-        return replace(withheld, content=_WITHHELD + turn.progress.items_done(call.id)), ending
-    if tool.is_batch:
-        return result, None  # Its items have passed one by one.
-    if started := turn.progress.running.get(call.id):
-        turn.commit(replace(started, returned=True))
-    try:
-        changed = await call_back(hook, turn.context, copy_call(call), result)
-        if expect("after_tool", changed, ToolResult):
-            asked = replace(call, name=result.name)
-            result = result_for(asked, changed, turn.limits.max_result_chars)
-    except Exception as error:
-        return withheld, error
-    except BaseException:
-        turn.add_result(withheld)
-        raise
-    return result, None
-
-
-async def _run_tool(
-    turn: ActiveTurn, tool: BaseTool, call: ToolCall, asked: ToolCall
-) -> tuple[ToolResult, Exception | None]:
-    running = RunningCall(turn.job, call.id)
-    context = ToolContext(turn.context, running)
-    token = CALLER.set(running)
-    try:
-        with strays_as_errors:
-            value = await tool.invoke(call.arguments, context)
-        # A batch's items were cut one by one. Cutting it again would lose the last of them.
-        limit = sys.maxsize if tool.is_batch else turn.limits.max_result_chars
-        return result_for(asked, value, limit), None
-    except Exception as error:
-        text = error_text(error) + (turn.progress.items_done(call.id) if tool.is_batch else "")
-        if crashed := running.crashed_by(error):
-            text = f"{crashed} crashed with {text}"
-        result, ending = _failed(turn, asked, error, text)
-        if tool.is_batch and not isinstance(error, CallFailed):
-            return result, ending or error  # An item raises only what must end the turn.
-        return result, ending
-    except BaseExceptionGroup as group:
-        # What a tool's clean-up raises beside a cancel is no crash of the agent.
-        raise (group.split(Exception)[1] or group) from None
-    finally:
-        CALLER.reset(token)
-        running.is_open = False
-        if running.children:
-            await running.end_children()
-
-
-def _failed(
-    turn: ActiveTurn, call: ToolCall, error: Exception, text: str
-) -> tuple[ToolResult, Exception | None]:
-    """The error result, and what the turn must then raise. Usually that is nothing."""
-    result = ToolResult(call.id, call.name, shorten(text, turn.limits.max_result_chars), True)
-    for leaf in leaves(error):
-        if isinstance(leaf, ToolFatalError):
-            return result, FatalCall(leaf, call.name)
-    raises = not isinstance(error, (CallFailed, RetinueError)) and raises_tool_errors(
-        turn.job.cell.root
-    )
-    return result, error if raises else None
+# Before a call runs
 
 
 async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[BaseTool, ToolCall]:
@@ -231,6 +161,86 @@ def _denied(denial: Deny) -> CallFailed:
     return CallFailed(f"The call was denied: {reason}" if reason else "The call was denied.")
 
 
+# Running it
+
+
+async def _run_tool(
+    turn: ActiveTurn, tool: BaseTool, call: ToolCall, asked: ToolCall
+) -> tuple[ToolResult, Exception | None]:
+    """The call's result, and the error that must then end the turn, if any."""
+    running = RunningCall(turn.job, call.id)
+    context = ToolContext(turn.context, running)
+    token = CALLER.set(running)
+    try:
+        with strays_as_errors:
+            value = await tool.invoke(call.arguments, context)
+        # A batch's items were cut one by one. Cutting it again would lose the last of them.
+        limit = sys.maxsize if tool.is_batch else turn.limits.max_result_chars
+        return result_for(asked, value, limit), None
+    except Exception as error:
+        text = error_text(error) + (turn.progress.items_done(call.id) if tool.is_batch else "")
+        if crashed := running.crashed_by(error):
+            text = f"{crashed} crashed with {text}"
+        result, ending = _failed(turn, asked, error, text)
+        if tool.is_batch and not isinstance(error, CallFailed):
+            return result, ending or error  # An item raises only what must end the turn.
+        return result, ending
+    except BaseExceptionGroup as group:
+        # What a tool's clean-up raises beside a cancel is no crash of the agent.
+        raise (group.split(Exception)[1] or group) from None
+    finally:
+        CALLER.reset(token)
+        running.is_open = False
+        if running.children:
+            await running.end_children()
+
+
+async def _after_tool(
+    turn: ActiveTurn,
+    hook: Callable[..., object],
+    work: Awaitable[tuple[ToolResult, Exception | None]],
+    tool: BaseTool,
+    call: ToolCall,
+) -> tuple[ToolResult, Exception | None]:
+    """Show the result to the hook, which may mask secrets. One that it cannot see is withheld."""
+    result, ending = await work
+    withheld = ToolResult(result.call_id, result.name, _WITHHELD, result.is_error)
+    if ending is not None:  # The turn ends at once, and the error's text may quote anything.
+        return replace(withheld, content=_WITHHELD + turn.progress.items_done(call.id)), ending
+    if tool.is_batch:
+        return result, None  # Its items have passed one by one.
+    if started := turn.progress.running.get(call.id):
+        turn.commit(replace(started, returned=True))
+    try:
+        changed = await call_back(hook, turn.context, copy_call(call), result)
+        if expect("after_tool", changed, ToolResult):
+            asked = replace(call, name=result.name)
+            result = result_for(asked, changed, turn.limits.max_result_chars)
+    except Exception as error:
+        return withheld, error
+    except BaseException:
+        turn.add_result(withheld)
+        raise
+    return result, None
+
+
+def _failed(
+    turn: ActiveTurn, call: ToolCall, error: Exception, text: str
+) -> tuple[ToolResult, Exception | None]:
+    """The error result, and what the turn must then raise. Usually that is nothing."""
+    result = ToolResult(call.id, call.name, shorten(text, turn.limits.max_result_chars), True)
+    for leaf in leaves(error):
+        if isinstance(leaf, ToolFatalError):
+            return result, FatalCall(leaf, call.name)
+    raises = not isinstance(error, (CallFailed, RetinueError)) and raises_tool_errors(
+        turn.job.cell.root
+    )
+    return result, error if raises else None
+
+
+# Batches
+
+
 def parallelize(
     tool: Tool | Callable[..., Any], *, max_items: int = 50, max_concurrency: int = 8
 ) -> Tool:
@@ -248,7 +258,7 @@ def parallelize(
 
 
 class _Batch(BaseTool):
-    idempotent = True  # Each item is judged by itself.
+    idempotent = True  # A resume decides for each item whether it runs again.
     is_batch = True
     resumes_by = "items"
 
@@ -292,7 +302,7 @@ class _Batch(BaseTool):
         items = arguments.get("items")
         if not isinstance(items, list) or len(arguments) > 1:
             raise CallFailed("Invalid arguments: give only `items`, a list.")
-        if len(items) > self._max_items and not has_begun:  # If begun, it passed an older limit.
+        if len(items) > self._max_items and not has_begun:  # A resumed batch keeps its items.
             raise CallFailed(f"Too many items: give at most {self._max_items}, not {len(items)}.")
         return [self._call(item, f"{call_id}.{n}") for n, item in enumerate(items, 1)]
 

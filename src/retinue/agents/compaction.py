@@ -28,7 +28,7 @@ class ModelCompactor:
 
 
 def check_key(compactor: ModelCompactor, root: Root) -> None:
-    """Raise from `spawn` if its model lacks a key. Later, that would be a mere event."""
+    """Raise from `spawn` if its model lacks a key. In a turn, only an event would tell of it."""
     root.service(Overrides).model_for("compactor", None, compactor.model)
 
 
@@ -42,21 +42,6 @@ def checked_compactor(compactor: Compactor | None) -> Compactor | None:
     if (threshold := getattr(compactor, "threshold_tokens", None)) is not None:
         check_count("threshold_tokens", threshold)
     return compactor
-
-
-class _Size:
-    """A history's estimated tokens, kept up as it grows."""
-
-    def __init__(self) -> None:
-        self.tokens = 0
-        self.tried_at: int | None = None
-
-    def add(self, message: Message) -> None:
-        self.tokens += estimate_tokens(message)
-
-
-def _size(work: Work) -> _Size:
-    return digest(work.conversation.snapshot(), _Size, _Size)
 
 
 def is_due(turn: ActiveTurn, compactor: Compactor) -> bool:
@@ -116,3 +101,18 @@ def _valid(messages: Sequence[Message], work: Work) -> tuple[Message, ...]:
             code="COMPACTION_INVALID_MESSAGES",
         ) from None
     return history
+
+
+class _Size:
+    """A history's estimated tokens, kept up as it grows."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.tried_at: int | None = None
+
+    def add(self, message: Message) -> None:
+        self.tokens += estimate_tokens(message)
+
+
+def _size(work: Work) -> _Size:
+    return digest(work.conversation.snapshot(), _Size, _Size)

@@ -9,7 +9,6 @@ import inspect
 import itertools
 import typing
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any, TypeAlias, cast
 from weakref import WeakSet
 
@@ -28,6 +27,73 @@ from retinue.checks import check_type, invalid, is_type, shown
 from retinue.tools.context import ToolContext
 from retinue.tools.schema import Schema, schema_of
 from retinue.tools.tool import BaseTool, Tool, as_tool_name, convert_arguments
+
+Template: TypeAlias = BaseAgent | Callable[[], BaseAgent]
+
+
+def subagent(
+    template: Template,
+    *,
+    name: str | None = None,
+    description: str,
+    input: type | None = None,
+    output: Any = None,
+    budget: Budget | None = None,
+) -> Tool:
+    """A tool whose every call is answered by a fresh copy of an agent, or by a factory's agent.
+
+    Its one argument is `task: str`, unless `input` gives a Struct type. `output` is the type of
+    the child's answer. `budget` bounds all of one turn's calls together.
+    """
+    if not isinstance(template, BaseAgent) and not callable(template):
+        raise invalid(
+            f"subagent() takes an agent, or a function that makes one, not {shown(template)}."
+        )
+    return _Subagent(template, name, description, input or str, output, checked_budget(budget))
+
+
+class Addressee:
+    """What `peer` needs of an address."""
+
+    kind: str
+    ask: Callable[..., Awaitable[Any]]
+
+
+Askable: TypeAlias = Actor[Any, Any] | Addressee
+
+
+def peer(actor: Askable | StandIn[Askable], *, name: str | None = None, description: str) -> Tool:
+    """A tool that asks a running actor, or an address, through its mailbox.
+
+    For an agent its argument is `task: str`. For a plain actor its arguments are the fields of
+    the message type, or `message` if that type has none.
+    """
+    actor = cast(Askable, real(actor))
+    if isinstance(actor, Addressee):
+        return _Peer(actor, name or as_tool_name(actor.kind), description, str, "task")
+    if not isinstance(actor, Actor):
+        raise invalid(f"peer() takes an actor or an address, not {shown(actor)}.")
+    if name is None:
+        name = as_tool_name(actor.name or type(actor).__name__.lower())
+    if isinstance(actor, BaseAgent):
+        return _Peer(actor, name, description, str, "task")
+    return _Peer(actor, name, description, _message_type(type(actor)), "message")
+
+
+class _Prepared(WeakSet[BaseAgent]):
+    """A supervisor's service: the templates that it has checked."""
+
+
+def prepare_once(template: BaseAgent, root: Root) -> None:
+    """Raise if an agent that can be delegated to could never work under `root`."""
+    prepared = root.service(_Prepared)
+    if template not in prepared:
+        prepared.add(template)  # This comes first, since delegation can go in a circle.
+        try:
+            prepare(template, root)
+        except Exception:
+            prepared.remove(template)
+            raise
 
 
 class _Delegation(BaseTool):
@@ -56,51 +122,8 @@ def _arguments_for(message: Any, argument: str) -> tuple[Any, str | None, Schema
     return holder, argument, schema
 
 
-class _Prepared(WeakSet[BaseAgent]):
-    """A supervisor's service: the templates that it has checked."""
-
-
-def prepare_once(template: BaseAgent, root: Root) -> None:
-    prepared = root.service(_Prepared)
-    if template not in prepared:
-        prepared.add(template)  # This comes first, since delegation can go in a circle.
-        try:
-            prepare(template, root)
-        except Exception:
-            prepared.remove(template)
-            raise
-
-
-Template: TypeAlias = BaseAgent | Callable[[], BaseAgent]
-
-
-def subagent(
-    template: Template,
-    *,
-    name: str | None = None,
-    description: str,
-    input: type | None = None,
-    output: Any = None,
-    budget: Budget | None = None,
-) -> Tool:
-    """A tool whose every call is answered by a fresh copy of an agent, or by a factory's agent.
-
-    Its one argument is `task: str`, unless `input` gives a Struct type. `output` is the type of
-    the child's answer. `budget` bounds all of one turn's calls together.
-    """
-    if not isinstance(template, BaseAgent) and not callable(template):
-        raise invalid(
-            f"subagent() takes an agent, or a function that makes one, not {shown(template)}."
-        )
-    return _Subagent(template, name, description, input or str, output, checked_budget(budget))
-
-
 class _Numbers(itertools.count):  # type: ignore[type-arg]
     """A supervisor's service, which tells the copies apart."""
-
-
-def _numbered(role: str, number: int) -> str:
-    return f"{role}#{number + 1}"
 
 
 class _Subagent(_Delegation):
@@ -157,38 +180,10 @@ class _Subagent(_Delegation):
             message, self._output, meters=meters, journal=journal, wants_text=self._wants_text
         )
         child = self._fresh()
-        numbers = turn.job.cell.root.service(_Numbers)
-        names = map(partial(_numbered, settings_of(child).role), numbers)
+        role, numbers = settings_of(child).role, turn.job.cell.root.service(_Numbers)
+        names = (f"{role}#{number + 1}" for number in numbers)
         child.name = journal.name_child(context.call_id, names)
         return await ask_job(context.spawn(child), send)
-
-
-class Addressee:
-    """What `peer` needs of an address."""
-
-    kind: str
-    ask: Callable[..., Awaitable[Any]]
-
-
-Askable: TypeAlias = Actor[Any, Any] | Addressee
-
-
-def peer(actor: Askable | StandIn[Askable], *, name: str | None = None, description: str) -> Tool:
-    """A tool that asks a running actor, or an address, through its mailbox.
-
-    For an agent its argument is `task: str`. For a plain actor its arguments are the fields of
-    the message type, or `message` if that type has none.
-    """
-    actor = cast(Askable, real(actor))
-    if isinstance(actor, Addressee):
-        return _Peer(actor, name or as_tool_name(actor.kind), description, str, "task")
-    if not isinstance(actor, Actor):
-        raise invalid(f"peer() takes an actor or an address, not {shown(actor)}.")
-    if name is None:
-        name = as_tool_name(actor.name or type(actor).__name__.lower())
-    if isinstance(actor, BaseAgent):
-        return _Peer(actor, name, description, str, "task")
-    return _Peer(actor, name, description, _message_type(type(actor)), "message")
 
 
 class _Peer(_Delegation):

@@ -1,7 +1,7 @@
 """The two interfaces between a turn and the worker that hosts it.
 
 A `Journal` is what a turn needs of its worker, and `Hosted` is what a worker needs of the thing
-that it runs. Neither side knows more of the other. A turn that nobody hosts has `NO_JOURNAL`.
+that it runs. A turn knows no more of its worker, and one that nobody hosts has `NO_JOURNAL`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -54,7 +54,7 @@ class Journal:
     # Waiting
 
     async def proceed(self) -> None:
-        """Wait for leave to start something. A worker gives it if it has a slot and is staying."""
+        """Wait until a request or call may start: with a slot, on a worker that is not draining."""
 
     async def waits_out(self, turn_id: str, failure: Failure) -> bool:
         """Whether to try a failed request again, after waiting for the model's outage to end."""
@@ -71,6 +71,7 @@ class Journal:
         return meters_for(*budgets)
 
     def spent(self, key: str) -> Usage:
+        """What is on record as spent under `key`."""
         return NO_USAGE
 
     # Approvals

@@ -1,4 +1,4 @@
-"""The turn loop, and how it comes from the model's last words to the turn's outcome.
+"""The turn loop, and how the model's last response becomes the turn's outcome.
 
 The loop reads what to do next from the turn's progress, never from where it was. So it can be
 entered anew at any point: after an interrupting steer, or in another process after a crash.
@@ -66,19 +66,6 @@ async def run_turn(
                 return failure
 
 
-async def _final_failure(turn: ActiveTurn, failure: Failure) -> Failure | None:
-    """What ends the turn, unless it may ask again: with less, or once an outage is over."""
-    conversation = turn.conversation
-    recovery, conversation.recovery = conversation.recovery, None
-    found = recover(failure, recovery, conversation.messages, turn.progress.added)
-    if isinstance(found, Recovery):
-        conversation.recovery = found
-        return None
-    if is_about_a_file(found, conversation.messages) or any(each.spent for each in turn.meters):
-        return found
-    return None if await turn.journal.waits_out(turn.job.id, found) else found
-
-
 def _reason_to_stop(turn: ActiveTurn) -> StopReason | None:
     """Why the turn may not make another request."""
     limits, progress = turn.limits, turn.progress
@@ -91,6 +78,19 @@ def _reason_to_stop(turn: ActiveTurn) -> StopReason | None:
     if limits.max_context_tokens and turn.conversation.context_tokens >= limits.max_context_tokens:
         return "token-limit"
     return None
+
+
+async def _final_failure(turn: ActiveTurn, failure: Failure) -> Failure | None:
+    """What ends the turn, unless it may ask again: with less, or once an outage is over."""
+    conversation = turn.conversation
+    recovery, conversation.recovery = conversation.recovery, None
+    found = recover(failure, recovery, conversation.messages, turn.progress.added)
+    if isinstance(found, Recovery):
+        conversation.recovery = found
+        return None
+    if is_about_a_file(found, conversation.messages) or any(each.spent for each in turn.meters):
+        return found
+    return None if await turn.journal.waits_out(turn.job.id, found) else found
 
 
 async def check_held(turn: ActiveTurn) -> bool:
@@ -115,7 +115,7 @@ async def conclude(turn: ActiveTurn, stop: StopReason | None) -> Finished | Pars
     progress = turn.progress
     verdict = await _latest_output(turn)
     if isinstance(verdict, Finished):
-        # Only now, since a steer can come while a hook checks the answer.
+        # This is decided only now, since a steer can come while a hook checks the output.
         unfinished = stop and (stop == "max-output" or progress.unheard)
         return Finished(verdict.output, stop) if unfinished else verdict
     if stop or progress.repairs >= turn.limits.output_retries:
@@ -157,7 +157,7 @@ async def _read(turn: ActiveTurn, step: records.Stepped) -> Finished | Deny:
     except ValueError as error:
         if output is None or check is None:
             return Deny(text_of(error))
-        # The reason is kept, and no hook has seen the answer that a validator may quote in it.
+        # The reason is kept, and no hook has seen the output that a validator may quote in it.
         return Deny(output.without_quotes(text_of(error), step.message.text))
     if check is not None and not step.allowed:
         denial = await call_back(check, turn.context, value)
@@ -173,7 +173,7 @@ def _parse(output: Output, step: records.Stepped) -> Any:
         if len(texts) > 1:
             with suppress(ValueError):
                 return output.parse(texts[-1], among_prose=False)
-    # Prose that was cut short may hold a draft, and have lost the answer.
+    # Prose that was cut short may hold a draft, and have lost the real output.
     return output.parse(step.message.text, among_prose=step.finish != "max-output")
 
 

@@ -6,7 +6,7 @@ made again with something left out, the smallest loss first. Each such attempt i
 history changes only once the provider has accepted one. That proves what the failure was about: a
 wrong option fails every trial, and so costs no content.
 
-The input of the running turn is never left out, since an answer without it could be a wrong one.
+The input of the running turn is never left out, since an output without it could be a wrong one.
 That turn fails, and the next may leave it out. Nothing about the trials is stored.
 """
 
@@ -30,7 +30,7 @@ from retinue.messages.parts import (
 )
 from retinue.models.protocols.codec import as_text
 
-_SHORTEST_CUT = 1000  # This counts characters.
+_SHORTEST_CUT = 1000  # A text is never cut to fewer characters than this.
 _FILE_GROUPS = 8  # More new files than this are tried a few at a time.
 
 _CUT = "\n[The rest was left out, because the request was too large for the model.]"
@@ -91,7 +91,7 @@ class Recovery:
 
     @property
     def outlives_its_turn(self) -> bool:
-        """A small budget could cut the trials short in every turn, so the next goes on with them.
+        """Whether the next turn goes on with the trials, which a small budget could always cut off.
 
         It does not if the provider never blamed the content, as the true cause may be gone by then.
         """

@@ -32,7 +32,11 @@ _SEVERAL = "It holds several different answers. Give only the real one."
 
 
 class Output:
-    """Providers want an object at the root, so any other schema goes inside `{"value": ...}`."""
+    """What a typed turn must give.
+
+    Providers want an object at the root, so any other `source` goes inside `{"value": ...}` to
+    make the `schema` that they see.
+    """
 
     __slots__ = ("_build", "_wrapped", "kind", "schema", "source")
 
@@ -72,7 +76,7 @@ class Output:
         return reason
 
     def _is_the_schema(self, data: Any) -> bool:
-        """A weak model repeats it, and it would pass for an answer that has no required field."""
+        """A weak model repeats the schema, which would fit a type with no required field."""
         fields = self.schema.get("properties")
         return bool(fields) and isinstance(data, dict) and data.get("properties") == fields
 
@@ -85,34 +89,34 @@ class Output:
         return bool(fields and data) and isinstance(data, dict) and data.keys().isdisjoint(fields)
 
     def _only_value(self, text: str) -> str | None:
-        """The JSON in `text` that is meant as the answer, unless that is in doubt.
+        """The JSON in `text` that is meant as the output, unless that is in doubt.
 
-        A piece counts if it looks like an answer, whether or not it is valid. Otherwise an
-        example would win whenever the real answer had a fault. So does prose after the last
+        A piece counts if it looks like an output, whether or not it is valid. Otherwise an
+        example would win whenever the real output had a fault. So does prose after the last
         piece, if it gives a field or a value of its own.
         """
         names = [name for name in self.schema.get("properties", ()) if name.strip()]
         spellings = [re.escape(form) for name in names for form in (name, json.dumps(name)[1:-1])]
         field = re.compile(rf"""(?<!\w)(?:{"|".join(spellings)})["'”]?\s*+:""")
-        answers: dict[bytes | str, str] = {}
+        candidates: dict[bytes | str, str] = {}
         is_meant = False
         pieces, rest = _pieces(text)
         for piece, stands_out in pieces:
             if (names and field.search(piece)) or self._may_be_bare(piece):
-                answers[self._identity(piece)] = piece
+                candidates[self._identity(piece)] = piece
                 is_meant |= stands_out
-                if len(answers) > 1:
+                if len(candidates) > 1:
                     raise ValueError(_SEVERAL)
         if not is_meant:
             return None
-        identity, answer = answers.popitem()
+        identity, meant = candidates.popitem()
         is_scalar = isinstance(identity, bytes) and identity[:1] not in b"{["
         if (names and field.search(rest)) or (is_scalar and _SCALAR.search(rest)):
             raise ValueError(_SEVERAL)
-        return answer
+        return meant
 
     def _may_be_bare(self, piece: str) -> bool:
-        """Whether JSON that names none of the schema's fields could still be an answer."""
+        """Whether JSON that names none of the schema's fields could still be an output."""
         if self._wrapped:
             kind = {"{": "object", "[": "array"}.get(piece[0])
             return kind is None or kind in self.source.get("type", kind)
@@ -121,7 +125,7 @@ class Output:
         return piece[0] == "{" and not (self.schema.get("required") and '"' not in piece)
 
     def _identity(self, piece: str) -> bytes | str:
-        """What two spellings of one answer have in common."""
+        """What two spellings of one output have in common."""
         try:
             return msgspec.json.encode(self._unwrapped(from_json(piece)), order="sorted")
         except ValueError:
@@ -201,7 +205,7 @@ def output_for(kind: Any) -> Output | None:
 
 
 def output_for_stored(schema: Schema) -> Output:
-    """The same for a schema that came through a store, as one does with every send."""
+    """Like `output_for`, but cached, since a stored schema comes anew with every send."""
     return _for_text(to_json(schema))
 
 

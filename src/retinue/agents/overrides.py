@@ -37,8 +37,8 @@ def overriding(override: Override) -> Iterator[None]:
 class Overrides:
     """A supervisor's service. It keeps the override that was in force when it was made.
 
-    An agent goes by its `name`, or else by the `kind` that it is hosted as. A refusal is fatal,
-    since a parent's scripted model would pass over an ordinary error result.
+    An agent goes by its `name`, or else by the `kind` that it is hosted as. To reach the
+    network is a fatal error, since a parent's scripted model would pass over an ordinary one.
     """
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Overrides:
             return model_named(model, api_key="a-key-that-is-never-sent")
         return self._named[model]
 
-    def refusal(self, name: str, kind: str | None) -> ToolFatalError | None:
+    def offline_error(self, name: str, kind: str | None) -> ToolFatalError | None:
         """What this agent's model must raise in place of a request to the network, if anything."""
         if not self._is_kept_offline(name, kind):
             return None

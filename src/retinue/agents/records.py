@@ -78,7 +78,7 @@ class CallStarted(_Record, frozen=True, omit_defaults=True, tag="call_started"):
     """Takes the start back: the worker stopped the call before the tool was entered."""
 
 
-class CallAnswered(_Record, frozen=True, tag="call_answered"):
+class CallFinished(_Record, frozen=True, tag="call_answered"):
     """A call got its one result."""
 
     result: ToolResult
@@ -97,7 +97,7 @@ class Summarised(_Record, frozen=True, tag="summarised"):
 
 
 class Reset(_Record, frozen=True, tag="reset"):
-    """The conversation began anew, with this history. No `speaker` is its first agent."""
+    """The conversation began anew, with this history. With no `speaker`, its first agent speaks."""
 
     messages: tuple[Message, ...]
     speaker: str | None = None
@@ -122,7 +122,7 @@ class Settled(_Record, frozen=True, tag="settled"):
 
 
 Record: TypeAlias = (
-    Began | Steered | Heard | Stopping | Rejected | Stepped | CallStarted | CallAnswered
+    Began | Steered | Heard | Stopping | Rejected | Stepped | CallStarted | CallFinished
     | Transferred | Summarised | Reset | Linked | Settled
 )  # fmt: skip
 
@@ -160,7 +160,10 @@ class Progress(msgspec.Struct, gc=False):
 
 
 class Conversation:
-    """A step joins `messages` only together with all of its results, so they are always valid."""
+    """What an agent's records add up to.
+
+    A step joins `messages` only together with all of its results, so they are always valid.
+    """
 
     __slots__ = (
         "_digests", "context_tokens", "link", "messages", "progress", "recovery", "speaker",
@@ -169,7 +172,7 @@ class Conversation:
 
     progress: Progress
     recovery: Recovery | None
-    """It is in no record, so a resume finds the failure anew."""
+    """The trials that follow a refused request. No record has them, so a resume starts anew."""
 
     def __init__(self, messages: tuple[Message, ...]) -> None:
         self.turn_id: str | None = None
@@ -236,7 +239,7 @@ class Conversation:
     def _start_call(self, record: CallStarted) -> None:
         self.progress.running[record.call_id] = record
 
-    def _answer_call(self, record: CallAnswered) -> None:
+    def _finish_call(self, record: CallFinished) -> None:
         progress, call_id = self.progress, record.result.call_id
         progress.running.pop(call_id, None)
         progress.results[call_id] = record.result
@@ -296,7 +299,7 @@ _EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
     Rejected: Conversation._reject,
     Stepped: Conversation._step,
     CallStarted: Conversation._start_call,
-    CallAnswered: Conversation._answer_call,
+    CallFinished: Conversation._finish_call,
     Transferred: Conversation._transfer,
     Summarised: Conversation._summarise,
     Reset: Conversation._reset,

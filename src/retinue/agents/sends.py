@@ -28,6 +28,9 @@ from retinue.messages.text import clean
 from retinue.messages.usage import Usage
 from retinue.models.model import ModelOptions
 
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
 
 class SendOptions(TypedDict, total=False):
     context: Mapping[str, Any] | None
@@ -36,7 +39,7 @@ class SendOptions(TypedDict, total=False):
 
 
 class Send(msgspec.Struct, frozen=True):
-    """The request for one turn. Its journal leads back to it, so the collector must see it."""
+    """The request for one turn. Its journal can lead back to it, so it cannot have `gc=False`."""
 
     message: Message
     output: Output | None
@@ -44,6 +47,7 @@ class Send(msgspec.Struct, frozen=True):
     budget: Budget | None = None
     options: ModelOptions | None = None
     meters: Meters = ()
+    """Those of the budgets above it that its job cannot inherit, such as a subagent tool's."""
     depth_left: int | None = None
     journal: Journal = NO_JOURNAL
     wants_text: bool = False
@@ -104,10 +108,6 @@ def valid_history(history: Any) -> tuple[Message, ...]:
         return checked(history) if history != () else ()
     except ValueError as error:
         raise invalid(f"The history is not valid: {error}.") from None
-
-
-T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 
 
 # Mypy tells `Ok` from `Err` by `if result.ok:`, but pyright narrows by no attribute's truth. So for

@@ -64,7 +64,8 @@ class Persona:
     system: SystemPrompt | None
     registry: ToolRegistry
     options: ModelOptions
-    kind: str | None = None  # What its agent is hosted as.
+    kind: str | None = None
+    """What its agent is hosted as."""
 
     def __attrs_post_init__(self) -> None:
         check_model(self.model)
@@ -93,6 +94,7 @@ class Persona:
 
 
 async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
+    """Make one request, unless a steer or a budget prevents it. A response becomes a step."""
     job, meters = turn.job, turn.meters
     await turn.journal.sync()
     await turn.journal.proceed()
@@ -108,7 +110,8 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
         output.schema if output else None,
     )
     if hook := turn.hooks.before_request:
-        request = await _rewritten(turn, hook, request)
+        changed = await call_back(hook, turn.context, _editable(request))
+        request = expect("before_request", changed, ModelRequest) or request
     if not only_reads(model):
         request = _editable(request)
 
@@ -126,10 +129,24 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
         model,
         partial(reserve_request, meters) if meters else None,
         muted=turn.is_checked,
-        offline_error=job.cell.root.service(Overrides).refusal(persona.name, persona.kind),
+        offline_error=job.cell.root.service(Overrides).offline_error(persona.name, persona.kind),
     )
-    work = _respond(turn, request, stream)
-    return await turn.tracer.request(work, request, stream)
+    return await turn.tracer.request(_respond(turn, request, stream), request, stream)
+
+
+def _editable(request: ModelRequest) -> ModelRequest:
+    """The request for user code, which could edit a call's arguments in place."""
+    if type(request.messages) is not Snapshot:
+        return request  # A hook has made it, out of copies.
+    return replace(request, messages=Draft(request.messages))
+
+
+def _options(turn: ActiveTurn, options: ModelOptions) -> ModelOptions:
+    if turn.send.options is not None:
+        options = overlay(options, turn.send.options)
+    if turn.progress.steps and options.tool_choice not in (None, "auto", "none"):
+        return attrs.evolve(options, tool_choice=None)  # A forced call at every step never ends.
+    return options
 
 
 async def _respond(
@@ -148,28 +165,6 @@ async def _respond(
     return _take_response(turn, response, stream, usage)
 
 
-async def _rewritten(
-    turn: ActiveTurn, hook: Callable[..., object], request: ModelRequest
-) -> ModelRequest:
-    changed = await call_back(hook, turn.context, _editable(request))
-    return expect("before_request", changed, ModelRequest) or request
-
-
-def _editable(request: ModelRequest) -> ModelRequest:
-    """The request for user code, which could edit a call's arguments in place."""
-    if type(request.messages) is not Snapshot:
-        return request  # A hook has made it, out of copies.
-    return replace(request, messages=Draft(request.messages))
-
-
-def _options(turn: ActiveTurn, options: ModelOptions) -> ModelOptions:
-    if turn.send.options is not None:
-        options = overlay(options, turn.send.options)
-    if turn.progress.steps and options.tool_choice not in (None, "auto", "none"):
-        return attrs.evolve(options, tool_choice=None)  # Or else the turn could never end.
-    return options
-
-
 def _take_response(
     turn: ActiveTurn, response: ModelOutcome, stream: RequestTracker, usage: Usage
 ) -> Failure | None:
@@ -185,7 +180,7 @@ def _take_response(
     if isinstance(response, ModelFailure):
         return replace(response, usage=usage)
     if isinstance(response, RefusalFailure):
-        # Its text may be the start of an answer, which no hook has seen.
+        # Its text may be the start of an output, which no hook has seen.
         return replace(response, text=None) if turn.is_checked else response
     raise TypeError(f"A model must return a ModelResponse, not {type(response).__name__}.")
 
@@ -202,7 +197,7 @@ def _adopt_trial(turn: ActiveTurn, recovery: Recovery) -> None:
 
 
 def as_message(response: ModelResponse, step_id: str) -> Message:
-    """A history must encode for ever after, so this has valid Unicode and plain JSON.
+    """The response with valid Unicode and plain JSON, since a history must always encode.
 
     Each call gets an id of ours, since providers repeat and omit theirs.
     """

@@ -56,7 +56,7 @@ class _Spans(Tracer):
         self._unmetered = NO_USAGE
 
     def add(self, usage: Usage) -> None:
-        """What this turn itself spends. Its children meter their own."""
+        """Count what this turn itself spends. Its children meter their own."""
         self._unmetered += usage
 
     async def turn(self, work: Awaitable[Result[Any] | None]) -> Result[Any] | None:
@@ -91,9 +91,8 @@ class _Spans(Tracer):
     async def request(
         self, work: Awaitable[Failure | None], request: ModelRequest, stream: RequestTracker
     ) -> Failure | None:
-        self._meter(
-            _labels("execute_tool", self._provider_name())
-        )  # Tools may have reported usage.
+        # What was spent since the last request was reported by tools.
+        self._meter(_labels("execute_tool", self._provider_name()))
         model, began = stream.model, time.perf_counter()
         labels = _labels("chat", provider_of(model)) | {"gen_ai.request.model": model.name}
         labels |= server_of(model)

@@ -73,6 +73,7 @@ class Settings(msgspec.Struct, frozen=True):
     kind: str | None = None
     """What it is hosted as."""
     depth_cost: int = 1
+    """How much of `max_depth` it takes to delegate to this agent."""
 
 
 class Finished(msgspec.Struct, frozen=True):
@@ -167,6 +168,8 @@ def above(job: Job, meters: Meters = ()) -> tuple[Work | None, Meters]:
 
 
 class ActiveTurn(Work):
+    """One running turn. What a resume needs is in `progress`, and the rest can be lost."""
+
     __slots__ = (
         "_ended_as", "_tool_meters", "allowed", "deadline", "held", "is_checked", "journal",
         "overflowed_at", "partial", "progress", "send", "summary", "toolset", "tracer",
@@ -198,6 +201,7 @@ class ActiveTurn(Work):
         """The step that has had its second chance, after a compaction."""
         self._tool_meters: dict[tuple[str, Budget], Meters] | None = None
         self._ended_as: TurnStatus | None = None
+        """How a subagent's turn had ended before a resume, if it had."""
 
     def commit(self, record: records.Record) -> None:
         self.conversation.apply(record)
@@ -206,12 +210,12 @@ class ActiveTurn(Work):
     # Opening and closing
 
     def begin(self) -> None:
-        """A new turn is a resume with no records."""
+        """Open the turn, or resume it from whatever records there are."""
         job, conversation, now = self.job, self.conversation, time.time()
         job.usage = self.journal.spent(job.id)
         for record in self.journal.replay(job.id):
             if isinstance(record, records.Settled):
-                self._ended_as = record.status  # Its parent never heard, so it must end once more.
+                self._ended_as = record.status  # Its parent has no result, so it ends again.
             else:
                 conversation.apply(record)
         if is_new := conversation.turn_id is None:
@@ -223,6 +227,7 @@ class ActiveTurn(Work):
             job.emit(TurnStarted(job.path, job.call_id, job.id))
 
     def is_aborted(self) -> bool:
+        """Whether the job is aborted. This aborts it if the turn has passed its timeout."""
         if self.deadline < math.inf and trio.current_time() >= self.deadline:
             self.job.abort(f"the turn passed its timeout of {self.limits.timeout:g} seconds")
         return self.job.aborted
@@ -242,10 +247,6 @@ class ActiveTurn(Work):
         return error_of_turn(error, tool_name, messages, self.partial, self.job.usage)
 
     # Steps
-
-    @property
-    def stopping(self) -> StopReason | None:
-        return self.progress.stopping
 
     def stop(self, reason: StopReason) -> None:
         """Allow no further request."""
@@ -290,7 +291,7 @@ class ActiveTurn(Work):
 
     def add_result(self, result: ToolResult) -> None:
         was_announced = result.call_id in self.progress.running
-        self.commit(records.CallAnswered(result))
+        self.commit(records.CallFinished(result))
         # In a suspended turn nothing has ended: the next worker goes on from before the unwinding.
         if was_announced and not self.journal.is_suspended:
             self.job.emit(ToolFinished(self.job.path, self.job.call_id, result))

@@ -166,7 +166,8 @@ class ClaudeCode(BaseAgent):
     async def _converse(self, turn: ActiveTurn, session: Session) -> Finished | Failure:
         while True:
             if turn.progress.has_concluded:
-                cut = turn.stopping if turn.stopping == "max-output" else None
+                stop = turn.progress.stopping
+                cut = stop if stop == "max-output" else None
                 if outcome := await conclude(turn, cut):
                     return outcome
             if is_spent(turn):

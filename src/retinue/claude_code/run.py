@@ -239,7 +239,7 @@ class _Answerer:
         allow = {"behavior": "allow", "updatedInput": arguments}
         if name.startswith(PREFIX):
             return allow  # A Python tool has its own approval, when it is called.
-        if self._turn.stopping:
+        if self._turn.progress.stopping:
             return {"behavior": "deny", "message": "The budget is spent."}
         known = self._transcript.calls.get(text_in(request, "tool_use_id"))
         try:
@@ -319,7 +319,7 @@ def _prompts_in(frame: Frame) -> list[object]:
 
 def is_spent(turn: ActiveTurn) -> bool:
     """Whether the turn may make no further request."""
-    return turn.stopping is not None or any(meter.spent for meter in turn.meters)
+    return turn.progress.stopping is not None or any(meter.spent for meter in turn.meters)
 
 
 def usd_left(turn: ActiveTurn) -> float | None:

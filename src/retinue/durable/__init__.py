@@ -8,6 +8,6 @@ A send goes one way through these files:
    record. From there it is an ordinary turn.
 4. The store tells the sender's process of each change, and `handles` brings the handle up to date.
 
-`formats` has all that is stored. When the sender is itself a turn, `asker` passes on what it must
-inherit, and `waits` looks for deadlocks. Without a store, the same code runs on SQLite in memory.
+`formats` says what is stored. When the sender is itself an actor, `asker` passes on what the turn
+inherits, and `waits` looks for deadlocks. Without a store, the same code runs on SQLite in memory.
 """

@@ -41,7 +41,7 @@ class Asker:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._journal = journal_above(caller.job) or _Unstored()
-        self._is_named = False  # If it is, a resume would look for its send by the same id.
+        self._is_named = False  # This is true if a resume would find its send by the same id.
         self._work, meters = above(caller.job)
         self._budgets = tuple(meter for meter in meters if not isinstance(meter, Account))
         self._accounts = tuple(meter for meter in meters if isinstance(meter, Account))
@@ -124,7 +124,7 @@ class Asker:
         return Budget(**{name: amount for name, amount in left.items() if amount < math.inf})
 
     def lend_meters(self) -> Meters:
-        """The callee runs in this process, and will draw on the budgets itself."""
+        """Give the meters to a callee in this process, which will draw on them itself."""
         lent, self._budgets = self._budgets, ()
         return lent
 
@@ -137,7 +137,7 @@ class Asker:
         return False
 
     def count_anew(self, handle: str) -> None:
-        """The send runs once more, so what was taken from its earlier try says nothing of this."""
+        """Forget what was counted of the send's earlier try, since it runs once more."""
         self._journal.charges_once(Charged(handle, anew=True))
 
     def relay(self, handle: str, number: int | None, event: Event) -> None:
@@ -160,10 +160,10 @@ class Asker:
             job.usage += outcome.usage
 
     def _is_news(self, mark: str) -> bool:
-        """A resumed turn hears its callee from the start, so what it has taken is on record."""
+        """Whether `mark` is new. A resumed turn gets its callee's events again from the start."""
         return self._journal.charges_once(Charged(mark))
 
     def note_failure(self, name: str, error: RetinueError) -> None:
-        """The model is told of a crash as such."""
+        """If the callee crashed, have the caller's model told so, as for a local actor."""
         if error.code == "REMOTE_ERROR":
             self._caller.crash = error, name

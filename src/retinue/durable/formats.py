@@ -55,7 +55,7 @@ class StoredSend(_Stored, frozen=True, tag="turn"):
     allowance: Budget | None = None
     trace: dict[str, str] = {}
     place: str | None = None
-    """That of the sender, if it hosts the kind too."""
+    """The sender's `Kind.place`, if it hosts the kind too."""
     type_name: Any = None
     """What the type behind `schema` is called, as `outputs.py` writes it."""
     wants_text: bool = False
@@ -120,7 +120,7 @@ class EarlierTry(_Stored, frozen=True):
 
 
 def earlier_try(outcome: Outcome) -> EarlierTry | None:
-    """Only a turn that met a passing failure before any call may run again."""
+    """Only a turn that met a retryable failure before any call may run again."""
     result = outcome.result
     if not (isinstance(result, Err) and is_retryable(result.error)):
         return None
@@ -139,7 +139,8 @@ class ChildRecord(_Stored, frozen=True, tag="child"):
 class Named(_Stored, frozen=True, tag="named"):
     """The name of the subagent that works for this call.
 
-    Under the turn's own id it is its place, and under the name of an ask it is that send's id.
+    It has two more uses. If `call_id` is the turn's own id, `name` is the turn's place. If it is
+    the name of an ask, `name` is the id of that send.
     """
 
     call_id: str
@@ -233,7 +234,7 @@ def read_outcome(data: bytes) -> Outcome:
 
 
 def _storable(value: object) -> object:
-    """For the fields in which a user's tool or model can put anything, a key included."""
+    """The value as JSON data with no key in it. A user's tool or model may have made it."""
     try:
         return from_json(redact(to_json(value)))
     except ValueError:
@@ -260,7 +261,7 @@ def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(kind)
 
 
-def replay(conversation: Conversation, record: records.Record) -> None:
+def replay(conversation: Conversation, record: Record) -> None:
     """Apply a stored record, unless it is out of order or would break the history (G3)."""
     try:
         _check(_messages_in(record))
@@ -284,7 +285,7 @@ def _check(messages: tuple[Message, ...]) -> None:
                 storable(data)
 
 
-def _messages_in(record: records.Record) -> tuple[Message, ...]:
+def _messages_in(record: Record) -> tuple[Message, ...]:
     match record:
         case records.Began() | records.Steered() | records.Rejected():
             return (record.message,)

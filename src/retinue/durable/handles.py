@@ -55,11 +55,12 @@ from retinue.messages.failures import ParseFailure
 from retinue.messages.text import to_json
 from retinue.messages.usage import NO_USAGE
 from retinue.stores import ops
-from retinue.stores.ops import Abort
 from retinue.stores.store import Call, Link
 
 
 class RemoteJob:
+    """What this process knows of one stored send."""
+
     def __init__(self, tracker: Tracker, id: str, agent: str, output: Output | None) -> None:
         self.id = id
         self.agent = agent
@@ -87,7 +88,7 @@ class RemoteJob:
         self.finished = Signal()
         self._tracker = tracker
         self._has_looked = self._had_ended = False
-        self._abort: Abort | None = None
+        self._abort: ops.Abort | None = None
         self._value: Any = None
         self._is_typed = False
         self._error: RetinueError | None = None
@@ -120,7 +121,7 @@ class RemoteJob:
             self._tracker.link.insist(self._abort)
 
     async def wait(self, signal: Signal) -> None:
-        """It may return early, so check the condition and wait in a loop."""
+        """Wait for a signal. This may return early, so check the condition and wait in a loop."""
         if not self._must_look_back:
             async with self._tracker.waits.waiting(self, self.id, signal):
                 await signal.wait()
@@ -165,7 +166,7 @@ class RemoteJob:
         if self.settled or self._abort is not None:
             return False
         self._tracker.root.check_thread()
-        self._abort = Abort(self.agent, self.id, abort_outcome(reason))
+        self._abort = ops.Abort(self.agent, self.id, abort_outcome(reason))
         if self.is_accepted or not self.is_keyed:
             self._tracker.link.insist(self._abort)
         return True
@@ -216,17 +217,19 @@ class RemoteJob:
 
 
 def _typed(result: Ok[Any], output: Output) -> Ok[Any] | Err:
-    """What is stored is JSON, and the worker may have had no more than the schema to check it."""
+    """Build the output from its stored JSON. That can fail if the worker had only the schema."""
     try:
-        response = output.of(result.response)
+        value = output.of(result.response)
     except (ValueError, RetinueError) as error:
         message = "The stored answer is not of the type asked for; `cause` says why."
         failure = ParseFailure(message, text_of(error), to_json(result.response))
         return Err(failure, result.usage, result.turn)
-    return Ok(response, result.stopped, result.usage, result.turn)
+    return Ok(value, result.stopped, result.usage, result.turn)
 
 
 class Tracker:
+    """Posts this process's sends, and keeps its remote jobs up to date."""
+
     def __init__(self, root: Tree, link: Link, cell_of: Callable[[str], Cell | None]) -> None:
         """`cell_of` gives the cell that is running an agent's turn in this process, if any."""
         self.waits = StoredWaits(root, link)
@@ -239,7 +242,7 @@ class Tracker:
         self._owed: set[RemoteJob] = set()
         self._held: set[RemoteJob] = set()  # These are followed for readers yet to come.
         self._unread: set[RemoteJob] = set()  # These had a notice before they were accepted.
-        self._unaccepted: dict[str, int] = {}  # This counts them for each agent.
+        self._unaccepted: dict[str, int] = {}  # This counts each agent's posts on their way.
 
     def new_job(
         self, agent: str, output: Output | None, key: str | None = None, id: str | None = None
@@ -259,13 +262,13 @@ class Tracker:
         job.twins = self._jobs.setdefault(job.id, job.twins)
         job.twins.add(job)
 
-    def first_view(self, handle: str) -> RemoteJob | None:
-        """The view that made an unsettled send. Deltas are not stored, so it alone has them all."""
+    def first_job(self, handle: str) -> RemoteJob | None:
+        """The job that made an unsettled send. Deltas are not stored, so it alone has them all."""
         return next((job for job in self._jobs.get(handle, ()) if job.is_first), None)
 
     def hold(self, handle: str) -> None:
-        """Keep the first view, if it is here, even when nobody has its handle."""
-        if job := self.first_view(handle):
+        """Keep the first job, if it is here, even when nobody has its handle."""
+        if job := self.first_job(handle):
             self._held.add(job)
 
     def forget(self, job: RemoteJob) -> None:
@@ -426,7 +429,7 @@ async def turn_for(steer: RemoteJob, tracker: Tracker) -> RemoteJob:
     await _either_settled(steer, turn)
     await tracker.refresh(steer)  # News of the turn's end can overtake news of the steer.
     was_taken = steer.state == "done" and isinstance(steer.outcome(), Done)
-    will_be_taken = (turn.state, steer.state) == ("running", "queued")  # We have shut down.
+    will_be_taken = (turn.state, steer.state) == ("running", "queued")  # We shut down first.
     return turn if was_taken or will_be_taken else steer
 
 

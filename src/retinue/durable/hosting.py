@@ -146,7 +146,7 @@ class Hosting:
         )
 
     def _check_reachable(self, kind: str) -> None:
-        """Raise if a send to this kind could never be answered."""
+        """Raise if a send to this kind could never be run."""
         is_hosted = kind in self.worker.kinds
         if self.link.store.durable:
             if is_hosted and self._suspended:
@@ -172,7 +172,7 @@ class Hosting:
 
     @enable_ki_protection
     async def delete(self, agent: str) -> None:
-        """It has a task of its own, since the caller may be one of the turns that it aborts."""
+        """Delete a conversation in a task of its own, since that may abort the caller's turn."""
         await checkpoint_if_cancelled()
         abort = ops.Abort(agent, None, abort_outcome("the conversation was deleted"))
         aborting, errors, ended = self.link.submit(abort), [], trio.Event()
@@ -212,7 +212,7 @@ class Hosting:
         return await self.link.do(ops.Decide(ops.Control(escaped("id", id), encode(decided))))
 
     async def _suspend(self, drain_timeout: float) -> None:
-        """The first part of a shutdown with a store: hand the hosted turns to the next owner."""
+        """The first part of a shutdown with a store: hand the hosted turns to the next worker."""
         self.link.hurry(trio.current_time() + drain_timeout)
         try:
             await self.worker.suspend_all(drain_timeout)

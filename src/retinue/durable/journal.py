@@ -9,7 +9,8 @@ always holds a prefix of what happened, cut at an `await`. Before the turn does 
 world could see, it calls `sync`, and so a crash can lose only work that is safe to do again (G7).
 
 A turn that is suspended unwinds as if aborted, but from then on `pending` gives batches that are
-thrown away. The next worker goes on from before the unwinding. Only spending is still recorded.
+thrown away. The next worker goes on from before the unwinding. All that is still recorded is what
+was spent or counted, and that a started call was never entered.
 
 `Notes` adds up the stored notes for a resume. They also count the resumes since the turn last made
 progress, so that a turn which kills its workers is failed in the end.
@@ -29,7 +30,7 @@ from retinue.actors.tasks import Signal
 from retinue.agents import records
 from retinue.agents.budgets import Budget, Meter, Meters
 from retinue.agents.journal import Journal
-from retinue.agents.records import Conversation, Cut, Record, Settled
+from retinue.agents.records import Conversation, Cut, Record
 from retinue.agents.turn import ActiveTurn, FatalCall
 from retinue.durable.formats import (
     DELTAS,
@@ -65,87 +66,17 @@ from retinue.stores.ops import Claimed, Control, Lease, Renew, Settlement, State
 from retinue.stores.store import Link
 
 _EXCUSE = "#lease-"
-_TRIES = 3  # A write gets this many, each after the store has answered something else.
+_TRIES = 3  # A write is tried this often, if the store works in between.
 _ENDED = Cut(
     "The turn ended, and its outcome is unknown.", "The turn ended, and this call did not run."
 )
-
-
-def excuse(token: int) -> bytes:
-    """The note by which a worker that has lost a lease says that it did not crash."""
-    return encode([Charged(f"{_EXCUSE}{token}")])
-
-
-class Notes:
-    """What a turn's notes add up to."""
-
-    def __init__(self, entries: list[bytes]) -> None:
-        self.children: defaultdict[str, list[Record]] = defaultdict(list)
-        self.names: dict[str, str] = {}
-        self.failing: dict[str, Failing] = {}
-        self.asked: dict[str, ApprovalRequest] = {}
-        self.charged: set[str] = set()
-        self.outcomes: dict[str, Charged] = {}
-        self.resumes = Resumes(0)
-        self._spent: dict[str, Spent] = {}
-        for entry in entries:
-            for note in decode(entry, list[Note]):
-                self._recall(note)
-        for recorded in self.children.values():  # Damage must not show as a subagent's crash.
-            trial = Conversation(())
-            for record in recorded:
-                if not isinstance(record, Settled):  # A resume skips these too.
-                    replay(trial, record)
-
-    def _recall(self, note: Note) -> None:
-        match note:
-            case ChildRecord():
-                self.children[note.turn_id].append(note.record)
-            case Named():
-                self.names[note.call_id] = note.name
-            case Spent():
-                self.count(note)
-            case Charged():
-                self.mark(note)
-                if note.outcome is not None:
-                    self.outcomes[note.handle] = note
-            case Failing():
-                self.failing[note.turn_id] = note
-            case Asked():
-                self.asked[note.request.id] = note.request
-            case Resumes():
-                self.resumes = note
-
-    def mark(self, note: Charged) -> None:
-        if note.anew:
-            self.charged -= {each for each in self.charged if each.partition("#")[0] == note.handle}
-        else:
-            self.charged.add(note.handle)
-
-    def count_excuses(self) -> int:
-        return sum(mark.startswith(_EXCUSE) for mark in self.charged)
-
-    def spent(self, key: str) -> Spent:
-        return self._spent.get(key) or Spent(key)
-
-    def count(self, more: Spent) -> None:
-        was = self.spent(more.key)
-        total = Spent(more.key, was.usage + more.usage, was.tool_calls + more.tool_calls)
-        self._spent[more.key] = total
-
-    def pop_asked(self, call_id: str) -> list[str]:
-        """The ids of the requests made for a call, or for its items or children."""
-        ids = [id for id in self.asked if id.startswith((f"{call_id}-", f"{call_id}."))]
-        for id in ids:
-            del self.asked[id]
-        return ids
 
 
 class Batch:
     """What the next write will store."""
 
     def __init__(self) -> None:
-        self.records: list[records.Record] = []
+        self.records: list[Record] = []
         self.notes: list[Note] = []
         self.asked: list[Control] = []
         self.withdrawn: list[str] = []
@@ -177,8 +108,10 @@ class StoredJournal(Journal):
     def __init__(self, claimed: Claimed, host: Host) -> None:
         self.lease = claimed.lease
         self.nonce = ""
+        """A random mark of this send, which goes into the ids of those that it makes."""
         self.is_suspended = False
         self.is_draining = False
+        """Whether its worker is shutting down, so that the turn may start nothing new."""
         self.decisions: dict[str, Decision] = {}
         self.idle_tasks: set[Task] = set()
         """The tasks that wait for something outside the turn."""
@@ -232,18 +165,19 @@ class StoredJournal(Journal):
         await checkpoint_if_cancelled()
 
     async def written(self) -> None:
+        """Wait until all is stored. In a suspended turn, only a cancel ends the wait."""
         batch = self._batch or self._writing
         while self.is_suspended or (batch is not None and not batch.stored):
             await self._written.wait()
 
     # Records
 
-    def append(self, turn_id: str, record: records.Record) -> None:
-        if isinstance(record, records.CallAnswered):
+    def append(self, turn_id: str, record: Record) -> None:
+        if isinstance(record, records.CallFinished):
             self._call_ended(record.result)
         batch = self.pending
         if isinstance(record, records.CallStarted) and record.never_ran:
-            batch = self._batch  # The next owner needs this one, though it comes of the unwinding.
+            batch = self._batch  # The next worker needs this one, even from a suspended turn.
         if turn_id == self.lease.handle:
             self.steps += type(record) is records.Stepped
             batch.records.append(record)
@@ -251,13 +185,13 @@ class StoredJournal(Journal):
             batch.notes.append(ChildRecord(turn_id, record))
 
     def _call_ended(self, result: ToolResult) -> None:
-        # Today's code may answer a call without coming to the approval that it waited for.
+        # Today's code may end a call without coming to the approval that it waited for.
         self.pending.withdrawn += self._notes.pop_asked(result.call_id)
         if self.resumes and not result.is_error:
             self.resumes = 0
             self.pending.notes.append(Resumes(0, self._excused))
 
-    def replay(self, turn_id: str) -> Iterable[records.Record]:
+    def replay(self, turn_id: str) -> Iterable[Record]:
         return self._notes.children.pop(turn_id, ())
 
     def name_child(self, call_id: str, fresh: Iterator[str]) -> str:
@@ -268,7 +202,7 @@ class StoredJournal(Journal):
 
     @property
     def place(self) -> str | None:
-        """What an earlier worker has tied the turn to."""
+        """The `Kind.place` that an earlier worker has tied the turn to."""
         return self._notes.names.get(self.lease.handle)
 
     def tie_to(self, place: str) -> None:
@@ -356,7 +290,7 @@ class StoredJournal(Journal):
         return self._notes.spent(self.lease.handle)
 
     def spend(self, spent: Spent) -> None:
-        """Kept even by a suspended turn, since a request that was cut short has been paid for."""
+        """Record spending, even of a suspended turn: a request that was cut short is paid for."""
         self._notes.count(spent)
         self._batch.notes.append(spent)
         self._wake()
@@ -398,6 +332,19 @@ class Account(Meter):
         self._journal.spend(Spent(self._key, tool_calls=count))
 
 
+def journal_above(job: Job) -> StoredJournal | None:
+    """The journal of the hosted turn which `job` works for, if any."""
+    for each in job.lineage():
+        if isinstance(each.work, ActiveTurn) and isinstance(each.work.journal, StoredJournal):
+            return each.work.journal
+    return None
+
+
+def journal_of(job: Job | None) -> StoredJournal | None:
+    """The journal of `job`, if it is a hosted turn itself."""
+    return journal_above(job) if job is not None and job.parent is None else None
+
+
 class Unwritable(Exception):
     """The store works, but fails on what this turn has to write."""
 
@@ -420,6 +367,10 @@ class Writer:
         """Where the turn is to wait, once it is released."""
 
     @property
+    def conversation(self) -> Conversation:
+        return self.resident.conversation
+
+    @property
     def is_behind(self) -> bool:
         return self._journal.is_dirty or self._events_taken < len(self.events)
 
@@ -433,8 +384,8 @@ class Writer:
         self._journal.drop_as_crashed()
 
     async def settle(self, state: State, outcome: Outcome) -> None:
-        """If the history was replaced, the older entries go."""
-        resident, conversation = self.resident, self.resident.conversation
+        """Make the last write. If the history was replaced, it also drops the older entries."""
+        resident, conversation = self.resident, self.conversation
         rewrite = encode(conversation.as_records()) if conversation.was_replaced else None
         again = encode(tried) if (tried := earlier_try(outcome)) else None
         await self.write(Settlement(state, encode_outcome(outcome), rewrite, again))
@@ -473,7 +424,7 @@ class Writer:
         self._journal.mark_stored(batch)
 
     async def _store(self, op: Write) -> bool:
-        """A write outlasts an outage of any length, since it may hold the result of a call."""
+        """Whether the lease held. A write may have a call's result, so it outlasts any outage."""
         for _ in range(_TRIES):
             try:
                 return await self._link.submit(op).get()
@@ -498,17 +449,13 @@ class Writer:
         note = encode(self._journal.take().notes)
         self._link.insist(Write(self._journal.lease, note=note, release=True))
 
-    def commit(self, record: records.Record) -> None:
+    def commit(self, record: Record) -> None:
         """A record of the worker's own, when no turn is running to commit it."""
-        self.resident.conversation.apply(record)
+        self.conversation.apply(record)
         self._journal.append(self._journal.lease.handle, record)
 
     def add_result(self, result: ToolResult) -> None:
-        self.commit(records.CallAnswered(result))
-
-    @property
-    def conversation(self) -> Conversation:
-        return self.resident.conversation
+        self.commit(records.CallFinished(result))
 
     def close_turn(self, status: TurnStatus) -> Turn | None:
         """End the open turn without its agent, if there is one."""
@@ -523,14 +470,71 @@ def fail_unwritten(link: Link, lease: Lease, error: Exception, usage: Usage = NO
     link.insist(Write(lease, settlement=Settlement("failed", outcome)))
 
 
-def journal_above(job: Job) -> StoredJournal | None:
-    """The journal of the hosted turn which `job` works for, if any."""
-    for link in job.lineage():
-        if isinstance(link.work, ActiveTurn) and isinstance(link.work.journal, StoredJournal):
-            return link.work.journal
-    return None
+class Notes:
+    """What a turn's notes add up to."""
+
+    def __init__(self, entries: list[bytes]) -> None:
+        self.children: defaultdict[str, list[Record]] = defaultdict(list)
+        self.names: dict[str, str] = {}
+        self.failing: dict[str, Failing] = {}
+        self.asked: dict[str, ApprovalRequest] = {}
+        self.charged: set[str] = set()
+        self.outcomes: dict[str, Charged] = {}
+        self.resumes = Resumes(0)
+        self._spent: dict[str, Spent] = {}
+        for entry in entries:
+            for note in decode(entry, list[Note]):
+                self._recall(note)
+        for recorded in self.children.values():  # Damage must not show as a subagent's crash.
+            trial = Conversation(())
+            for record in recorded:
+                if not isinstance(record, records.Settled):  # A resume skips these too.
+                    replay(trial, record)
+
+    def _recall(self, note: Note) -> None:
+        match note:
+            case ChildRecord():
+                self.children[note.turn_id].append(note.record)
+            case Named():
+                self.names[note.call_id] = note.name
+            case Spent():
+                self.count(note)
+            case Charged():
+                self.mark(note)
+                if note.outcome is not None:
+                    self.outcomes[note.handle] = note
+            case Failing():
+                self.failing[note.turn_id] = note
+            case Asked():
+                self.asked[note.request.id] = note.request
+            case Resumes():
+                self.resumes = note
+
+    def mark(self, note: Charged) -> None:
+        if note.anew:
+            self.charged -= {each for each in self.charged if each.partition("#")[0] == note.handle}
+        else:
+            self.charged.add(note.handle)
+
+    def count_excuses(self) -> int:
+        return sum(mark.startswith(_EXCUSE) for mark in self.charged)
+
+    def spent(self, key: str) -> Spent:
+        return self._spent.get(key) or Spent(key)
+
+    def count(self, more: Spent) -> None:
+        was = self.spent(more.key)
+        total = Spent(more.key, was.usage + more.usage, was.tool_calls + more.tool_calls)
+        self._spent[more.key] = total
+
+    def pop_asked(self, call_id: str) -> list[str]:
+        """The ids of the requests made for a call, or for its items or children."""
+        ids = [id for id in self.asked if id.startswith((f"{call_id}-", f"{call_id}."))]
+        for id in ids:
+            del self.asked[id]
+        return ids
 
 
-def journal_of(job: Job | None) -> StoredJournal | None:
-    """The journal of `job`, if it is a hosted turn itself."""
-    return journal_above(job) if job is not None and job.parent is None else None
+def excuse(token: int) -> bytes:
+    """The note by which a worker that has lost a lease says that it did not crash."""
+    return encode([Charged(f"{_EXCUSE}{token}")])

@@ -17,13 +17,13 @@ import trio
 from retinue.stores.ops import Control, Lease, Renew
 from retinue.stores.store import Call, Link
 
-# These are parts of a lease's length.
+# These are fractions of a lease's length.
 _RENEW_AT = 0.2
 _GIVE_UP_AT = 0.8
 
 
 class LeaseLost(Exception):
-    """The store is out of reach, or has given the turn away. Its next owner will go on with it."""
+    """The store is out of reach, or has given the turn away. The next worker goes on with it."""
 
 
 class Renewer:

@@ -52,5 +52,5 @@ def queue_for(kind: str, place: str | None) -> str:
 
 
 def handle_for(agent: str, key: str) -> str:
-    """The same in every process, so a second send needs no lookup to find the first."""
+    """A keyed send's id. It is the same in every process, so a repeat needs no lookup."""
     return sha256(f"{agent}/{escaped('key', key)}".encode()).hexdigest()[:32]

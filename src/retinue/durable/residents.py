@@ -30,6 +30,8 @@ IDLE_SECONDS = 2.0
 
 @attrs.frozen
 class Kind:
+    """What one call of `host()` was given, and the group that its agents run in."""
+
     name: str
     factory: Factory
     max_running: int
@@ -102,7 +104,7 @@ class Resident:
 
 
 class Residents:
-    """An idle agent has no lease, so another worker may have run its next turns meanwhile."""
+    """The idle residents. They have no lease, so `load` reads what other workers have added."""
 
     def __init__(self, link: Link) -> None:
         self._link = link

@@ -5,7 +5,8 @@ journal, and gives it the controls that pass the queue: steer, stop, abort and d
 
 A run ends in one of three ways. The turn is settled, in the same write as its last records. Or it
 is suspended and its lease is released, for a shutdown. Or its lease is lost, and it unwinds with
-nothing more stored. In the last two, the next worker to claim it resumes it.
+nothing more stored. In the last two, the next worker to claim it resumes it. A turn that cannot be
+written counts as a crash of its worker, and one that cannot be read fails its handle.
 """
 
 import enum
@@ -57,13 +58,14 @@ from retinue.messages.tools import Deny
 from retinue.stores.ops import Abort, Backlog, Claimed, Control, GiveUp, State
 from retinue.stores.store import Link
 
-FAIL_AFTER = 3
+_MAX_RESUMES = 3
 """How many resumes a turn gets without progress. The last of them runs alone."""
 
 # Text is passed on at most this often, so that a stream does not cost a write for each delta.
 _DELTA_SECONDS = 0.03
 
-# The last part of a turn can come to a halt with no sign, so one that may be near it is looked at.
+# When a turn's last busy task ends, nothing says so. So a turn with an idle task is polled, at
+# intervals that double from the first of these to the last.
 _FIRST_LOOK_SECONDS = 0.05
 _LAST_LOOK_SECONDS = 60.0
 
@@ -83,76 +85,17 @@ class Shared(NamedTuple):
 
 
 class Standing(enum.Enum):
+    """Whether a runner is still the one that its worker has for the agent."""
+
     CURRENT = enum.auto()
     REPLACED = enum.auto()
     """This worker has claimed the agent again, and the new runner waits for this one to end."""
     ENDED = enum.auto()
 
 
-def _reason(abort: Control) -> object:
-    raised = read_outcome(abort.data).result
-    return vars(unpack(raised.chain)).get("reason") if isinstance(raised, Raised) else None
-
-
-class _Controls:
-    """A turn's controls. Each stays in the store until the turn settles, so is read many times."""
-
-    def __init__(self, journal: StoredJournal, first: list[Control], wake: Callable[[], None]):
-        self._journal = journal
-        self._wake = wake
-        self._seen = {control.id for control in first}
-        self._new = list(first)
-
-    @property
-    def has_abort(self) -> bool:
-        return Abort.ABORT in self._seen
-
-    def abort_error(self) -> AgentAbortError:
-        """For a turn that ends before it has a job to apply its abort to."""
-        abort = next((control for control in self._new if control.id == Abort.ABORT), None)
-        return AgentAbortError(reason=None if abort is None else _reason(abort))
-
-    def add(self, controls: list[Control]) -> None:
-        if new := [control for control in controls if control.id not in self._seen]:
-            self._seen.update(control.id for control in new)
-            self._new += new
-            self._wake()
-
-    def apply(self, job: Job, agent: Steerable | None) -> None:
-        if job.state == "running":
-            new, self._new = self._new, []
-            for control in new:
-                self._apply(control, job, agent)
-
-    def _apply(self, control: Control, job: Job, agent: Steerable | None) -> None:
-        if control.id == Abort.ABORT:
-            job.abort(_reason(control))
-            return
-        match decode(control.data, Steer | Stop | Decided):
-            case Decided(allow, reason):
-                decision = self._journal.decisions[control.id] = allow or Deny(reason)
-                job.cell.root.service(Approvals).resolve(control.id, decision)
-            case Stop() if agent is not None:
-                agent.stop()
-            case Steer(text, interrupt) if agent is not None and not job.aborted:
-                # A steer is also a queued send, which runs by itself unless a turn takes it here.
-                agent.steer(text, interrupt=interrupt)
-                taken = encode(Outcome(Done(job.id)))
-                self._journal.pending.absorbed.append(Control(control.id, taken))
-
-
-class _Idle:
-    """The tasks that wait for something outside the turn. A spawned agent's have no journal."""
-
-    def __init__(self, journal: StoredJournal, approvals: Approvals) -> None:
-        self._journal = journal
-        self._approvals = approvals
-
-    def __contains__(self, task: object) -> bool:
-        return task in self._journal.idle_tasks or task in self._approvals
-
-
 class Runner:
+    """Takes one claimed turn to its end. It is the `Host` of the turn's journal."""
+
     def __init__(self, shared: Shared, kind: Kind, claimed: Claimed, leased_at: float) -> None:
         self.kind = kind
         self.lease = claimed.lease
@@ -173,117 +116,10 @@ class Runner:
         self._making = trio.CancelScope()  # This goes around the factory, which may never return.
         self._writer = Writer(shared.link, self.journal, Resident(self.lease.agent, 0))
 
-    @property
-    def only_waits(self) -> bool:
-        """Whether all that is left of it waits for something outside, such as a person."""
-        idle = _Idle(self.journal, self._shared.root.service(Approvals))
-        return self.job is None or bool(stalled_jobs([self.job.cell], idle))
-
-    def suspend(self) -> None:
-        """Unwind the turn without a record of that, and leave it to the next owner."""
-        if self.journal.is_suspended or (self.job is not None and self.job.settled):
-            return
-        self._writer.suspend()
-        if self.job is not None:
-            self.job.abort(_SUSPENDED)
-        self.wake()
-
-    def wake(self) -> None:
-        self._urgent.notify()
-        self.review_suspicion()
-        if self.journal.asking:  # Whatever else it does, the callee may need its slot.
-            self._give_up_slot()
-        if self.job is not None:
-            self.job.changed.notify()
-        else:
-            self._stop_making()
-
-    def review_suspicion(self) -> None:
-        """A turn that may be what kills its workers is a suspect, unless it only waits."""
-        if self.standing is Standing.CURRENT:
-            is_suspect = self.journal.resumes >= FAIL_AFTER and not self.journal.idle_tasks
-            if self._scheduler.set_suspect(self, is_suspect) or self.journal.is_suspended:
-                self._scheduler.nudge()
-
-    async def _wait_to_run_alone(self) -> None:
-        while self._scheduler.is_suspect(self) and not self.journal.is_suspended:
-            if self._scheduler.admit(self):
-                return
-            await self._scheduler.changed.wait()
-
-    def _stop_making(self) -> None:
-        if self.journal.is_suspended or self.controls.has_abort:
-            self._making.cancel()
-
-    def apply_controls(self) -> None:
-        # Only the resident holds the agent, since a runner is in a cycle and outlives an eviction.
-        if self.job is not None and (hosted := self._writer.resident.hosted):
-            self.controls.apply(self.job, hosted.steering)
-
-    async def take_slot(self) -> None:
-        if self._scheduler.take_slot(self):
-            return
-        self._wanting += 1
-        try:
-            with self.journal.idling():
-                while not self._scheduler.has_slot(self):
-                    await self.woken.wait()
-        finally:
-            self._wanting -= 1
-
-    def _give_up_slot(self) -> None:
-        if not self._wanting and self._scheduler.leave(self):
-            self._outage.step_aside(self)
-            self._scheduler.nudge()
-
-    async def waits_out(self, failure: Failure) -> bool:
-        """Whether to try again, because the turn was a probe and has been held meanwhile."""
-        outage = self._outage
-        if not is_retryable(failure):
-            self._end_outage()
-            return False
-        assert self.job is not None
-        self._seen = self.journal.steps, len(self.job.events)  # These came before the failure.
-        outage.begin()
-        if not outage.has_probed(self):
-            return False
-        if not (outage.held or await self._has_backlog()) or not outage.has_probed(self):
-            return False
-        logger.warning("Holding back the sends to %s: %s", self.kind.name, failure.message)
-        outage.back_off(self)
-        self._scheduler.nudge()
-        if self not in outage.held:
-            return False
-        try:
-            with self.journal.idling():
-                while self in outage.held:
-                    await self.woken.wait()
-        finally:
-            outage.held.pop(self, None)
-        return True
-
-    async def _has_backlog(self) -> bool:
-        try:
-            return await self._shared.link.do(Backlog(self.kind.queues, self.lease.agent))
-        except RetinueError:
-            return True
-
-    def _end_outage(self) -> None:
-        if self._outage.is_on:
-            self._outage.end()
-            self._scheduler.nudge()
-
-    def _watch_the_model(self, job: Job) -> None:
-        """Any sign of a response from the kind's model ends its outage."""
-        (steps, events), self._seen = self._seen, (self.journal.steps, len(job.events))
-        if self._outage.is_on:
-            news = job.events[events:]
-            is_streaming = any(type(each) in DELTAS and each.path == job.path for each in news)
-            if is_streaming or self.journal.steps > steps:
-                self._end_outage()
+    # From claim to end
 
     async def run(self) -> None:
-        """Never raises: whatever goes wrong here concerns this turn alone."""
+        """Run the turn. This never raises, since whatever goes wrong concerns this turn alone."""
         try:
             if ending := await self._work():
                 await self._writer.settle(*ending)
@@ -305,16 +141,11 @@ class Runner:
             fail_unwritten(self._shared.link, self.lease, error, self.journal.total.usage)
         self._writer.resident.dismiss()
 
-    async def _unwind(self) -> None:
-        self.suspend()
-        while self.job is not None and not self.job.settled:
-            await self.job.finished.wait()
-
     async def _work(self) -> Ending | None:
         """How the turn ended, or `None` if it is suspended."""
         send, writer = decode(self._claimed.payload, Queued), self._writer
         if not isinstance(send, StoredSend):
-            # It reads nothing, so it also mends a journal that is corrupt.
+            # A reset reads nothing, so it also mends a journal that is corrupt.
             self._shared.residents.evict(self.lease.agent)
             writer.commit(records.Reset(send.history))
             return None if self.journal.is_suspended else ("done", Outcome(Done()))
@@ -331,18 +162,18 @@ class Runner:
         writer.resident = await self._shared.residents.load(self._claimed)
         if writer.conversation.turn_id not in (None, self.lease.handle):
             writer.close_turn("failed")  # It belongs to a handle that `fail_unwritten` ended.
-        if self.journal.resumes > FAIL_AFTER:
+        if self.journal.resumes > _MAX_RESUMES:
             return self._abandon(send, _resume_limit())
         if not is_ours:
             return self._abandon(send, self.controls.abort_error())
         return None if self.journal.is_suspended else await self._take(send)
 
     async def _count_resume(self) -> None:
-        """Store the count before anything can kill us again, be it only reading the history."""
+        """Store the count of resumes first, since even reading the history may kill a worker."""
         resumes = self.journal.resumes
-        if resumes > FAIL_AFTER + 1:
+        if resumes > _MAX_RESUMES + 1:
             raise _resume_limit()  # Even closing the turn killed a worker.
-        if resumes == FAIL_AFTER:
+        if resumes == _MAX_RESUMES:
             if not self._claimed.crashed:
                 self.journal.set_idle(True)  # The stored count includes a run yet to start.
                 await self._writer.write()
@@ -373,7 +204,7 @@ class Runner:
         return job.state, Outcome(result, job.usage, self.journal.total.tool_calls)
 
     async def _start(self, send: StoredSend) -> Job | None:
-        """`None` if the turn was suspended or aborted while its factory ran."""
+        """Send to the agent. Returns `None` if a suspension or abort came while it was made."""
         resident = self._writer.resident
         self._stop_making()
         root = self._shared.root
@@ -400,7 +231,7 @@ class Runner:
         self.job = job = send_job(hosted.actor, local)
         job.id, job.path, job.call_id = self.lease.handle, self._path(send), send.call_id
         job.trace = trace_in(send.trace)
-        job.variables = job.cell.variables.copy()  # They are only what the factory has set.
+        job.variables = job.cell.variables.copy()  # It sees only what the factory has set.
         if self.journal.is_suspended:
             job.abort(_SUSPENDED)
         else:
@@ -424,7 +255,7 @@ class Runner:
         return (*send.path, readable(self.lease.agent))
 
     def _meters_above(self, send: StoredSend) -> Meters:
-        """A sender in this process lends a new turn its own, which keeps its budgets exact."""
+        """A sender in this process lends its meters to a new turn, which keeps budgets exact."""
         handle = self.lease.handle
         lent = None if self._claimed.notes else self._shared.tracker.lend_meters(handle)
         return self.journal.limits(handle, send.allowance) if lent is None else lent
@@ -480,10 +311,194 @@ class Runner:
                 )
         return state, Outcome(Raised(pack(error)), total.usage, total.tool_calls)
 
+    # Suspending and waking
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether all that is left of it waits for something outside, such as a person."""
+        idle = _Idle(self.journal, self._shared.root.service(Approvals))
+        return self.job is None or bool(stalled_jobs([self.job.cell], idle))
+
+    def suspend(self) -> None:
+        """Unwind the turn without a record of that, and leave it to the next worker."""
+        if self.journal.is_suspended or (self.job is not None and self.job.settled):
+            return
+        self._writer.suspend()
+        if self.job is not None:
+            self.job.abort(_SUSPENDED)
+        self.wake()
+
+    async def _unwind(self) -> None:
+        self.suspend()
+        while self.job is not None and not self.job.settled:
+            await self.job.finished.wait()
+
+    def wake(self) -> None:
+        self._urgent.notify()
+        self.review_suspicion()
+        if self.journal.asking:  # Whatever else it does, the callee may need its slot.
+            self._give_up_slot()
+        if self.job is not None:
+            self.job.changed.notify()
+        else:
+            self._stop_making()
+
+    def _stop_making(self) -> None:
+        """Cancel the factory, if its agent is no longer needed."""
+        if self.journal.is_suspended or self.controls.has_abort:
+            self._making.cancel()
+
+    def apply_controls(self) -> None:
+        # Only the resident holds the agent, since a runner is in a cycle and outlives an eviction.
+        if self.job is not None and (hosted := self._writer.resident.hosted):
+            self.controls.apply(self.job, hosted.steering)
+
+    # Slots
+
+    async def take_slot(self) -> None:
+        if self._scheduler.take_slot(self):
+            return
+        self._wanting += 1
+        try:
+            with self.journal.idling():
+                while not self._scheduler.has_slot(self):
+                    await self.woken.wait()
+        finally:
+            self._wanting -= 1
+
+    def _give_up_slot(self) -> None:
+        if not self._wanting and self._scheduler.leave(self):
+            self._outage.step_aside(self)
+            self._scheduler.nudge()
+
+    def review_suspicion(self) -> None:
+        """A turn that may be what kills its workers is a suspect, unless it only waits."""
+        if self.standing is Standing.CURRENT:
+            is_suspect = self.journal.resumes >= _MAX_RESUMES and not self.journal.idle_tasks
+            if self._scheduler.set_suspect(self, is_suspect) or self.journal.is_suspended:
+                self._scheduler.nudge()
+
+    async def _wait_to_run_alone(self) -> None:
+        while self._scheduler.is_suspect(self) and not self.journal.is_suspended:
+            if self._scheduler.admit(self):
+                return
+            await self._scheduler.changed.wait()
+
+    # The model's outages
+
+    async def waits_out(self, failure: Failure) -> bool:
+        """Whether to try again, because the turn was a probe and has been held meanwhile."""
+        outage = self._outage
+        if not is_retryable(failure):
+            self._end_outage()
+            return False
+        assert self.job is not None
+        self._seen = self.journal.steps, len(self.job.events)  # These came before the failure.
+        outage.begin()
+        if not outage.has_probed(self):
+            return False
+        if not (outage.held or await self._has_backlog()) or not outage.has_probed(self):
+            return False
+        logger.warning("Holding back the sends to %s: %s", self.kind.name, failure.message)
+        outage.back_off(self)
+        self._scheduler.nudge()
+        if self not in outage.held:
+            return False
+        try:
+            with self.journal.idling():
+                while self in outage.held:
+                    await self.woken.wait()
+        finally:
+            outage.held.pop(self, None)
+        return True
+
+    async def _has_backlog(self) -> bool:
+        try:
+            return await self._shared.link.do(Backlog(self.kind.queues, self.lease.agent))
+        except RetinueError:
+            return True
+
+    def _end_outage(self) -> None:
+        if self._outage.is_on:
+            self._outage.end()
+            self._scheduler.nudge()
+
+    def _watch_the_model(self, job: Job) -> None:
+        """Any sign of a response from the kind's model ends its outage."""
+        (steps, events), self._seen = self._seen, (self.journal.steps, len(job.events))
+        if self._outage.is_on:
+            news = job.events[events:]
+            is_streaming = any(type(each) in DELTAS and each.path == job.path for each in news)
+            if is_streaming or self.journal.steps > steps:
+                self._end_outage()
+
+
+class _Controls:
+    """A turn's controls. Each stays in the store until the turn settles, so is read many times."""
+
+    def __init__(self, journal: StoredJournal, first: list[Control], wake: Callable[[], None]):
+        self._journal = journal
+        self._wake = wake
+        self._seen = {control.id for control in first}
+        self._new = list(first)
+
+    @property
+    def has_abort(self) -> bool:
+        return Abort.ABORT in self._seen
+
+    def abort_error(self) -> AgentAbortError:
+        """For a turn that ends before it has a job to apply its abort to."""
+        abort = next((control for control in self._new if control.id == Abort.ABORT), None)
+        return AgentAbortError(reason=None if abort is None else _reason(abort))
+
+    def add(self, controls: list[Control]) -> None:
+        if new := [control for control in controls if control.id not in self._seen]:
+            self._seen.update(control.id for control in new)
+            self._new += new
+            self._wake()
+
+    def apply(self, job: Job, agent: Steerable | None) -> None:
+        if job.state == "running":
+            new, self._new = self._new, []
+            for control in new:
+                self._apply(control, job, agent)
+
+    def _apply(self, control: Control, job: Job, agent: Steerable | None) -> None:
+        if control.id == Abort.ABORT:
+            job.abort(_reason(control))
+            return
+        match decode(control.data, Steer | Stop | Decided):
+            case Decided(allow, reason):
+                decision = self._journal.decisions[control.id] = allow or Deny(reason)
+                job.cell.root.service(Approvals).resolve(control.id, decision)
+            case Stop() if agent is not None:
+                agent.stop()
+            case Steer(text, interrupt) if agent is not None and not job.aborted:
+                # A steer is also a queued send, which runs by itself unless a turn takes it here.
+                agent.steer(text, interrupt=interrupt)
+                taken = encode(Outcome(Done(job.id)))
+                self._journal.pending.absorbed.append(Control(control.id, taken))
+
+
+def _reason(abort: Control) -> object:
+    raised = read_outcome(abort.data).result
+    return vars(unpack(raised.chain)).get("reason") if isinstance(raised, Raised) else None
+
+
+class _Idle:
+    """The tasks that wait for something outside the turn, or for a spawned agent's approval."""
+
+    def __init__(self, journal: StoredJournal, approvals: Approvals) -> None:
+        self._journal = journal
+        self._approvals = approvals
+
+    def __contains__(self, task: object) -> bool:
+        return task in self._journal.idle_tasks or task in self._approvals
+
 
 def _resume_limit() -> RetinueError:
     return RetinueError(
-        f"The turn was resumed {FAIL_AFTER} times without progress, and its worker died each time. "
-        "Look for a tool that ends the process or uses up its memory.",
+        f"The turn was resumed {_MAX_RESUMES} times without progress, and its worker died each "
+        "time. Look for a tool that ends the process or uses up its memory.",
         code="RESUME_LIMIT",
     )

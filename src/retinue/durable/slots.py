@@ -9,9 +9,9 @@ import trio
 from retinue.actors.tasks import Signal
 from retinue.durable.residents import Kind
 
-FIRST_PAUSE = 1.0
-LONGEST_PAUSE = 15.0
-PROBES_BY_ONE_TURN = 5
+_FIRST_PAUSE = 1.0
+_LONGEST_PAUSE = 15.0
+_PROBES_BY_ONE_TURN = 5
 
 
 class Contender(Protocol):
@@ -21,68 +21,12 @@ class Contender(Protocol):
     woken: Signal
 
 
-class Outage:
-    """From a retryable failure of a kind's model until the model next answers any turn.
-
-    Meanwhile one turn at a time is started, as a probe. If a probe fails while other sends wait, it
-    is held instead of failed, and a pause follows. The next probe is a new turn if there is one,
-    so that neither one bad message nor one tenant's model can hold up the whole kind.
-    """
-
-    def __init__(self) -> None:
-        self.is_on = False
-        self.next_probe_at = -math.inf
-        self.held: dict[Contender, None] = {}  # The longest held comes first.
-        self._probes: dict[Contender, int] = {}  # This counts those that each turn has made.
-        self._probe: Contender | None = None
-        self._pause = 0.0
-
-    def begin(self) -> None:
-        if not self.is_on:
-            self.is_on, self.next_probe_at, self._pause = True, -math.inf, 0.0
-
-    def end(self) -> None:
-        self.is_on, self._probe = False, None
-        self._probes.clear()
-        while self.held:
-            self._let_go(next(iter(self.held)))
-
-    def probe_with(self, turn: Contender) -> None:
-        """A model may think in silence, so a probe holds up the next only for a time."""
-        self._probes[turn] = self._probes.get(turn, 0) + 1
-        self._probe, self.next_probe_at = turn, trio.current_time() + LONGEST_PAUSE
-        self._let_go(turn)
-
-    def has_probed(self, turn: Contender) -> bool:
-        return turn in self._probes
-
-    def back_off(self, turn: Contender) -> None:
-        """A probe has failed while other sends wait. Hold its turn, unless that has had enough."""
-        self._pause = min(max(FIRST_PAUSE, 2 * self._pause), LONGEST_PAUSE)
-        self._probe, self.next_probe_at = None, trio.current_time() + self._pause
-        if self._probes[turn] < PROBES_BY_ONE_TURN:
-            self.held[turn] = None
-
-    def step_aside(self, turn: Contender) -> None:
-        """The turn has ended or waits for something else, so it will tell nothing for now."""
-        if turn is self._probe:
-            self._probe, self.next_probe_at = None, -math.inf
-
-    def forget(self, turn: Contender) -> None:
-        self.step_aside(turn)
-        self._probes.pop(turn, None)
-        self.held.pop(turn, None)
-
-    def _let_go(self, turn: Contender) -> None:
-        self.held.pop(turn, None)
-        turn.woken.notify()
-
-
 class Scheduler:
-    """A turn needs a slot to start a request or a call, and gives it up while it waits.
+    """Gives out a worker's slots.
 
-    Otherwise turns that wait for an address could deadlock. Those that want a slot back go before
-    new turns. A suspect, which may be what kills its workers, runs with no other turn at work.
+    A turn needs a slot to start a request or a call. It gives the slot up while it waits, or else
+    turns that wait for an address could deadlock. Those that want a slot back go before new turns.
+    A suspect, which may be what kills its workers, runs with no other turn at work.
     """
 
     def __init__(self) -> None:
@@ -150,3 +94,60 @@ class Scheduler:
             return False
         self._admitted = suspect
         return True
+
+
+class Outage:
+    """The time from a retryable failure of a kind's model until it next responds to any turn.
+
+    Meanwhile one turn at a time is started, as a probe. If a probe fails while other sends wait, it
+    is held instead of failed, and a pause follows. The next probe is a new turn if there is one,
+    so that neither one bad message nor one tenant's model can hold up the whole kind.
+    """
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self.next_probe_at = -math.inf
+        self.held: dict[Contender, None] = {}  # The longest held comes first.
+        self._probes: dict[Contender, int] = {}  # This counts those that each turn has made.
+        self._probe: Contender | None = None
+        self._pause = 0.0
+
+    def begin(self) -> None:
+        if not self.is_on:
+            self.is_on, self.next_probe_at, self._pause = True, -math.inf, 0.0
+
+    def end(self) -> None:
+        self.is_on, self._probe = False, None
+        self._probes.clear()
+        while self.held:
+            self._let_go(next(iter(self.held)))
+
+    def probe_with(self, turn: Contender) -> None:
+        """Make `turn` the probe. A model may think in silence, so the next waits only so long."""
+        self._probes[turn] = self._probes.get(turn, 0) + 1
+        self._probe, self.next_probe_at = turn, trio.current_time() + _LONGEST_PAUSE
+        self._let_go(turn)
+
+    def has_probed(self, turn: Contender) -> bool:
+        return turn in self._probes
+
+    def back_off(self, turn: Contender) -> None:
+        """A probe has failed while other sends wait. Hold its turn, unless that has had enough."""
+        self._pause = min(max(_FIRST_PAUSE, 2 * self._pause), _LONGEST_PAUSE)
+        self._probe, self.next_probe_at = None, trio.current_time() + self._pause
+        if self._probes[turn] < _PROBES_BY_ONE_TURN:
+            self.held[turn] = None
+
+    def step_aside(self, turn: Contender) -> None:
+        """The turn has ended or waits for something else, so it will tell nothing for now."""
+        if turn is self._probe:
+            self._probe, self.next_probe_at = None, -math.inf
+
+    def forget(self, turn: Contender) -> None:
+        self.step_aside(turn)
+        self._probes.pop(turn, None)
+        self.held.pop(turn, None)
+
+    def _let_go(self, turn: Contender) -> None:
+        self.held.pop(turn, None)
+        turn.woken.notify()

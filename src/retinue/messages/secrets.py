@@ -70,12 +70,12 @@ _SECRET_VALUES = [
     for pattern in (
         # A URL's password, which may have a bare slash. Digits before a path are a port.
         r"://[^\s/:\[]*+:(?!\d*+[/?#])([^\s/]+|\S{1,200}?)@",
-        r"^[\w.-]++:(\S+)@(?:tcp|unix)\(",  # the same, in MySQL's address for Go
-        r"https?://([\w-]{20,}+)@",  # a token in place of its user
+        r"^[\w.-]++:(\S+)@(?:tcp|unix)\(",  # Go's MySQL addresses have one too.
+        r"https?://([\w-]{20,}+)@",  # A token can take the place of a URL's user.
         r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)",
         r"\bBearer +(?=[\w.~+/=-]*\d)([\w.~+/=-]{8,})",
         r"(?<![\w-])((?:sk-|sk_live_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AIza)[\w-]{20,})",
-        r"(?<![\w-])(eyJ[\w-]++\.eyJ[\w-]++\.[\w-]+)",  # a JSON Web Token
+        r"(?<![\w-])(eyJ[\w-]++\.eyJ[\w-]++\.[\w-]+)",  # This is a JSON Web Token.
         r"(?s)PRIVATE KEY-----(.+?)(?:-----END|\Z)",
     )
 ]

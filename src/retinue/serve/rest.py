@@ -177,7 +177,7 @@ async def events(request: Request) -> EventStream:
     """Follow a handle's events until it settles. Leaving does not cancel the turn."""
     id, after = request.segment("id"), request.parameter(_LAST_EVENT)
     # A reader that resumes has had some deltas, and cannot say which, so none is repeated for it.
-    first = request.hosting.tracker.first_view(id) if after is None else None
+    first = request.hosting.tracker.first_job(id) if after is None else None
     handle: Handle[Any] = Handle(first) if first else await request.supervisor.handle(id)
     numbered = NumberedEvents(handle, after or 0)
 

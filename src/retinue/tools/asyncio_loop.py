@@ -1,4 +1,4 @@
-"""Tools that run on an asyncio loop. Imported only when there is one."""
+"""Tools that run on an asyncio loop. This is imported only when there is such a tool."""
 
 import asyncio
 import functools
@@ -22,7 +22,7 @@ _making_loop = threading.Lock()
 
 
 async def run_on_asyncio(call: Callable[[], object]) -> object:
-    """A cancel passes to the asyncio task and waits for it (G2). One that finishes anyway wins."""
+    """A cancel passes to the asyncio task and waits for it (G2). A late result is kept."""
     with trio.CancelScope() as ending:
         async with trio.open_nursery() as nursery:
             portal = Portal(nursery)
@@ -58,7 +58,7 @@ class _Run:
         self._on_loop(self._start)
 
     async def wait(self) -> None:
-        """Until the task ends, or a host closes its loop, which asyncio tells nobody of."""
+        """Wait until the task ends, or a host closes its loop, which only polling can tell."""
         while not (self._done.is_set() or self._loop.is_closed()):
             with trio.move_on_after(1 if HOST_LOOP.get() else math.inf):
                 await self._done.wait()
@@ -67,7 +67,7 @@ class _Run:
         self._on_loop(lambda: self.task and self.task.cancel())
 
     def _on_loop(self, act: Callable[[], object]) -> None:
-        with suppress(RuntimeError):  # it is closed
+        with suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(act)
 
     def _start(self) -> None:
@@ -78,13 +78,13 @@ class _Run:
         try:
             value = self._call()
             return await value if inspect.isawaitable(value) else value
-        except SystemExit as error:  # which would stop the loop, and all else that runs on it
+        except SystemExit as error:  # It would stop the loop, and all else that runs on it.
             raise RuntimeError(f"The tool called sys.exit({error.code!r}).") from error
 
 
 @functools.cache
 def _background_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for each process's whole life, since a pool or client stays bound to its first loop."""
+    """A process keeps one loop for life, since a pool or client stays bound to its first."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="retinue-asyncio", daemon=True).start()
     return loop

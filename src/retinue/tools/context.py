@@ -16,7 +16,7 @@ from retinue.messages.usage import Usage
 A = TypeVar("A", bound=Actor[Any, Any])
 T = TypeVar("T")
 
-if TYPE_CHECKING:  # Type checkers bring this module, and only they need the default.
+if TYPE_CHECKING:  # Only type checkers need the default, and they bundle typing_extensions.
     import typing_extensions
 
     Deps = typing_extensions.TypeVar("Deps", default=Any)
@@ -45,7 +45,7 @@ class RunningCall(Caller):
         child.start()
 
     async def end_children(self) -> None:
-        """The call has ended, so wait until they have gone (G2)."""
+        """Stop the children, once the call has ended, and wait until they have gone (G2)."""
         for child in self.children:
             child.close("the tool call that spawned it ended")
         for child in reversed(self.children):
@@ -113,7 +113,10 @@ class ToolContext(TurnContext[Deps]):
 
     @enable_ki_protection
     def _while_open(self, act: Callable[[T], None], subject: T) -> bool:
-        """A thread that a timeout abandoned can outlive its call, and must change nothing then."""
+        """Call `act` on the supervisor's thread, and say whether the call was still running.
+
+        A thread that a timeout abandoned can outlive its call, and must change nothing then.
+        """
         if self._call.is_open and not trio.lowlevel.in_trio_run():
             token = self._job.cell.root.token
             return trio.from_thread.run_sync(self._while_open, act, subject, trio_token=token)
@@ -127,7 +130,7 @@ def job_of(context: TurnContext) -> Job:
 
 
 def check_usage(usage: Usage) -> None:
-    """A bad count would spoil every total above it (G5)."""
+    """Refuse a bad count, which would spoil every total above it (G5)."""
     check_type("usage", usage, Usage)
     for name in usage.__struct_fields__:
         if name.endswith(("_tokens", "requests")):

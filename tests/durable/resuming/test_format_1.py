@@ -41,7 +41,12 @@ from tests.durable.resuming.kit import Site, is_unknown
 
 FOLDER = Path(__file__).with_name("format_1")
 # A class's name is not stored. These had other names when the list of shapes was made.
-FIRST_NAMES = {"StoredSend": "TurnOrder", "StoredReset": "ResetOrder", "Failing": "Doomed"}
+FIRST_NAMES = {
+    "StoredSend": "TurnOrder",
+    "StoredReset": "ResetOrder",
+    "Failing": "Doomed",
+    "CallFinished": "CallAnswered",
+}
 # These fields came later. Each has a default, so what was stored without it still opens.
 ADDED = [
     "    approver: 'operator' | 'user' = 'operator'",

@@ -84,7 +84,7 @@ async def times(request: Request) -> dict[str, object]:
     """The times of a handle's events, our clock, and whether its stream replays earlier text."""
     id, hosting = request.segment("id"), request.hosting
     found = await event_times(hosting.link, id, request.parameter(_SINCE) or 0)
-    return {"now": time.time(), "times": found, "replays": bool(hosting.tracker.first_view(id))}
+    return {"now": time.time(), "times": found, "replays": bool(hosting.tracker.first_job(id))}
 
 
 def _conversation(activity: ops.Activity) -> dict[str, object]:
