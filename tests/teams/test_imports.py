@@ -53,6 +53,20 @@ async def test_a_module_imports_its_neighbours_and_the_path_stays_as_it_was(team
     assert results((await ask(team)).turn)[0].content == "abc"
 
 
+async def test_a_team_never_gets_the_module_that_stands_beside_another(team_with):
+    files = {
+        f"{folder}/kiosk.py": f"def lookup() -> str: return {folder!r}"
+        for folder in ("crew", "other")
+    }
+    first = team_with(files)
+    Path("other/team.json").write_text(Path(first).read_text())
+    Team.load(first, model=ScriptedModel([]))
+    message = mistake("other/team.json").message
+    assert "Another team in this process has a module named 'kiosk'" in message
+    again = Team.load(first, model=ScriptedModel([call("lookup"), "Done."]))
+    assert results((await ask(again)).turn)[0].content == "crew"
+
+
 def test_a_failed_import_leaves_the_path_as_it_was(team_with):
     before = list(sys.path)
     assert "ZeroDivisionError" in mistake(team_with({"crew/kiosk.py": "1 / 0"})).message

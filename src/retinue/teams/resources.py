@@ -9,7 +9,9 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 from msgspec import Struct, structs
 
@@ -124,6 +126,7 @@ class Resources:
         except Exception as error:
             cause = f"{type(error).__name__}: {text_of(error)}"
             raise where.error(f"The module {module!r} cannot be imported. {cause}") from error
+        self._check_is_ours(found, where)
         for attribute in attributes.split("."):
             if not hasattr(found, attribute):
                 known = [each for each, _ in inspect.getmembers(found, callable) if each[0] != "_"]
@@ -133,6 +136,25 @@ class Resources:
             kind = type(found).__name__  # Its value may be a secret.
             raise where.error(f"A tool is a function, but {name!r} is of type {kind}.")
         return found
+
+    def _check_is_ours(self, module: ModuleType, where: Location) -> None:
+        """Python keeps one module of each name, so a team could get the tools of another."""
+        stem, loaded = (
+            self._home.joinpath(*module.__name__.split(".")),
+            module.__dict__.get("__file__"),
+        )
+        beside = [
+            path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()
+        ]
+        if loaded is None or not beside:
+            return
+        if any(os.path.realpath(path) == os.path.realpath(loaded) for path in beside):
+            _beside_a_team.add(module)
+        elif module in _beside_a_team:
+            raise where.error(
+                f"Another team in this process has a module named {module.__name__!r}, in "
+                f"{loaded}. Rename one of the two."
+            )
 
     def fill(self, value: Any, where: Location) -> Any:
         """`value` with each `${VARIABLE}` in its text replaced, so that a file need hold no key."""
@@ -161,6 +183,8 @@ class Resources:
             raise where.error(f"The environment variable {name} is not set, or is empty. Set it.")
         return use["default"]
 
+
+_beside_a_team: WeakSet[ModuleType] = WeakSet()
 
 # These are the entries that `importing_from` has put in `sys.path`, and how many blocks are open.
 _added: set[str] = set()
