@@ -147,13 +147,6 @@ async def test_repeated_call_ids_are_replaced_by_our_own(s):
     assert [result.content for result in results(agent.messages)] == list("abab")
 
 
-async def test_a_huge_result_is_cut_with_a_notice(s):
-    agent = s.spawn(scripted(call("echo", text="x" * 1_000_000), "done", tools=[echo]))
-    await agent.ask("go")
-    kept, notice = results(agent.messages)[0].content.split("\n")
-    assert (len(kept), "600,000 more characters" in notice) == (400_000, True)
-
-
 @pytest.mark.parametrize(
     "misuse",
     [

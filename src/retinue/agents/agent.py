@@ -48,7 +48,7 @@ class Agent(BaseAgent):
     response, for the sends that give none.
     """
 
-    _targets: Mapping[str, "Agent"] = MappingProxyType({})  # Handoffs add these by name.
+    _handoff_targets: Mapping[str, "Agent"] = MappingProxyType({})  # Handoffs add these by name.
 
     def __init__(
         self,
@@ -137,7 +137,9 @@ class Agent(BaseAgent):
     def _speaker(self, turn: ActiveTurn) -> Persona:
         """Whose step this is, after any handoffs. A speaker with `deps` brings them along."""
         name = turn.conversation.speaker
-        speaker = self if name is None else self._targets.get(name) or self._find_target(name)
+        speaker = (
+            self if name is None else self._handoff_targets.get(name) or self._find_target(name)
+        )
         deps = settings_of(speaker).deps
         turn.context.deps = turn.deps if deps is None else deps
         return speaker._persona
@@ -149,7 +151,7 @@ class Agent(BaseAgent):
             targets = [getattr(tool, "target", None) for tool in agent._persona.registry]
             reached += [each for each in targets if isinstance(each, Agent) and each not in reached]
         found = next((agent for agent in reached if settings_of(agent).role == name), self)
-        self._targets = {**self._targets, name: found}
+        self._handoff_targets = {**self._handoff_targets, name: found}
         return found
 
 
@@ -195,7 +197,7 @@ class Handoff(BaseTool):
             raise CallFailed("This kind of agent cannot hand its conversation over.")
         if turn.progress.successor not in (None, name):
             raise CallFailed(f"This step has already transferred to {turn.progress.successor}.")
-        agent._targets = {**agent._targets, name: self.target}
+        agent._handoff_targets = {**agent._handoff_targets, name: self.target}
         turn.commit(records.Transferred(name))
         job.emit(HandedOff(job.path, job.call_id, name))
         return f"Transferred to {name}."

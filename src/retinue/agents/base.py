@@ -6,7 +6,7 @@ with `Actor`, what the rest of Retinue needs of an agent is in functions beside 
 
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from retinue.actors.mailbox import Behaviour, Job
 from retinue.agents.budgets import Budget, Limits, checked_budget, meters_for
 from retinue.agents.hooks import Hooks
 from retinue.agents.journal import Hosted, Steerable
+from retinue.agents.output import Output
 from retinue.agents.records import Conversation
 from retinue.agents.sends import Err, Ok, Result, Send, SendOptions, make_send
 from retinue.agents.turn import ActiveTurn, FatalCall, Finished, Settings, Work
@@ -212,7 +213,14 @@ def settings_of(agent: BaseAgent) -> Settings:
     return agent._agent_settings
 
 
-def configure(agent: BaseAgent, **changes: object) -> None:
+class _Changes(TypedDict, total=False):
+    hooks: Hooks
+    output: Output | None
+    kind: str
+    depth_cost: int
+
+
+def configure(agent: BaseAgent, **changes: Unpack[_Changes]) -> None:
     """Change some of the `Settings` of an agent that has not been spawned."""
     agent._agent_settings = replace(agent._agent_settings, **changes)
 
