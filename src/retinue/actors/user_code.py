@@ -11,6 +11,7 @@ bookkeeping, such as `on_event`, a validator or a `lifespan`, has only `strays_a
 import inspect
 import math
 from collections.abc import Callable
+from types import CoroutineType
 from typing import Any, TypeVar
 
 import trio
@@ -29,9 +30,12 @@ _threads: RunVar[trio.Semaphore | None] = RunVar("retinue.threads", None)
 @disable_ki_protection
 async def call(function: Callable[..., Any], /, *arguments: object, **keywords: object) -> Any:
     """Call a sync or async function in the current task."""
-    with strays_as_errors:
+    try:
         value = function(*arguments, **keywords)
-        return await value if inspect.isawaitable(value) else value
+        return await value if type(value) is CoroutineType or inspect.isawaitable(value) else value
+    except BaseException:
+        with strays_as_errors:  # In this place it adds nothing to a call that succeeds.
+            raise
 
 
 @disable_ki_protection

@@ -12,6 +12,7 @@ from retinue.actors.root import Root
 from retinue.actors.supervision import Tree, stalled_jobs
 from retinue.actors.tasks import Signal
 from retinue.actors.user_code import call_back
+from retinue.agents.journal import request_id
 from retinue.agents.turn import ActiveTurn
 from retinue.messages.events import ApprovalRequested
 from retinue.messages.parts import ToolCall
@@ -26,22 +27,13 @@ async def ask_approval(
     if approving is None:
         return Deny("it needs approval, and there is no approver.")
     data = copy.deepcopy((call.arguments, turn.context.context))  # No edit may change the call.
-    request = ApprovalRequest(_request_id(call), job.path, call.name, *data, approver)
+    request = ApprovalRequest(request_id(call.id), job.path, call.name, *data, approver)
     return await _decision(turn, request, approving.work.hooks.approve, approving.cell.root)
-
-
-def earlier_request(turn: ActiveTurn, call: ToolCall) -> ApprovalRequest | None:
-    """What an earlier worker asked about this call."""
-    return turn.journal.stored_request(_request_id(call))
 
 
 async def rejoin_approval(turn: ActiveTurn, request: ApprovalRequest) -> Literal[True] | Deny:
     """A stored request is decided in the store, whichever approver today's code has."""
     return await _decision(turn, request, "defer", turn.job.cell.root)
-
-
-def _request_id(call: ToolCall) -> str:
-    return f"{call.id}-approval"
 
 
 async def _decision(

@@ -21,7 +21,7 @@ from retinue.actors.mailbox import CALLER
 from retinue.actors.root import Root, logger
 from retinue.actors.tasks import each
 from retinue.actors.user_code import call_back, strays_as_errors
-from retinue.agents.approvals import ask_approval, earlier_request, rejoin_approval
+from retinue.agents.approvals import ask_approval, rejoin_approval
 from retinue.agents.budgets import has_tool_call, take_tool_call
 from retinue.agents.hooks import expect
 from retinue.agents.overrides import raises_tool_errors
@@ -88,7 +88,7 @@ async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[Base
     """The tool and the call to run. Raises if there is none."""
     if started := turn.progress.running.get(call.id):
         return await _vet_again(turn, toolset, started, started.rewritten or call)
-    if request := earlier_request(turn, call):
+    if request := turn.journal.stored_request(call.id):
         await _before_tool(turn, call)
         if (request.tool, request.arguments) != (call.name, call.arguments):
             call = replace(call, name=request.tool, arguments=deepcopy(request.arguments))
@@ -172,8 +172,11 @@ async def _run_tool(
     context = ToolContext(turn.context, running)
     token = CALLER.set(running)
     try:
-        with strays_as_errors:
+        try:
             value = await tool.invoke(call.arguments, context)
+        except BaseException:
+            with strays_as_errors:  # A tool's thread may have raised one.
+                raise
         # A batch's items were cut one by one. Cutting it again would lose the last of them.
         limit = sys.maxsize if tool.is_batch else turn.limits.max_result_chars
         return result_for(asked, value, limit), None

@@ -76,8 +76,8 @@ class Journal:
 
     # Approvals
 
-    def stored_request(self, id: str) -> ApprovalRequest | None:
-        """The deferred request with this id, if it was stored before a resume."""
+    def stored_request(self, call_id: str) -> ApprovalRequest | None:
+        """The deferred request about this call, if it was stored before a resume."""
         return None
 
     async def store_request(self, request: ApprovalRequest) -> Decision | None:
@@ -89,6 +89,11 @@ class Journal:
 
 
 NO_JOURNAL = Journal()
+
+
+def request_id(call_id: str) -> str:
+    """The id of the request to approve a call, which is the same after a resume."""
+    return f"{call_id}-approval"
 
 
 class Steerable(Protocol):

@@ -46,8 +46,8 @@ class Overrides:
         self._named = NamedModels()
 
     def model_for(self, name: str, kind: str | None, own: Model | str) -> Model:
-        models = self.active.models
-        model = models.get(self._key(name, kind), self.active.every_model) or own
+        models, model = self.active.models, self.active.every_model
+        model = (models.get(self._key(name, kind), model) if models else model) or own
         if not isinstance(model, str):
             return model
         if self._is_kept_offline(name, kind):
@@ -56,7 +56,7 @@ class Overrides:
 
     def offline_error(self, name: str, kind: str | None) -> ToolFatalError | None:
         """What this agent's model must raise in place of a request to the network, if anything."""
-        if not self._is_kept_offline(name, kind):
+        if not (self.active.is_offline and self._is_kept_offline(name, kind)):
             return None
         key = kind or name
         return ToolFatalError(

@@ -98,9 +98,11 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     job, meters = turn.job, turn.meters
     await turn.journal.sync()
     await turn.journal.proceed()
-    model = persona.model_under(job.cell.root)
+    root = job.cell.root
+    overrides = root.service(Overrides)
+    model = overrides.model_for(persona.name, persona.kind, persona.model)
     registry, output = persona.registry, turn.send.output
-    turn.toolset = await toolset_of(registry, job.cell.root, model.native_search)
+    turn.toolset = await toolset_of(registry, root, model.native_search)
     history, recovery = turn.conversation.snapshot(), turn.conversation.recovery
     request = ModelRequest(
         history if recovery is None else recovery.applied_to(history),
@@ -124,13 +126,9 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
         turn.stop("budget")
         return None
 
-    stream = RequestTracker(
-        job,
-        model,
-        partial(reserve_request, meters) if meters else None,
-        muted=turn.is_checked,
-        offline_error=job.cell.root.service(Overrides).offline_error(persona.name, persona.kind),
-    )
+    reserve = partial(reserve_request, meters) if meters else None
+    offline_error = overrides.offline_error(persona.name, persona.kind)
+    stream = RequestTracker(job, model, reserve, turn.is_checked, offline_error)
     return await turn.tracer.request(_respond(turn, request, stream), request, stream)
 
 

@@ -29,7 +29,7 @@ from retinue.actors.root import logger
 from retinue.actors.tasks import Signal
 from retinue.agents import records
 from retinue.agents.budgets import Budget, Meter, Meters
-from retinue.agents.journal import Journal
+from retinue.agents.journal import Journal, request_id
 from retinue.agents.records import Conversation, Cut, Record
 from retinue.agents.turn import ActiveTurn, FatalCall
 from retinue.durable.formats import (
@@ -254,8 +254,8 @@ class StoredJournal(Journal):
             self._is_idle = is_idle
             self.pending.notes.append(Resumes(max(0, self.resumes - is_idle), self._excused))
 
-    def stored_request(self, id: str) -> ApprovalRequest | None:
-        return self._notes.asked.get(id)
+    def stored_request(self, call_id: str) -> ApprovalRequest | None:
+        return self._notes.asked.get(request_id(call_id))
 
     async def store_request(self, request: ApprovalRequest) -> Decision | None:
         if request.id not in self._notes.asked:

@@ -196,7 +196,6 @@ class RequestTracker(ModelStream):
         job: Job,
         model: Model,
         admit: Callable[[Model], bool] | None,
-        *,
         muted: bool,
         offline_error: Exception | None,
     ) -> None:
