@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from retinue.agents.output import Output, output_for, output_for_stored
+from retinue.durable.formats import corrupt
 from retinue.errors import RetinueError
 from retinue.tools.schema import Schema
 
@@ -78,7 +79,10 @@ class HostedOutput(Output):
 
     def __init__(self, schema: Schema, typed: Output | None) -> None:
         super().__init__(schema, self._build_both)
-        self._plain = output_for_stored(schema)
+        try:
+            self._plain = output_for_stored(schema)
+        except ValueError as error:  # No sender would have taken a schema that is nested so deeply.
+            raise corrupt(error) from None
         self._typed = typed
         self.data: Any = None
 

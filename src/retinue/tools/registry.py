@@ -73,9 +73,9 @@ class ToolRegistry:
 
     def add(self, tool: ToolLike) -> None:
         """Add a function or a tool, whose name must be new here."""
-        if isinstance(tool, ProviderTool):
-            tool = ProviderSideTool(tool)
-        _put(self._entries, tool if isinstance(tool, ToolSource) else from_function(tool))
+        if not isinstance(tool, (BaseTool, ToolSource)):
+            tool = ProviderSideTool(tool) if isinstance(tool, ProviderTool) else from_function(tool)
+        _put(self._entries, tool)
         self._fixed = None
 
     def remove(self, name: str) -> bool:
@@ -96,10 +96,10 @@ class ToolRegistry:
 def prepare_tools(registry: ToolRegistry, root: Root) -> None:
     """Raise now, from `spawn`, if any of the tools could never work under `root`."""
     for entry in registry._entries.values():
-        if isinstance(entry, ToolSource):
-            entry._prepare(root)
-        else:
+        if isinstance(entry, BaseTool):
             entry.prepare(root)
+        else:
+            entry._prepare(root)
 
 
 async def toolset_of(registry: ToolRegistry, root: Root, native_search: bool) -> Toolset:

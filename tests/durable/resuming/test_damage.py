@@ -59,6 +59,13 @@ async def test_records_that_would_break_a_history_are_corrupt_until_a_reset(
         assert (await ana.ask("Hi")).unwrap() == "The front desk."
 
 
+async def test_a_stored_schema_that_is_nested_too_deeply_is_corrupt(damaged):
+    deep = f'"schema":{{"default":{"[" * 100}{"]" * 100},'
+    async with damaged('"schema":{', deep) as s:
+        with raises_code("STORE_CORRUPT", "100 levels"):
+            await s.address("agent", "ana").send("Order it.", key="order").result()
+
+
 async def test_an_outcome_with_no_error_in_its_chain_is_corrupt(damaged):
     async with damaged('"chain":[{"name":"ToolFatal', '"chain":[],"was":[{"name":"') as s:
         with raises_code("STORE_CORRUPT"):
