@@ -9,9 +9,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any
-from weakref import WeakSet
 
 from msgspec import Struct, structs
 
@@ -126,7 +124,8 @@ class Resources:
         except Exception as error:
             cause = f"{type(error).__name__}: {text_of(error)}"
             raise where.error(f"The module {module!r} cannot be imported. {cause}") from error
-        self._check_is_ours(found, where)
+        if isinstance(file := getattr(found, "__file__", None), str):
+            self._check_is_ours(module, os.path.realpath(file), where)
         for attribute in attributes.split("."):
             if not hasattr(found, attribute):
                 known = [each for each, _ in inspect.getmembers(found, callable) if each[0] != "_"]
@@ -137,23 +136,17 @@ class Resources:
             raise where.error(f"A tool is a function, but {name!r} is of type {kind}.")
         return found
 
-    def _check_is_ours(self, module: ModuleType, where: Location) -> None:
+    def _check_is_ours(self, module: str, file: str, where: Location) -> None:
         """Python keeps one module of each name, so a team could get the tools of another."""
-        stem, loaded = (
-            self._home.joinpath(*module.__name__.split(".")),
-            module.__dict__.get("__file__"),
-        )
-        beside = [
-            path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()
-        ]
-        if loaded is None or not beside:
-            return
-        if any(os.path.realpath(path) == os.path.realpath(loaded) for path in beside):
-            _beside_a_team.add(module)
-        elif module in _beside_a_team:
+        stem = os.path.join(self._home, *module.split("."))
+        paths = (f"{stem}.py", os.path.join(stem, "__init__.py"))
+        beside = [os.path.realpath(path) for path in paths if os.path.isfile(path)]
+        if file in beside:
+            _files_beside_teams.add(file)
+        elif beside and file in _files_beside_teams:
             raise where.error(
-                f"Another team in this process has a module named {module.__name__!r}, in "
-                f"{loaded}. Rename one of the two."
+                f"Another team in this process has a module named {module!r}, in {file}. "
+                "Rename one of the two."
             )
 
     def fill(self, value: Any, where: Location) -> Any:
@@ -184,7 +177,7 @@ class Resources:
         return use["default"]
 
 
-_beside_a_team: WeakSet[ModuleType] = WeakSet()
+_files_beside_teams: set[str] = set()
 
 # These are the entries that `importing_from` has put in `sys.path`, and how many blocks are open.
 _added: set[str] = set()
