@@ -24,7 +24,7 @@ def render():
         for name in names.split():
             parts += [f"### `{name}`", *entry(name)]
     parts += ["## The command", _see("command batch serving"), *_commands()]
-    parts += ["## HTTP routes", _see("serving ag-ui-and-mcp"), _routes()]
+    parts += ["## HTTP routes", _see("serving chat mcp-server"), _routes()]
     return "\n\n".join(parts) + "\n"
 
 

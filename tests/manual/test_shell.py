@@ -28,7 +28,7 @@ def test_no_other_page_has_such_examples():
         for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```$", text_of(page))
         if language not in ("py", "python", "text") and not re.search(r"-m (py)?test", code)
     }
-    here = {"README.md", "team-files.md", "command.md", "serving.md", "ag-ui-and-mcp.md"}
+    here = {"README.md", "team-files.md", "command.md", "serving.md", "chat.md"}
     here |= {"operations.md"}
     assert found == here | {"tutorial.md", "batch.md"}  # see test_tutorial.py and tests/cli/batch
 
@@ -112,14 +112,14 @@ async def test_the_ag_ui_client_approves_a_call_and_prints_the_answer(provider, 
     needs("node", "openssl")
     modules = path_from("RETINUE_AG_UI_MODULES", "a node_modules with @ag-ui/client")
     Path("node_modules").symlink_to(modules)
-    Path("team.yaml").write_text(block("ag-ui-and-mcp.md", "yaml"))
+    Path("team.yaml").write_text(block("chat.md", "yaml"))
     write = anthropic.block(
         0,
         {"type": "tool_use", "id": "toolu_1", "name": "write_file"},
         {"type": "input_json_delta", "partial_json": '{"path": "refund", "content": "7"}'},
     )
     provider.replies.append(sse(anthropic.START, *write, *anthropic.ending("tool_use")))
-    async with serving("ag-ui-and-mcp.md") as aimed:
-        Path("client.mjs").write_text(aimed(block("ag-ui-and-mcp.md", "js")))
+    async with serving("chat.md") as aimed:
+        Path("client.mjs").write_text(aimed(block("chat.md", "js")))
         assert await output_of("RETINUE_TOKEN=$(<token) node client.mjs") == f"{ANSWER}\n"
     assert Path("refund").read_text() == "7"
