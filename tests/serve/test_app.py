@@ -16,7 +16,7 @@ from tests.serve.crew import echo
 from tests.serve.kit import TOKEN, client_for, send, settled
 
 
-@pytest.mark.parametrize("token", ["", None, "two words", "é"])
+@pytest.mark.parametrize("token", ["", 7, "two words", "é"])
 def test_a_token_that_no_header_could_carry_is_refused(token):
     with pytest.raises(RetinueError, match="not empty"):
         create_app(Supervisor(), token=token)

@@ -39,6 +39,8 @@ from retinue.tools.registry import Toolset
 from retinue.tools.schema import Schema
 from retinue.tools.tool import BaseTool, CallFailed, Tool, as_tool_name
 
+DENIED = "The call was denied"
+
 _WITHHELD = "The call ran, but its result is withheld because it could not be checked."
 
 
@@ -158,7 +160,7 @@ def _over_budget(turn: ActiveTurn) -> CallFailed:
 
 def _denied(denial: Deny) -> CallFailed:
     reason = text_of(denial.reason)
-    return CallFailed(f"The call was denied: {reason}" if reason else "The call was denied.")
+    return CallFailed(f"{DENIED}: {reason}" if reason else f"{DENIED}.")
 
 
 # Running it

@@ -27,7 +27,9 @@ from retinue.messages.parts import Message, Text
 from retinue.messages.text import to_json
 from retinue.messages.tools import Deny
 
-_AGAIN = "That answer cannot be used: {}\nReply again{}."
+REJECTED = "That answer cannot be used"
+
+_AGAIN = REJECTED + ": {}\nReply again{}."
 # Some providers refuse an empty message, and some need the roles to alternate.
 _WITHHELD = Message("assistant", (Text("[This answer was withheld.]"),))
 

@@ -110,12 +110,7 @@ class Address(Addressee):
 
         It waits until a worker has given the text to that turn, or the turn has ended.
         """
-        check_type("text", text, str)
-        await checkpoint_if_cancelled()
-        job = self._hosting.tracker.new_job(self._agent, None)
-        control = ops.Control(job.id, encode(Steer(text, bool(interrupt))))
-        self._hosting.post(job, _stored(make_send(text, None)), bounded=False, control=control)
-        return Handle(await turn_for(job, self._hosting.tracker))
+        return await steer_with(self, text, interrupt)
 
     async def stop(self) -> bool:
         """End the running turn once its current tool batch is done. `False` if none is running."""
@@ -149,6 +144,19 @@ def _stored(send: Send) -> StoredSend:
         nonce, send.message, schema, *given, trace=trace_headers(), wants_text=send.wants_text,
         type_name=name_of(send.output.kind) if send.output else None,
     )  # fmt: skip
+
+
+async def steer_with(
+    address: Address, text: str, interrupt: bool, **options: Unpack[SendOptions]
+) -> Handle[Result[Any]]:
+    """Steer, with `options` for the send that the text becomes if no turn takes it."""
+    check_type("text", text, str)
+    await checkpoint_if_cancelled()
+    hosting, send = address._hosting, _stored(make_send(text, None, **options))
+    job = hosting.tracker.new_job(address._agent, None)
+    control = ops.Control(job.id, encode(Steer(text, bool(interrupt))))
+    hosting.post(job, send, bounded=False, control=control)
+    return Handle(await turn_for(job, hosting.tracker))
 
 
 def link_of(address: Address) -> Link:

@@ -165,6 +165,8 @@ def _file(part: RunPart, field: str) -> File:
 
 async def ag_ui(request: Request) -> "_Run":
     """Run a turn by the AG-UI protocol, 1.0. The thread's id is the conversation's."""
+    if not request.view.caller.operator:
+        raise RetinueError("Only an operator may use this route.", code="FORBIDDEN")
     s, kind, body = request.supervisor, request.kind(), await request.body(RunAgentInput)
     address = s.address(kind, body.thread_id)
     question, handle = body.question(), None

@@ -13,38 +13,50 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from retinue.checks import check_type
-from retinue.errors import RetinueError
+from retinue.checks import check_type, invalid, shown
 from retinue.serve import ag_ui, console, mcp, rest
-from retinue.serve.gate import Gate, Origins, Token
+from retinue.serve.gate import PREFIX, Authorize, Gate, Origins, Token
 from retinue.serve.openapi import Json, document_for
 from retinue.serve.operations import Operation, Request, Route
 from retinue.serve.responses import on_error
 from retinue.supervisor import Supervisor
 
 
-def create_app(s: Supervisor, *, token: str, origins: Collection[str] = ()) -> ASGIApp:
-    """An ASGI app over the agents that `s` hosts, for clients that send `token` as a bearer.
+def create_app(
+    s: Supervisor,
+    *,
+    token: str | None = None,
+    authorize: Authorize | None = None,
+    origins: Collection[str] = (),
+) -> ASGIApp:
+    """An ASGI app over the agents that `s` hosts. It needs `token`, `authorize` or both.
 
-    Run it on the trio loop that `s` is open in, as `hypercorn.trio.serve` does. `origins` are the
-    sites, such as `"https://example.com"`, whose pages may call `/mcp`.
+    A client that sends `token` as a bearer is an operator. `authorize` is given each other
+    Starlette request, and returns its `Caller`, or `None` to refuse it. `origins` are the sites,
+    such as `"https://example.com"`, whose pages may call `/mcp`.
     """
     check_type("What create_app() serves", s, Supervisor)
+    if token is None and authorize is None:
+        raise invalid("create_app() needs token=, authorize= or both, to know who may call it.")
+    if not (authorize is None or callable(authorize)):
+        raise invalid(
+            f"authorize is a function from a request to a Caller, not {shown(authorize)}."
+        )
     by_path: dict[str, list[Operation]] = defaultdict(list)
     for operation in OPERATIONS:
         by_path[operation.path].append(operation)
     routes = [Route(s, path, operations) for path, operations in by_path.items()]
     app = Starlette(
         routes=routes,
-        exception_handlers=dict.fromkeys([RetinueError, HTTPException, Exception], on_error),
+        exception_handlers=dict.fromkeys([HTTPException, Exception], on_error),
     )
     app.router.redirect_slashes = False
-    return Gate(app, routes, Token(token), Origins(origins))
+    return Gate(app, routes, None if token is None else Token(token), authorize, Origins(origins))
 
 
 async def openapi(request: Request) -> Json:
     """Read this document."""
-    return {**_document(), "servers": [{"url": request.http.scope.get("root_path") or "/"}]}
+    return {**_document(), "servers": [{"url": request.http.scope[PREFIX] or "/"}]}
 
 
 @functools.cache

@@ -1,34 +1,44 @@
 """The gate that every request passes before it reaches a route.
 
-In order, the gate checks the request's origin and its token, reads its body within the limits, and
-runs the app in the caller's trace. Three rules follow from doing this in one place:
+In order, the gate checks the request's origin, finds its caller, reads its body within the limits,
+and runs the app in the caller's trace. Three rules follow from doing this in one place:
 
-- A path needs the token unless its route says otherwise, so an unknown path gives 401 too.
-- No body is kept for a client without the token, and a handler never waits for a slow one.
+- A path needs a caller unless its route says otherwise, so an unknown path gives 401 too.
+- No body is kept for an unknown client, and a handler never waits for a slow one.
 - A handler is cancelled when its client leaves, so no route has to watch for that.
 """
 
 import hmac
+import logging
 import re
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from hashlib import sha256
 from ipaddress import ip_address
-from typing import NamedTuple
-from urllib.parse import quote, urlsplit
+from typing import NamedTuple, TypeAlias
+from urllib.parse import quote, unquote, urlsplit
 
 import attrs
 import trio
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from retinue.actors.traces import trace_in, within
+from retinue.actors.user_code import call_back
 from retinue.checks import invalid, shown
 from retinue.errors import RetinueError
 from retinue.messages.secrets import Secret
-from retinue.serve.operations import Access, Route
-from retinue.serve.responses import refusal
+from retinue.serve.callers import Caller, view_for
+from retinue.serve.operations import VIEW, Access, Route
+from retinue.serve.responses import json_response, refusal, server_error
+
+Authorize: TypeAlias = Callable[[Request], Caller | Awaitable[Caller | None] | None]
+
+PREFIX = "retinue.prefix"  # The scope has the path that the app is mounted at, under this key.
 
 MAX_BODY = 16 * 2**20
 # Decoding a body stalls every agent, and its cost depends on values more than on bytes.
@@ -38,6 +48,17 @@ BODY_TIMEOUT = 60.0
 _SKIP_TIMEOUT = 5.0
 _FITS_A_HEADER = re.compile(r"[!-~]+")
 
+_HOLDER_OF_TOKEN = Caller("token", operator=True)
+_STRANGER = Caller("stranger")
+
+_logger = logging.getLogger("retinue.serve")
+
+_NO_CALLER = "The request's credentials are missing or wrong. Sign in first."
+_NOT_OPERATOR = "Only an operator may use this route."
+_NOT_JSON = (
+    "A request that changes anything needs the header Content-Type: application/json, even if it "
+    "has no body."
+)
 _NO_TOKEN = "The token is missing or wrong. Send the header Authorization: Bearer TOKEN."
 _FOREIGN_ORIGIN = (
     "This route refuses the pages of other sites, and the request's Origin is one. To allow it, "
@@ -56,7 +77,8 @@ class Gate:
 
     _app: ASGIApp
     _routes: list[Route]
-    _token: "Token"
+    _token: "Token | None"
+    _authorize: Authorize | None
     _origins: "Origins"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,35 +90,94 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        # Routes match the path as it was sent, so that %2F in an id is no separator.
-        raw_path = scope.get("raw_path") or quote(scope["path"]).encode()
-        scope = {**scope, "path": raw_path.decode("latin-1")}
-        headers, exchange = Headers(scope=scope), _Exchange(scope, receive, send)
+        prefix, path = _split_path(scope)
+        inner = {**scope, "root_path": "", "path": path, PREFIX: prefix}
+        headers, exchange = Headers(scope=scope), _Exchange(inner, receive, send)
         try:
-            if self._authorize(scope, headers):
+            caller = await self._admit(Request(scope), self._access_of(inner))
+            if caller is not _STRANGER:
                 await exchange.read_body()
-        except RetinueError as error:
+        except (RetinueError, HTTPException) as error:
             await exchange.skip_body()
-            await exchange.run(refusal(error))
+            await exchange.run(_refusal(error))
             return
+        inner[VIEW] = view_for(caller)
         trace = trace_in(headers) if "traceparent" in headers else None
         work = exchange.run(self._app)
         await (work if trace is None else within(trace, work))
 
-    def _authorize(self, scope: Scope, headers: Headers) -> bool:
-        """Whether the request has the token. Raises if the request may not pass at all."""
-        if not self._origins.allow(headers) and self._route_has(Access.TOKEN_AND_ORIGIN, scope):
-            raise RetinueError(_FOREIGN_ORIGIN, code="FOREIGN_ORIGIN")
-        has_token = self._token.is_in(headers.get("authorization", ""))
-        if not (has_token or self._route_has(Access.PUBLIC, scope)):
-            raise RetinueError(_NO_TOKEN, code="UNAUTHORIZED")
-        return has_token
+    def _access_of(self, scope: Scope) -> Access:
+        found = (each.access for each in self._routes if each.matches(scope)[0] is not Match.NONE)
+        if (access := next(found, Access.CALLER)) is Access.CONSOLE:
+            return Access.PUBLIC if self._token else Access.OPERATOR
+        return access
 
-    def _route_has(self, access: Access, scope: Scope) -> bool:
-        return any(
-            route.access is access and route.matches(scope)[0] is not Match.NONE
-            for route in self._routes
-        )
+    async def _admit(self, request: Request, access: Access) -> Caller:
+        """The request's caller. Raises if the request may not pass."""
+        if access is Access.PUBLIC:
+            return _STRANGER
+        if access is Access.CALLER_AND_ORIGIN and not self._origins.allow(request.headers):
+            raise RetinueError(_FOREIGN_ORIGIN, code="FOREIGN_ORIGIN")
+        caller = await self._identify(request)
+        if access is Access.OPERATOR and not caller.operator:
+            raise RetinueError(_NOT_OPERATOR, code="FORBIDDEN")
+        # Another site's page can send a user's cookies, but not with this type, unless CORS agrees.
+        if self._authorize and request.method not in ("GET", "HEAD", "OPTIONS"):
+            media_type = request.headers.get("content-type", "").partition(";")[0]
+            if media_type.strip().lower() != "application/json":
+                raise RetinueError(_NOT_JSON, code="NOT_JSON")
+        return caller
+
+    async def _identify(self, request: Request) -> Caller:
+        # A bearer that is not the token may be one of the application's own.
+        if self._token and self._token.is_in(request.headers.get("authorization", "")):
+            return _HOLDER_OF_TOKEN
+        if self._authorize is None:
+            raise RetinueError(_NO_TOKEN, code="UNAUTHORIZED")
+        try:
+            caller = await call_back(self._authorize, request)
+            if caller and not isinstance(caller, Caller):
+                raise invalid(f"authorize must return a Caller or None, not {type(caller)}.")
+        except HTTPException:
+            raise
+        except Exception:
+            _logger.exception("authorize failed, so the request was refused")
+            raise server_error() from None
+        if not isinstance(caller, Caller):
+            raise RetinueError(_NO_CALLER, code="UNAUTHORIZED")
+        return caller
+
+
+def _refusal(error: RetinueError | HTTPException) -> Response:
+    """What `authorize` raises as an `HTTPException` keeps its status, headers and detail."""
+    if isinstance(error, RetinueError):
+        return refusal(error)
+    code = {401: "UNAUTHORIZED", 403: "FORBIDDEN"}.get(error.status_code, "REFUSED")
+    detail: object = error.detail  # FastAPI allows any JSON here.
+    message, details = (detail, None) if isinstance(detail, str) else ("Refused.", detail)
+    described = RetinueError(message, code=code, details=details).to_dict()
+    response = json_response({"error": described}, error.status_code)
+    response.headers.update(error.headers or {})
+    return response
+
+
+def _split_path(scope: Scope) -> tuple[str, str]:
+    """The prefix that the app is mounted at, and the rest of the path. Both are escaped.
+
+    Routes match the rest as it was sent, so that %2F in an id is no separator. Servers and proxies
+    differ on whether the path as sent has the prefix, so the rest is counted from its end.
+    """
+    root, path = scope.get("root_path", "").rstrip("/"), scope["path"]
+    if f"{path}/".startswith(f"{root}/"):
+        path = path.removeprefix(root)
+    segments = (scope.get("raw_path") or b"").decode("latin-1").split("/")
+    start, slashes = len(segments), path.count("/")
+    while slashes > 0 and start > 1:
+        start -= 1
+        slashes -= 1 + segments[start].upper().count("%2F")
+    sent = "/".join(["", *segments[start:]])
+    # They differ if a middleware has rewritten the path.
+    return quote(root), sent if unquote(sent) == path else quote(path)
 
 
 class Token:

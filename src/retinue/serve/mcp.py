@@ -40,6 +40,8 @@ _SHUTDOWN_GRACE = 2.0  # Callers get this many seconds to hear that a shutdown e
 
 
 async def mcp(request: Request) -> ASGIApp:
+    if not request.view.caller.operator:
+        raise RetinueError("Only an operator may use this route.", code="FORBIDDEN")
     return partial(request.hosting.root.service(_Sessions).handle, request.supervisor)
 
 
@@ -213,6 +215,6 @@ def _error_result(code: str, text: str, conversation: str | None = None) -> type
 
 # There is no GET, so that no client holds a stream open for notifications that never come.
 OPERATIONS = [
-    Operation(method, "/mcp", mcp, access=Access.TOKEN_AND_ORIGIN, is_documented=False)
+    Operation(method, "/mcp", mcp, access=Access.CALLER_AND_ORIGIN, is_documented=False)
     for method in ("POST", "DELETE")
 ]

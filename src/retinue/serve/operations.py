@@ -2,6 +2,10 @@
 
 An operation is a handler and its description in one. The router, the gate and the OpenAPI document
 are all made from the same operations, so they cannot drift apart.
+
+A handler reaches conversations, handles and approvals only through its `Request`, which keeps to
+those of the caller. Each event, result and error that it takes from a handle goes through
+`request.view` on its way out.
 """
 
 import enum
@@ -16,16 +20,24 @@ import starlette.requests
 import starlette.routing
 from starlette.types import ASGIApp
 
-from retinue.durable.address import Address
+from retinue.actors.handle import Handle
+from retinue.agents.sends import Result
+from retinue.durable.address import Address, steer_with
 from retinue.durable.hosting import Hosting
-from retinue.durable.names import MAX_LENGTH
+from retinue.durable.names import MAX_LENGTH, agent_name, readable
+from retinue.durable.transcripts import JournalTurn, turns_of
+from retinue.errors import RetinueError
 from retinue.messages.text import from_json
-from retinue.serve.responses import bad_request, json_response, not_found
+from retinue.messages.tools import ApprovalRequest, Decision
+from retinue.serve.callers import View
+from retinue.serve.responses import bad_request, json_response, not_found, refusal
 from retinue.supervisor import Supervisor, hosted_kinds, hosting_of
 
 T = TypeVar("T")
 
-UNKNOWN_KIND = {404: "The kind is not hosted here."}
+VIEW = "retinue.view"  # The gate puts the caller's view in the scope, under this key.
+
+UNKNOWN_KIND = {404: "The kind is not hosted here, or not for this caller."}
 FULL_INBOX = {429: "The inbox is full."}
 
 # This finds the field that one of msgspec's errors is about.
@@ -36,9 +48,12 @@ class Access(enum.Enum):
     """What the gate asks of a request."""
 
     PUBLIC = enum.auto()
-    TOKEN = enum.auto()
-    TOKEN_AND_ORIGIN = enum.auto()
-    """The request needs the token, and may not come from the page of another site."""
+    CALLER = enum.auto()
+    CALLER_AND_ORIGIN = enum.auto()
+    """The request needs a caller, and may not come from the page of another site."""
+    OPERATOR = enum.auto()
+    CONSOLE = enum.auto()
+    """It needs an operator, unless there is a token, which a browser cannot send for a page."""
 
 
 @attrs.frozen
@@ -62,6 +77,12 @@ class Request:
     def hosting(self) -> Hosting:
         return hosting_of(self.supervisor)
 
+    @property
+    def view(self) -> View:
+        """What the caller may see of an event, a result, a message or an error."""
+        view: View = self.http.scope[VIEW]
+        return view
+
     def segment(self, name: str) -> str:
         """A parameter of the path, decoded."""
         try:
@@ -71,18 +92,6 @@ class Request:
         if len(text) > MAX_LENGTH:
             raise bad_request(name, f"The {name} in the path may have {MAX_LENGTH:,} characters.")
         return text
-
-    def kind(self) -> str:
-        """The kind in the path, which this process must host."""
-        kind, kinds = self.segment("kind"), hosted_kinds(self.supervisor)
-        if kind not in kinds:
-            hosted = ", ".join(map(repr, kinds)) or "none"
-            raise not_found(f"This server does not host the kind {kind!r}. It hosts: {hosted}.")
-        return kind
-
-    def address(self) -> Address:
-        """The conversation that the path names."""
-        return self.supervisor.address(self.kind(), self.segment("id"))
 
     def parameter(self, wanted: Parameter) -> Any:
         """The parameter's value, or `None` if it is absent or empty."""
@@ -106,6 +115,89 @@ class Request:
             field = ".".join(filter(None, found.group("path", "name"))) if found else ""
             raise bad_request(field or "body", f"The body is not valid: {error}.") from None
 
+    # Conversations
+
+    def kinds(self) -> list[str]:
+        """The kinds that this process hosts for the caller."""
+        return [kind for kind in hosted_kinds(self.supervisor) if self.view.has_kind(kind)]
+
+    def kind(self, named: str | None = None) -> str:
+        """The kind that is named, by default in the path. It must be one of `kinds()`."""
+        kind, kinds = self.segment("kind") if named is None else named, self.kinds()
+        if kind not in kinds:
+            hosted = ", ".join(map(repr, kinds)) or "none"
+            raise not_found(f"This server does not host the kind {kind!r}. It hosts: {hosted}.")
+        return kind
+
+    def address(self, id: str | None = None, *, kind: str | None = None) -> Address:
+        """The caller's conversation with this id and kind, which by default are the path's.
+
+        The address has the stored id, so show the caller the one that they gave.
+        """
+        kind, id = self.kind(kind), self.segment("id") if id is None else id
+        if (excess := len(stored := self.view.stored_id(id)) - MAX_LENGTH) > 0:
+            raise bad_request(
+                "id", f"A conversation's id may have {len(id) - excess:,} characters."
+            )
+        return self.supervisor.address(kind, stored)
+
+    def send(
+        self,
+        address: Address,
+        input: object,
+        *,
+        key: str | None = None,
+        context: dict[str, Any] | None = None,
+        output: object = None,
+    ) -> Handle[Result[Any]]:
+        """Send with the caller's context and budget. `context` is what the body gave."""
+        context, budget = self.view.context(context), self.view.caller.budget
+        return address.send(input, output=output, key=key, context=context, budget=budget)
+
+    async def steer(self, address: Address, text: str, interrupt: bool) -> Handle[Result[Any]]:
+        context, budget = self.view.context(None), self.view.caller.budget
+        return await steer_with(address, text, interrupt, context=context, budget=budget)
+
+    async def turns(self, address: Address) -> list[JournalTurn]:
+        """A conversation turn by turn, as the caller may see it."""
+        turns = await turns_of(self.hosting.link, address.kind, address.id)
+        for turn in turns:
+            turn.messages = list(map(self.view.message, turn.messages))
+        return turns
+
+    async def handle(self, id: str, *, with_deltas: bool = False) -> Handle[Result[Any]]:
+        """A handle in one of the caller's conversations. Another's is as unknown as a wrong id.
+
+        `with_deltas` asks for the deltas so far too, which this process has if it took the send.
+        """
+        job = self.hosting.tracker.first_job(id) if with_deltas else None
+        try:
+            job = job or await self.hosting.find(id, None)
+        except RetinueError as error:
+            if error.code != "NOT_FOUND":
+                raise
+        if job is None or not self.view.owns([job.agent]):
+            raise not_found(f"There is no handle {id!r}: it has expired, or it never existed.")
+        return Handle(job)
+
+    # Approvals
+
+    async def approvals(self) -> list[ApprovalRequest]:
+        """The waiting requests that the caller may decide."""
+        view, waiting = self.view, await self.supervisor.approvals()
+        return [view.approval(each) for each in waiting if view.may_decide(each)]
+
+    async def waiting_in(self, address: Address) -> list[ApprovalRequest]:
+        """The caller's requests that hold up a conversation, those for an operator included."""
+        name, view = readable(agent_name(address.kind, address.id)), self.view
+        waiting = [each for each in await self.supervisor.approvals() if name in each.path]
+        return [view.approval(each) for each in waiting if view.owns(each.path)]
+
+    async def decide(self, id: str, decision: Decision) -> bool:
+        """Decide a request. `False` if it is not one of `approvals()`."""
+        may = self.view.caller.operator or any(each.id == id for each in await self.approvals())
+        return may and await self.supervisor.decide(id, decision)
+
 
 @attrs.frozen
 class Operation:
@@ -125,7 +217,7 @@ class Operation:
     media_type: str = "application/json"
     parameters: tuple[Parameter, ...] = ()
     refusals: Mapping[int, str] = attrs.field(factory=dict)
-    access: Access = Access.TOKEN
+    access: Access = Access.CALLER
     is_documented: bool = True
 
 
@@ -141,6 +233,10 @@ class Route(starlette.routing.Route):
 
     async def _answer(self, http: starlette.requests.Request) -> ASGIApp:
         operation = self._by_method["GET" if http.method == "HEAD" else http.method]
-        value = await operation.handler(Request(self._supervisor, http))
+        request = Request(self._supervisor, http)
+        try:
+            value = await operation.handler(request)
+        except RetinueError as error:
+            return refusal(request.view.error(error))
         response: ASGIApp = value if callable(value) else json_response(value, operation.status)
         return response

@@ -25,12 +25,14 @@ _STATUS_BY_CODE = {
     "INVALID_REQUEST": 400,
     "INVALID_OPTIONS": 400,
     "UNAUTHORIZED": 401,
+    "FORBIDDEN": 403,
     "FOREIGN_ORIGIN": 403,
     "NOT_FOUND": 404,
     "METHOD_NOT_ALLOWED": 405,
     "REQUEST_TIMEOUT": 408,
     "KEY_CONFLICT": 409,
     "BODY_TOO_LARGE": 413,
+    "NOT_JSON": 415,
     "MAILBOX_FULL": 429,
     "NOT_RUNNING": 503,
     "STORE_UNAVAILABLE": 503,
@@ -73,12 +75,24 @@ class Refusal(msgspec.Struct, frozen=True):
     error: Error
 
 
+class Refused(RetinueError):
+    """An error that is written for the client, so that any caller may read all of it."""
+
+    @property
+    def name(self) -> str:
+        return RetinueError.__name__
+
+
 def bad_request(field: str, message: str) -> RetinueError:
-    return RetinueError(message, code="INVALID_REQUEST", details={"field": field})
+    return Refused(message, code="INVALID_REQUEST", details={"field": field})
 
 
 def not_found(message: str) -> RetinueError:
-    return RetinueError(message, code="NOT_FOUND")
+    return Refused(message, code="NOT_FOUND")
+
+
+def server_error() -> RetinueError:
+    return Refused("The server failed. Its log says why.", code="SERVER_ERROR")
 
 
 @contextmanager
@@ -98,12 +112,10 @@ def refusal(error: RetinueError) -> Response:
 
 
 async def on_error(request: Request, error: Exception) -> Response:
-    """Refuse for whatever a handler or the router raised."""
-    if isinstance(error, RetinueError):
-        return refusal(error)
+    """Refuse for what the router raised, or for a fault in a handler."""
     if not isinstance(error, HTTPException):
         # Starlette raises this error again afterwards, and the server logs it.
-        return refusal(RetinueError("The server failed. Its log says why.", code="SERVER_ERROR"))
+        return refusal(server_error())
     if error.status_code != 405:
         return refusal(
             not_found("There is no such route. See /openapi.json, and write / in an id as %2F.")

@@ -17,7 +17,7 @@ from retinue.agents.sends import Err, Ok
 from retinue.durable.formats import AnyEvent, encode_event
 from retinue.durable.handles import NumberedEvents
 from retinue.durable.names import MAX_LENGTH
-from retinue.errors import NotRunningError, RetinueError
+from retinue.errors import RetinueError
 from retinue.messages.parts import Message
 from retinue.messages.tools import ApprovalRequest, Deny
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Access, Operation, Parameter, Request
@@ -26,6 +26,7 @@ from retinue.serve.responses import (
     EVENT_STREAM,
     Error,
     EventStream,
+    Refused,
     Write,
     checking,
     frame,
@@ -40,7 +41,7 @@ PROBE_INTERVAL = 1.0  # One answer from the store serves every health check for 
 
 _PROBE_TIMEOUT = 2.0
 _MAX_WAIT = 600
-_UNKNOWN_HANDLE = {404: "The handle has expired, or never existed."}
+_UNKNOWN_HANDLE = {404: "The handle has expired, never existed, or is another caller's."}
 
 
 # Conversations
@@ -85,14 +86,16 @@ async def send(request: Request) -> Accepted:
     address, body = request.address(), await request.body(Send)
     with checking("output"):  # `Send` has checked every other field.
         check_cost(body.output or {})
-        handle = address.send(body.input, key=body.key, context=body.context, output=body.output)
+        handle = request.send(
+            address, body.input, key=body.key, context=body.context, output=body.output
+        )
     await handle.accepted()
     return _accepted(request, handle)
 
 
-async def history(request: Request) -> tuple[Message, ...]:
+async def history(request: Request) -> list[Message]:
     """Read the conversation's history."""
-    return await request.address().history()
+    return list(map(request.view.message, await request.address().history()))
 
 
 async def clear(request: Request) -> Cleared:
@@ -105,8 +108,8 @@ async def steer(request: Request) -> Accepted:
     """Add text to the running turn, or send it if none is running."""
     address, body = request.address(), await request.body(Steer)
     with trio.move_on_after(STEER_TIMEOUT):
-        return _accepted(request, await address.steer(body.text, interrupt=body.interrupt))
-    raise RetinueError(
+        return _accepted(request, await request.steer(address, body.text, body.interrupt))
+    raise Refused(
         f"No worker took the text within {STEER_TIMEOUT:g} seconds. It stays in the inbox for the "
         "next one, so do not send it again.",
         code="STEER_PENDING",
@@ -152,7 +155,7 @@ class Cancelled(msgspec.Struct, frozen=True):
 async def status(request: Request) -> Status:
     """Read a handle's state, and its outcome once it has settled."""
     wait = request.parameter(_WAIT)
-    handle = await request.supervisor.handle(request.segment("id"))
+    handle = await request.handle(request.segment("id"))
     with trio.move_on_after(wait or 0), suppress(RetinueError):
         await handle.result()
     if handle.state in ("queued", "running"):  # A suspended handle is in one of these too.
@@ -160,16 +163,18 @@ async def status(request: Request) -> Status:
     try:
         result = await handle.result()
     except RetinueError as error:
-        return Status(handle.state, error=msgspec.convert(error.to_dict(), Error))
-    return Status(handle.state, result)
+        return Status(
+            handle.state, error=msgspec.convert(request.view.error(error).to_dict(), Error)
+        )
+    return Status(handle.state, request.view.result(result))
 
 
 async def cancel(request: Request) -> Cancelled:
     """Ask to abort a handle. The first outcome that is stored wins."""
-    handle = await request.supervisor.handle(request.segment("id"))
+    handle = await request.handle(request.segment("id"))
     if cancelled := handle.cancel():
         # The store takes this read after the cancel, so the cancel is stored once it returns.
-        await request.supervisor.handle(handle.id)
+        await request.handle(handle.id)
     return Cancelled(cancelled)
 
 
@@ -177,13 +182,12 @@ async def events(request: Request) -> EventStream:
     """Follow a handle's events until it settles. Leaving does not cancel the turn."""
     id, after = request.segment("id"), request.parameter(_LAST_EVENT)
     # A reader that resumes has had some deltas, and cannot say which, so none is repeated for it.
-    first = request.hosting.tracker.first_job(id) if after is None else None
-    handle: Handle[Any] = Handle(first) if first else await request.supervisor.handle(id)
-    numbered = NumberedEvents(handle, after or 0)
+    numbered = NumberedEvents(await request.handle(id, with_deltas=after is None), after or 0)
 
     async def produce(write: Write) -> None:
         async for number, event in numbered:
-            await write(frame(encode_event(event), id=number))
+            if seen := request.view.event(event):
+                await write(frame(encode_event(seen), id=number))
 
     return EventStream(produce)
 
@@ -206,13 +210,13 @@ class Decided(msgspec.Struct, frozen=True):
 
 async def approvals(request: Request) -> list[ApprovalRequest]:
     """List the tool calls that wait for a decision, oldest first."""
-    return await request.supervisor.approvals()
+    return await request.approvals()
 
 
 async def decide(request: Request) -> Decided:
     """Allow or deny a waiting tool call."""
     id, body = request.segment("id"), await request.body(Decision)
-    if not await request.supervisor.decide(id, body.allow or Deny(body.reason or "")):
+    if not await request.decide(id, body.allow or Deny(body.reason or "")):
         raise not_found(f"No request {id!r} is waiting: it was decided, withdrawn or never made.")
     return Decided()
 
@@ -235,10 +239,10 @@ async def health(request: Request) -> Health:
     """Check that the supervisor is open, and that its store can be reached."""
     root, hosting = root_of(request.supervisor), hosting_if_any(request.supervisor)
     if not root.open:
-        raise NotRunningError("The supervisor is not open.")
+        raise Refused("The supervisor is not open.", code="NOT_RUNNING")
     if hosting and not await root.service(_StoreProbe).is_answered(hosting.link):
         # The store's own error names its address, and this route needs no token.
-        raise RetinueError("The store cannot be reached.", code="STORE_UNAVAILABLE")
+        raise Refused("The store cannot be reached.", code="STORE_UNAVAILABLE")
     return Health()
 
 
@@ -322,6 +326,6 @@ OPERATIONS = [
         response=Decided,
         refusals={404: "No such request is waiting."},
     ),
-    Operation("GET", "/tree", tree, response=TreeNode),
+    Operation("GET", "/tree", tree, response=TreeNode, access=Access.OPERATOR),
     Operation("GET", "/healthz", health, response=Health, access=Access.PUBLIC),
 ]

@@ -126,9 +126,11 @@ class _Failures:
 
 
 OPERATIONS = [
-    Operation("GET", "/", page, access=Access.PUBLIC, is_documented=False),
-    Operation("GET", "/console/static/{name}", static, access=Access.PUBLIC, is_documented=False),
-    Operation("GET", "/console/api/agents", agents, is_documented=False),
-    Operation("GET", "/console/api/turns/{kind}/{id}", turns, is_documented=False),
-    Operation("GET", "/console/api/times/{id}", times, is_documented=False),
+    Operation("GET", "/", page, access=Access.CONSOLE, is_documented=False),
+    Operation("GET", "/console/static/{name}", static, access=Access.CONSOLE, is_documented=False),
+    Operation("GET", "/console/api/agents", agents, access=Access.OPERATOR, is_documented=False),
+    Operation(
+        "GET", "/console/api/turns/{kind}/{id}", turns, access=Access.OPERATOR, is_documented=False
+    ),
+    Operation("GET", "/console/api/times/{id}", times, access=Access.OPERATOR, is_documented=False),
 ]

@@ -1,0 +1,265 @@
+"""Who a request is from, which conversations are theirs, and what they may see of a turn.
+
+A conversation is a caller's if its stored id begins with their percent-encoded name and a `/`. So
+nothing is stored about owners, and any server can tell whose a handle, event or approval is.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any, final
+from urllib.parse import quote
+from uuid import UUID
+
+import msgspec
+from msgspec.structs import replace
+
+from retinue.agents.budgets import Budget, checked_budget
+from retinue.agents.calls import DENIED
+from retinue.agents.loop import REJECTED
+from retinue.agents.sends import Err, Ok, Result
+from retinue.checks import check_type, invalid, json_object, shown
+from retinue.durable.names import agent_name, readable, unescaped
+from retinue.errors import AbortError, RetinueError
+from retinue.messages import events
+from retinue.messages.failures import (
+    Failure,
+    ModelFailure,
+    ParseFailure,
+    RefusalFailure,
+    is_retryable,
+)
+from retinue.messages.parts import Message, Text, ToolResult
+from retinue.messages.text import to_json
+from retinue.messages.tools import ApprovalRequest
+from retinue.serve.responses import Refused
+
+CLIENT = "client"
+MAX_NAME = 256  # Escaped, such a name still leaves 1,000 characters for an id.
+
+_CALL_FAILED = "The call failed."
+_MESSAGE_BY_CODE = {
+    "ABORTED": "Aborted",
+    "KEY_CONFLICT": "The conversation has a send with this key and other input. Use a new key.",
+    "MAILBOX_FULL": "The conversation's inbox is full. Send again later.",
+    "NOT_RUNNING": "The server is starting or shutting down. Try again.",
+    "STORE_UNAVAILABLE": "The store cannot be reached. Try again.",
+    "SUSPENDED": "The server is shutting down, and another will finish the turn.",
+}
+# These hold only what was said in the conversation. Any other kind is hidden until it is listed.
+_PLAIN_EVENTS = (
+    events.TurnStarted,
+    events.TurnEnded,
+    events.TextDelta,
+    events.ThinkingDelta,
+    events.StepCompleted,
+    events.ToolStarted,
+    events.ToolProgress,
+    events.HandedOff,
+    events.Compacted,
+)
+
+
+@final
+class Caller:
+    """Who a request is from, as `authorize` tells `create_app`.
+
+    `name` must be theirs alone and never change. They reach only their own conversations, of these
+    `kinds`. Their `context` and `budget` go with each of their sends. An `operator` may do all that
+    the token may, with any kind.
+    """
+
+    __slots__ = ("budget", "context", "kinds", "name", "operator")
+
+    def __init__(
+        self,
+        name: str | int | UUID,
+        *,
+        kinds: Collection[str] = (),
+        context: Mapping[str, Any] | None = None,
+        budget: Budget | None = None,
+        operator: bool = False,
+    ) -> None:
+        # The text of any other object, such as None, may be the same for two people.
+        if isinstance(name, bool) or not isinstance(name, str | int | UUID):
+            raise invalid(f"A caller's name is a str, an int or a UUID, not {shown(name)}.")
+        self.name = str(name)
+        if not 0 < len(self.name) <= MAX_NAME:
+            raise invalid(f"A caller's name has 1 to {MAX_NAME} characters. Use the user's id.")
+        if isinstance(kinds, str) or not isinstance(kinds, Collection):
+            raise invalid(f'kinds is a list, as in ["support"], not {shown(kinds)}.')
+        for kind in kinds:
+            check_type("A kind", kind, str)
+        check_type("operator", operator, bool)
+        self.kinds = tuple(kinds)
+        self.context = None if context is None else json_object("context", context)
+        if CLIENT in (self.context or ()):
+            raise invalid(f"The key {CLIENT!r} of a context is for what a body gives. Use another.")
+        self.budget = checked_budget(budget)
+        self.operator = operator
+
+    def __repr__(self) -> str:
+        return f"<Caller {self.name!r}>"
+
+
+class View:
+    """An operator's view, in which everything is theirs and is shown as it is."""
+
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
+
+    def stored_id(self, id: str) -> str:
+        return id
+
+    def has_kind(self, kind: str) -> bool:
+        return True
+
+    def owns(self, path: Iterable[str]) -> bool:
+        """Whether the work at an event's or a request's `path` is theirs."""
+        return True
+
+    def may_decide(self, request: ApprovalRequest) -> bool:
+        return True
+
+    def context(self, given: dict[str, Any] | None) -> dict[str, Any] | None:
+        """The context of a send whose body has `given`."""
+        own = self.caller.context
+        return given if own is None else {**(given or {}), **own}
+
+    def error(self, error: RetinueError) -> RetinueError:
+        return error
+
+    def result(self, result: Result[Any]) -> Result[Any]:
+        return result
+
+    def message(self, message: Message) -> Message:
+        return message
+
+    def approval(self, request: ApprovalRequest) -> ApprovalRequest:
+        return request
+
+    def event(self, event: events.Event) -> events.Event | None:
+        """The event as they may see it, or `None` if they may not."""
+        return event
+
+
+class _UserView(View):
+    """The view of anyone else. What went wrong is told by its code, and never in its own words."""
+
+    def __init__(self, caller: Caller) -> None:
+        super().__init__(caller)
+        self._prefix = quote(caller.name, safe="", errors="surrogatepass") + "/"
+
+    def stored_id(self, id: str) -> str:
+        return self._prefix + id
+
+    def has_kind(self, kind: str) -> bool:
+        return kind in self.caller.kinds
+
+    def owns(self, path: Iterable[str]) -> bool:
+        """Their work includes that of subagents and shared peers, but not of another's agent."""
+        named = [(kind, id) for kind, id in map(_address_in, path) if "/" in id]
+        return any(self._is_own(*each) for each in named) and named[-1][1].startswith(self._prefix)
+
+    def _is_own(self, kind: str, id: str) -> bool:
+        return self.has_kind(kind) and id.startswith(self._prefix)
+
+    def may_decide(self, request: ApprovalRequest) -> bool:
+        return request.approver == "user" and self.owns(request.path)
+
+    def context(self, given: dict[str, Any] | None) -> dict[str, Any] | None:
+        return super().context(None if given is None else {CLIENT: given})
+
+    def error(self, error: RetinueError) -> RetinueError:
+        if isinstance(error, Refused):
+            return error
+        code = error.code if isinstance(error.code, str) else RetinueError.code
+        message = _MESSAGE_BY_CODE.get(code, "The work failed. An operator can see why.")
+        return (AbortError if isinstance(error, AbortError) else RetinueError)(message, code=code)
+
+    def result(self, result: Result[Any]) -> Result[Any]:
+        if isinstance(result, Ok):
+            messages = tuple(map(self.message, result.turn.messages))
+            return replace(result, turn=replace(result.turn, messages=messages))
+        return Err(_failure(result.error), result.usage, replace(result.turn, messages=()))
+
+    def message(self, message: Message) -> Message:
+        if message.role == "tool":
+            return replace(message, parts=tuple(map(_tool_result, message.results)))
+        if message.role == "user" and message.text.startswith(f"{REJECTED}: "):
+            return Message("user", (Text(f"{REJECTED}."),))
+        return message
+
+    def approval(self, request: ApprovalRequest) -> ApprovalRequest:
+        return replace(request, path=self._path(request.path), context={})
+
+    def event(self, event: events.Event) -> events.Event | None:
+        if not self.owns(event.path):
+            return None
+        event = replace(event, path=self._path(event.path))
+        match event:
+            case events.ToolFinished(result=result):
+                return replace(event, result=_tool_result(result))
+            case events.ApprovalRequested(request=request):
+                return replace(event, request=self.approval(request))
+            case events.RequestRetried(failure=failure):
+                return replace(event, failure=_failure(failure))
+        return event if isinstance(event, _PLAIN_EVENTS) else None
+
+    def _path(self, path: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(self._name, path))
+
+    def _name(self, name: str) -> str:
+        """Their conversation goes by the id that they gave it, and any other by a stand-in."""
+        kind, id = _address_in(name)
+        if self._is_own(kind, id):
+            return readable(agent_name(kind, id.removeprefix(self._prefix)))
+        digest = sha256(f"{self._prefix}{name}".encode(errors="surrogatepass")).hexdigest()
+        return f"{name.partition('/')[0]}#{digest[:8]}" if id else name
+
+
+def view_for(caller: Caller) -> View:
+    return View(caller) if caller.operator else _UserView(caller)
+
+
+def _address_in(name: str) -> tuple[str, str]:
+    """The kind and the stored id in a name from a path. A subagent's has no id."""
+    kind, _, id = name.partition("/")
+    return unescaped(kind), unescaped(id)
+
+
+def _failure(failure: Failure) -> Failure:
+    if isinstance(failure, ModelFailure):
+        message = "The model's provider gave an error, or could not be reached."
+        return ModelFailure(message, usage=failure.usage, retryable=is_retryable(failure))
+    if isinstance(failure, ParseFailure):
+        return ParseFailure("The model gave no valid output.", stopped=failure.stopped)
+    return RefusalFailure()
+
+
+class _Item(msgspec.Struct, forbid_unknown_fields=True):
+    """One outcome in the result of a `parallelize` tool."""
+
+    ok: bool
+    result: msgspec.Raw = msgspec.Raw(b"null")
+    error: str = ""
+
+
+def _tool_result(result: ToolResult) -> ToolResult:
+    """An error result quotes what was raised, and so do the failed items of a batch."""
+    if result.is_error:
+        return replace(result, content=_without_cause(result.content), files=())
+    if result.content.startswith('[{"ok":') and '{"ok":false,"error":' in result.content:
+        with suppress(msgspec.DecodeError):
+            items = [
+                {"ok": True, "result": item.result}
+                if item.ok
+                else {"ok": False, "error": _without_cause(item.error)}
+                for item in msgspec.json.decode(result.content, type=list[_Item])
+            ]
+            return replace(result, content=to_json(items))
+    return result
+
+
+def _without_cause(error: str) -> str:
+    return f"{DENIED}." if error.startswith(DENIED) else _CALL_FAILED
