@@ -6,12 +6,13 @@ from typing import Any, TypeVar, Unpack, overload
 
 from retinue.actors.actor import send_job
 from retinue.actors.handle import Handle
+from retinue.actors.loops import either_loop
 from retinue.actors.mailbox import current_caller
 from retinue.agents.agent import Agent
 from retinue.agents.budgets import Limits
 from retinue.agents.compaction import Compactor
 from retinue.agents.hooks import Hooks
-from retinue.agents.sends import Result, SendOptions, make_send
+from retinue.agents.sends import Result, Send, SendOptions, make_send
 from retinue.agents.step import SystemPrompt
 from retinue.messages.parts import Message
 from retinue.models.model import Model
@@ -45,6 +46,7 @@ async def generate(
 async def generate(
     model: Model | str, input: object, *, output: object, **options: Unpack[_Options]
 ) -> Result[Any]: ...
+@either_loop
 async def generate(
     model: Model | str, input: object, *, output: object = None, **options: Unpack[_Options]
 ) -> Result[Any]:
@@ -74,5 +76,10 @@ async def stream(
     send = make_send(input, output, **for_send)
     async with Supervisor() as supervisor:
         agent = supervisor.spawn(Agent(model, **options))
-        # The block owns the turn as an `ask` would, so inside a tool its usage flows up.
-        yield Handle(send_job(agent, send, current_caller()))
+        yield await _start(agent, send)
+
+
+@either_loop
+async def _start(agent: Agent, send: Send) -> Handle[Result[Any]]:
+    """The block owns the turn as an `ask` would, so inside a tool its usage flows up."""
+    return Handle(send_job(agent, send, current_caller()))

@@ -14,6 +14,7 @@ from trio.lowlevel import (
 
 from retinue.actors.actor import Actor, cell_of
 from retinue.actors.handle import Handle
+from retinue.actors.loops import EitherLoop, either_loop, either_loop_unowned
 from retinue.actors.mailbox import DEFAULT_CAPACITY
 from retinue.actors.portal import StandIn, real
 from retinue.actors.supervision import Branch, Restart, Strategy, Tree, TreeNode
@@ -66,10 +67,12 @@ class Group:
         branch.tallies += meters
         return Group(branch)
 
+    @either_loop
     async def remove(
         self, actor: "Actor[Any, Any] | Group | StandIn[Actor[Any, Any] | Group]"
     ) -> None:
         """Abort the handles of an actor or group, stop it and forget it."""
+        self._branch.root.check_thread()
         await checkpoint_if_cancelled()
         actor = cast("Actor[Any, Any] | Group", real(actor))
         if not isinstance(actor, Group):
@@ -91,6 +94,8 @@ class Group:
 
 class Supervisor(Group):
     """Runs actors for the length of an `async with`, and restarts those that crash.
+
+    It works under asyncio and trio, and your code runs on the loop that opened it.
 
     Leaving normally waits until every mailbox is idle, or for `drain_timeout` seconds. Leaving by
     an exception or a cancel aborts every handle. `on_event` sees each event in the tree.
@@ -142,21 +147,26 @@ class Supervisor(Group):
     async def handle(self, id: str, output: type[T]) -> Handle[Result[T]]: ...
     @overload
     async def handle(self, id: str, output: object = None) -> Handle[Result[Any]]: ...
+    @either_loop_unowned
     async def handle(self, id: str, output: object = None) -> Handle[Result[Any]]:
         """Find a send to an address again. `output` is the type to read its response as."""
         return Handle(await self._open_hosting().find(id, output_for(output)))
 
+    @either_loop_unowned
     async def approvals(self) -> list[ApprovalRequest]:
         """The deferred requests that wait for a decision, oldest first."""
+        self._root.check_thread()
         await checkpoint()
         stored = await self._open_hosting().approvals() if self._hosting else []
         return self._root.service(Approvals).requests() + stored
 
+    @either_loop_unowned
     async def decide(self, id: str, decision: Decision) -> bool:
         """Answer a request with `True`, `False` or `Deny(reason)`. `False` if it is not waiting."""
         check_type("A request's id", id, str)
         if not isinstance(decision, bool | Deny):
             raise invalid(f"A decision is True, False or Deny(reason), not {shown(decision)}.")
+        self._root.check_thread()
         await checkpoint()
         if self._root.service(Approvals).decide(id, decision):
             return True
@@ -177,7 +187,7 @@ class Supervisor(Group):
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
-        await self._stack.enter_async_context(self._life())
+        await self._stack.enter_async_context(EitherLoop(self._life()))
         return self
 
     @enable_ki_protection

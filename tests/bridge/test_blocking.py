@@ -105,7 +105,8 @@ def test_blocking_the_bridges_own_thread_is_refused():
             """Relay."""
             return echo.ask("hi").response
 
-        assert "would stop the bridge's own thread" in s.spawn(calling(relay)).ask("go").response
+        with pytest.raises(RetinueError, match="would stop the bridge's own thread"):
+            s.spawn(calling(relay)).ask("go")
 
 
 def test_bad_options_are_refused_before_a_thread_starts():

@@ -9,7 +9,7 @@ import threading
 import pytest
 import trio
 
-from retinue import Agent, Hooks, RetinueError, Supervisor, generate, peer, tool
+from retinue import Agent, RetinueError, Supervisor, peer, tool
 from retinue.bridge import Bridge
 from retinue.testing import ScriptedModel, call
 from tests.bridge.kit import Stuck, calling, echoing, on_asyncio
@@ -68,10 +68,11 @@ async def test_two_bridges_meet_only_through_asyncio_tools():
             """Relay."""
             return (await echo.ask("Hi")).response
 
-        assert "asyncio=True" in (await near.spawn(calling(relay)).ask("go")).response
+        with refused("asyncio=True"):
+            await near.spawn(calling(relay)).ask("go")
         model = ScriptedModel([call("echo", task="Hi"), "Done."])
-        result = await near.spawn(Agent(model, tools=[peer(echo, description="?")])).ask("go")
-        assert "another thread" in result.turn.messages[2].results[0].content
+        with refused("another thread"):
+            await near.spawn(Agent(model, tools=[peer(echo, description="?")])).ask("go")
         assert echo.messages == ()
         assert (await near.spawn(calling(tool(relay, asyncio=True))).ask("go")).response == "Hi"
 
@@ -80,34 +81,6 @@ async def test_trio_needs_no_bridge():
     with refused("Supervisor"):
         async with Bridge():
             pass
-
-
-@on_asyncio
-async def test_asyncio_needs_one():
-    with refused("Bridge"):
-        async with Supervisor():
-            pass
-    with refused("Bridge"):
-        await generate(ScriptedModel(["Hi"]), "go")
-
-
-@pytest.mark.parametrize("delay", [0, 1])  # which fail in different ways
-@on_asyncio
-async def test_a_hook_or_tool_that_uses_asyncio_is_told_what_to_do(delay, caplog):
-    async def nap(*_):
-        await asyncio.sleep(delay)
-
-    async def pay() -> None:
-        """Pay."""
-        await nap()
-
-    async with Bridge() as s:
-        assert "@tool(asyncio=True)" in (await s.spawn(calling(pay)).ask("go")).response
-        asking = calling(tool(pay, approval=True), hooks=Hooks(approve=nap))
-        assert "nap uses asyncio" in (await s.spawn(asking).ask("go")).response
-        assert 'approve="defer"' in caplog.text
-        with pytest.raises(RuntimeError, match="nap uses asyncio"):
-            await s.spawn(echoing(hooks=Hooks(before_request=nap))).ask("go")
 
 
 def test_an_asyncio_tool_may_not_block_the_loop_that_other_tools_need():
@@ -124,7 +97,8 @@ def test_an_asyncio_tool_may_not_block_the_loop_that_other_tools_need():
             """Relay."""
             return (await asyncio.to_thread(echo.ask, "Hi")).response
 
-        assert "asyncio.to_thread" in s.spawn(calling(blocks)).ask("go").response
+        with refused("asyncio.to_thread"):
+            s.spawn(calling(blocks)).ask("go")
         assert s.spawn(calling(waits)).ask("go").response == "Hi"
 
 

@@ -119,15 +119,6 @@ async def test_its_errors_are_those_of_any_tool():
         await answer_of(doom)
 
 
-async def test_a_tool_that_lacks_the_option_is_told_of_it():
-    async def nap() -> str:
-        """Nap."""
-        await asyncio.sleep(1)
-
-    async with Supervisor() as s:
-        assert "@tool(asyncio=True)" in (await s.spawn(calling(nap)).ask("go")).response
-
-
 @on_asyncio
 async def test_what_it_asks_is_counted_and_aborted_with_it():
     stuck = Stuck()

@@ -7,12 +7,14 @@ few private names must be ones that a subclass is unlikely to choose.
 import inspect
 import itertools
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from retinue.actors import user_code
 from retinue.actors.handle import Handle
+from retinue.actors.loops import from_asyncio
 from retinue.actors.mailbox import (
     DEFAULT_CAPACITY,
     Behaviour,
@@ -24,6 +26,7 @@ from retinue.actors.mailbox import (
     current_caller,
 )
 from retinue.actors.root import Root
+from retinue.actors.thread import in_trio
 from retinue.checks import invalid, shown
 from retinue.errors import (
     AbortError,
@@ -163,6 +166,8 @@ def send_job(actor: Actor[Any, Any], message: Any, caller: Caller | None = None)
 async def ask_job(actor: Actor[Any, Any], message: Any) -> Any:
     if actor._cell is not None:
         actor._cell.root.check_thread()
+    if not in_trio():
+        return await from_asyncio(partial(ask_job, actor, message))
     await checkpoint_if_cancelled()
     # To wait for room is to queue behind those who have it, so capacity needs no check.
     caller = current_caller()

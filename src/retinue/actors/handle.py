@@ -1,11 +1,13 @@
 """What a sender holds: a `Handle` to wait for, cancel or watch one message."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, final
 
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
+from retinue.actors.loops import asyncio_checkpoint, either_loop_unowned, watch_from_asyncio
 from retinue.actors.tasks import Signal
+from retinue.actors.thread import in_trio
 from retinue.messages.events import Event, copy_event
 from retinue.messages.usage import Usage
 
@@ -61,6 +63,7 @@ class Handle(Generic[R_co]):
         """What the work and its children have spent so far."""
         return self._job.usage
 
+    @either_loop_unowned
     async def accepted(self) -> None:
         """Wait until a send to an address is in its store. Other sends are accepted at once."""
         await self._job.accepted()
@@ -69,9 +72,9 @@ class Handle(Generic[R_co]):
         """Return the reply, or raise. Cancelling this wait does not cancel the work."""
         job = self._job
         if job.settled:
-            await checkpoint()
+            await (checkpoint() if in_trio() else asyncio_checkpoint())
         while not job.settled:
-            await job.wait(job.finished)
+            await (job.wait(job.finished) if in_trio() else _wait_from_asyncio(job, None))
         reply: R_co = job.outcome()
         return reply
 
@@ -102,16 +105,28 @@ class _Events(AsyncIterator[Event]):
     async def __anext__(self) -> Event:
         job = self._job
         if self._position < len(job.events):
-            is_due = self._position % _EVENTS_PER_YIELD == 0
-            await (checkpoint() if is_due else checkpoint_if_cancelled())
+            if self._position % _EVENTS_PER_YIELD == 0:
+                await (checkpoint() if in_trio() else asyncio_checkpoint())
+            elif in_trio():
+                await checkpoint_if_cancelled()
         elif job.settled:
-            await checkpoint()
+            await (checkpoint() if in_trio() else asyncio_checkpoint())
         while self._position == len(job.events):
             if job.settled:
                 raise StopAsyncIteration
-            await job.wait(job.changed)
+            await (job.wait(job.changed) if in_trio() else _wait_from_asyncio(job, self._position))
         self._position += 1
         return copy_event(job.events[self._position - 1])
+
+
+def _wait_from_asyncio(job: Ticket, position: int | None) -> Awaitable[None]:
+    """Wait for the end, or for the event at `position`. Only this crosses, and no mere read."""
+
+    async def wait() -> None:
+        if not (job.settled or (position is not None and position < len(job.events))):
+            await job.wait(job.finished if position is None else job.changed)
+
+    return watch_from_asyncio(wait)
 
 
 def ticket_of(handle: Handle[Any]) -> Ticket:

@@ -24,7 +24,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from types import TracebackType
 from typing import Any, NoReturn, Protocol, cast
 
@@ -44,7 +44,7 @@ from retinue.actors.portal import PORTAL
 from retinue.actors.root import Root, logger
 from retinue.actors.tasks import ReusedScope, Signal, cancel_cascading, is_within, run_in
 from retinue.actors.traces import current_trace, within
-from retinue.actors.user_code import strays_as_errors
+from retinue.actors.user_code import run_within, strays_as_errors
 from retinue.actors.waits import Hold, Wait, Waiter
 from retinue.errors import AbortError, DeadlockError, RetinueError, describe, leaves
 from retinue.messages.events import ActorCrashed, ActorStarted, ActorStopped, Event
@@ -125,6 +125,7 @@ class Job:
         await checkpoint()
 
     async def wait(self, signal: Signal) -> None:
+        self.cell.root.check_thread()
         with Wait(current_cell(), self, signal):
             await signal.wait()
 
@@ -272,7 +273,12 @@ def current_cell() -> Cell | None:
     current = CALLER.get()
     if isinstance(current, Caller):
         return current.job.cell if current_caller() else None
-    return current if current is not None and current.task is current_task() else None
+    if current is None:
+        return None
+    task = current_task()
+    if (portal := PORTAL.get()) is not None:  # Under asyncio, a lifespan asks through a portal.
+        task = portal.owner_of(task)
+    return current if current.task is task else None
 
 
 class Behaviour(Protocol):
@@ -326,15 +332,31 @@ _STOPPED, _RESTING, _STARTING, _SERVING, _LEAVING = State
 class _Lifespan:
     """What a cell keeps for one life of an actor that has a lifespan."""
 
-    __slots__ = ("job_scope", "nurseries", "pinned", "scope")
+    __slots__ = ("job_scope", "nurseries", "pinned", "scope", "task")
 
     job_scope: ReusedScope
 
     def __init__(self) -> None:
         self.scope = trio.CancelScope()
+        self.task: Task | None = None
+        """The task that takes the jobs. Under asyncio it is beneath the cell's own."""
         self.nurseries: tuple[trio.Nursery, ...] = ()
         self.pinned: tuple[tuple[ContextVar[Any], Any], ...] = ()
         """The context variables that the lifespan has set."""
+
+    def entered(self, before: Context) -> None:
+        self.task = current_task()
+        self.nurseries = tuple(self.task.child_nurseries)
+        self.pinned = tuple(
+            (variable, value)
+            for variable, value in copy_context().items()
+            if variable not in (CALLER, PORTAL) and before.get(variable, _UNSET) is not value
+        )
+        self.job_scope = ReusedScope()
+
+    def leaving(self) -> None:
+        self.scope.relative_deadline = _LEAVE_SECONDS
+        self.job_scope.close()
 
 
 class Cell(Waiter):
@@ -389,6 +411,10 @@ class Cell(Waiter):
     @property
     def lifespan_nurseries(self) -> tuple[trio.Nursery, ...]:
         return () if self._lifespan is None else self._lifespan.nurseries
+
+    @property
+    def serving_task(self) -> Task | None:
+        return self.task if self._lifespan is None else self._lifespan.task
 
     @property
     def job_scope(self) -> ReusedScope:
@@ -487,7 +513,12 @@ class Cell(Waiter):
         lifespan = self._lifespan
         try:
             with strays_as_errors:
-                await (self._serve(is_new) if lifespan is None else self._serve_in(lifespan))
+                if lifespan is None:
+                    await self._serve(is_new)
+                else:
+                    with lifespan.scope:
+                        await run_within(self.behaviour.lifespan, self._serve)
+                    self._check_left(lifespan)
         except Exception as error:
             errors = leaves(error)  # A background task's failure comes wrapped by its nursery.
             self._crash(cast(Exception, errors[0]) if len(errors) == 1 else error)
@@ -501,25 +532,10 @@ class Cell(Waiter):
             if self.closed is not None:
                 self._end()
 
-    async def _serve_in(self, lifespan: _Lifespan) -> None:
-        manager = self.behaviour.lifespan()
-        with lifespan.scope as scope:
-            async with manager:
-                lifespan.nurseries = tuple(current_task().child_nurseries)
-                lifespan.pinned = tuple(
-                    (variable, value)
-                    for variable, value in copy_context().items()
-                    if variable is not CALLER and self.variables.get(variable, _UNSET) is not value
-                )
-                lifespan.job_scope = ReusedScope()
-                try:
-                    await self._serve(True)
-                finally:
-                    scope.relative_deadline = _LEAVE_SECONDS
-                    lifespan.job_scope.close()
+    def _check_left(self, lifespan: _Lifespan) -> None:
         if self.state is not _LEAVING:
             raise RuntimeError(f"The lifespan of {self.name!r} cancelled its own actor.")
-        if scope.cancelled_caught and trio.current_time() >= scope.deadline:
+        if lifespan.scope.cancelled_caught and trio.current_time() >= lifespan.scope.deadline:
             raise TimeoutError(
                 f"The lifespan of {self.name!r} had not ended after {_LEAVE_SECONDS} seconds, and "
                 "was cancelled. If it has background tasks, cancel them after its `yield`."
@@ -534,23 +550,29 @@ class Cell(Waiter):
 
     # The loop
 
-    async def _serve(self, is_new: bool) -> None:
-        if is_new:
-            if self.state is _STARTING:
-                self.state = _SERVING
-            self._announce(ActorStarted, self.restarts)
-        handled = 0
-        while self.state is _SERVING:
-            if self.mailbox and not self.holds:
-                await checkpoint_if_cancelled()  # If the lifespan failed, the job stays queued.
-                await self._handle(self.mailbox.popitem(last=False)[0])
-                handled += 1
-                if self.mailbox and handled % _MESSAGES_PER_YIELD == 0:
-                    await checkpoint()
-            elif self._lifespan is None:
-                return
-            else:
-                await self._signal.wait()
+    async def _serve(self, is_new: bool = True) -> None:
+        if (lifespan := self._lifespan) is not None:
+            lifespan.entered(self.variables)
+        try:
+            if is_new:
+                if self.state is _STARTING:
+                    self.state = _SERVING
+                self._announce(ActorStarted, self.restarts)
+            handled = 0
+            while self.state is _SERVING:
+                if self.mailbox and not self.holds:
+                    await checkpoint_if_cancelled()  # If the lifespan failed, the job stays queued.
+                    await self._handle(self.mailbox.popitem(last=False)[0])
+                    handled += 1
+                    if self.mailbox and handled % _MESSAGES_PER_YIELD == 0:
+                        await checkpoint()
+                elif lifespan is None:
+                    return
+                else:
+                    await self._signal.wait()
+        finally:
+            if lifespan is not None:
+                lifespan.leaving()
 
     async def _handle(self, job: Job) -> None:
         self.running, job.state = job, "running"
@@ -574,7 +596,7 @@ class Cell(Waiter):
         own = () if self._lifespan is None else self._lifespan.pinned
         for variable, value in own + self.root.pinned:
             variable.set(value)
-        if PORTAL.get() is not None:  # The sender is an asyncio tool, but this job is not.
+        if PORTAL.get() is not None:  # The sender runs outside trio, but this job does not.
             PORTAL.set(None)
         CALLER.set(Caller(job))
         work = self.behaviour.work(job)

@@ -1,4 +1,4 @@
-"""How other threads run code in trio, with cancellation kept."""
+"""How code outside trio runs work in it, with cancellation kept: other threads, and asyncio."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import trio
+from trio.lowlevel import Task
 
-from retinue.errors import NotRunningError
+from retinue.errors import NotRunningError, RetinueError
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -17,16 +18,26 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 PORTAL: ContextVar[Portal | None] = ContextVar("retinue.portal", default=None)
-"""Set for an asyncio tool, so that what it asks runs beneath its call (G2, G5, G6)."""
+"""Set for users' code outside trio, so that what it asks runs beneath its call (G2, G5, G6)."""
+
+
+class OwnerEndedError(NotRunningError):
+    """A portal was closed while this work ran in it."""
 
 
 class Portal:
-    """A nursery for calls from other threads. Only their callers, or `close`, cancel them."""
+    """A nursery for calls from outside trio, which their callers or `close` cancel.
 
-    def __init__(self, nursery: trio.Nursery) -> None:
+    If it `is_shielded`, nothing else does. Then an asyncio task can still ask as it cleans up.
+    """
+
+    def __init__(self, nursery: trio.Nursery, *, is_shielded: bool = True) -> None:
         self.token = trio.lowlevel.current_trio_token()
         self.is_open = True
+        self.holder: object = None
+        """The asyncio task that the nursery's own task waits for, if any."""
         self._nursery = nursery
+        self._is_shielded = is_shielded
         self._scopes: set[trio.CancelScope] = set()
 
     def start(
@@ -43,18 +54,34 @@ class Portal:
         for scope in self._scopes:
             scope.cancel()
 
+    def owner_of(self, task: Task) -> Task:
+        """The task that opened this portal if `task` is one of its calls, and otherwise `task`."""
+        return self._nursery.parent_task if task.parent_nursery is self._nursery else task
+
     async def _run(
         self, work: Callable[[], Awaitable[T]], scope: trio.CancelScope, outcome: Future[T]
     ) -> None:
-        scope.shield = True
+        scope.shield = self._is_shielded
         try:
             with scope:
                 return outcome.set_result(await work())
-            outcome.set_exception(NotRunningError("The bridge, or the tool that asked, has ended."))
+            outcome.set_exception(OwnerEndedError(_OWNER_ENDED))
         except BaseException as error:
             outcome.set_exception(error)
         finally:
             self._scopes.remove(scope)
+
+
+_OWNER_ENDED = (
+    "This was aborted, because the bridge, tool or other call that started it has ended. For work "
+    "that should outlive a call, use send()."
+)
+
+
+def nearest_portal(default: Portal) -> Portal:
+    """The portal of the call that the current code works for, if it is in `default`'s run."""
+    portal = PORTAL.get()
+    return portal if portal and portal.is_open and portal.token is default.token else default
 
 
 def settle(outcome: Future[T], act: Callable[[], T]) -> None:
@@ -67,6 +94,10 @@ def settle(outcome: Future[T], act: Callable[[], T]) -> None:
 
 def closed() -> NotRunningError:
     return NotRunningError("The bridge is closed. Use it inside its `with` or `async with`.")
+
+
+def wrong_loop(message: str) -> RetinueError:
+    return RetinueError(message, code="WRONG_LOOP")
 
 
 class StandIn(Generic[T_co]):

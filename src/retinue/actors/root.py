@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 import trio
 
+from retinue.actors.portal import wrong_loop
 from retinue.actors.tasks import Signal, start_task
-from retinue.actors.user_code import strays_as_errors, wrong_loop
+from retinue.actors.user_code import call_in_place
 from retinue.checks import invalid
 from retinue.errors import NotRunningError, leaves
 from retinue.messages.events import Event, copy_event
@@ -44,12 +45,18 @@ class Root:
         self._services: dict[type, Any] = {}
         self._thread: int | None = None
 
+    @property
+    def is_in_thread(self) -> bool:
+        """Whether the current code runs in this supervisor's thread, or it has none now."""
+        return self._thread is None or self._thread == get_ident()
+
     def check_thread(self) -> None:
         """Refuse a call from another thread, which would fail halfway and never settle its job."""
         if self._thread is not None and self._thread != get_ident():
             raise wrong_loop(
                 "This belongs to a supervisor on another thread. With a Bridge, use the proxy "
-                "that spawn() returned. In a sync tool, use trio.from_thread or make it async."
+                "that spawn() returned. Make a sync tool async, or use trio.from_thread or "
+                "asyncio.run_coroutine_threadsafe in it."
             )
 
     def check_open(self) -> None:
@@ -78,8 +85,7 @@ class Root:
     def publish(self, event: Event) -> None:
         try:
             if self.on_event is not None:
-                with strays_as_errors:
-                    self.on_event(copy_event(event))
+                call_in_place(self.on_event, copy_event(event))
         except Exception:
             logger.exception("on_event failed on %s", type(event).__name__)
 

@@ -26,7 +26,6 @@ from retinue.actors.actor import Actor, check_name, new_cell, prepare
 from retinue.actors.mailbox import Cell, Job, State, Tally, current_cell
 from retinue.actors.root import Root
 from retinue.actors.tasks import start_task
-from retinue.actors.user_code import wrong_loop
 from retinue.actors.waits import Hold, Wait
 from retinue.checks import check_amount, check_choice, check_count, check_type, invalid
 from retinue.errors import NotRunningError, RestartLimitError
@@ -284,11 +283,6 @@ class Tree(Root):
     async def running(self) -> AsyncIterator[None]:
         if hasattr(self, "nursery"):
             raise invalid("A Supervisor can be opened only once. Make a new one.")
-        if not trio.lowlevel.in_trio_task():
-            raise wrong_loop(
-                "Retinue runs on trio. Call this under trio.run(), or use retinue.bridge.Bridge "
-                "from asyncio."
-            )
         await trio.lowlevel.checkpoint_if_cancelled()
         async with trio.open_nursery() as outer:
             with trio.CancelScope(shield=True):
@@ -380,11 +374,11 @@ def stalled_jobs(cells: list[Cell], idle: Container[Task]) -> list[Job]:
     for cell in cells:
         edges = [wait for wait in cell.waits if wait.task not in idle]
         waiting = {w.task: cast(list[Cell], needed) for w in edges if (needed := list(w.needs()))}
-        if cell.running is None or cell.task is None:
+        if cell.running is None or (serving := cell.serving_task) is None:
             return []
         # The actors of a supervisor that a tool has opened are looked at as cells, not as tasks.
         hosts = {other.root.nursery.parent_task for needed in waiting.values() for other in needed}
-        tasks = list(_innermost_tasks(cell.task, cell, hosts))
+        tasks = list(_innermost_tasks(serving, cell, hosts))
         if any(task not in idle and task not in waiting for task in tasks):
             return []
         if any(task in idle for task in tasks):

@@ -9,7 +9,7 @@ task instead. `user_code.call` turns the protection off again.
 import math
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
-from contextvars import Context
+from contextvars import Context, ContextVar, copy_context
 from typing import Any, TypeVar, TypeVarTuple
 
 import trio
@@ -25,6 +25,9 @@ from trio.lowlevel import (
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+
+AWAITED_ASYNCIO: ContextVar[Task | None] = ContextVar("retinue.awaited_asyncio", default=None)
+"""The task, once `run_in` has seen it await asyncio. `user_code` makes that an error."""
 
 _being_cancelled: RunVar[list[trio.CancelScope] | None] = RunVar("retinue.cancelling", default=None)
 
@@ -44,7 +47,9 @@ async def _protected(work: Callable[..., Awaitable[object]], arguments: tuple[An
     await work(*arguments)
 
 
-async def each(items: Sequence[T], do: Callable[[T], Awaitable[object]], width: int) -> None:
+async def each(
+    items: Sequence[T], do: Callable[[T], Coroutine[Any, Any, object]], width: int
+) -> None:
     """Do `width` items at a time. The first error cancels the rest, and is raised as itself."""
     remaining = iter(items)
     errors: list[Exception] = []
@@ -53,7 +58,7 @@ async def each(items: Sequence[T], do: Callable[[T], Awaitable[object]], width: 
     async def work() -> None:
         try:
             for item in remaining:
-                await do(item)
+                await run_in(copy_context(), do(item))
         except Exception as error:
             errors.append(error)
             nursery.cancel_scope.cancel()
@@ -97,6 +102,8 @@ def run_in(variables: Context, work: Coroutine[Any, Any, T]) -> Generator[Any, A
             return value
         finally:
             given = None  # It may hold an exception, whose traceback holds this frame.
+        if request is None or hasattr(request, "_asyncio_future_blocking"):
+            variables.run(AWAITED_ASYNCIO.set, task)
         try:
             resume, given = work.send, (yield request)
         except BaseException as error:

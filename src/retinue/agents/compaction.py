@@ -67,8 +67,8 @@ async def compact_in_turn(turn: ActiveTurn, compactor: Compactor) -> bool:
     try:
         compacted = await compact(turn, compactor)
     except Exception as error:
-        if isinstance(error, RetinueError) and error.code == "NOT_OVERRIDDEN":
-            raise  # A test would never notice a mere event.
+        if isinstance(error, RetinueError) and error.code in ("NOT_OVERRIDDEN", "WRONG_LOOP"):
+            raise  # These are mistakes in the program, and a mere event would go unnoticed.
         turn.job.emit(CompactionFailed(turn.job.path, turn.job.call_id, describe(error)))
         compacted = False
     size = _size(turn)

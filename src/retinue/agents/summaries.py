@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
+from retinue.actors.loops import either_loop
 from retinue.actors.mailbox import current_caller
 from retinue.actors.supervision import Restart, Tree
 from retinue.agents.agent import Agent
@@ -82,6 +83,7 @@ class PromptCompactor(ModelCompactor):
             quoted.append(text)
         return [Text(_APPENDIX), *reversed(quoted)] if quoted else []
 
+    @either_loop
     async def _summarise(self, transcript: str, halvings: int) -> str:
         # It asks an agent, so that usage, events and budgets follow as for any child.
         root = Tree(Restart(then="stop"))

@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 import msgspec
 
-from retinue.actors.user_code import is_asyncio_on_trio
 from retinue.agents.sends import Err, Ok
 from retinue.checks import check_type
 from retinue.errors import AbortError, FailureError, leaves, text_of
@@ -116,6 +115,4 @@ def _leaf_text(error: BaseException) -> str:
         return text_of(_failure_text(error.failure))
     if isinstance(error, CallFailed | AbortError):
         return text_of(error)
-    if is_asyncio_on_trio(error):
-        return "RuntimeError: this tool uses asyncio, so it needs @tool(asyncio=True)."
     return f"{type(error).__name__}: {text_of(error)}"

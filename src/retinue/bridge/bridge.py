@@ -13,9 +13,10 @@ from typing import Any, Concatenate, ParamSpec, final
 
 import trio
 
-from retinue.actors.user_code import wrong_loop
+from retinue.actors.crossings import Body, Call
+from retinue.actors.portal import wrong_loop
 from retinue.bridge.proxies import Async, Blocking, SupervisorProxy
-from retinue.bridge.thread import Call, TrioThread
+from retinue.bridge.thread import TrioThread
 from retinue.checks import invalid
 from retinue.supervisor import Supervisor
 
@@ -42,8 +43,7 @@ class Bridge:
         self._supervisor = Supervisor(**options)
         self._leaving = trio.Event()
         self._scope = trio.CancelScope()
-        self._block_task: asyncio.Task[Any] | None = None
-        self._has_cancelled_block = False
+        self._body: Body | None = None
 
     async def __aenter__(self) -> SupervisorProxy[Async]:
         if (loop := asyncio._get_running_loop()) is None:
@@ -54,14 +54,12 @@ class Bridge:
         except BaseException as error:
             await self.__aexit__(type(error), error, None)
             raise
-        self._block_task = asyncio.current_task()
-        self._supervising.when_done(loop, self._cancel_block)
+        self._body = Body(self._supervising.outcome)  # If that fails, `__aexit__` raises why.
         return SupervisorProxy(Async(self._thread), self._supervisor)
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        task, self._block_task = self._block_task, None
-        if task is not None and self._has_cancelled_block:
-            task.uncancel()
+        if self._body is not None:
+            self._body.leave()
         if not self._thread.is_lost:
             with self._closing(error):
                 await self._supervising.wait()
@@ -85,7 +83,7 @@ class Bridge:
         if hasattr(self, "_thread"):
             raise invalid("A Bridge can be opened only once. Make a new one.")
         self._thread = TrioThread(loop)
-        opening: Call[None] = Call(self._thread)
+        opening: Call[None] = Call(self._thread.call_soon)
         opening.scope = self._scope  # To cancel the opening is to cancel the supervisor.
         self._supervising = self._thread.start(partial(self._supervise, opening.outcome))
         return opening
@@ -111,8 +109,3 @@ class Bridge:
             yield
         finally:
             self._thread.stop(wait=self._supervising.outcome.done())
-
-    def _cancel_block(self) -> None:
-        """If the supervisor ends while the block runs, it has failed. `__aexit__` raises why."""
-        if self._block_task is not None:
-            self._has_cancelled_block = self._block_task.cancel()

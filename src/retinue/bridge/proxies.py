@@ -30,9 +30,8 @@ import trio
 from retinue.actors.actor import Actor
 from retinue.actors.handle import Handle, JobState, ticket_of
 from retinue.actors.mailbox import DEFAULT_CAPACITY
-from retinue.actors.portal import PORTAL, StandIn
+from retinue.actors.portal import PORTAL, StandIn, wrong_loop
 from retinue.actors.supervision import Restart, Strategy
-from retinue.actors.user_code import wrong_loop
 from retinue.agents.agent import Agent
 from retinue.agents.base import BaseAgent
 from retinue.agents.budgets import Budget

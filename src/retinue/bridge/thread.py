@@ -15,15 +15,14 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from contextvars import copy_context
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import trio
 
+from retinue.actors.crossings import Call
 from retinue.actors.mailbox import CALLER, Caller
-from retinue.actors.portal import PORTAL, Portal, closed, settle
-from retinue.actors.user_code import wrong_loop
+from retinue.actors.portal import Portal, closed, nearest_portal, settle, wrong_loop
 from retinue.tools.asyncio_loop import HOST_LOOP
 
 T = TypeVar("T")
@@ -69,8 +68,8 @@ class TrioThread:
             return act()
         return outcome.result()
 
-    def start(self, work: Callable[[], Awaitable[T]]) -> "Call[T]":
-        call: Call[T] = Call(self)
+    def start(self, work: Callable[[], Awaitable[T]]) -> Call[T]:
+        call: Call[T] = Call(self.call_soon)
         self._hand_over(work, call)
         return call
 
@@ -80,7 +79,7 @@ class TrioThread:
         This is not `start` and then `block`, because Ctrl-C can come during the hand-over, when
         the work may or may not have begun.
         """
-        call: Call[T] = Call(self)
+        call: Call[T] = Call(self.call_soon)
         try:
             self._hand_over(work, call)
             call.outcome.exception()
@@ -108,18 +107,13 @@ class TrioThread:
         if wait:
             self._thread.join()
 
-    def _hand_over(self, work: Callable[[], Awaitable[T]], call: "Call[T]") -> None:
+    def _hand_over(self, work: Callable[[], Awaitable[T]], call: Call[T]) -> None:
         def begin() -> None:
             if call.outcome.set_running_or_notify_cancel():
-                self._nearest_portal().start(work, call.scope, call.outcome)
+                nearest_portal(self._portal).start(work, call.scope, call.outcome)
 
         if not self.call_soon(begin):
             call.outcome.set_exception(closed())
-
-    def _nearest_portal(self) -> Portal:
-        """The portal of the asyncio tool that is asking, or else the bridge's own."""
-        portal = PORTAL.get()
-        return portal if portal and portal.is_open and portal.token is self._token else self._portal
 
     def _run(self, host_loop: asyncio.AbstractEventLoop | None, started: Future[Portal]) -> None:
         async def main() -> None:
@@ -136,48 +130,3 @@ class TrioThread:
             if started.done():
                 raise
             started.set_exception(error)
-
-
-class Call(Generic[T]):
-    """Work in the trio thread. If its waiter is interrupted, it is cancelled and waited for."""
-
-    def __init__(self, thread: TrioThread) -> None:
-        self.scope = trio.CancelScope()
-        self.outcome: Future[T] = Future()
-        self._thread = thread
-
-    def cancel(self) -> None:
-        self._thread.call_soon(self.scope.cancel)
-
-    async def wait(self) -> T:
-        done = asyncio.Event()
-        self.when_done(asyncio.get_running_loop(), done.set)
-        try:
-            await done.wait()
-        except asyncio.CancelledError:
-            self.cancel()
-            while not done.is_set():
-                with suppress(asyncio.CancelledError):
-                    await done.wait()
-            raise
-        return self.outcome.result()
-
-    def block(self) -> T:
-        try:
-            self.outcome.exception()
-        except BaseException:
-            self.cancel_and_block()
-            raise
-        return self.outcome.result()
-
-    def cancel_and_block(self) -> None:
-        """What follows Ctrl-C. A second Ctrl-C ends this wait too."""
-        self.cancel()
-        self.outcome.exception()
-
-    def when_done(self, loop: asyncio.AbstractEventLoop, act: Callable[[], object]) -> None:
-        def tell(_: object) -> None:
-            with suppress(RuntimeError):  # The loop is closed, so nobody waits.
-                loop.call_soon_threadsafe(act)
-
-        self.outcome.add_done_callback(tell)

@@ -9,13 +9,14 @@ process then resumes the same session.
 """
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self, TypeVar, overload
 
 import attrs
 import trio
 from msgspec.structs import replace
 
+from retinue.actors.loops import EitherLoop, either_loop
 from retinue.actors.root import Root
 from retinue.actors.supervision import Restart, Tree
 from retinue.agents.agent import Handoff
@@ -125,8 +126,11 @@ class ClaudeCode(BaseAgent):
         link = self._conversation.link
         return (link and link.session_id) or self._resume
 
+    def lifespan(self) -> AbstractAsyncContextManager[object]:
+        return EitherLoop(self._with_nursery())
+
     @asynccontextmanager
-    async def lifespan(self) -> AsyncIterator[None]:
+    async def _with_nursery(self) -> AsyncIterator[None]:
         async with trio.open_nursery() as self._nursery:
             try:
                 yield
@@ -256,6 +260,7 @@ async def query(prompt: object, *, output: None = None, **options: Any) -> Resul
 async def query(prompt: object, *, output: type[T], **options: Any) -> Result[T]: ...
 @overload
 async def query(prompt: object, *, output: object, **options: Any) -> Result[Any]: ...
+@either_loop
 async def query(
     prompt: object,
     *,

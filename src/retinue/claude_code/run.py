@@ -15,9 +15,11 @@ import contextlib
 import itertools
 import math
 from collections import deque
+from contextvars import copy_context
 
 import trio
 
+from retinue.actors.tasks import run_in
 from retinue.agents.approvals import ask_approval
 from retinue.agents.calls import run_call
 from retinue.agents.tool_results import error_text
@@ -263,7 +265,7 @@ class _Answerer:
         self.running += 1
         try:
             async with self._slots:
-                result = await run_call(self._turn, self._toolset, call)
+                result = await run_in(copy_context(), run_call(self._turn, self._toolset, call))
         finally:
             self.running -= 1
         return mcp_call_response(message, result)

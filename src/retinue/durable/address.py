@@ -7,6 +7,7 @@ from typing import Any, TypeVar, Unpack, final, overload
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from retinue.actors.handle import Handle
+from retinue.actors.loops import either_loop, either_loop_unowned
 from retinue.actors.mailbox import current_caller
 from retinue.actors.traces import trace_headers
 from retinue.agents.delegation import Addressee
@@ -42,9 +43,14 @@ class Address(Addressee):
 
     def __init__(self, hosting: Hosting, kind: str, id: str) -> None:
         self._agent = names.agent_name(kind, id)
-        self._hosting = hosting
+        self._own_hosting = hosting
         self.kind = kind
         self.id = id
+
+    @property
+    def _hosting(self) -> Hosting:
+        self._own_hosting.root.check_thread()
+        return self._own_hosting
 
     def __repr__(self) -> str:
         return f"<Address {names.readable(self._agent)}>"
@@ -86,6 +92,7 @@ class Address(Addressee):
     async def ask(
         self, input: object, *, output: object, **options: Unpack[KeyedOptions]
     ) -> Result[Any]: ...
+    @either_loop
     async def ask(
         self, input: object, *, output: object = None, key: str | None = None, **options: Any
     ) -> Any:
@@ -94,7 +101,6 @@ class Address(Addressee):
         stored = _stored(send)
         if (caller := current_caller()) is None:
             return await hosting.ask(hosting.tracker.new_job(self._agent, send.output, key), stored)
-        hosting.root.check_thread()
         asker = Asker(caller)
         id = None if key is not None else await asker.id_for(self._agent, stored, hosting.link)
         job = hosting.tracker.new_job(self._agent, send.output, key, id)
@@ -105,6 +111,7 @@ class Address(Addressee):
             return job.outcome()
         return await hosting.ask(job, asker.with_inherited(stored))
 
+    @either_loop_unowned
     async def steer(self, text: str, *, interrupt: bool = False) -> Handle[Result[Any]]:
         """Add `text` to the running turn and return its handle, or else `send` it.
 
@@ -112,25 +119,30 @@ class Address(Addressee):
         """
         return await steer_with(self, text, interrupt)
 
+    @either_loop_unowned
     async def stop(self) -> bool:
         """End the running turn once its current tool batch is done. `False` if none is running."""
         tell = ops.Tell(self._agent, ops.Control("stop", encode(Stop())))
         return await self._hosting.link.do(tell) is not None
 
+    @either_loop_unowned
     async def clear(self, reason: object = None) -> int:
         """Abort every unsettled send that was accepted before now, and return how many."""
         abort = ops.Abort(self._agent, None, abort_outcome(reason))
         return len(await self._hosting.link.do(abort))
 
+    @either_loop_unowned
     async def history(self) -> tuple[Message, ...]:
         """The stored history, which is valid at every moment."""
         return tuple((await self._hosting.conversation(self._agent)).messages)
 
+    @either_loop
     async def reset(self, history: Iterable[Message] = ()) -> None:
         """Replace the history, after the turns that are already in the inbox."""
         job = self._hosting.tracker.new_job(self._agent, None)
         await self._hosting.ask(job, StoredReset(valid_history(history)))
 
+    @either_loop_unowned
     async def delete(self) -> None:
         """Abort its sends, and remove its history, handles and keys from the store."""
         await self._hosting.delete(self._agent)

@@ -108,6 +108,7 @@ class RemoteJob:
         self._has_looked = True
 
     async def accepted(self) -> None:
+        self._tracker.root.check_thread()
         await checkpoint()
         while not (self.is_accepted or self.settled):
             await self.changed.wait()
@@ -122,6 +123,7 @@ class RemoteJob:
 
     async def wait(self, signal: Signal) -> None:
         """Wait for a signal. This may return early, so check the condition and wait in a loop."""
+        self._tracker.root.check_thread()
         if not self._must_look_back:
             async with self._tracker.waits.waiting(self, self.id, signal):
                 await signal.wait()

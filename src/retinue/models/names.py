@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from retinue.actors import user_code
+from retinue.actors.loops import either_loop
 from retinue.checks import invalid
 from retinue.messages.failures import ModelFailure
 from retinue.messages.usage import Usage
@@ -78,12 +80,13 @@ class Fallback(Model):
     def _cost(self, usage: Usage) -> float | None:
         return cost_of(self._first, usage)
 
+    @either_loop
     async def respond(self, request: ModelRequest, stream: ModelStream) -> ModelOutcome:
-        outcome = await self._first.respond(request, stream)
+        outcome: ModelOutcome = await user_code.call(self._first.respond, request, stream)
         for model in self._rest:
             if not (
                 isinstance(outcome, ModelFailure) and tracker_of(stream).switch(model, outcome)
             ):
                 break
-            outcome = await model.respond(request, stream)
+            outcome = await user_code.call(model.respond, request, stream)
         return outcome

@@ -15,6 +15,7 @@ from typing import Annotated
 import trio
 from msgspec import Meta
 
+from retinue.actors.loops import either_loop
 from retinue.checks import invalid
 from retinue.messages.secrets import redact, secrets_in
 from retinue.processes import Child, StopPolicy
@@ -47,6 +48,7 @@ class Workspace:
             self._read_file, name="read_file", idempotent=True, approval=self._needs_approval
         )
 
+    @either_loop
     async def _needs_approval(self, path: str) -> bool:
         return await trio.to_thread.run_sync(_holds_secrets, self._folder, path)
 
@@ -121,6 +123,7 @@ class Workspace:
         """
         return await _run_in_shell(command, self.folder, timeout)
 
+    @either_loop
     async def _in_thread(
         self, work: Callable[..., str], *arguments: object, writes: bool = False
     ) -> str:
@@ -255,6 +258,7 @@ _STOP = StopPolicy(grace=2.0)
 _HALF = _PAGE_CHARS // 2
 
 
+@either_loop
 async def _run_in_shell(command: str, folder: Path, timeout: float) -> str:
     if not hasattr(os, "killpg"):  # Without it, nothing could end what the command starts.
         raise CallFailed("Nothing was run: run_command needs Linux or macOS. On Windows, use WSL.")

@@ -117,9 +117,8 @@ class ToolContext(TurnContext[Deps]):
 
         A thread that a timeout abandoned can outlive its call, and must change nothing then.
         """
-        if self._call.is_open and not trio.lowlevel.in_trio_run():
-            token = self._job.cell.root.token
-            return trio.from_thread.run_sync(self._while_open, act, subject, trio_token=token)
+        if self._call.is_open and not (root := self._job.cell.root).is_in_thread:
+            return trio.from_thread.run_sync(self._while_open, act, subject, trio_token=root.token)
         if self._call.is_open:
             act(subject)
         return self._call.is_open

@@ -36,6 +36,7 @@ import msgspec
 import trio
 
 from retinue.actors import user_code
+from retinue.actors.thread import HERE
 from retinue.checks import check_amount, check_type, invalid, shown
 from retinue.messages.text import from_json, to_json
 from retinue.messages.tools import Approver
@@ -81,8 +82,8 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     `name` and `description` replace the function's own. After `timeout` seconds the model gets an
     error result. `approval` is `True`, or a function of the arguments that says which calls need
     it. Only an operator decides those, unless `approver="user"` lets the person in the chat do so
-    too. `idempotent` says that running a call twice does no harm. `asyncio` runs it on an asyncio
-    loop: that of the `Bridge`'s caller, or else a background one.
+    too. `idempotent` says that running a call twice does no harm. Under trio or a `Bridge`,
+    `asyncio` runs it on an asyncio loop: that of the bridge's caller, or else a background one.
     """
     if function is None:
         return functools.partial(tool, **options)
@@ -160,7 +161,7 @@ class FunctionTool(BaseTool, Generic[P, R]):
                 return value
             # A lambda or a wrapper may hide an async function.
             return await self._in_time(user_code.call(lambda: value))
-        work = user_code.call(self._start, **keywords)
+        work = user_code.call(self._start if HERE.guest is None else self._function, **keywords)
         return await (work if self._timeout is None else self._in_time(work))
 
     async def _in_thread(self, call: Callable[[], object]) -> object:
@@ -181,7 +182,11 @@ class FunctionTool(BaseTool, Generic[P, R]):
 def _on_asyncio(function: Callable[..., Any]) -> Callable[..., Any]:
     from retinue.tools.asyncio_loop import run_on_asyncio
 
-    return lambda **keywords: run_on_asyncio(functools.partial(function, **keywords))
+    @functools.wraps(function, assigned=("__name__",), updated=())
+    def start(**keywords: object) -> Awaitable[object]:
+        return run_on_asyncio(functools.partial(function, **keywords))
+
+    return start
 
 
 class _MethodTool:

@@ -37,6 +37,7 @@ import msgspec
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from retinue.actors.loops import either_loop
 from retinue.checks import check_amount, check_count, check_type, invalid, json_object
 from retinue.messages.failures import ModelFailure
 from retinue.messages.text import to_json
@@ -158,6 +159,7 @@ class HTTPModel(Model):
         )
         return None if price is None else cost_at(price, usage)
 
+    @either_loop
     @enable_ki_protection  # Other requests share its connections and its limits.
     async def respond(self, request: ModelRequest, stream: ModelStream) -> ModelOutcome:
         tracker = tracker_of(stream)

@@ -15,7 +15,7 @@ import itertools
 import math
 import weakref
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -24,6 +24,7 @@ import attrs
 import trio
 
 from retinue.actors.actor import Actor, check_name
+from retinue.actors.loops import EitherLoop
 from retinue.actors.root import Root
 from retinue.actors.supervision import Branch, Restart, top_of
 from retinue.actors.tasks import Signal
@@ -292,8 +293,11 @@ class _Connection(Actor[None, None]):
         self._failure: RetinueError | None = None
         self._changed = Signal()
 
+    def lifespan(self) -> AbstractAsyncContextManager[object]:
+        return EitherLoop(self._connected())
+
     @asynccontextmanager
-    async def lifespan(self) -> AsyncIterator[None]:
+    async def _connected(self) -> AsyncIterator[None]:
         # The SDK takes over half a second to import, and other agents are running.
         module = await trio.to_thread.run_sync(import_module, "retinue.tools.mcp.session")
         session: Session = module.Session(self._endpoint)

@@ -1,0 +1,286 @@
+"""trio as a guest of the caller's asyncio loop: one thread, and two schedulers that take turns.
+
+A thread can have one trio run, so all its supervisors share a `Guest`. That begins with the first
+call from asyncio into trio, and has ended when the last one returns. An open supervisor is such a
+call, so nothing is left behind on the loop once it has closed.
+
+Since there is one thread, asyncio code may call any sync method directly. Only waits cross, by way
+of `crossings`. `loops` decides when they must, and imports this only then.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from contextvars import Context
+from functools import partial
+from types import FrameType
+from typing import Any, TypeVar
+
+import sniffio
+import trio
+
+from retinue.actors.crossings import AsyncioCall, Body, Call, until_done
+from retinue.actors.portal import PORTAL, Portal, nearest_portal, wrong_loop
+from retinue.actors.tasks import Signal
+from retinue.actors.thread import HERE, in_trio
+from retinue.errors import NotRunningError
+
+T = TypeVar("T")
+
+_UNSET = object()
+
+
+async def run_in_trio(work: Callable[[], Awaitable[T]], *, is_owned: bool = True) -> T:
+    """Run `work` for an asyncio task. If `is_owned`, it is part of the call that task works for."""
+    guest = _guest_here()
+    while not guest.is_open:
+        await guest.wait_for_change()
+        guest = _guest_here()
+    return await guest.run(work, is_owned)
+
+
+async def checkpoint() -> None:
+    await asyncio.sleep(0)
+
+
+def _running_loop() -> asyncio.AbstractEventLoop:
+    if (loop := asyncio._get_running_loop()) is None:
+        raise wrong_loop("Retinue runs under asyncio or trio. From plain code, use a Bridge.")
+    return loop
+
+
+def _guest_here() -> Guest:
+    loop, guest = _running_loop(), HERE.guest
+    if guest is None and not trio.lowlevel.in_trio_run():
+        return Guest(loop)
+    if not isinstance(guest, Guest) or guest.loop is not loop:
+        raise wrong_loop(
+            "This thread has a supervisor open on another event loop, or is running trio. Use a "
+            "supervisor only on the loop that opened it, and close it before that loop ends. With "
+            "pytest-asyncio, give the fixture and its tests the same loop_scope."
+        )
+    return guest
+
+
+class Guest:
+    """The trio run of a thread whose loop is asyncio's."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.is_open = False
+        self._portal: Portal
+        self._users = 0
+        self._calls: set[Call[Any]] = set()
+        self._is_stopping = False
+        self._awake = Signal()
+        self._started: Future[None] = Future()
+        self._ended: Future[None] = Future()
+        self._take_sigint()
+        variables = Context()  # If not, the first supervisor's variables would reach all the rest.
+        Context().run(
+            trio.lowlevel.start_guest_run,
+            self._main,
+            run_sync_soon_threadsafe=partial(self._call_soon_threadsafe, variables),
+            run_sync_soon_not_threadsafe=partial(loop.call_soon, context=variables),
+            done_callback=self._done,
+            host_uses_signal_set_wakeup_fd=True,  # If not, asyncio's signal handlers never run.
+        )
+        HERE.guest = self
+
+    # From asyncio into trio
+
+    async def wait_for_change(self) -> None:
+        """Wait until this guest has started or, if it is stopping, until it has ended."""
+        if self._is_stopping:
+            await until_done(self._ended)
+            return
+        self._users += 1
+        try:
+            await until_done(self._started)
+        except asyncio.CancelledError:
+            await self._leave()
+            raise
+        self._users -= 1
+
+    async def run(self, work: Callable[[], Awaitable[T]], is_owned: bool) -> T:
+        call: Call[T] = Call(_at_once)
+        self._users += 1
+        self._calls.add(call)
+        portal = nearest_portal(self._portal) if is_owned else self._portal
+        if portal is not self._portal and portal.holder is not asyncio.current_task():
+            work = partial(_in_the_background, work)
+        portal.start(partial(self._then_stay_awake, work), call.scope, call.outcome)
+        try:
+            return await call.wait()
+        finally:
+            self._calls.discard(call)
+            del call  # An error's traceback holds this frame.
+            if asyncio._get_running_loop() is self.loop:  # If not, this is the garbage collector.
+                await self._leave()
+
+    async def _then_stay_awake(self, work: Callable[[], Awaitable[T]]) -> T:
+        try:
+            return await work()
+        finally:
+            self._stay_awake()
+
+    async def _leave(self) -> None:
+        self._users -= 1
+        if not self._users and not self._ended.done():
+            self.is_open, self._is_stopping = False, True
+            self._awake.notify()
+            await until_done(self._ended)
+
+    # From trio into asyncio
+
+    async def call(self, function: Callable[[], Any]) -> Any:
+        """Call users' code in an asyncio task. As under trio, the variables that it sets stay."""
+        call = AsyncioCall(self.loop, function)
+        self._stay_awake()
+        try:
+            return await call.run()
+        finally:
+            for variable, value in call.variables.items():
+                if variable is not PORTAL and variable.get(_UNSET) is not value:
+                    variable.set(value)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Let users' sync code, and the tasks that it starts, see asyncio as the running loop."""
+        library, sniffio.thread_local.name = sniffio.thread_local.name, "asyncio"
+        token = PORTAL.set(None)
+        try:
+            yield
+        finally:
+            PORTAL.reset(token)
+            sniffio.thread_local.name = library
+
+    def _stay_awake(self) -> None:
+        """Give trio one more step, since the other side is likely to be back by then.
+
+        With nothing to run, trio waits in a thread, and to wake it costs as much as a whole turn.
+        """
+        self._awake.notify()
+
+    # The run itself
+
+    async def _main(self) -> None:
+        async with trio.open_nursery() as nursery:
+            self._portal, self.is_open = Portal(nursery), True
+            self._started.set_result(None)
+            await trio.lowlevel.checkpoint()
+            while not self._is_stopping:
+                await self._awake.wait()
+
+    def _call_soon_threadsafe(self, variables: Context, step: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # The loop was closed with a supervisor still open.
+            self.loop.call_soon_threadsafe(step, context=variables)
+
+    def _done(self, result: Any) -> None:
+        """This comes early only if trio itself has failed. Even then, nobody is left waiting."""
+        HERE.guest, self.is_open = None, False
+        if signal.getsignal(signal.SIGINT) == self._on_sigint:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        for call in self._calls:
+            if not call.outcome.done():
+                call.outcome.set_exception(NotRunningError("The supervisor's trio run has failed."))
+        for stage in (self._started, self._ended):
+            if not stage.done():
+                stage.set_result(None)
+        result.unwrap()
+
+    def _take_sigint(self) -> None:
+        """Where Ctrl-C has no handler, trio would take it away from the program for itself."""
+        is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if is_default and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, self._on_sigint)
+
+    def _on_sigint(self, number: int, frame: FrameType | None) -> None:
+        """Raise as Python does, but never in the middle of one of trio's steps."""
+        if not in_trio():
+            raise KeyboardInterrupt
+        self.loop.call_soon_threadsafe(signal.default_int_handler, number, frame)
+
+
+def _at_once(act: Callable[[], None]) -> None:
+    act()
+
+
+async def _in_the_background(work: Callable[[], Awaitable[T]]) -> T:
+    """The work of a task that users' code has started, which does not stand for that code."""
+    PORTAL.set(None)
+    return await work()
+
+
+class Block:
+    """Lets asyncio code enter and leave a context manager of trio's, even in two different tasks.
+
+    The whole `async with` is one call into trio, which a task of its own waits for. A closing loop
+    cancels that task, so even a block that nobody leaves does not outlive its loop.
+    """
+
+    def __init__(self, manager: AbstractAsyncContextManager[object]) -> None:
+        self._manager = manager
+        self._leaving = trio.Event()
+        self._opened: Future[None] = Future()
+        self._outcome: Future[None] = Future()
+        self._failure: BaseException | None = None
+
+    async def __aenter__(self) -> None:
+        loop = _running_loop()
+        self._keeper = asyncio.Task(self._keep(), loop=loop, name="retinue-supervisor")
+        self._keeper.add_done_callback(self._end)
+        try:
+            await until_done(self._opened, self._keeper.cancel)
+        except asyncio.CancelledError:
+            await until_done(self._outcome, self._keeper.cancel)
+            raise
+        if self._outcome.done():
+            self._outcome.result()
+            raise asyncio.CancelledError
+        self._body = Body(self._outcome)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._body.leave()
+        if self._keeper.get_loop().is_closed():
+            return
+        if error is None:
+            self._leaving.set()
+        else:
+            self._keeper.cancel()
+        try:
+            await until_done(self._outcome, self._keeper.cancel)
+        finally:
+            if self._outcome.done():
+                self._outcome.result()  # As in a task group, a failure wins over a cancel.
+
+    async def _keep(self) -> None:
+        try:
+            await run_in_trio(self._stay)
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
+            self._failure = self._failure or error
+
+    async def _stay(self) -> None:
+        try:
+            async with self._manager:
+                self._opened.set_result(None)
+                await self._leaving.wait()
+        except trio.Cancelled:
+            raise
+        except BaseException as error:
+            self._failure = error
+
+    def _end(self, _: object) -> None:
+        if self._failure is None:
+            self._outcome.set_result(None)
+        else:
+            self._outcome.set_exception(self._failure)
+        if not self._opened.done():
+            self._opened.set_result(None)

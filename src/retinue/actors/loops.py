@@ -1,0 +1,103 @@
+"""Lets users await Retinue from asyncio as well as from trio.
+
+All of Retinue's own code is trio code. Under asyncio it runs in `guest`, and two things cross:
+
+- Users' calls into Retinue. Each public coroutine has `either_loop` or `either_loop_unowned`, and
+  each public `async with` is an `EitherLoop`. Under trio these only test `in_trio`.
+- Retinue's calls into users' code, which all pass `user_code`. Under asyncio, each is a task on the
+  user's loop. So trio code may call back any function that it was given, such as an ASGI server's
+  `send`, with `await user_code.call(send, message)`.
+"""
+
+import functools
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, suppress
+from types import TracebackType
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+from trio.lowlevel import enable_ki_protection
+
+from retinue.actors.portal import OwnerEndedError
+from retinue.actors.thread import in_trio
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_Async: TypeAlias = Callable[P, Coroutine[Any, Any, T]]
+
+
+def either_loop(function: _Async[P, T]) -> _Async[P, T]:
+    """For work that belongs to the tool, hook or `receive` that awaits it, such as an `ask`.
+
+    Usage, budgets and waits pass between the two. If that call ends first, because a task which it
+    had started was the one to ask, the work is aborted (G2).
+    """
+    return _crossing(function, is_owned=True)
+
+
+def either_loop_unowned(function: _Async[P, T]) -> _Async[P, T]:
+    """For work that is the same whoever awaits it, such as a read of the store."""
+    return _crossing(function, is_owned=False)
+
+
+def _crossing(function: _Async[P, T], *, is_owned: bool) -> _Async[P, T]:
+    @functools.wraps(function)
+    async def either(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if in_trio():
+            return await function(*arguments, **keywords)
+        return await from_asyncio(functools.partial(function, *arguments, **keywords), is_owned)
+
+    return either
+
+
+def from_asyncio(work: Callable[[], Awaitable[T]], is_owned: bool = True) -> Awaitable[T]:
+    """What the decorators do, for the few functions where their frame would cost too much."""
+    from retinue.actors.guest import run_in_trio
+
+    return run_in_trio(work, is_owned=is_owned)
+
+
+async def watch_from_asyncio(wait: Callable[[], Awaitable[object]]) -> None:
+    """A wait that holds up the call which makes it (G6), and returns early if that call ends."""
+    with suppress(OwnerEndedError):
+        await from_asyncio(wait)
+
+
+def asyncio_checkpoint() -> Awaitable[None]:
+    from retinue.actors.guest import checkpoint
+
+    return checkpoint()
+
+
+_EITHER = _crossing(watch_from_asyncio, is_owned=True).__code__
+
+
+def takes_either_loop(function: object) -> bool:
+    """Whether this is a function of ours, which need not leave trio only to come back."""
+    return getattr(function, "__code__", None) is _EITHER
+
+
+class EitherLoop:
+    """An `async with` of trio's, for code on either loop."""
+
+    __slots__ = ("_manager",)
+
+    def __init__(self, manager: AbstractAsyncContextManager[object]) -> None:
+        self._manager = manager
+
+    @enable_ki_protection
+    async def __aenter__(self) -> None:
+        if not in_trio():
+            from retinue.actors.guest import Block
+
+            self._manager = Block(self._manager)
+        await self._manager.__aenter__()
+
+    @enable_ki_protection
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        return await self._manager.__aexit__(kind, error, traceback)
