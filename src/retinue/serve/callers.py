@@ -149,6 +149,8 @@ class _UserView(View):
     def __init__(self, caller: Caller) -> None:
         super().__init__(caller)
         self._prefix = quote(caller.name, safe="", errors="surrogatepass") + "/"
+        # A stream has few paths and many deltas, so each path is worked out once.
+        self._paths: dict[tuple[str, ...], tuple[str, ...] | None] = {}
 
     def stored_id(self, id: str) -> str:
         return self._prefix + id
@@ -194,9 +196,11 @@ class _UserView(View):
         return replace(request, path=self._path(request.path), context={})
 
     def event(self, event: events.Event) -> events.Event | None:
-        if not self.owns(event.path):
+        if event.path not in self._paths:
+            self._paths[event.path] = self._path(event.path) if self.owns(event.path) else None
+        if (path := self._paths[event.path]) is None:
             return None
-        event = replace(event, path=self._path(event.path))
+        event = replace(event, path=path)
         match event:
             case events.ToolFinished(result=result):
                 return replace(event, result=_tool_result(result))

@@ -108,9 +108,7 @@ class Gate:
 
     def _access_of(self, scope: Scope) -> Access:
         found = (each.access for each in self._routes if each.matches(scope)[0] is not Match.NONE)
-        if (access := next(found, Access.CALLER)) is Access.CONSOLE:
-            return Access.PUBLIC if self._token else Access.OPERATOR
-        return access
+        return next(found, Access.CALLER)
 
     async def _admit(self, request: Request, access: Access) -> Caller:
         """The request's caller. Raises if the request may not pass."""
@@ -118,14 +116,16 @@ class Gate:
             return _STRANGER
         if access is Access.CALLER_AND_ORIGIN and not self._origins.allow(request.headers):
             raise RetinueError(_FOREIGN_ORIGIN, code="FOREIGN_ORIGIN")
-        caller = await self._identify(request)
-        if access is Access.OPERATOR and not caller.operator:
+        try:
+            caller = await self._identify(request)
+        except (RetinueError, HTTPException):
+            if access is Access.CONSOLE and self._token:
+                return _STRANGER
+            raise
+        if access in (Access.OPERATOR, Access.CONSOLE) and not caller.operator:
             raise RetinueError(_NOT_OPERATOR, code="FORBIDDEN")
-        # Another site's page can send a user's cookies, but not with this type, unless CORS agrees.
-        if self._authorize and request.method not in ("GET", "HEAD", "OPTIONS"):
-            media_type = request.headers.get("content-type", "").partition(";")[0]
-            if media_type.strip().lower() != "application/json":
-                raise RetinueError(_NOT_JSON, code="NOT_JSON")
+        if self._authorize and not _is_safe_with_cookies(request, access):
+            raise RetinueError(_NOT_JSON, code="NOT_JSON")
         return caller
 
     async def _identify(self, request: Request) -> Caller:
@@ -146,6 +146,15 @@ class Gate:
         if not isinstance(caller, Caller):
             raise RetinueError(_NO_CALLER, code="UNAUTHORIZED")
         return caller
+
+
+def _is_safe_with_cookies(request: Request, access: Access) -> bool:
+    """Another site's page can make a browser post a form, but not JSON, unless CORS agrees."""
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    # MCP clients name no type when they end a session, and there the origin has been checked.
+    ends_session = request.method == "DELETE" and access is Access.CALLER_AND_ORIGIN
+    reads = request.method in ("GET", "HEAD", "OPTIONS")
+    return reads or ends_session or media_type == "application/json"
 
 
 def _refusal(error: RetinueError | HTTPException) -> Response:

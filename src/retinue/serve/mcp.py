@@ -14,6 +14,8 @@ from typing import Annotated, Any
 import msgspec
 import trio
 from mcp import MCPError, types
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+from mcp.server.auth.provider import AccessToken
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.session import ServerSession
@@ -23,16 +25,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from retinue.actors.handle import Handle
 from retinue.actors.tasks import Signal
-from retinue.agents.sends import Result
+from retinue.agents.sends import Ok, Result
 from retinue.agents.tool_results import error_text
 from retinue.durable.names import MAX_LENGTH, unescaped
 from retinue.durable.residents import Kind
-from retinue.errors import RetinueError
+from retinue.errors import FailureError, RetinueError
 from retinue.messages import events
 from retinue.messages.text import clean, from_json, to_json
 from retinue.serve.gate import MAX_BODY
 from retinue.serve.operations import Access, Operation, Request
-from retinue.supervisor import Supervisor, hosting_of, root_of
+from retinue.supervisor import Supervisor, root_of
 from retinue.tools.schema import schema_of
 from retinue.tools.tool import as_tool_name
 
@@ -40,8 +42,10 @@ _SHUTDOWN_GRACE = 2.0  # Callers get this many seconds to hear that a shutdown e
 
 
 async def mcp(request: Request) -> ASGIApp:
-    if not request.view.caller.operator:
-        raise RetinueError("Only an operator may use this route.", code="FORBIDDEN")
+    caller = request.view.caller
+    # The SDK lets only the scope's user go on with a session that this user opened.
+    identity = AccessToken(token="", client_id=ascii([caller.name, caller.operator]), scopes=[])
+    request.http.scope["user"] = AuthenticatedUser(identity)
     return partial(request.hosting.root.service(_Sessions).handle, request.supervisor)
 
 
@@ -92,26 +96,38 @@ class _Sessions:
 
 
 def _server_for(s: Supervisor) -> Server[Any]:
-    async def list_tools(context: object, params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_tool(*each) for each in _kinds(s).items()])
+    """Each message is read as its own request's, since a caller's rights may change meanwhile."""
+
+    def request_of(context: ServerRequestContext[Any]) -> Request:
+        assert context.request is not None
+        return Request(s, context.request)
+
+    async def list_tools(context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
+        kinds = _kinds(request_of(context))
+        return types.ListToolsResult(tools=[_tool(*each) for each in kinds.items()])
 
     async def call_tool(
         context: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        if (kind := _kinds(s).get(params.name)) is None:
-            names = ", ".join(_kinds(s)) or "none"
+        kinds = _kinds(request := request_of(context))
+        if (kind := kinds.get(params.name)) is None:
+            names = ", ".join(kinds) or "none"
             message = f"There is no tool {params.name!r}. This server has: {names}."
             raise MCPError(types.INVALID_PARAMS, message)
-        return await _call_agent(s, unescaped(kind.name), params.arguments or {}, context.session)
+        arguments = params.arguments or {}
+        return await _call_agent(request, unescaped(kind.name), arguments, context.session)
 
     return Server(
         "retinue", version=version("retinue"), on_list_tools=list_tools, on_call_tool=call_tool
     )
 
 
-def _kinds(s: Supervisor) -> dict[str, Kind]:
-    """The hosted kinds, by the names of their tools."""
-    return {_tool_name(kind): kind for kind in hosting_of(s).worker.kinds.values()}
+def _kinds(request: Request) -> dict[str, Kind]:
+    """The caller's kinds, by the names of their tools."""
+    hosted = request.hosting.worker.kinds.values()
+    return {
+        _tool_name(kind): kind for kind in hosted if request.view.has_kind(unescaped(kind.name))
+    }
 
 
 def _tool_name(kind: Kind) -> str:
@@ -155,7 +171,7 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 async def _call_agent(
-    s: Supervisor, kind: str, given: dict[str, Any], session: ServerSession
+    request: Request, kind: str, given: dict[str, Any], session: ServerSession
 ) -> types.CallToolResult:
     try:
         arguments = msgspec.convert(given, Arguments)
@@ -166,25 +182,28 @@ async def _call_agent(
     fresh = sha256(key.encode()).digest() if key else os.urandom(12)
     conversation = arguments.conversation or f"mcp-{fresh[:12].hex()}"
     try:
-        handle = s.address(kind, conversation).send(arguments.message, key=key)
-        result = await _follow(handle, session)
-        answer = Answer(result.unwrap(), conversation, result.stopped if result.ok else None)
+        handle = request.send(request.address(conversation, kind=kind), arguments.message, key=key)
+        result = request.view.result(await _follow(request, handle, session))
     except RetinueError as error:
-        return _error_result(error.code, error_text(error), conversation)
-    text = to_json(answer)
+        return _failed(request.view.error(error), conversation)
+    if not isinstance(result, Ok):
+        return _failed(FailureError(failure=result.error), conversation)
+    text = to_json(Answer(result.response, conversation, result.stopped))
     return types.CallToolResult(
         content=[types.TextContent(text=text)], structured_content=from_json(text, envelope=1)
     )
 
 
-async def _follow(handle: Handle[Result[Any]], session: ServerSession) -> Result[Any]:
+async def _follow(
+    request: Request, handle: Handle[Result[Any]], session: ServerSession
+) -> Result[Any]:
     """Report progress until the turn ends. The call owns the turn, as an `ask` does."""
     count = 0
     try:
         async for event in handle.events():
-            if progress := _progress(event):
+            if (seen := request.view.event(event)) and (progress := _progress(seen)):
                 count += 1
-                await session.report_progress(count, message=f"{event.path[-1]} {progress}")
+                await session.report_progress(count, message=f"{seen.path[-1]} {progress}")
         return await handle.result()
     except trio.Cancelled:
         handle.cancel("its MCP call was cancelled")
@@ -205,6 +224,10 @@ def _progress(event: events.Event) -> str | None:
         case events.RequestRetried():
             return "is retrying a request"
     return None
+
+
+def _failed(error: RetinueError, conversation: str) -> types.CallToolResult:
+    return _error_result(error.code, error_text(error), conversation)
 
 
 def _error_result(code: str, text: str, conversation: str | None = None) -> types.CallToolResult:

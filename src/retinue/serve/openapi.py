@@ -16,7 +16,7 @@ Json: TypeAlias = dict[str, Any]
 
 _COMMON_REFUSALS = {
     400: "The request is malformed. `error.details.field` says where.",
-    401: "The token is missing or wrong.",
+    401: "The token, or what the application signs in with, is missing or wrong.",
     408: "The body came too slowly.",
     413: f"The body has over {MAX_BODY >> 20} MiB, or {MAX_VALUES:,} commas and opening brackets.",
     503: "The store is unavailable, or the supervisor is shutting down.",
@@ -89,8 +89,13 @@ def _responses(operation: Operation, schemas: dict[Any, Json]) -> Json:
         body = {"type": "object", "properties": {"id": {"type": "string"}, "data": data}}
     success = {"description": "Success.", "content": {operation.media_type: {"schema": body}}}
     refusal = {"application/json": {"schema": schemas[Refusal]}}
+    refusals = {**_COMMON_REFUSALS, **operation.refusals}
+    if operation.access is Access.OPERATOR:
+        refusals[403] = "The caller is not an operator."
+    if operation.method != "GET":
+        refusals[415] = "The app has `authorize`, and the Content-Type is not application/json."
     return {str(operation.status): success} | {
         str(status): {"description": meaning, "content": refusal}
-        for status, meaning in sorted({**_COMMON_REFUSALS, **operation.refusals}.items())
+        for status, meaning in sorted(refusals.items())
         if not (status == 401 and operation.access is Access.PUBLIC)
     }

@@ -53,7 +53,7 @@ class Access(enum.Enum):
     """The request needs a caller, and may not come from the page of another site."""
     OPERATOR = enum.auto()
     CONSOLE = enum.auto()
-    """It needs an operator, unless there is a token, which a browser cannot send for a page."""
+    """Like `OPERATOR`, but a stranger passes if there is a token, which the page will ask for."""
 
 
 @attrs.frozen

@@ -34,6 +34,7 @@ class Site:
     def __init__(self, s, nursery):
         self.s = s
         self.port = 0
+        self.make_app = lambda: create_app(s, token=TOKEN)
         self.requests = []
         self._nursery = nursery
         self._trio = trio.lowlevel.current_trio_token()
@@ -59,7 +60,7 @@ class Site:
         self.call(self._serving.cancel)
 
     async def _serve(self, task_status):
-        app = create_app(self.s, token=TOKEN)
+        app = self.make_app()
 
         async def recording(scope, receive, send):
             self.requests.append(f"{scope['path']}?{scope['query_string'].decode()}")

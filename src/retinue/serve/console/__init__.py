@@ -52,15 +52,15 @@ _SINCE = Parameter("since", "query", _Count, "How many events to pass over.")
 
 
 async def page(request: Request) -> Response:
-    return _file("index.html")
+    """An operator whom the browser's cookies have named is not asked for the token."""
+    html = _FILES["index.html"]
+    if request.view.caller.operator:
+        html = html.replace(b"<body", b"<body data-signed-in", 1)
+    return Response(html, headers=_HEADERS, media_type="text/html")
 
 
 async def static(request: Request) -> Response:
-    return _file(request.segment("name"))
-
-
-def _file(name: str) -> Response:
-    if name not in _FILES:
+    if (name := request.segment("name")) not in _FILES:
         raise not_found(f"The console has no file {name!r}.")
     return Response(_FILES[name], headers=_HEADERS, media_type=_TYPES.get(PurePath(name).suffix))
 

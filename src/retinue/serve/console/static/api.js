@@ -14,10 +14,13 @@ export class Refused extends Error {
 async function request(path, options) {
   const used = token();
   if (used === null) throw new Refused(401, "Sign in first.");
-  const headers = { Authorization: `Bearer ${used}`, "Content-Type": "application/json" };
+  const headers = { "Content-Type": "application/json" };
+  if (used) headers.Authorization = `Bearer ${used}`;
   const response = await fetch(path, { ...options, headers, cache: "no-store" });
   if (response.ok) return response;
-  if (response.status === 401 && used === token()) askForToken("The server refused that token.");
+  if (response.status === 401 && used === token()) {
+    askForToken(used ? "The server refused that token." : "You were signed out. Sign in and reload.");
+  }
   const body = await response.json().catch(() => ({}));
   throw new Refused(response.status, body.error?.message ?? `HTTP ${response.status}`);
 }

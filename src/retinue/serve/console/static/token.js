@@ -5,7 +5,9 @@ import { drawNow, nothingRead, state } from "./state.js";
 
 const KEY = "retinue-token";
 
-export const token = () => sessionStorage.getItem(KEY);
+/** It is empty for an operator whom the server knows without one, and `null` when signed out. */
+export const token = () =>
+  sessionStorage.getItem(KEY) ?? ("signedIn" in document.body.dataset ? "" : null);
 
 /** A browser never sends a link's fragment. We also take it out of the address bar. */
 export function takeTokenFromLink() {
@@ -24,6 +26,7 @@ function accept(given) {
 
 export function askForToken(refusal = "") {
   sessionStorage.removeItem(KEY);
+  delete document.body.dataset.signedIn;
   state.link = "signed out";
   forget();
   byId("refusal").textContent = refusal;

@@ -1,0 +1,157 @@
+"""Bob tries every route on all that is Ada's. A new route fails here until it has a visit."""
+
+import re
+from urllib.parse import quote
+
+import pytest
+
+from retinue.serve.app import OPERATIONS
+from tests.serve.kit import send, settled, until
+from tests.serve.users import SECRET, as_user, desk, site
+
+PRIVATE = "Ada's diagnosis"
+THREADS = ["1", "ada/1", "../ada/1", "/ada/1", "ada%2F1"]
+
+
+def ag_ui(thread, handle, approval):
+    resume = [{"interruptId": approval, "status": "resolved", "payload": {"approved": True}}]
+    run = {"threadId": thread, "runId": "r", "messages": []}
+    stored = [{"id": f"retinue:{handle}", "role": "user", "content": "confirm"}]
+    asked = [{"id": "m", "role": "user", "content": "Hi"}]
+    return [
+        run,
+        run | {"resume": resume},
+        run | {"messages": stored, "resume": resume},
+        run | {"messages": asked},
+    ]
+
+
+def body(fixed):
+    return lambda *_: [fixed]
+
+
+# Each route has the statuses that Bob may get, and a function that makes the bodies to try.
+VISITS = {
+    "POST /agents/{kind}/{id}/messages": ({202}, body({"input": "Hi", "key": "k"})),
+    "GET /agents/{kind}/{id}/messages": ({200}, body(None)),
+    "POST /agents/{kind}/{id}/clear": ({200}, body({})),
+    "POST /agents/{kind}/{id}/steer": ({200}, body({"text": "Stop.", "interrupt": True})),
+    "GET /handles/{id}": ({404}, body(None)),
+    "DELETE /handles/{id}": ({404}, body(None)),
+    "GET /handles/{id}/events": ({404}, body(None)),
+    "GET /approvals": ({200}, body(None)),
+    "POST /approvals/{id}": ({404}, body({"allow": True})),
+    "GET /tree": ({403}, body(None)),
+    "GET /healthz": ({200}, body(None)),
+    "GET /openapi.json": ({200}, body(None)),
+    "POST /ag-ui/{kind}": ({200, 403}, ag_ui),
+}
+# These are not in the document. What MCP's messages may do is in test_mcp_callers.py.
+OTHER_VISITS = {
+    "POST /mcp": ({400, 406}, body({})),
+    "DELETE /mcp": ({400}, body(None)),
+    "GET /": ({403}, body(None)),
+    "GET /console/static/{name}": ({403}, body(None)),
+    "GET /console/api/agents": ({403}, body(None)),
+    "GET /console/api/turns/{kind}/{id}": ({403}, body(None)),
+    "GET /console/api/times/{id}": ({403}, body(None)),
+}
+
+
+@pytest.fixture
+async def clinic(s):
+    """Ada has a finished turn, and one that waits for her approval."""
+    s.host("desk", desk)
+    s.host("payroll", desk)
+    async with site(s) as (operator, ada, bob):
+        await settled(ada, done := await send(ada, PRIVATE, to="desk/1", key="k"))
+        await until(operator, waiting := await send(ada, "confirm", "desk/1"), "approval_requested")
+        yield operator, ada, bob, [each.split("/")[-1] for each in (done, waiting)]
+
+
+async def routes_of(client):
+    paths = (await client.get("/openapi.json")).json()["paths"]
+    documented = {f"{method.upper()} {path}" for path in paths for method in paths[path]}
+    assert documented == VISITS.keys(), "Say in VISITS what another user gets from each route."
+    others = {f"{each.method} {each.path}" for each in OPERATIONS} - documented
+    assert others == OTHER_VISITS.keys()
+    return [(*route.split(), *visit) for route, visit in (VISITS | OTHER_VISITS).items()]
+
+
+def url(path, id, kind="desk"):
+    return path.format(kind=kind, id=quote(id, safe=""), name="main.js")
+
+
+async def test_a_second_user_can_neither_read_nor_change_anything(s, clinic):
+    _, ada, bob, handles = clinic
+
+    async def state():
+        reads = ["/approvals", "/agents/desk/1/messages", *(f"/handles/{id}" for id in handles)]
+        return [(await ada.get(path)).json() for path in reads]
+
+    [approval], _, _, _ = before = await state()
+    assert PRIVATE in str(before)
+    for method, path, statuses, bodies in await routes_of(bob):
+        for id in [*THREADS, *handles, approval["id"]]:
+            for json in bodies(id, handles[1], approval["id"]):
+                response = await bob.request(method, url(path, id), json=json)
+                assert response.status_code in statuses, (method, path, id, response.text)
+                for private in (PRIVATE, SECRET, "payroll", *handles, approval["id"]):
+                    assert private not in response.text or private in f"{id}{json}", (path, id)
+                if "openapi" not in path and "confirm" not in f"{json}":
+                    assert "confirm" not in response.text, (path, id)
+        assert await state() == before, (method, path)
+    assert (await ada.post(f"/approvals/{approval['id']}", json={"allow": True})).is_success
+    assert (await settled(ada, f"/handles/{handles[1]}"))["result"]["response"] == "Got: confirmed"
+
+
+async def test_a_kind_that_is_not_theirs_is_like_one_that_is_not_hosted(clinic):
+    _, _, bob, _ = clinic
+    for method, path, statuses, bodies in await routes_of(bob):
+        if "{kind}" in path and 403 not in statuses:
+            json = bodies("1", "h", "a")[0]
+            hidden, absent = [
+                await bob.request(method, url(path, "1", kind), json=json)
+                for kind in ("payroll", "nothing")
+            ]
+            assert hidden.status_code == 404, path
+            assert hidden.text.replace("payroll", "nothing", 1) == absent.text
+
+
+async def test_anothers_handle_or_approval_is_like_one_that_never_was(clinic):
+    _, ada, bob, handles = clinic
+    [approval] = (await ada.get("/approvals")).json()
+    for method, path, statuses, bodies in await routes_of(bob):
+        if statuses == {404}:
+            for id in (*handles, approval["id"]):
+                real, unknown = [
+                    await bob.request(method, url(path, each), json=bodies()[0])
+                    for each in (id, "unknown")
+                ]
+                assert real.text.replace(id, "unknown") == unknown.text
+
+
+async def test_a_stranger_gets_only_health_and_the_consoles_files(clinic):
+    async with as_user(clinic[0], "") as stranger:
+        for method, path, _, _ in await routes_of(clinic[0]):
+            is_public = re.fullmatch("/|/healthz|/console/static/.*", path)
+            response = await stranger.request(method, url(path, "1"))
+            assert response.status_code == (200 if is_public else 401), path
+
+
+@pytest.mark.parametrize(
+    "media_type", [None, "text/plain", "multipart/form-data", "text/plain; x=application/json"]
+)
+async def test_a_form_on_another_site_changes_nothing(clinic, media_type):
+    operator, ada, _, handles = clinic
+    del ada.headers["Content-Type"]
+    headers = {"Content-Type": media_type} if media_type else {}
+    for method, path, _, _ in await routes_of(ada):
+        if method != "GET" and (method, path) != ("DELETE", "/mcp"):
+            for client, content in (ada, b""), (ada, b'{"allow": true}'), (operator, b""):
+                id = handles[1] if "handles" in path else "1"
+                got = await client.request(method, url(path, id), content=content, headers=headers)
+                assert (got.status_code, got.json()["error"]["code"]) == (415, "NOT_JSON"), path
+    assert (await ada.get(f"/handles/{handles[1]}")).json() == {"state": "running"}
+    headers = {"Content-Type": "Application/JSON; charset=utf-8"}
+    assert (await ada.delete(f"/handles/{handles[1]}", headers=headers)).json()["cancelled"]

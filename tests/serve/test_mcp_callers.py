@@ -1,0 +1,85 @@
+"""The rules for callers, through the official client in both eras of the protocol."""
+
+import pytest
+from mcp import MCPError
+
+from retinue import Agent, ModelFailure
+from retinue.serve import Caller
+from retinue.testing import ScriptedModel
+from tests.serve.test_mcp import ask, connected, pytestmark, recite  # noqa: F401
+from tests.serve.users import SECRET, as_user, desk, site
+
+eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
+
+
+@eras
+async def test_only_their_kinds_are_tools_even_within_a_session(s, mode):
+    kinds = ["desk"]
+    s.host("desk", desk)
+    s.host("payroll", desk)
+    async with (
+        site(s, lambda _: Caller("ada", kinds=kinds)) as (_, ada, _),
+        connected(ada, mode) as mcp,
+    ):
+        assert [tool.name for tool in (await mcp.list_tools()).tools] == ["desk"]
+        with pytest.raises(MCPError, match=r"This server has: desk\.$"):
+            await ask(mcp, "Hi", "payroll")
+        kinds.clear()
+        with pytest.raises(MCPError, match=r"This server has: none\.$"):
+            await ask(mcp, "Hi", "desk")
+
+
+@eras
+async def test_conversations_and_keys_are_their_own(s, mode):
+    s.host("lead", lambda id: Agent(ScriptedModel(recite)))
+    async with site(s) as (_, ada, bob), connected(ada, mode) as hers, connected(bob, mode) as his:
+        id = (await ask(hers, "One.", key="k"))["conversation"]
+        assert (await ask(his, "Two.", key="k"))["response"] == "Two."
+        assert (await ask(his, "Three.", conversation=f"ada/{id}"))["response"] == "Three."
+        assert (await ask(hers, "Four.", conversation=id))["response"] == "One. Four."
+    assert len(await s.address("lead", f"ada/{id}").history()) == 4
+
+
+@eras
+async def test_their_context_and_budget_go_with_a_call_and_no_cause_comes_back(s, mode):
+    s.host("desk", desk)
+    s.host("lead", lambda id: Agent(ScriptedModel([ModelFailure(SECRET, status=400)])))
+    notes = []
+
+    async def note(progress, total, message):
+        notes.append(message)
+
+    async with site(s) as (operator, ada, _), as_user(operator, "poor") as poor:
+        async with connected(poor, mode) as mcp:
+            assert (await ask(mcp, "who", "desk"))["stopped"] == "budget"
+        async with connected(ada, mode) as mcp:
+            assert (await ask(mcp, "who", "desk"))["response"] == 'Got: {"who":"ada"}'
+            arguments = {"message": "explode", "conversation": "1"}
+            fatal = await mcp.call_tool("desk", arguments, progress_callback=note)
+            failed = await mcp.call_tool("lead", arguments)
+    assert notes == ["desk/1 started", "desk/1 is calling explode"]
+    assert fatal.content[0].text.startswith("TOOL_FATAL_ERROR: ")
+    assert failed.content[0].text.startswith("FAILURE: ")
+    for text in (fatal.content[0].text, failed.content[0].text):
+        assert text.endswith("\nconversation: 1")
+        assert not any(word in text for word in ("It broke", "fuse", SECRET))
+
+
+async def test_anothers_session_does_not_exist(s):
+    s.host("desk", desk)
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
+    hello["clientInfo"] = {"name": "test", "version": "1"}
+    message = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}
+    headers = {"Accept": "application/json, text/event-stream"}
+    async with site(s) as (operator, ada, bob):
+        opened = await ada.post("/mcp", json=message, headers=headers)
+        headers["Mcp-Session-Id"] = opened.headers["Mcp-Session-Id"]
+        ping = {"jsonrpc": "2.0", "id": 2, "method": "ping"}
+        for other in (bob, operator):
+            assert (await other.post("/mcp", json=ping, headers=headers)).status_code == 404
+            assert (await other.delete("/mcp", headers=headers)).status_code == 404
+        assert (await ada.post("/mcp", json=ping, headers=headers)).status_code == 200
+        del ada.headers["Content-Type"]
+        foreign = headers | {"Origin": "https://other.example"}
+        assert (await ada.delete("/mcp", headers=foreign)).status_code == 403
+        assert (await ada.delete("/mcp", headers=headers)).status_code == 200
