@@ -37,6 +37,15 @@ async def answers(calls, *tools, **options):
     return results(result.turn.messages)
 
 
+async def let_pass(clock, seconds, cushion=0.0):
+    """Move the clock on, and stop at each deadline. One long jump would be a pause of the loop."""
+    end = trio.current_time() + seconds
+    while (left := end - trio.current_time()) > 0:
+        await trio.testing.wait_all_tasks_blocked(cushion)
+        wait = trio.lowlevel.current_statistics().seconds_to_next_deadline
+        clock.jump(max(1e-6, min(left, wait)))
+
+
 async def until(condition):
     """Wait for another thread or process. The clock may be stopped, so this does not read it."""
     for _ in range(6000):

@@ -8,7 +8,7 @@ from retinue import ProcessError, Supervisor
 from retinue.claude_code import ClaudeCode, query
 from tests.claude_code.conftest import fake as fake
 from tests.claude_code.scripts import END, OPENING, exits, result
-from tests.limits.kit import KIB, MIB, until
+from tests.limits.kit import KIB, MIB, let_pass, until
 
 # Sizes are counted as the bytes arrive, so they are exact only to one read from the pipe.
 READ = 64 * KIB
@@ -48,10 +48,10 @@ async def test_the_program_has_60_seconds_to_start(fake, mock_clock, tmp_path):
         handle = s.spawn(ClaudeCode(**fake([{"sleep": 600}]))).send("Hi")
         await until((tmp_path / "script.started").exists)
         await trio.testing.wait_all_tasks_blocked(0.1)
-        mock_clock.jump(59.9)
+        await let_pass(mock_clock, 59.9)
         await trio.testing.wait_all_tasks_blocked(0.3)
         assert handle.state == "running"
-        mock_clock.jump(0.2)
+        await let_pass(mock_clock, 0.2)
         await until(lambda: handle.state != "running")
         with pytest.raises(ProcessError, match="no answer in 60 seconds"):
             await handle.result()

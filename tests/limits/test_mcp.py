@@ -12,7 +12,7 @@ from retinue import MCP, Agent, Limits, Supervisor
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import results
 from tests.durable.kit import raises_code
-from tests.limits.kit import KIB, MIB, answers, until
+from tests.limits.kit import KIB, MIB, answers, let_pass, until
 from tests.support.server import Response, json_response, serve
 from tests.tools.mcp.kit import offered
 
@@ -119,7 +119,7 @@ async def held_up(clock, folder, method, seconds, limit):
     async with Supervisor() as s:
         handle = s.spawn(Agent(ScriptedModel([call("t0"), "done"]), tools=tools)).send("Go")
         await until((folder / "held").exists)
-        clock.jump(seconds)
+        await let_pass(clock, seconds)
         await trio.testing.wait_all_tasks_blocked()
         (folder / "go").touch()
         if seconds < limit:  # the clock stands still, however long the server takes

@@ -8,7 +8,7 @@ import trio.testing
 
 from retinue import RequestRetried, generate, stream
 from retinue.models import ChatCompletions
-from tests.limits.kit import KIB, MIB, until
+from tests.limits.kit import KIB, MIB, let_pass, until
 from tests.support.server import Response, json_response, serve
 
 END = b'data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}\n\ndata: [DONE]\n\n'
@@ -116,7 +116,7 @@ async def test_retry_after_is_obeyed_up_to_120_seconds(mock_clock):
 async def test_a_server_may_be_silent_for_600_seconds(mock_clock, seconds, fits):
     async def late(request):
         await trio.testing.wait_all_tasks_blocked()
-        mock_clock.jump(seconds)
+        await let_pass(mock_clock, seconds)
         await trio.testing.wait_all_tasks_blocked()
         return Response(event("Hi") + END)
 
@@ -132,9 +132,9 @@ async def test_connecting_may_take_30_seconds(mock_clock):
     async with listener, stream(model, "Hi") as handle, await listener.accept() as connection:
         await connection.receive_some()  # the start of a handshake, which gets no answer
         await trio.testing.wait_all_tasks_blocked()
-        mock_clock.jump(29.9)
+        await let_pass(mock_clock, 29.9)
         await trio.testing.wait_all_tasks_blocked(0.05)
         assert handle.state == "running"
-        mock_clock.jump(0.2)
+        await let_pass(mock_clock, 0.2)
         await until(lambda: handle.state != "running")
         assert "silent for 30 seconds" in (await handle.result()).error.message

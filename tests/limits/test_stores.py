@@ -9,7 +9,7 @@ from retinue.testing import ScriptedModel
 from tests.durable.conftest import store as store
 from tests.durable.conftest import valkey as valkey
 from tests.durable.kit import raises_code
-from tests.limits.kit import KIB, MIB, measurer, slow, until
+from tests.limits.kit import KIB, MIB, let_pass, measurer, slow, until
 from tests.support.valkey import Valkey
 
 
@@ -124,9 +124,7 @@ async def test_a_send_waits_30_seconds_for_a_store_that_is_down(
         async with Supervisor(store=server.url, drain_timeout=0) as s:
             server.kill()
             handle = s.address("measurer", "1").send("four", key="k")
-            for _ in range(seconds):
-                await trio.testing.wait_all_tasks_blocked(0.01)
-                mock_clock.jump(1)
+            await let_pass(mock_clock, seconds, cushion=0.002)
             if fits:
                 server.start()
             else:

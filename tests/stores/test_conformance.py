@@ -362,13 +362,15 @@ async def test_a_write_lands_only_at_the_position_that_it_expects(one):
 
 
 @durable
-async def test_a_write_keeps_its_lease_and_a_process_never_counts_as_its_own_crash(url, one):
+async def test_a_write_keeps_its_lease_and_a_process_never_takes_one_from_itself(url, one):
     async with running(f"{url}&lease=0.05") as brief:
         lease = await brief.start()
         await trio.sleep(0.1)
         assert await brief.batch(Write(lease, entry=b"e"), Claim("kind", 1)) == [True, []]
         await trio.sleep(0.1)
-        assert not (await brief.claim()).crashed
+        (own,), others = await brief.batch(Claim("kind", 1), Claim("kind", 1))
+        assert (own.is_own, own.crashed, own.lease, others) == (True, False, lease, [])
+        assert await brief.do(Write(lease, entry=b"f", position=1))
 
 
 @durable

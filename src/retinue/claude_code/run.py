@@ -39,6 +39,7 @@ from retinue.errors import ProcessError, ToolFatalError, leaves, text_of
 from retinue.messages.events import ResultMessage
 from retinue.messages.parts import ToolCall
 from retinue.messages.tools import Deny
+from retinue.pauses import Patience
 from retinue.tools.registry import Toolset
 
 # The seconds that a new process has to answer `initialize`.
@@ -105,13 +106,13 @@ class Run:
     async def _initialize(self, request: Frame) -> None:
         process = self._process
         process.send(request)
-        with trio.move_on_after(START_LIMIT) as waiting:
+        with Patience(START_LIMIT) as waiting:
             response: Frame = {}
             while self._result is None and response.get("request_id") != request["request_id"]:
                 response = object_in(await self._take_frame(), "response")
         if self._result is not None:  # It failed to start, and exits by itself.
             await process.finish()
-        elif waiting.cancelled_caught or response.get("subtype") == "error":
+        elif waiting.scope.cancelled_caught or response.get("subtype") == "error":
             await process.stop()
             why = text_in(response, "error") or f"no answer in {START_LIMIT:g} seconds"
             raise process.error(f"did not start ({why})")
@@ -121,7 +122,7 @@ class Run:
         process = self._process
         # An interrupt that came before the run was under way would leave the prompt queued.
         if self._result is None and self._underway and not process.exited:
-            with trio.move_on_after(_INTERRUPT_LIMIT), contextlib.suppress(ProcessError):
+            with Patience(_INTERRUPT_LIMIT), contextlib.suppress(ProcessError):
                 await process.send(request_frame("interrupt")).wait()
                 await process.end_commands()  # It would do so itself only after its result.
                 while self._result is None:

@@ -54,6 +54,7 @@ from retinue.messages.events import Event, StepCompleted
 from retinue.messages.failures import ParseFailure
 from retinue.messages.text import to_json
 from retinue.messages.usage import NO_USAGE
+from retinue.pauses import Patience
 from retinue.stores import ops
 from retinue.stores.store import Call, Link
 
@@ -159,7 +160,7 @@ class RemoteJob:
         self.abort("the caller was cancelled")
         store = self._tracker.link.store
         patience = store.timing.patience if store.durable else math.inf  # Its worker may be dead.
-        with trio.move_on_after(patience, shield=True):
+        with Patience(patience, shield=True):
             while not self.settled:
                 await self.finished.wait()
 

@@ -25,6 +25,7 @@ from retinue.durable.residents import Factory, Kind, Resident
 from retinue.durable.worker import Worker
 from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError, leaves
 from retinue.messages.tools import ApprovalRequest, Decision, Deny
+from retinue.pauses import Patience
 from retinue.stores import ops
 from retinue.stores.store import Call, Link
 from retinue.stores.urls import store_for
@@ -196,7 +197,7 @@ class Hosting:
     async def _delete(self, agent: str, aborting: Call[list[str]]) -> None:
         aborted = await aborting.get()
         # What runs gets time to unwind: the oldest send, or a turn that was aborted before.
-        with suppress(RetinueError), trio.move_on_after(self.link.store.timing.lease):
+        with suppress(RetinueError), Patience(self.link.store.timing.lease):
             turn_id = (await self.conversation(agent)).turn_id
             for id in filter(None, [turn_id, *aborted[:1]]):
                 await (await self.tracker.find(id, None)).wait_until_settled()
@@ -220,7 +221,7 @@ class Hosting:
             self.link.hurry(trio.current_time())
             raise
         finally:
-            with trio.move_on_after(self.link.store.timing.patience if drain_timeout else 0):
+            with Patience(self.link.store.timing.patience if drain_timeout else 0):
                 await self.link.flush()
             self._suspended = True
             for job in self.tracker.jobs():
@@ -229,7 +230,7 @@ class Hosting:
 
     async def finish(self) -> None:
         """The last part of any shutdown, once the actors have stopped."""
-        with trio.move_on_after(GRACE):
+        with Patience(GRACE):
             await self.worker.wait_until_idle()
             await self.link.flush()
         self._close()

@@ -95,6 +95,8 @@ class Host(Protocol):
 
     def apply_controls(self) -> None: ...
 
+    async def confirm_lease(self) -> None: ...
+
     async def take_slot(self) -> None: ...
 
     async def waits_out(self, failure: Failure) -> bool: ...
@@ -130,10 +132,12 @@ class StoredJournal(Journal):
         self._writing: Batch | None = None
         self._written = Signal()
         self._is_idle = False
-        stored, self._excused = self._notes.resumes, self._notes.count_excuses()
-        self.resumes: int = max(0, stored.count + claimed.crashed + stored.excused - self._excused)
+        self.excused = self._notes.count_excuses()
+        """How many workers have lost the turn, and have said that they did not crash."""
+        stored = self._notes.resumes
+        self.resumes: int = max(0, stored.count + claimed.crashed + stored.excused - self.excused)
         if claimed.crashed:
-            self._batch.notes.append(Resumes(self.resumes, self._excused))
+            self._batch.notes.append(Resumes(self.resumes, self.excused))
 
     # Writing
 
@@ -158,10 +162,11 @@ class StoredJournal(Journal):
     def drop_as_crashed(self) -> None:
         """Drop what is not stored yet, and count this as a crash."""
         self.is_suspended, self._batch = True, Batch()
-        self._batch.notes.append(Resumes(self.resumes + (not self._is_idle), self._excused))
+        self._batch.notes.append(Resumes(self.resumes + (not self._is_idle), self.excused))
 
     async def sync(self) -> None:
         await self.written()
+        await self._host.confirm_lease()  # The loop may have paused since the write.
         await checkpoint_if_cancelled()
 
     async def written(self) -> None:
@@ -189,7 +194,7 @@ class StoredJournal(Journal):
         self.pending.withdrawn += self._notes.pop_asked(result.call_id)
         if self.resumes and not result.is_error:
             self.resumes = 0
-            self.pending.notes.append(Resumes(0, self._excused))
+            self.pending.notes.append(Resumes(0, self.excused))
 
     def replay(self, turn_id: str) -> Iterable[Record]:
         return self._notes.children.pop(turn_id, ())
@@ -252,7 +257,7 @@ class StoredJournal(Journal):
         """While a turn only waits, a crash is not its fault, and so is not counted against it."""
         if is_idle != self._is_idle:
             self._is_idle = is_idle
-            self.pending.notes.append(Resumes(max(0, self.resumes - is_idle), self._excused))
+            self.pending.notes.append(Resumes(max(0, self.resumes - is_idle), self.excused))
 
     def stored_request(self, call_id: str) -> ApprovalRequest | None:
         return self._notes.asked.get(request_id(call_id))

@@ -8,12 +8,19 @@ Time matters only for progress. A lease that is not renewed runs out, and then a
 the turn. So a worker renews early, and counts from when it asked, which is before the store began
 to count. If the renewals do not get through, it gives the turn up while there is still time to
 unwind. Each renewal also brings the turn's controls, in case a notice of them was lost.
+
+A lease that has run out is still good until another worker claims the turn. So a pause of the loop
+is no reason to give up, and only awake time counts towards that. After a pause the worker asks the
+store. Until the answer comes, what is running goes on, and nothing new starts.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import trio
 
+from retinue.actors.tasks import Signal
+from retinue.pauses import awake_time
 from retinue.stores.ops import Control, Lease, Renew
 from retinue.stores.store import Call, Link
 
@@ -27,35 +34,48 @@ class LeaseLost(Exception):
 
 
 class Renewer:
-    """Keeps one lease, which was asked for at the time `since`."""
+    """Keeps one lease, which the call `claim` brought."""
 
     def __init__(
         self,
         link: Link,
         lease: Lease,
-        since: float,
+        claim: Call[Any],
         on_controls: Callable[[list[Control]], None],
         on_loss: Callable[[], None],
     ) -> None:
-        self.was_frozen = False
-        """Whether this process stood still for half a lease, which the turn may have caused."""
+        self.was_paused = False
+        """Whether the loop stood still for half a lease, which the turn may have caused."""
         self._link = link
         self._lease = lease
-        self._since = since
+        self._length = link.store.timing.lease
+        self._since, self._since_awake = claim.sent_at, claim.sent_awake
         self._on_controls = on_controls
         self._on_loss = on_loss
         self._is_renewing = False
+        self._answered = Signal()
         self._checked_at = trio.current_time()
 
     def renew_if_due(self) -> None:
         """Call this at least ten times in the length of a lease."""
-        now, length = trio.current_time(), self._link.store.timing.lease
-        self.was_frozen |= now - self._checked_at > length / 2
-        self._checked_at, used = now, (now - self._since) / length
-        if used > _GIVE_UP_AT:
+        now = trio.current_time()
+        self.was_paused |= now - self._checked_at > self._length / 2
+        self._checked_at = now
+        if awake_time() - self._since_awake > self._length * _GIVE_UP_AT:
             self._on_loss()
-        if used > _RENEW_AT and not self._is_renewing:
+        if now - self._since > self._length * _RENEW_AT and not self._is_renewing:
             self.renew()
+
+    async def confirm(self) -> None:
+        """Wait until no other worker can have the turn. If one has, only a cancel ends the wait."""
+        if self._is_in_doubt and not self._is_renewing:
+            self.renew()
+        while self._is_in_doubt:
+            await self._answered.wait()
+
+    @property
+    def _is_in_doubt(self) -> bool:
+        return trio.current_time() - self._since > self._length * _GIVE_UP_AT
 
     def renew(self) -> None:
         if not self._link.is_closed:
@@ -65,7 +85,8 @@ class Renewer:
     def _renewed(self, call: Call[list[Control] | None]) -> None:
         self._is_renewing = False
         if call.answer is not None:
-            self._since = call.sent_at
+            self._since, self._since_awake = call.sent_at, call.sent_awake
             self._on_controls(call.answer)
+            self._answered.notify()
         elif call.error is None:
             self._on_loss()

@@ -56,10 +56,16 @@ from retinue.messages.failures import Failure, is_retryable
 from retinue.messages.history import TurnStatus
 from retinue.messages.tools import Deny
 from retinue.stores.ops import Abort, Backlog, Claimed, Control, GiveUp, State
-from retinue.stores.store import Link
+from retinue.stores.store import Call, Link
 
 _MAX_RESUMES = 3
 """How many resumes a turn gets without progress. The last of them runs alone."""
+
+_MAX_EXCUSED_PAUSES = 10
+"""A pause in which a turn was taken is no crash, until the turn has been excused this often.
+
+A turn may be what blocks the loop, and would then go from worker to worker for ever.
+"""
 
 # Text is passed on at most this often, so that a stream does not cost a write for each delta.
 _DELTA_SECONDS = 0.03
@@ -96,7 +102,9 @@ class Standing(enum.Enum):
 class Runner:
     """Takes one claimed turn to its end. It is the `Host` of the turn's journal."""
 
-    def __init__(self, shared: Shared, kind: Kind, claimed: Claimed, leased_at: float) -> None:
+    def __init__(
+        self, shared: Shared, kind: Kind, claimed: Claimed, claim: Call[list[Claimed]]
+    ) -> None:
         self.kind = kind
         self.lease = claimed.lease
         self.job: Job | None = None
@@ -104,7 +112,7 @@ class Runner:
         self.woken = Signal()
         self.journal = StoredJournal(claimed, self)
         self.controls = _Controls(self.journal, claimed.controls, self.wake)
-        self.renewer = Renewer(shared.link, self.lease, leased_at, self.controls.add, self.suspend)
+        self.renewer = Renewer(shared.link, self.lease, claim, self.controls.add, self.suspend)
         self._shared = shared
         self._scheduler = shared.scheduler
         self._claimed = claimed
@@ -130,7 +138,7 @@ class Runner:
         except LeaseLost as error:
             logger.warning("Gave up a turn of %s: %s", self.lease.agent, error)
             await self._unwind()
-            if not self.renewer.was_frozen:
+            if not self.renewer.was_paused or self.journal.excused < _MAX_EXCUSED_PAUSES:
                 self._shared.link.insist(GiveUp(self.lease, excuse(self.lease.token)))
         except Unwritable as error:
             logger.error("Could not store a turn of %s: %s", self.lease.agent, error)
@@ -352,6 +360,9 @@ class Runner:
         # Only the resident holds the agent, since a runner is in a cycle and outlives an eviction.
         if self.job is not None and (hosted := self._writer.resident.hosted):
             self.controls.apply(self.job, hosted.steering)
+
+    async def confirm_lease(self) -> None:
+        await self.renewer.confirm()
 
     # Slots
 

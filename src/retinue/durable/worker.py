@@ -16,8 +16,9 @@ from retinue.durable.residents import Kind, Residents
 from retinue.durable.runner import Runner, Shared, Standing
 from retinue.durable.slots import Scheduler
 from retinue.errors import RetinueError
-from retinue.stores.ops import Claim, Claimed
-from retinue.stores.store import Link
+from retinue.pauses import Patience
+from retinue.stores.ops import Claim, Claimed, Lease, Write
+from retinue.stores.store import Call, Link
 
 _CLAIMS_AT_ONCE = 128
 _POLL_SECONDS = 0.5  # A lease that runs out sends no notice.
@@ -81,7 +82,10 @@ class Worker:
         try:
             call = self.link.submit(Claim(queue, count))
             for claimed in await call.get():
-                self._start(kind, claimed, call.sent_at)
+                if claimed.is_own:
+                    self._release_if_stray(claimed.lease)
+                else:
+                    self._start(kind, claimed, call)
                 self.scheduler.nudge()  # The rest are claimed next.
         except RetinueError as error:
             if error.code != "STORE_UNAVAILABLE":
@@ -92,9 +96,15 @@ class Worker:
                 self.read_controls(self._told.pop())
             self.scheduler.changed.notify()
 
-    def _start(self, kind: Kind, claimed: Claimed, leased_at: float) -> None:
+    def _release_if_stray(self, lease: Lease) -> None:
+        """A lease of ours has no runner if the answer to its claim was lost."""
+        runner = self._runners.get(lease.agent)
+        if runner is None or runner.lease != lease:
+            self.link.insist(Write(lease, release=True))
+
+    def _start(self, kind: Kind, claimed: Claimed, claim: Call[list[Claimed]]) -> None:
         try:
-            runner = Runner(self._shared, kind, claimed, leased_at)
+            runner = Runner(self._shared, kind, claimed, claim)
         except RetinueError as error:
             fail_unwritten(self.link, claimed.lease, error)
             return
@@ -113,7 +123,7 @@ class Worker:
 
     async def _run(self, runner: Runner, earlier: Runner | None) -> None:
         try:
-            if earlier is not None:  # It has just settled, or it lost its lease to us.
+            if earlier is not None:  # It has just settled, or the turn was away and came back.
                 earlier.suspend()
                 while earlier.standing is not Standing.ENDED:
                     await self.scheduler.changed.wait()
@@ -157,7 +167,7 @@ class Worker:
         finally:
             for runner in list(self._runners.values()):
                 runner.suspend()
-            with trio.CancelScope(shield=True, relative_deadline=GRACE):
+            with Patience(GRACE, shield=True):
                 await self.wait_until_idle()
 
     async def wait_until_idle(self) -> None:

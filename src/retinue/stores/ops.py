@@ -210,6 +210,9 @@ class Claimed(_Data, frozen=True):
 
     The journal has `length` entries. Its `generation` is the token of the lease that began or
     last rewrote it. `again` is that of the settlement before the handle was queued anew.
+
+    With `is_own`, only `lease` means anything. It ran out in the hands of this same process, which
+    may still be running the turn, so it was extended and nothing else has changed.
     """
 
     lease: Lease
@@ -220,6 +223,7 @@ class Claimed(_Data, frozen=True):
     notes: list[bytes]
     controls: list[Control]
     again: bytes | None = None
+    is_own: bool = False
 
 
 class Claim(Op[list[Claimed]], frozen=True):

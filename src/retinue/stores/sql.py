@@ -411,7 +411,7 @@ def _delete(t: Tables, op: ops.Delete) -> None:
 def _claim(t: Tables, op: ops.Claim) -> list[Claimed]:
     _follow_the_clock(t, op.kind)
     sql = (
-        "SELECT agent, running, owner, generation, length FROM agents "
+        "SELECT agent, running, token, owner, generation, length FROM agents "
         "WHERE kind = ? AND {} ORDER BY due LIMIT ?"
     )
     lapsed, waiting = "token IS NOT NULL AND due <= ?", "token IS NULL AND due IS NOT NULL"
@@ -445,11 +445,15 @@ def _lease(
     token: int,
     agent: str,
     running: str | None,
+    old_token: int,
     old_owner: str | None,
     generation: int,
     length: int,
 ) -> Claimed:
     """Take an agent, and resume its running turn or else start the first in its inbox."""
+    if running is not None and old_owner == t.process:
+        _renew(t, ops.Renew(own := Lease(agent, running, old_token)))
+        return Claimed(own, b"", False, generation, length, [], [], is_own=True)
     if running is None:
         sql = "SELECT handle FROM handles WHERE agent = ? AND state = 'queued' ORDER BY seq LIMIT 1"
         handle, notes, controls = t.row(sql, agent)[0], [], []
@@ -464,7 +468,7 @@ def _lease(
         "generation = ? WHERE agent = ?"
     )
     t.change(sql, started, handle, token, t.process, due, generation, agent)
-    sent, crashed = dict(t.items(handle, "payload")), old_owner not in (None, t.process)
+    sent, crashed = dict(t.items(handle, "payload")), old_owner is not None
     lease = Lease(agent, handle, token)
     return Claimed(lease, sent[""], crashed, generation, length, notes, controls, sent.get("again"))
 

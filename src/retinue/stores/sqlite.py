@@ -35,6 +35,7 @@ import msgspec
 import trio
 
 from retinue.errors import RetinueError
+from retinue.pauses import awake_time, noticing_pauses
 from retinue.store_files import APPLICATION_ID, close_unless_kept, identity_of, kept_closed
 from retinue.stores.ops import Changed, Missed, Notice, Op, Ready, Told
 from retinue.stores.sql import Tables
@@ -116,7 +117,8 @@ class SQLiteStore(Store):
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         try:
-            await self._open()
+            with noticing_pauses(self.timing.patience if self.durable else math.inf):
+                await self._open()
             task_status.started()
             await self._listen()
         finally:
@@ -127,12 +129,12 @@ class SQLiteStore(Store):
 
     async def _open(self) -> None:
         """Processes that start together, or beside a busy one, have to wait for the lock."""
-        give_up = trio.current_time() + self.timing.patience
+        give_up = awake_time() + self.timing.patience
         while True:
             try:
                 return await self._call(self._connect)
             except RetinueError as error:
-                if not _is_locked(error) or trio.current_time() > give_up:
+                if not _is_locked(error) or awake_time() > give_up:
                     raise
             await trio.sleep(_POLL_SECONDS)
 
@@ -217,7 +219,7 @@ class SQLiteStore(Store):
     async def erase(self) -> None:
         """Callers that wait together share one pass, and other writes go on between its steps."""
         needed = self._erasures_begun + 1
-        give_up = trio.current_time() + self.timing.patience
+        give_up = awake_time() + self.timing.patience
         async with self._erasing:
             if self._eraser is None or self._erasures_done >= needed:
                 return
@@ -230,7 +232,7 @@ class SQLiteStore(Store):
             with _translated(self._path):
                 pages = await trio.to_thread.run_sync(self._eraser.find)
             for start in range(0, len(pages), _PAGES_AT_ONCE):
-                give_up = trio.current_time() + self.timing.patience
+                give_up = awake_time() + self.timing.patience
                 await self._retry(give_up, self._eraser.zero, pages[start : start + _PAGES_AT_ONCE])
             self._erasures_done = self._erasures_begun
 
@@ -246,7 +248,7 @@ class SQLiteStore(Store):
             except RetinueError as error:
                 if not _is_locked(error):
                     raise
-            if trio.current_time() > give_up:
+            if awake_time() > give_up:
                 raise unavailable(repr(self._path), _IN_USE)
             await trio.sleep(_HEARING_SECONDS)
 

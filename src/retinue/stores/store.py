@@ -19,7 +19,7 @@ grows with the load where a queue of single writes would fall behind.
   what became of it passes a callback to `submit`.
 - After `STORE_UNAVAILABLE`, nobody knows whether the batch took effect. The link tries it again
   under the same number, and the store makes it take effect once. When the link's patience ends, the
-  callers get the error, and the outcome stays unknown.
+  callers get the error, and the outcome stays unknown. A pause of the loop uses up no patience.
 - Processes exclude each other by leases alone. A turn's write shows its lease's token, which the
   store checks in the same transaction. So a worker that was paused can do no harm when it wakes.
 
@@ -43,6 +43,7 @@ import trio
 from retinue.actors.root import logger
 from retinue.actors.tasks import Signal
 from retinue.errors import NotRunningError, RetinueError
+from retinue.pauses import Patience, awake_time, noticing_pauses
 from retinue.stores.ops import BATCH_BYTES, Missed, Notice, Op, Renew
 
 R = TypeVar("R")
@@ -50,6 +51,9 @@ R = TypeVar("R")
 FORMAT = 1
 RETENTION = 7 * 24 * 3600
 MAX_BATCH = 512
+
+LATE_SECONDS = 3600.0
+"""A store knows a batch that it has run for this long past the link's patience."""
 
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
@@ -137,11 +141,15 @@ def too_new(store: str, version: object) -> RetinueError:
 class Call(Generic[R]):
     """An operation on its way. It goes on whatever becomes of those who wait for it."""
 
-    __slots__ = ("_signal", "_then", "answer", "deadline", "done", "error", "op", "sent_at")
+    __slots__ = (
+        "_signal", "_then", "answer", "deadline", "done", "error", "op", "sent_at", "sent_awake",
+    )  # fmt: skip
 
     answer: R
     sent_at: float
     """When it left the queue, which is before the store saw it."""
+    sent_awake: float
+    """The same moment in awake time, which is also the clock of `deadline`."""
 
     def __init__(self, op: Op[R], deadline: float, then: "Callable[[Call[R]], None] | None"):
         self.op = op
@@ -177,7 +185,7 @@ class Link:
         self._work = Signal()
         self._closed = False
         self._hurry_at = math.inf
-        self._attempts = trio.CancelScope()  # It surrounds all attempts at the current batch.
+        self._attempts: Patience | None = None  # It surrounds all attempts at the current batch.
 
     @property
     def is_closed(self) -> bool:
@@ -187,7 +195,7 @@ class Link:
         """Queue an operation. `then` is called as soon as it has its answer or its error."""
         if self._closed:
             raise NotRunningError("The supervisor has ended. Use it inside its `async with`.")
-        call = Call(op, trio.current_time() + self.store.timing.patience, then)
+        call = Call(op, awake_time() + self.store.timing.patience, then)
         self._queue_for(op).append(call)
         self._work.notify()
         return call
@@ -213,29 +221,37 @@ class Link:
     def hurry(self, deadline: float) -> None:
         """Past `deadline`, `run` returns as soon as the store keeps a batch waiting."""
         self._hurry_at = min(self._hurry_at, deadline)
-        if self._batch:
-            self._attempts.deadline = self._deadline()
+        if self._batch and self._attempts:
+            self._attempts.restart(self._time_left())
 
-    def _deadline(self) -> float:
-        """When a shutdown gives up on the current batch."""
+    def _time_left(self) -> float:
+        """How long it is until a shutdown gives up on the current batch."""
+        if self._hurry_at == math.inf:
+            return math.inf
         size = sum(call.op.size for call in self._batch)
-        last = self._batch[0].sent_at + _LAST_SECONDS + size / _LAST_BYTES_A_SECOND
-        return max(self._hurry_at, last)
+        last = self._batch[0].sent_awake + _LAST_SECONDS + size / _LAST_BYTES_A_SECOND
+        return max(self._hurry_at - trio.current_time(), last - awake_time(), 0)
 
     async def run(self) -> None:
         """Send batches until cancelled, or until `hurry` ends it."""
+        timing = self.store.timing
+        with noticing_pauses(
+            min(timing.patience, timing.lease) if self.store.durable else math.inf
+        ):
+            await self._send_batches()
+
+    async def _send_batches(self) -> None:
         for number in count(1):
             while not (self._queue or self._renewals):
                 await self._work.wait()
             self._batch = batch = self._take()
-            deadline = math.inf if self._hurry_at == math.inf else self._deadline()
             try:
-                with trio.CancelScope(deadline=deadline) as self._attempts:
+                with Patience(self._time_left()) as self._attempts:
                     answers = await self._execute(number, batch)
             except RetinueError as error:
                 self._fail(error)
             else:
-                if self._attempts.cancelled_caught:
+                if self._attempts.scope.cancelled_caught:
                     return
                 self._batch = []
                 # What a slow store left undone goes first in the next batch.
@@ -246,17 +262,18 @@ class Link:
 
     def _take(self) -> list[Call[Any]]:
         batch: list[Call[Any]] = []
-        size, now = 0, trio.current_time()
+        size, now, awake = 0, trio.current_time(), awake_time()
         for queue in (self._renewals, self._queue):  # Each has a share, so neither starves.
             for _ in range(min(len(queue), MAX_BATCH)):
                 if size < BATCH_BYTES:
                     batch.append(call := queue.popleft())
-                    size, call.sent_at = size + call.op.size, now
+                    size, call.sent_at, call.sent_awake = size + call.op.size, now, awake
         return batch
 
     async def _execute(self, number: int, batch: list[Call[Any]]) -> list[Any]:
         """Try the batch until it is answered, or until its last call has waited long enough."""
         ops, logged, pause = [call.op for call in batch], set(), _FIRST_PAUSE_SECONDS
+        forgotten_at = batch[0].sent_at + self.store.timing.patience + LATE_SECONDS
         while True:
             try:
                 return await self.store.execute(number, ops)
@@ -264,14 +281,16 @@ class Link:
                 if error.message not in logged:
                     logged.add(error.message)
                     logger.warning("%s", error.message)
-                if error.code != "STORE_UNAVAILABLE" or trio.current_time() >= batch[-1].deadline:
+                if error.code != "STORE_UNAVAILABLE" or awake_time() >= batch[-1].deadline:
                     raise
-            await trio.sleep(pause)
+                await trio.sleep(pause)
+                if trio.current_time() > forgotten_at:  # Another try might take effect twice.
+                    raise
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _fail(self, error: RetinueError) -> None:
         """Fail the batch, and all that has waited as long as it may."""
-        failed, self._batch, now = self._batch, [], trio.current_time()
+        failed, self._batch, now = self._batch, [], awake_time()
         for queue in (self._renewals, self._queue):
             while queue and (self._closed or queue[0].deadline <= now):
                 failed.append(queue.popleft())

@@ -524,8 +524,24 @@ local function new_token()
   return token
 end
 
+local function keep_own(agent)
+  local handle, token, generation = get('agent', agent, 'running', 'token', 'generation')
+  extend(agent)
+  return {
+    lease = { agent = agent, handle = handle, token = tonumber(token) },
+    payload = bytes(''),
+    crashed = false,
+    generation = tonumber(generation),
+    length = call('XLEN', key('journal', agent)),
+    notes = {},
+    controls = {},
+    is_own = true,
+  }
+end
+
 local function lease(agent)
   local running, old_owner, generation = get('agent', agent, 'running', 'owner', 'generation')
+  if old_owner == request.process then return keep_own(agent) end
   local handle, token = running or start_turn(agent), new_token()
   local payload, again = get('handle', handle, 'payload', 'tried')
   generation = tonumber(generation) or token
@@ -537,7 +553,7 @@ local function lease(agent)
     lease = { agent = agent, handle = handle, token = token },
     payload = bytes(payload),
     again = bytes(again),
-    crashed = old_owner and old_owner ~= request.process,
+    crashed = old_owner ~= false,
     generation = generation,
     length = call('XLEN', key('journal', agent)),
     notes = map(call('LRANGE', key('notes', handle), 0, -1), bytes),

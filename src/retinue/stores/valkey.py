@@ -25,10 +25,12 @@ import trio
 from retinue.checks import invalid
 from retinue.errors import RetinueError
 from retinue.messages.secrets import REDACTED, Secret
+from retinue.pauses import Patience
 from retinue.stores import ops
 from retinue.stores.ops import Missed, Notice, Op, Ready
 from retinue.stores.store import (
     FORMAT,
+    LATE_SECONDS,
     Store,
     Timing,
     read_notice,
@@ -50,7 +52,6 @@ _SCRIPT_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _TIMEOUT_SECONDS = 3.0
 _SLOWEST_BYTES_A_SECOND = 1_000_000  # A large batch gets more time, at this rate.
 _RECONNECT_SECONDS = 0.2
-_LATE_SECONDS = 3600.0  # A batch might still arrive this long after its last try.
 _CENTURY = 100 * 365 * 24 * 3600.0  # It stands for infinity, which the server cannot take.
 
 # Once a store has been open, any error but these may pass, as when a password is being rotated.
@@ -97,7 +98,7 @@ class ValkeyStore(Store):
             "batch_bytes": ops.BATCH_BYTES,
             "lease": _milliseconds(timing.lease),
             "retention": _milliseconds(timing.retention),
-            "memory": _milliseconds(timing.patience + _LATE_SECONDS),
+            "memory": _milliseconds(timing.patience + LATE_SECONDS),
         }
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -143,15 +144,18 @@ class ValkeyStore(Store):
         if self._connection is None or not self._connection.usable:
             self._connection = await self._server.connect(self._nursery)
             self._has_reconnected = self._is_open
-            await self._server.check_settings(self._connection)
+            with _within(self._server.timeout):
+                await self._server.check_settings(self._connection)
         send = self._connection.create_request
         timeout = self._timeout + len(request) / _SLOWEST_BYTES_A_SECOND
         # The size of the reply is unknown, so a try that does not end gives the next more time.
         self._timeout = min(2 * self._timeout, self._server.timeout + self.timing.patience)
         try:
-            reply = await send(b"EVALSHA", _SCRIPT_DIGEST, 0, request, timeout=timeout)
+            with _within(timeout):
+                reply = await send(b"EVALSHA", _SCRIPT_DIGEST, 0, request)
         except exceptions.NoScriptError:
-            reply = await send(b"EVAL", _SCRIPT, 0, request, timeout=timeout)
+            with _within(timeout):
+                reply = await send(b"EVAL", _SCRIPT, 0, request)
         self._timeout = self._server.timeout
         return cast(bytes, reply)
 
@@ -161,7 +165,7 @@ class ValkeyStore(Store):
             try:
                 own = f"{self._channel}:{self.process}"
                 connection.send_command(b"SUBSCRIBE", self._channel, own)
-                await connection.create_request(b"PING")  # It is answered once we are subscribed.
+                await self._ping(connection)  # It is answered once we are subscribed.
             except BaseException:
                 connection.invalidate()
                 raise
@@ -189,7 +193,11 @@ class ValkeyStore(Store):
                     async for message in messages:
                         quiet.relative_deadline = self._server.timeout
                         self._pass_on(*cast(list[Any], message))
-            await subscription.create_request(b"PING")
+            await self._ping(subscription)
+
+    async def _ping(self, connection: TCPConnection) -> None:
+        with _within(self._server.timeout):
+            await connection.create_request(b"PING")
 
     def _pass_on(self, sort: bytes, channel: bytes, data: bytes) -> None:
         if sort != b"message":
@@ -198,6 +206,15 @@ class ValkeyStore(Store):
             self.notify(read_notice(data))
         elif data != self.process.encode():  # Our own came with the batch's reply.
             self.notify(Ready())
+
+
+@contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """This stands in for coredis's own timeouts, which would count a pause of the loop."""
+    with Patience(seconds) as patience:
+        yield
+    if patience.scope.cancelled_caught:
+        raise TimeoutError(f"it timed out after {seconds:.3g} seconds")
 
 
 def _milliseconds(seconds: float) -> int:
@@ -274,15 +291,14 @@ class _Server:
             password=self._password.value or None,
             db=self.database,
             ssl_context=self._tls,
-            connect_timeout=self.timeout,
-            stream_timeout=self.timeout,
         )
-        try:
-            await nursery.start(connection.run)
-        except BaseException:
-            _close_buffers(connection)
-            await trio.lowlevel.checkpoint_if_cancelled()  # coredis hides a cancel in an error.
-            raise
+        with _within(self.timeout):
+            try:
+                await nursery.start(connection.run)
+            except BaseException:
+                _close_buffers(connection)
+                await trio.lowlevel.checkpoint_if_cancelled()  # coredis hides a cancel in an error.
+                raise
         return connection
 
     async def check_settings(self, connection: TCPConnection) -> None:

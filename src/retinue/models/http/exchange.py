@@ -24,6 +24,7 @@ from retinue.models.http.endpoint import Endpoint, Route, trusting
 from retinue.models.http.retries import RetryableFailure
 from retinue.models.model import ModelOutcome
 from retinue.models.protocols.codec import Codec, Decoder, json_or_text
+from retinue.pauses import Patience
 
 CONNECT_SECONDS = 30.0
 MAX_EVENT = 32 * 2**20
@@ -38,6 +39,11 @@ STREAMS_PER_CLIENT = 16
 _LIMITS = httpx2.Limits(
     max_connections=None, max_keepalive_connections=STREAMS_PER_CLIENT, keepalive_expiry=30
 )
+
+# httpx2's own timeouts would count a pause of the loop. It reports its steps, which time ours.
+_NO_TIMEOUTS = httpx2.Timeout(None).as_dict()
+_CONNECTING = (".connect_tcp.started", ".start_tls.started")
+_ASKING = (".send_request_headers.started", ".receive_response_headers.started")
 
 # Gemini can end a stream with an error as bare JSON, outside any event.
 _BARE_ERROR = re.compile(rb'^\[?\{\s*"error".*', re.MULTILINE | re.DOTALL)
@@ -89,11 +95,10 @@ async def exchange(
     """Post `body`, and feed the events that come back to `decoder`."""
     try:
         with connections.client(endpoint.route) as client:
-            sent = client.send(_request(endpoint, body), stream=True)
-            async with aclosing(await sent) as response:
+            async with aclosing(await _send(client, endpoint, body)) as response:
                 if not response.is_success or _media_type(response) != "text/event-stream":
                     return await _rejected(endpoint, codec, response)
-                outcome = await _read_outcome(response, decoder)
+                outcome = await _read_outcome(endpoint, response, decoder)
     except (httpx2.RequestError, httpx2.InvalidURL, OSError) as error:
         return _disconnected(endpoint, error)
     except ValueError as error:
@@ -107,12 +112,27 @@ async def exchange(
     return outcome
 
 
-def _request(endpoint: Endpoint, body: bytes) -> httpx2.Request:
-    timeout = httpx2.Timeout(endpoint.timeout, connect=min(endpoint.timeout, CONNECT_SECONDS))
-    extensions = {"timeout": timeout.as_dict()}
-    return httpx2.Request(
+async def _send(client: httpx2.AsyncClient, endpoint: Endpoint, body: bytes) -> httpx2.Response:
+    """Return the response as soon as its headers have come."""
+
+    async def on_step(name: str, _: object) -> None:
+        if name.endswith(_CONNECTING):
+            patience.restart(min(endpoint.timeout, CONNECT_SECONDS))
+        elif name.endswith(_ASKING):
+            patience.restart(endpoint.timeout)
+
+    extensions = {"timeout": _NO_TIMEOUTS, "trace": on_step}
+    request = httpx2.Request(
         "POST", endpoint.url, headers=endpoint.headers, content=body, extensions=extensions
     )
+    with Patience(endpoint.timeout) as patience:
+        return await client.send(request, stream=True)
+    raise _Silence(patience)
+
+
+class _Silence(httpx2.TimeoutException):
+    def __init__(self, patience: Patience) -> None:
+        super().__init__(f"was silent for {patience.seconds:g} seconds")
 
 
 def _media_type(response: httpx2.Response) -> str:
@@ -126,7 +146,7 @@ async def _rejected(
     endpoint: Endpoint, codec: Codec, response: httpx2.Response
 ) -> ModelFailure | RefusalFailure | RetryableFailure:
     """Read a response that is an error, or that is not an event stream."""
-    body = await _read_error(response)
+    body = await _read_error(endpoint, response)
     if not response.is_success:
         failure = codec.failure(response.status_code, body)
     elif isinstance(body, dict) and body.get("error"):
@@ -157,12 +177,8 @@ def _asked_wait(headers: Mapping[str, str]) -> float:
 
 def _disconnected(endpoint: Endpoint, error: Exception) -> ModelFailure | RetryableFailure:
     """A timeout or a lost connection may pass, but a bad certificate or address will not."""
-    if isinstance(error, httpx2.TimeoutException):
-        waited = endpoint.timeout
-        if isinstance(error, httpx2.ConnectTimeout):
-            waited = min(waited, CONNECT_SECONDS)
-        message = f"{endpoint.host} was silent for {waited:g} seconds."
-        return RetryableFailure(ModelFailure(message, "timeout"))
+    if isinstance(error, _Silence):
+        return RetryableFailure(ModelFailure(f"{endpoint.host} {error}.", "timeout"))
     causes = _causes(error)
     reason = next(filter(None, map(str, causes)), type(error).__name__)
     failure = ModelFailure(f"The connection to {endpoint.host} failed: {reason}", "connection")
@@ -182,9 +198,11 @@ def _causes(error: BaseException) -> list[BaseException]:
 # Reading a body, within limits on its size
 
 
-async def _read_outcome(response: httpx2.Response, decoder: Decoder) -> ModelOutcome | None:
+async def _read_outcome(
+    endpoint: Endpoint, response: httpx2.Response, decoder: Decoder
+) -> ModelOutcome | None:
     try:
-        await _read_events(response, decoder)
+        await _read_events(endpoint, response, decoder)
     except httpx2.TransportError:
         # A connection that is lost after a whole response does no harm.
         if decoder.outcome() is None:
@@ -192,13 +210,13 @@ async def _read_outcome(response: httpx2.Response, decoder: Decoder) -> ModelOut
     return decoder.outcome()
 
 
-async def _read_events(response: httpx2.Response, decoder: Decoder) -> None:
+async def _read_events(endpoint: Endpoint, response: httpx2.Response, decoder: Decoder) -> None:
     """Feed `decoder` up to its last event. Raise `ValueError` if the stream is unreadable."""
-    meter = _Meter(response, MAX_EVENT)
+    meter = _Meter(response, MAX_EVENT, endpoint.timeout)
     response.encoding = "utf-8-sig"  # Events are UTF-8, whatever the header says.
     ended = False
     fault: Exception | None = None
-    with meter.scope:
+    with meter.patience:
         async for event in httpx2.EventSource(response, max_event_size=None):
             if ended or not event.data:
                 continue
@@ -211,6 +229,8 @@ async def _read_events(response: httpx2.Response, decoder: Decoder) -> None:
                 meter.scope.cancel()
     if fault is not None:
         raise fault
+    if meter.patience.ran_out and not ended:
+        raise _Silence(meter.patience)
     if meter.size > meter.limit and not ended:
         what, limit = ("it", MAX_RESPONSE) if meter.size > MAX_RESPONSE else ("an event", MAX_EVENT)
         raise ValueError(f"{what} is larger than {limit >> 20} MiB")
@@ -218,22 +238,23 @@ async def _read_events(response: httpx2.Response, decoder: Decoder) -> None:
         decoder.feed("error", error_body[0].decode(errors="replace"))
 
 
-async def _read_error(response: httpx2.Response) -> Any:
+async def _read_error(endpoint: Endpoint, response: httpx2.Response) -> Any:
     """Return as much of the body as arrives within the limit, as JSON data or else as text."""
     pieces = []
-    with _Meter(response, MAX_ERROR_BODY).scope, suppress(httpx2.RequestError):
+    with _Meter(response, MAX_ERROR_BODY, endpoint.timeout).patience, suppress(httpx2.RequestError):
         async for piece in response.aiter_text():
             pieces.append(piece)
     return json_or_text("".join(pieces))
 
 
 class _Meter(httpx2.AsyncByteStream):
-    """Stands in for a response's bytes, and cancels `scope` once they pass `limit`."""
+    """Stands in for a response's bytes, and cancels `scope` once they pass `limit` or stop."""
 
-    def __init__(self, response: httpx2.Response, limit: int) -> None:
+    def __init__(self, response: httpx2.Response, limit: int, timeout: float) -> None:
         self._source = cast(httpx2.AsyncByteStream, response.stream)
         self._chunks = aiter(self._source)
-        self.scope = trio.CancelScope()
+        self.patience = Patience(timeout)
+        self.scope = self.patience.scope
         self.limit = limit
         self.size = 0
         self.tail = bytearray()
@@ -244,6 +265,7 @@ class _Meter(httpx2.AsyncByteStream):
 
     async def __anext__(self) -> bytes:
         async for chunk in self._chunks:
+            self.patience.restart(self.patience.seconds)
             self.size += len(chunk)
             self.tail += chunk[-_TAIL:]
             del self.tail[:-_TAIL]

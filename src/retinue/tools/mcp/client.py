@@ -31,6 +31,7 @@ from retinue.actors.tasks import Signal
 from retinue.checks import check_amount, check_type, invalid, json_object, shown
 from retinue.errors import RetinueError
 from retinue.messages.tools import Approver
+from retinue.pauses import Patience
 from retinue.tools.context import ToolContext
 from retinue.tools.mcp.endpoints import Endpoint, HttpEndpoint, PathLike, StdioEndpoint
 from retinue.tools.registry import ToolSource
@@ -217,7 +218,7 @@ class _RemoteTool(BaseTool):
 
     async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         session = await self._ref.connection.session()
-        with trio.move_on_after(self._timeout):
+        with Patience(self._timeout):
             return await session.call(self.listed_name, arguments, context.emit)
         session.check_health()
         raise CallFailed(
@@ -321,7 +322,7 @@ class _Connection(Actor[None, None]):
         # A first attempt ends by its own timeout, with a better account of what went wrong.
         while self._is_supervised and self._session is None:
             await self._changed.wait()
-        with trio.move_on_after(self._timeout):
+        with Patience(self._timeout):
             while self._is_supervised:
                 if (session := self._session) and session.alive:
                     await session.refresh()

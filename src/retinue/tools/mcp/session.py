@@ -21,6 +21,7 @@ from retinue.actors.tasks import Signal
 from retinue.errors import leaves
 from retinue.messages.parts import ToolResult
 from retinue.messages.secrets import redact
+from retinue.pauses import Patience
 from retinue.tools.mcp.endpoints import Endpoint
 from retinue.tools.mcp.results import result_of
 from retinue.tools.mcp.transports import transport_for
@@ -62,16 +63,16 @@ class Session:
         """Connect. If that fails, or the server goes later, cancel the block and raise why."""
         transport, left = self._transport, False
         try:
-            with transport.scope as scope:
-                scope.relative_deadline = timeout
+            with transport.scope, Patience(timeout) as patience:
                 async with self._client, trio.open_nursery() as watchers:
                     watchers.start_soon(self._run_health_checks, timeout)
                     await watchers.start(self._listen)
                     await self.refresh()
                     await trio.lowlevel.checkpoint_if_cancelled()
-                    scope.deadline = math.inf
+                    patience.restart(math.inf)
                     yield
-                    left, scope.relative_deadline = True, _LEAVE_SECONDS
+                    left = True
+                    patience.restart(_LEAVE_SECONDS)
                     watchers.cancel_scope.cancel()
         except Exception as error:
             transport.lose(_reason(error))
@@ -137,9 +138,9 @@ class Session:
     async def _run_health_checks(self, timeout: float) -> None:
         while self.alive:
             await self._health_check_due.wait()
-            with trio.move_on_after(timeout) as waiting, suppress(MCPError, ValueError):
+            with Patience(timeout) as waiting, suppress(MCPError, ValueError):
                 await self._client.list_tools()  # Any answer will do, even an error.
-            if waiting.cancelled_caught:
+            if waiting.scope.cancelled_caught:
                 self._transport.lose(f"It did not answer within {timeout:g} seconds")
 
     async def _on_message(self, message: object) -> None:
