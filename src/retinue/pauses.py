@@ -55,7 +55,7 @@ class Patience:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        self._clock.limits.discard(self)
+        self._clock.forget(self)
         return self.scope.__exit__(kind, error, traceback)
 
 
@@ -77,7 +77,7 @@ class _Clock:
     """The awake time of one run of trio, and the limits that are open in it."""
 
     def __init__(self) -> None:
-        self.limits: set[Patience] = set()
+        self._limits: set[Patience] = set()
         self._paused = 0.0
         self._look_at = math.inf  # This is trio's time. It is finite while the task lives.
         self._sleep = trio.CancelScope()
@@ -87,22 +87,30 @@ class _Clock:
 
     @enable_ki_protection
     def follow(self, limit: Patience) -> None:
-        self.limits.add(limit)
+        if limit.look_every == math.inf:
+            self.forget(limit)
+            return
+        self._limits.add(limit)
         if (at := trio.current_time() + limit.look_every) < self._look_at:
             if self._look_at == math.inf:
                 spawn_system_task(self._keep_looking)
             self._look_at = self._sleep.deadline = at
+
+    def forget(self, limit: Patience) -> None:
+        self._limits.discard(limit)
+        if not self._limits and self._look_at < math.inf:  # The task ends with the last limit.
+            self._look_at = self._sleep.deadline = min(self._look_at, trio.current_time())
 
     async def _keep_looking(self) -> None:
         while self._look_at < math.inf:
             with trio.CancelScope(deadline=self._look_at) as self._sleep:
                 await trio.sleep_forever()
             now, awake, wait = trio.current_time(), self.now(), math.inf
-            for limit in list(self.limits):
+            for limit in list(self._limits):
                 if (left := limit.due - awake) > _ROUNDING:
                     wait = min(wait, left, limit.look_every)
                 else:
-                    self.limits.discard(limit)
+                    self._limits.discard(limit)
                     limit.ran_out = True
                     limit.scope.cancel()
             self._paused, self._look_at = now - awake, now + wait
