@@ -10,7 +10,7 @@ import msgspec
 from retinue.cli import main
 from retinue.serve.app import OPERATIONS
 from tests.api.entries import entry, link, listing
-from tests.api.topics import TOPICS
+from tests.api.topics import NAMES, TOPICS
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 MARK = "<!-- `python -m tests.api` writes all that follows, from the source. -->"
@@ -95,7 +95,8 @@ def _answer(operation):
     if operation.media_type != "application/json":
         return f"{operation.status}, `{operation.media_type}`"
     if get_origin(reply) is list:
-        return f"{operation.status}, a list of {link(get_args(reply)[0].__name__)}"
+        name = get_args(reply)[0].__name__
+        return f"{operation.status}, a list of {link(name) if name in NAMES else f'`{name}`'}"
     return ", ".join(filter(None, [str(operation.status), _fields(reply, marks_optional=False)]))
 
 

@@ -26,6 +26,20 @@ def ag_ui(thread, handle, approval):
     ]
 
 
+def ai_sdk(thread, handle, approval):
+    asked = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
+    part = {"type": "tool-confirm", "toolCallId": approval.removesuffix("-approval"), "input": {}}
+    part |= {"state": "approval-responded", "approval": {"id": approval, "approved": True}}
+    answered = {"id": handle, "role": "assistant", "parts": [part]}
+    stored = asked | {"id": f"retinue:{handle}"}
+    sends = [{"id": thread, "messages": each} for each in ([asked], [asked, answered])]
+    return [*sends, {"id": thread, "messages": [stored], "trigger": "regenerate-message"}]
+
+
+def ai_sdk_stop(thread, handle, approval):
+    return [{}, {"assistantMessage": {"id": handle}}]
+
+
 def body(fixed):
     return lambda *_: [fixed]
 
@@ -44,7 +58,11 @@ VISITS = {
     "GET /tree": ({403}, body(None)),
     "GET /healthz": ({200}, body(None)),
     "GET /openapi.json": ({200}, body(None)),
-    "POST /ag-ui/{kind}": ({200, 403}, ag_ui),
+    "POST /ag-ui/{kind}": ({200}, ag_ui),
+    "POST /ai-sdk/{kind}": ({200, 404, 409}, ai_sdk),
+    "GET /ai-sdk/{kind}/{id}/stream": ({204}, body(None)),
+    "GET /ai-sdk/{kind}/{id}/messages": ({200}, body(None)),
+    "POST /ai-sdk/{kind}/{id}/stop": ({200}, ai_sdk_stop),
 }
 # These are not in the document. What MCP's messages may do is in test_mcp_callers.py.
 OTHER_VISITS = {

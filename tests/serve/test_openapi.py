@@ -16,9 +16,9 @@ CONFIG = """
 include-path-regex = "^/handles/"
 parameters = { "path.id" = "HANDLE" }
 
-# The document does not say that `output` must be a JSON Schema, or what each AG-UI role may hold.
+# The document does not say that `output` must be a JSON Schema, or what a chat's messages may hold.
 [[operations]]
-include-name = ["POST /agents/{kind}/{id}/messages", "POST /ag-ui/{kind}"]
+include-name = ["POST /agents/{kind}/{id}/messages", "POST /ag-ui/{kind}", "POST /ai-sdk/{kind}"]
 checks.positive_data_acceptance.expected-statuses = ["2xx", "400", "404", "409"]
 """
 

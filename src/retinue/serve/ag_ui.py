@@ -1,62 +1,48 @@
 """The AG-UI route, by version 1.0 of the protocol, for ready-made chat front ends.
 
-A thread is a conversation, and its stored history is the truth. A run is one request. It starts a
-turn, or finds the turn that an earlier run started, and streams that turn's events until it ends or
-has a question for the user. One turn may thus take several runs, each on any server. The id of the
-user's message is the send's key, which is how a later run finds the turn.
-
-`ag_ui_events.py` makes the events that this file sends.
+A thread is a `Chat`, and a run is one request. `ag_ui_events.py` makes the events that it sends.
 """
 
-import math
-from hashlib import sha256
-from typing import Annotated, Any, Literal
+from contextlib import suppress
+from typing import Any, Literal
 
 import msgspec
 import trio
 from starlette.types import Receive, Scope, Send
 
-from retinue.actors.handle import Handle, ticket_of
-from retinue.agents.instruct import Instruct
+from retinue.actors.handle import Handle
+from retinue.actors.root import logger
+from retinue.agents.journal import request_id
 from retinue.agents.sends import Ok
-from retinue.durable.address import Address, link_of
-from retinue.durable.names import MAX_LENGTH, agent_name, handle_for, readable
-from retinue.durable.transcripts import JournalTurn, turns_of
+from retinue.durable.transcripts import JournalTurn
 from retinue.errors import AbortError, RetinueError
-from retinue.messages.events import ApprovalRequested
 from retinue.messages.parts import File
-from retinue.messages.text import to_json
-from retinue.messages.tools import ApprovalRequest, Decision, Deny
+from retinue.messages.text import from_json, shorten, to_json
+from retinue.messages.tools import Decision, Deny
 from retinue.serve.ag_ui_events import (
     APPROVAL_ACTIVITY,
-    STORED_PREFIX,
-    FrontEnd,
-    Json,
-    Translator,
-    json_object,
+    Events,
+    result_id,
     stored_messages,
     token_usage,
 )
-from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Operation, Request
-from retinue.serve.responses import EVENT_STREAM, EventStream, Write, bad_request, checking, frame
-from retinue.supervisor import Supervisor
-
-# After one call asks the user for approval, the other calls of its step get this many seconds to
-# ask too, so that one form has them all.
-GATHER_TIME = 0.1
+from retinue.serve.chat import SEND_REFUSALS, Camel, Chat, Id, Question, flush
+from retinue.serve.chat_events import STORED_PREFIX, Json, Seen, json_object
+from retinue.serve.operations import Operation, Request
+from retinue.serve.responses import EVENT_STREAM, EventStream, Write, bad_request
+from retinue.supervisor import root_of
 
 _VERSION = "1.0"
-_Id = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_LENGTH)]
+_YES = {"yes", "approve", "approved", "accept", "accepted", "allow", "confirm", "confirmed"}
+_NO = {"no", "deny", "denied", "reject", "rejected", "decline", "declined", "cancel", "cancelled"}
+_FLAGS = ("approved", "accepted", "confirmed")
+_MAX_QUOTED = 1000
 
 
-# What a front end posts. Fields that are not named here are ignored.
+# What a front end posts
 
 
-class _Camel(msgspec.Struct, frozen=True, rename="camel"):
-    pass
-
-
-class RunSource(_Camel, frozen=True):
+class RunSource(Camel, frozen=True):
     """Only `data`, whose `value` is base64, can be sent to an agent."""
 
     type: Literal["data", "url", "file"]
@@ -64,7 +50,7 @@ class RunSource(_Camel, frozen=True):
     mime_type: str = "application/octet-stream"
 
 
-class RunPart(_Camel, frozen=True):
+class RunPart(Camel, frozen=True):
     """A piece of a message: `text`, or a file with a `source`."""
 
     type: str
@@ -72,39 +58,46 @@ class RunPart(_Camel, frozen=True):
     source: RunSource | None = None
 
 
-class RunCall(_Camel, frozen=True):
+class RunCall(Camel, frozen=True):
     """A tool call that the front end has been shown."""
 
     id: str
 
 
-class RunMessage(_Camel, frozen=True):
+class RunMessage(Camel, frozen=True):
     """One message of the front end's copy of the conversation."""
 
-    id: _Id
+    id: Id
     role: Literal["developer", "system", "assistant", "user", "tool", "activity", "reasoning"]
     content: str | list[RunPart] | dict[str, Any] | None = None
     tool_calls: list[RunCall] | None = None
+    tool_call_id: str | None = None
+    error: str | None = None
+
+    @property
+    def answered_call(self) -> str | None:
+        """The call that this is the front end's own answer to, and not the server's result of."""
+        id = self.tool_call_id
+        return id if self.role == "tool" and id and self.id != result_id(id) else None
 
 
-class RunApproval(_Camel, frozen=True, forbid_unknown_fields=True):
-    """Whether the call may run. The model is told the `reason` of a denial."""
+class RunTool(Camel, frozen=True):
+    """A tool of the front end's. It is asked to approve the calls that have its name."""
 
-    approved: bool
-    reason: str | None = None
+    name: str
 
 
-class RunResolved(_Camel, frozen=True, tag_field="status", tag="resolved"):
-    """The answer to an interrupt."""
+class RunResolved(Camel, frozen=True, tag_field="status", tag="resolved"):
+    """The answer to an interrupt, such as `{"approved": true}`. Only a plain yes approves."""
 
     interrupt_id: str
-    payload: RunApproval
+    payload: Any = None
 
     def decision(self) -> Decision:
-        return self.payload.approved or Deny(self.payload.reason or "")
+        return _decision_in(self.payload)
 
 
-class RunCancelled(_Camel, frozen=True, tag_field="status", tag="cancelled"):
+class RunCancelled(Camel, frozen=True, tag_field="status", tag="cancelled"):
     """An interrupt that its user dismissed."""
 
     interrupt_id: str
@@ -113,41 +106,75 @@ class RunCancelled(_Camel, frozen=True, tag_field="status", tag="cancelled"):
         return Deny("the user dismissed the request.")
 
 
-class RunAgentInput(_Camel, frozen=True):
+class RunAgentInput(Camel, frozen=True):
     """AG-UI's request. Of `messages`, only the last one from the user goes to the agent."""
 
-    thread_id: _Id
+    thread_id: Id
     run_id: str
     messages: list[RunMessage]
+    tools: list[RunTool] | None = None
     context: list[dict[str, Any]] | None = None
     state: Any = None
     forwarded_props: Any = None
     resume: list[RunResolved | RunCancelled] | None = None
 
-    def question(self) -> RunMessage | None:
-        """The user's last message."""
+    def last_said(self) -> RunMessage | None:
+        said = (
+            each for each in reversed(self.messages) if each.role not in ("system", "developer")
+        )
+        return next(said, None)
+
+    def last_question(self) -> RunMessage | None:
         return next((each for each in reversed(self.messages) if each.role == "user"), None)
 
-    def is_asking(self) -> bool:
-        """Whether the messages end with the user's, and the run answers no interrupt."""
-        said = [each.role for each in self.messages if each.role not in ("system", "developer")]
-        return not self.resume and said[-1:] == ["user"]
+    def is_from_copilotkit(self) -> bool:
+        """CopilotKit never tries a run again, and cannot ask for a thread's waiting approvals.
 
-    def prompt(self, question: RunMessage) -> Instruct:
-        field, content = f"messages[{self.messages.index(question)}].content", question.content
+        So its repeated question means Regenerate, and its new one must not wait for an approval.
+        """
+        props = self.forwarded_props
+        return isinstance(props, dict) and "__copilotkitRequestId" in props
+
+    def question(self, message: RunMessage) -> Question:
+        field, content = f"messages[{self.messages.index(message)}].content", message.content
         parts = [RunPart("text", content)] if isinstance(content, str) else content
         if not isinstance(parts, list):
             raise bad_request(field, "A user's message holds text, or a list of parts.")
         text = "\n".join(part.text for part in parts if part.type == "text")
         files = [_file(p, f"{field}[{n}].source") for n, p in enumerate(parts) if p.type != "text"]
-        return Instruct(text, files=files, vars="optional")
-
-    def turn_context(self) -> dict[str, Any]:
         given = {"context": self.context or [], "state": self.state}
-        return {"ag_ui": given | {"forwardedProps": self.forwarded_props}}
+        context = {"ag_ui": given | {"forwardedProps": self.forwarded_props}}
+        declines = bool(self.resume) or self.is_from_copilotkit()
+        return Question(message.id, text, files, context, declines)
 
     def decisions(self) -> dict[str, Decision]:
-        return {entry.interrupt_id: entry.decision() for entry in self.resume or ()}
+        """The user's answers since their last message, by request id."""
+        answers: dict[str, Decision] = {}
+        for message in self.messages:
+            if message.role == "user":
+                answers.clear()
+            elif call_id := message.answered_call:
+                answer = message.content if isinstance(message.content, str) else None
+                answers[request_id(call_id)] = not message.error and _decision_in(answer)
+        return answers | {entry.interrupt_id: entry.decision() for entry in self.resume or ()}
+
+
+def _decision_in(answer: object) -> Decision:
+    """CopilotKit sends whatever its page answers with, as text. All but a plain yes denies."""
+    if isinstance(answer, str):
+        with suppress(ValueError):
+            answer = from_json(answer)
+    word = answer.strip().lower() if isinstance(answer, str) else None
+    if isinstance(answer, bool) or word in _YES | _NO:
+        return answer is True or word in _YES
+    if isinstance(answer, dict):
+        # Any other field may be an edit or a condition, which the call would not keep.
+        fields = {name: value for name, value in answer.items() if name != "reason"}
+        if fields and all(name in _FLAGS and value is True for name, value in fields.items()):
+            return True
+        if any(fields.get(name) is False for name in _FLAGS):
+            return Deny(reason if isinstance(reason := answer.get("reason"), str) else "")
+    return Deny(f"the user's answer was not a plain yes: {shorten(to_json(answer), _MAX_QUOTED)}")
 
 
 def _file(part: RunPart, field: str) -> File:
@@ -165,71 +192,53 @@ def _file(part: RunPart, field: str) -> File:
 
 async def ag_ui(request: Request) -> "_Run":
     """Run a turn by the AG-UI protocol, 1.0. The thread's id is the conversation's."""
-    if not request.view.caller.operator:
-        raise RetinueError("Only an operator may use this route.", code="FORBIDDEN")
-    s, kind, body = request.supervisor, request.kind(), await request.body(RunAgentInput)
-    address = s.address(kind, body.thread_id)
-    question, handle = body.question(), None
-    if question is not None and not question.id.startswith(STORED_PREFIX):
-        if body.is_asking():
-            handle = await _send(s, address, body, question)
-        else:
-            handle = await _find(s, _handle_id(address, question))
-    return _Run(s, address, body, handle)
-
-
-async def _send(
-    s: Supervisor, address: Address, body: RunAgentInput, question: RunMessage
-) -> Handle[Any]:
-    prompt, name = body.prompt(question), readable(agent_name(address.kind, address.id))
-    waiting = [request for request in await s.approvals() if name in request.path]
-    # A new message would queue behind a request that its user may not have seen.
-    if waiting and not any(each.id.startswith(_handle_id(address, question)) for each in waiting):
-        raise _waiting_error(waiting)
-    with checking("body"):
-        handle = address.send(prompt, key=_key(question), context=body.turn_context())
+    kind, body = request.kind(), await request.body(RunAgentInput)
+    chat = Chat(request, request.address(body.thread_id), "ag-ui", aborts_on_leaving=True)
+    if body.tools:
+        root_of(request.supervisor).service(_UnofferedTools).report(kind, body.tools)
     try:
-        await handle.accepted()
-    except trio.Cancelled:
-        handle.cancel("its client left")
-        raise
-    return handle
-
-
-def _waiting_error(waiting: list[ApprovalRequest]) -> RetinueError:
-    for request in waiting:
-        if request.approver == "user":
-            return bad_request(
-                "resume",
-                f"The thread waits for the approval {request.id!r}. Answer it in `resume` first. "
-                "A run with no messages shows it again.",
-            )
-    return bad_request(
-        "messages",
-        f"The thread waits for an operator to decide a call of {waiting[0].tool}. Send the "
-        "message after that. A run with no messages follows the turn until then.",
-    )
-
-
-async def _find(s: Supervisor, id: str) -> Handle[Any] | None:
-    try:
-        return await s.handle(id)
+        return _Run(request, chat, body, await _turn_for(chat, body))
     except RetinueError as error:
-        if error.code != "NOT_FOUND":
+        if error.code != "ALREADY_ANSWERED":
             raise
-    return None
+        # The front end has dropped messages that the agent remembers, so it is sent them again.
+        return _Run(request, chat, body, None, refusal=error)
 
 
-def _key(question: RunMessage) -> str:
-    # The run's id would not do, because a client that tries again makes up another.
-    return f"ag-ui:{sha256(question.id.encode()).hexdigest()}"
+async def _turn_for(chat: Chat, body: RunAgentInput) -> Handle[Any] | None:
+    """The turn that the run is about, or `None` if it asks for the thread."""
+    if (message := body.last_question()) is None:
+        return None
+    is_last, is_stored = message is body.last_said(), message.id.startswith(STORED_PREFIX)
+    if body.resume or not is_last:
+        if is_stored and not body.decisions():
+            return None
+        handle = await chat.find(chat.turn_id(message.id))
+        if handle or is_stored or not is_last:
+            return handle
+        if any(body.decisions().values()):
+            raise bad_request("resume", "A run cannot both approve a call and bring a new message.")
+    return await (chat.ask_again if body.is_from_copilotkit() else chat.ask)(body.question(message))
 
 
-def _handle_id(address: Address, question: RunMessage) -> str:
-    """The id of the handle, and so of the turn, that a user's message starts."""
-    if question.id.startswith(STORED_PREFIX):
-        return question.id.removeprefix(STORED_PREFIX)
-    return handle_for(agent_name(address.kind, address.id), _key(question))
+class _UnofferedTools:
+    """Says once for each kind that its front end's tools do not reach the model.
+
+    To refuse the run would not do, since a front end approves a call through a tool of its name.
+    """
+
+    def __init__(self) -> None:
+        self._kinds: set[str] = set()
+
+    def report(self, kind: str, tools: list[RunTool]) -> None:
+        if kind not in self._kinds:
+            self._kinds.add(kind)
+            logger.warning(
+                "A front end of %s has the tools %s. The model is not offered a front end's tools: "
+                'one is only asked to approve a server\'s tool of its name with approver="user".',
+                kind,
+                shorten(to_json([tool.name for tool in tools]), _MAX_QUOTED),
+            )
 
 
 class _Run:
@@ -240,17 +249,22 @@ class _Run:
     """
 
     def __init__(
-        self, s: Supervisor, address: Address, body: RunAgentInput, handle: Handle[Any] | None
+        self,
+        request: Request,
+        chat: Chat,
+        body: RunAgentInput,
+        handle: Handle[Any] | None,
+        refusal: RetinueError | None = None,
     ) -> None:
-        self._s = s
-        self._address = address
-        self._messages = body.messages
+        self._view = request.view
+        self._chat = chat
+        self._body = body
+        self._handle = handle
+        self._refusal = refusal
         self._ids = {"threadId": body.thread_id, "runId": body.run_id}
         self._decisions = body.decisions()
-        self._handle = handle
         self._owns_turn = handle is not None or bool(self._decisions)
-        self._front_end = _front_end_with(body.messages)
-        self._translator: Translator | None = None
+        self._events: Events | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The gate cancels this whole call when the client leaves, so the watcher is shielded.
@@ -270,110 +284,71 @@ class _Run:
         with watching:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            if self._translator is not None and self._translator.waits_for_operator:
+            if self._events is not None and self._events.operator_waits:
                 return
             if self._owns_turn and self._handle is not None:
                 self._handle.cancel("its client left")
 
     async def _produce(self, write: Write) -> None:
-        await self._flush(write, {"type": "RUN_STARTED", "protocolVersion": _VERSION, **self._ids})
+        await flush(write, None, {"type": "RUN_STARTED", "protocolVersion": _VERSION, **self._ids})
         try:
-            handle = self._handle or await self._load_thread(write)
-            last = await self._follow(write, handle) if handle else self._finished("success")
-            if self._front_end.needs_snapshot:
-                await self._flush(write, self._snapshot(await self._turns()))
+            last = await self._run(write)
         except RetinueError as error:
-            last = _run_error(error)
+            last = _run_error(self._view.error(error))
         self._owns_turn = False  # A client may hang up as soon as it has the last event.
-        await self._flush(write, last)
+        await flush(write, self._events, last)
 
-    async def _flush(self, write: Write, *more: Json) -> None:
-        """Send the events in the front end's outbox, and then `more`."""
-        events, self._front_end.outbox = [*self._front_end.outbox, *more], []
-        if events:
-            await write(b"".join(frame(to_json(event).encode()) for event in events))
+    async def _run(self, write: Write) -> Json:
+        """Send the run's events, and return the one that ends it."""
+        messages = self._body.messages if self._handle else await self._load_thread(write)
+        if self._refusal:
+            raise self._refusal
+        if (handle := self._handle) is None:
+            return self._finished({"type": "success"})
+        events = self._events = Events(handle.id, _seen_in(messages))
+        ending = await self._chat.follow(handle, events, self._decisions, write)
+        if events.needs_snapshot:
+            await flush(write, events, self._snapshot(await self._chat.turns()))
+        last = self._body.last_said()
+        if isinstance(ending, Ok) and last and last.answered_call and not events.asked:
+            message = "The server takes no tool result from a front end, only an approval."
+            raise bad_request("messages", message)
+        if isinstance(ending, list):
+            return self._finished(events.ask(ending, {t.name for t in self._body.tools or ()}))
+        return self._last_event(ending) | {"usage": token_usage(handle.usage)}
 
-    async def _load_thread(self, write: Write) -> Handle[Any] | None:
-        """Send the stored thread, and return the handle of its last turn if that is still open."""
-        turns = await self._turns()
+    async def _load_thread(self, write: Write) -> list[RunMessage]:
+        """Send the stored thread, and take up its last turn if that is still open."""
+        turns = await self._chat.turns()
         # The client keeps its activities unless it is told not to, and a wait may be long over.
         metadata = {"@ag-ui/client": {"authoritativeActivityTypes": [APPROVAL_ACTIVITY]}}
-        await self._flush(write, snapshot := self._snapshot(turns) | {"metadata": metadata})
-        self._front_end = _front_end_with(msgspec.convert(snapshot["messages"], list[RunMessage]))
-        if turns and turns[-1].handle and turns[-1].status is None:
-            self._handle = await self._s.handle(turns[-1].handle)
-        return self._handle
-
-    async def _turns(self) -> list[JournalTurn]:
-        return await turns_of(link_of(self._address), self._address.kind, self._address.id)
+        await flush(write, None, snapshot := self._snapshot(turns) | {"metadata": metadata})
+        self._handle = await self._chat.open_turn(turns)
+        return msgspec.convert(snapshot["messages"], list[RunMessage])
 
     def _snapshot(self, turns: list[JournalTurn]) -> Json:
-        ids = {_handle_id(self._address, m): m.id for m in self._messages if m.role == "user"}
+        ids = {self._chat.turn_id(m.id): m.id for m in self._body.messages if m.role == "user"}
         return {"type": "MESSAGES_SNAPSHOT", "messages": stored_messages(turns, ids)}
 
-    async def _follow(self, write: Write, handle: Handle[Any]) -> Json:
-        """Send the turn's events, and return the one that ends the run."""
-        translator = self._translator = Translator(self._front_end, handle.id)
-        events, taken, interrupt_at = handle.events(), 0, math.inf
-        while True:
-            # A request may be answered by an event that is here already, so read those first.
-            is_behind = taken < len(ticket_of(handle).events)
-            if not is_behind and trio.current_time() >= interrupt_at:
-                interrupt_at = math.inf
-                if undecided := await self._undecided(translator):
-                    return self._finished("interrupt", translator.interrupt(undecided))
-            with trio.move_on_at(math.inf if is_behind else interrupt_at) as waiting:
-                event = await anext(events, None)
-            if waiting.cancelled_caught:
-                continue
-            if event is None:
-                return await self._outcome(handle, translator)
-            taken += 1
-            translator.translate(event)
-            await self._flush(write)
-            if isinstance(event, ApprovalRequested) and event.request.approver == "user":
-                if (decision := self._decisions.get(event.request.id)) is None:
-                    interrupt_at = min(interrupt_at, trio.current_time() + GATHER_TIME)
-                elif event.request.id in await self._open_to_user():
-                    await self._s.decide(event.request.id, decision)
+    def _last_event(self, ending: Ok[Any] | RetinueError) -> Json:
+        if isinstance(ending, AbortError):
+            why = {"message": ending.to_dict()["message"]}
+            return self._finished({"type": "cancelled"}) | {"metadata": why}
+        if isinstance(ending, RetinueError):
+            return _run_error(ending)
+        stopped = ending.stopped and {"stopped": ending.stopped}
+        answer = json_object(result=ending.response, metadata=stopped)
+        return self._finished({"type": "success"}) | answer
 
-    async def _undecided(self, translator: Translator) -> set[str]:
-        """The ids of the turn's requests to the user that nobody has decided, here or elsewhere."""
-        ids = translator.user_approval_ids - self._decisions.keys()
-        return ids & await self._open_to_user() if ids else ids
-
-    async def _open_to_user(self) -> set[str]:
-        """The ids of the waiting requests that are on record as ones that a user may decide."""
-        return {request.id for request in await self._s.approvals() if request.approver == "user"}
-
-    async def _outcome(self, handle: Handle[Any], translator: Translator) -> Json:
-        """The last event of a run whose turn has settled, or is suspended."""
-        usage = {"usage": token_usage(handle.usage)}
-        if handle.state not in ("queued", "running"):  # A suspended turn is not over.
-            translator.close()
-        try:
-            result = await handle.result()
-        except AbortError as error:
-            why = {"message": error.to_dict()["message"]}
-            return self._finished("cancelled") | usage | {"metadata": why}
-        except RetinueError as error:
-            return _run_error(error) | usage
-        if not isinstance(result, Ok):
-            message, code = result.error.message, f"{result.error.kind.upper()}_FAILURE"
-            return json_object(type="RUN_ERROR", message=message, code=code, **usage)
-        stopped = result.stopped and {"stopped": result.stopped}
-        answer = json_object(result=result.response, metadata=stopped)
-        return self._finished("success") | usage | answer
-
-    def _finished(self, how: str, interrupts: list[Json] | None = None) -> Json:
-        outcome = json_object(type=how, interrupts=interrupts)
+    def _finished(self, outcome: Json) -> Json:
         return {"type": "RUN_FINISHED", "outcome": outcome, **self._ids}
 
 
-def _front_end_with(messages: list[RunMessage]) -> FrontEnd:
-    return FrontEnd(
+def _seen_in(messages: list[RunMessage]) -> Seen:
+    return Seen(
         texts={m.id: m.content if isinstance(m.content, str) else "" for m in messages},
-        call_ids={call.id for message in messages for call in message.tool_calls or ()},
+        calls={call.id for message in messages for call in message.tool_calls or ()},
+        results={m.tool_call_id for m in messages if m.tool_call_id and not m.answered_call},
     )
 
 
@@ -389,6 +364,6 @@ OPERATIONS = [
         body=RunAgentInput,
         response=dict[str, Any],
         media_type=EVENT_STREAM,
-        refusals=UNKNOWN_KIND | FULL_INBOX | {409: "The message's id was used with other content."},
+        refusals=SEND_REFUSALS,
     )
 ]

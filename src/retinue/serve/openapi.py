@@ -86,6 +86,7 @@ def _responses(operation: Operation, schemas: dict[Any, Json]) -> Json:
     body = schemas[operation.response]
     if operation.media_type == EVENT_STREAM:
         data = {"type": "string", "contentMediaType": "application/json", "contentSchema": body}
+        data = body if operation.response is str else data  # Then not every event is JSON.
         body = {"type": "object", "properties": {"id": {"type": "string"}, "data": data}}
     success = {"description": "Success.", "content": {operation.media_type: {"schema": body}}}
     refusal = {"application/json": {"schema": schemas[Refusal]}}
@@ -95,7 +96,7 @@ def _responses(operation: Operation, schemas: dict[Any, Json]) -> Json:
     if operation.method != "GET":
         refusals[415] = "The app has `authorize`, and the Content-Type is not application/json."
     return {str(operation.status): success} | {
-        str(status): {"description": meaning, "content": refusal}
+        str(status): {"description": meaning} | ({"content": refusal} if status >= 400 else {})
         for status, meaning in sorted(refusals.items())
         if not (status == 401 and operation.access is Access.PUBLIC)
     }

@@ -30,6 +30,7 @@ _STATUS_BY_CODE = {
     "NOT_FOUND": 404,
     "METHOD_NOT_ALLOWED": 405,
     "REQUEST_TIMEOUT": 408,
+    "ALREADY_ANSWERED": 409,
     "KEY_CONFLICT": 409,
     "BODY_TOO_LARGE": 413,
     "NOT_JSON": 415,
@@ -141,9 +142,11 @@ class EventStream:
     """
 
     _produce: Callable[[Write], Awaitable[None]]
+    _headers: tuple[tuple[bytes, bytes], ...] = ()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [*_STREAM_HEADERS, *self._headers]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         if scope["method"] != "HEAD":
             sender, buffer = trio.open_memory_channel[bytes](_BUFFERED_WRITES)
             async with trio.open_nursery() as nursery:

@@ -22,15 +22,9 @@ from retinue import (
     subagent,
     tool,
 )
-from retinue.models import Fallback, Model, ModelResponse
-from retinue.serve.ag_ui import GATHER_TIME
+from retinue.models import Fallback, ModelResponse
 from retinue.testing import ScriptedModel, call
-
-
-def host(s, script, kind="lead", **options):
-    model = script if isinstance(script, Model) else ScriptedModel(script)
-    s.host(kind, lambda id: Agent(model, **options))
-    return model
+from tests.serve.chat.kit import Streaming, decided_meanwhile, host, refunding
 
 
 def answers(seen, *payloads):
@@ -40,45 +34,10 @@ def answers(seen, *payloads):
     ]
 
 
-def refunding(paid, approver="user"):
-    @tool(approval=True, approver=approver)
-    async def refund(order: int) -> str:
-        paid.append(order)
-        return f"Refunded {order}."
-
-    return refund
-
-
 def waits(seen):
     """What each activity for an operator's approval said, in order."""
     shown = [e["content"] for e in seen.of("ACTIVITY_SNAPSHOT") if e["activityType"] == "approval"]
     return [(content["tool"], content["waiting"]) for content in shown]
-
-
-async def decided_meanwhile(s, run, decision):
-    """What a run saw, if an operator decides once the front end has had time to ask its user."""
-
-    async def operate():
-        while not (waiting := await s.approvals()):
-            await trio.sleep(0.01)
-        await trio.sleep(3 * GATHER_TIME)
-        assert await s.decide(waiting[0].id, decision)
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(operate)
-        return await run()
-
-
-class Streaming(Model):
-    """Answers by `speak(request, stream)`."""
-
-    name = "streaming"
-
-    def __init__(self, speak):
-        self.speak = speak
-
-    async def respond(self, request, stream):
-        return await self.speak(request, stream)
 
 
 async def test_a_turn_with_tools_and_parallel_subagents_and_a_second_turn(s, new_tab):

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from retinue import Agent, Hooks, Supervisor, ToolContext, tool
-from retinue.serve.ag_ui import GATHER_TIME
+from retinue.serve.chat import GATHER_TIME
 from retinue.serve.gate import MAX_BODY
 from retinue.stores import ops
 from retinue.testing import ScriptedModel, call
@@ -61,9 +61,7 @@ def image(**source):
         (asking(None), "messages[0].content"),
         (image(type="url", value="https://example.com/a.png"), "messages[0].content[0].source"),
         (image(type="data", value="?"), "messages[0].content[0].source.value"),
-        (resuming("i", None), "resume[0].payload"),
-        (resuming("i", {"approved": "no"}), "resume[0].payload.approved"),
-        (resuming("i", {"approved": True, "editedArgs": {}}), "resume[0].payload.editedArgs"),
+        (resuming("i", {"approved": True}), "resume"),
     ],
 )
 async def test_a_malformed_body_gets_400_with_the_field(s, client, body, field):
@@ -112,11 +110,67 @@ async def test_an_interrupt_is_answered_only_from_its_thread_and_before_any_othe
 ):
     host_refunds(s, paid := [])
     [interrupt] = (await last_of(client, asking()))["outcome"]["interrupts"]
+    await last_of(client, asking(threadId="other"))
     await last_of(client, resuming(interrupt["id"], {"approved": True}, threadId="other"))
     assert (await last_of(client, asking()))["outcome"]["interrupts"] == [interrupt]
     response = await client.post("/ag-ui/lead", json=asking(id="next"))
     assert (response.status_code, response.json()["error"]["details"]) == (400, {"field": "resume"})
     assert paid == []
+
+
+YES = [True, "true", " Yes ", '"approved"', '{"approved": true}', {"accepted": True, "reason": "x"}]
+NO = [False, "false", "no", "Denied", {"approved": False}, {"approved": True, "confirmed": False}]
+UNCLEAR = [
+    *(None, 1, "", "ok", "not approved", "yes, but only $5", "Error: aborted", [True], {}),
+    *({"approved": "no"}, {"approved": 1}, {"approved": True, "editedArgs": {}}, {"reason": "yes"}),
+]
+
+
+async def test_only_a_plain_yes_approves_and_the_model_hears_an_unclear_answer(s, client):
+    host_refunds(s, paid := [])
+    heard = {}
+
+    async def answer(thread, payload):
+        [interrupt] = (await last_of(client, asking(threadId=thread)))["outcome"]["interrupts"]
+        await last_of(client, resuming(interrupt["id"], payload, threadId=thread))
+        heard[thread] = (await s.address("lead", thread).history())[2].results[0]
+
+    async with trio.open_nursery() as nursery:
+        for payload in YES + NO + UNCLEAR:
+            nursery.start_soon(answer, repr(payload), payload)
+    assert len(paid) == len(YES)
+    assert not any(heard[repr(payload)].is_error for payload in YES)
+    assert {heard[repr(payload)].content for payload in NO} == {"The call was denied."}
+    for payload in UNCLEAR:
+        quoted = json.dumps(payload, separators=(",", ":"))
+        assert heard[repr(payload)].content.endswith(f"was not a plain yes: {quoted}")
+
+
+async def test_a_new_message_that_dismisses_the_interrupt_is_answered(s, client):
+    host_refunds(s, paid := [])
+    [interrupt] = (await last_of(client, asking()))["outcome"]["interrupts"]
+    resume = [{"interruptId": interrupt["id"], "status": "cancelled"}]
+    assert (await last_of(client, asking("No.", "next", resume=resume)))["result"] == "Done."
+    assert (paid, await s.approvals()) == ([], [])
+    assert (await s.address("lead", "t").history())[-2].text == "No."
+
+
+async def test_a_front_ends_own_tools_and_results_are_not_passed_over_in_silence(s, client, caplog):
+    s.host("lead", lambda id: Agent(ScriptedModel(["Done."])))
+    body = asking(tools=[{"name": "confetti"}])
+    await last_of(client, body)
+    body["messages"].append({"id": "r", "role": "tool", "toolCallId": "c", "content": "Thrown."})
+    assert "takes no tool result" in (await last_of(client, body))["message"]
+    assert len(await s.address("lead", "t").history()) == 2
+    assert ["confetti" in record.getMessage() for record in caplog.records] == [True]
+
+
+async def test_a_loaded_message_cannot_be_edited(s, client):
+    s.host("lead", lambda id: Agent(ScriptedModel(["Done."])))
+    handle = s.address("lead", "t").send("Go.")
+    await handle.result()
+    response = await client.post("/ag-ui/lead", json=asking("Stay.", f"retinue:{handle.id}"))
+    assert (response.status_code, response.json()["error"]["code"]) == (409, "KEY_CONFLICT")
 
 
 async def test_an_interrupt_outlasts_its_server(tmp_path):

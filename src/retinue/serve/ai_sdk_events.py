@@ -1,0 +1,215 @@
+"""The AI SDK's chunks for what a chat shows, and its messages for a stored conversation. No I/O.
+
+A turn is one assistant message, with the turn's id. Its parts have no ids that the client keeps, so
+each names its step in its provider metadata, which the client posts back.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from retinue.agents.calls import DENIED
+from retinue.agents.sends import Ok
+from retinue.durable.transcripts import JournalTurn
+from retinue.errors import AbortError, RetinueError
+from retinue.messages.parts import Message, ToolCall, ToolResult
+from retinue.messages.text import from_json
+from retinue.serve.chat_events import (
+    STORED_PREFIX,
+    Ask,
+    Channel,
+    Json,
+    Seen,
+    Speaker,
+    Translator,
+    by_id,
+    json_object,
+    question_text,
+    step_id,
+)
+
+
+class Chunks(Translator):
+    """A turn as the chunks of a UI message stream.
+
+    The front end's message ends in `step`, if it has one. It is asking its user about the calls in
+    `asking`, and its user has said no to those in `denied`.
+    """
+
+    def __init__(
+        self,
+        turn_id: str,
+        seen: Seen,
+        step: str | None = None,
+        asking: Collection[str] = (),
+        denied: Collection[str] = (),
+    ) -> None:
+        super().__init__(turn_id, seen)
+        self._step_shown = step
+        self._asking = asking
+        self._denied = denied
+        self._has_started = self._is_in_step = False
+
+    def ask(self, asks: list[Ask]) -> None:
+        """End the response with requests for the user's approval."""
+        # The client sends its answers only once each call of its last step has an answer or a
+        # result. So the calls that are still running, such as a subagent's, must be left behind.
+        others = {id for speaker in self.speakers.values() for id in speaker.unanswered}
+        if (others & self.seen.calls) - {ask.call.id for ask in asks}:
+            self._step_shown = None
+        for ask in asks:
+            self.announce(ask.speaker, ask.call)
+            if ask.call.id not in self._asking:
+                ids = {"approvalId": ask.request_id, "toolCallId": ask.call.id}
+                self._emit("tool-approval-request", **ids)
+        self._end_step()
+        self._emit("finish", finishReason="tool-calls")
+
+    def finish(self, ending: Ok[Any] | RetinueError) -> None:
+        """End the response with the turn's outcome."""
+        self._end_step()
+        if isinstance(ending, Ok):
+            usage = ending.usage
+            tokens = {"inputTokens": usage.input_tokens, "outputTokens": usage.output_tokens}
+            tokens["totalTokens"] = usage.total_tokens
+            metadata = json_object(usage=tokens, stopped=ending.stopped)
+            reason = "other" if ending.stopped else "stop"
+            self._emit("finish", finishReason=reason, messageMetadata=metadata)
+            return
+        # Neither of these starts a message, which would stay on the screen with nothing in it.
+        message = ending.to_dict()["message"]
+        if isinstance(ending, AbortError):
+            self.outbox.append({"type": "abort", "reason": message})
+        else:
+            self.outbox.append({"type": "error", "errorText": f"{ending.code}: {message}"})
+
+    # A subagent's text is left out, since the page would show it as the assistant's own.
+
+    def begin_text(self, speaker: Speaker, channel: Channel) -> None:
+        if not speaker.caller:
+            self._enter(step := speaker.next_step)
+            self._emit(f"{channel.value}-start", id=step, providerMetadata=_mark(step))
+
+    def add_text(self, speaker: Speaker, channel: Channel, text: str) -> None:
+        if not speaker.caller:
+            self._emit(f"{channel.value}-delta", id=speaker.next_step, delta=text)
+
+    def end_text(self, speaker: Speaker, channel: Channel) -> None:
+        if not speaker.caller:
+            self._emit(f"{channel.value}-end", id=speaker.next_step)
+
+    def retract_text(self, speaker: Speaker) -> bool:
+        if not speaker.caller:
+            self._emit("reset-step")
+        return True
+
+    def show_call(self, speaker: Speaker, call: ToolCall) -> None:
+        top = speaker
+        while top.caller:
+            top = top.caller
+        self._enter(top.last_step)
+        below = {"agent": speaker.name, "parentToolCallId": speaker.call_id}
+        self._emit(
+            "tool-input-available",
+            toolCallId=call.id,
+            toolName=call.name,
+            input=call.arguments,
+            providerExecuted=True,  # The client would otherwise try to run it too.
+            providerMetadata=_mark(top.last_step, **(below if speaker.caller else {})),
+        )
+
+    def show_wait(self, speaker: Speaker, call: ToolCall, *, waiting: bool) -> None:
+        data = {"toolCallId": call.id, "tool": call.name, "waiting": waiting}
+        self._emit("data-approval", id=call.id, data=data)
+
+    def show_progress(self, speaker: Speaker, call_id: str, progress: object) -> None:
+        self._emit("data-progress", id=call_id, data={"toolCallId": call_id, "progress": progress})
+
+    def show_result(self, speaker: Speaker, result: ToolResult) -> None:
+        id = result.call_id
+        if not result.is_error:
+            self._emit("tool-output-available", toolCallId=id, output=_output(result))
+        elif id in self._denied and result.content.startswith(DENIED):
+            self._emit("tool-output-denied", toolCallId=id)
+        else:
+            self._emit("tool-output-error", toolCallId=id, errorText=result.content)
+
+    def show_subagent(self, speaker: Speaker, status: str) -> None:
+        data = {"name": speaker.name, "toolCallId": speaker.call_id, "status": status}
+        self._emit("data-subagent", id=speaker.turn_id, data=data)
+
+    def _enter(self, step: str) -> None:
+        if step != self._step_shown:
+            self._end_step()
+            self._emit("start-step")
+            self._step_shown, self._is_in_step = step, True
+
+    def _end_step(self) -> None:
+        if self._is_in_step:
+            self._is_in_step = False
+            self._emit("finish-step")
+
+    def _emit(self, type: str, **fields: object) -> None:
+        if not self._has_started:
+            self._has_started = True
+            self._emit("start", messageId=self.turn_id)
+        self.outbox.append({"type": type, **fields})
+
+
+def stored_messages(turns: list[JournalTurn]) -> list[Json]:
+    """A conversation as UI messages. Of an open turn, a resume sends all but the question."""
+    return [
+        message
+        for turn_id, turn in by_id(turns).items()
+        for message in _messages_of(turn.messages if turn.status else turn.messages[:1], turn_id)
+    ]
+
+
+def _messages_of(messages: list[Message], turn_id: str) -> list[Json]:
+    results = {result.call_id: result for message in messages for result in message.results}
+    converted: list[Json] = []
+    steps = 0
+    for position, message in enumerate(messages):
+        if message.role == "user":
+            id = STORED_PREFIX + turn_id + (f"-{position}" if position else "")
+            parts = [{"type": "text", "text": question_text(message)}]
+            converted.append({"id": id, "role": "user", "parts": parts})
+        elif message.role == "assistant":
+            if not converted or converted[-1]["role"] == "user":
+                id = f"{turn_id}-{position}" if steps else turn_id
+                converted.append({"id": id, "role": "assistant", "parts": []})
+            steps += 1
+            converted[-1]["parts"] += _parts_of(message, step_id(turn_id, steps), results)
+    return converted
+
+
+def _parts_of(message: Message, step: str, results: Mapping[str, ToolResult]) -> Iterator[Json]:
+    yield {"type": "step-start"}
+    for channel in Channel:
+        if text := channel.of(message):
+            mark = _mark(step)
+            yield {"type": channel.value, "text": text, "state": "done", "providerMetadata": mark}
+    for call in message.calls:
+        if (result := results[call.id]).is_error:
+            outcome: Json = {"state": "output-error", "errorText": result.content}
+        else:
+            outcome = {"state": "output-available", "output": _output(result)}
+        yield outcome | {
+            "type": f"tool-{call.name}",
+            "toolCallId": call.id,
+            "input": call.arguments,
+            "providerExecuted": True,
+            "callProviderMetadata": _mark(step),
+        }
+
+
+def _mark(step: str, **more: object) -> Json:
+    return {"retinue": {"step": step, **more}}
+
+
+def _output(result: ToolResult) -> object:
+    """A page reads the fields of a tool's output, so an object or a list is sent as one."""
+    if result.content.startswith(("{", "[")):
+        with suppress(ValueError):
+            return from_json(result.content)
+    return result.content

@@ -1,0 +1,287 @@
+"""A turn's events as a chat shows them: text, calls, results and subagents. No I/O.
+
+The id of each message derives from its turn's, so it is the same in every request and in every
+process. A request therefore translates its turn from the start, and leaves out whatever the front
+end says that it has. That is why a repeated or resumed request needs no state on the server.
+
+`Translator` decides what is shown and when. A protocol's subclass only puts that into words.
+"""
+
+import enum
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+
+from retinue.durable.transcripts import JournalTurn
+from retinue.messages import events
+from retinue.messages.parts import File, Message, Thinking, ToolCall, ToolResult
+from retinue.messages.tools import ApprovalRequest
+
+Json: TypeAlias = dict[str, Any]
+Place: TypeAlias = tuple[tuple[str, ...], str | None]
+
+STORED_PREFIX = "retinue:"  # This begins the id of a user's message that came out of the store.
+
+
+def json_object(**fields: object) -> Json:
+    """The fields that are not `None`. Both protocols refuse `null` for one that is optional."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def place_of(event: events.Event) -> Place:
+    """What tells the events of one open turn from those of the others."""
+    return event.path, event.parent_call_id
+
+
+def step_id(turn_id: str, number: int) -> str:
+    return f"{turn_id}-step-{number}"
+
+
+class Channel(enum.Enum):
+    """One kind of a step's streamed text."""
+
+    REASONING = "reasoning"
+    TEXT = "text"
+
+    def id_in(self, step_id: str) -> str:
+        return step_id if self is Channel.TEXT else f"{step_id}-reasoning"
+
+    def of(self, message: Message) -> str:
+        if self is Channel.TEXT:
+            return message.text
+        return "".join(part.text for part in message.parts if type(part) is Thinking)
+
+
+def question_text(message: Message) -> str:
+    """A stored message of the user's. Its files are only named, since they may be large."""
+    files = [f"[Attached: {p.name or p.media_type}]" for p in message.parts if type(p) is File]
+    return "\n".join([message.text, *files])
+
+
+def by_id(turns: list[JournalTurn]) -> dict[str, JournalTurn]:
+    """A stored conversation's turns. One that has lost its handle goes by its position."""
+    return {turn.handle or f"earlier-{number}": turn for number, turn in enumerate(turns)}
+
+
+@attrs.define
+class Seen:
+    """What the front end has. That only spares it repeats, and never reaches the agent."""
+
+    texts: dict[str, str] = attrs.field(factory=dict)
+    """Each text, by its channel's id."""
+    calls: set[str] = attrs.field(factory=set)
+    results: set[str] = attrs.field(factory=set)
+    """The ids of the calls whose results it has."""
+
+
+@attrs.define(eq=False)
+class Speaker:
+    """One agent's open turn. A subagent's has the `caller` and the call that it works for."""
+
+    turn_id: str
+    name: str
+    caller: "Speaker | None"
+    call_id: str | None
+    steps: int = 0
+    unanswered: dict[str, ToolCall] = attrs.field(factory=dict)
+    open_channel: Channel | None = None
+    streamed: dict[Channel, list[str]] = attrs.field(factory=dict)
+
+    @property
+    def last_step(self) -> str:
+        return step_id(self.turn_id, self.steps)
+
+    @property
+    def next_step(self) -> str:
+        return step_id(self.turn_id, self.steps + 1)
+
+
+class Ask(NamedTuple):
+    """A call that waits for the chat's user, with the name and arguments that would run."""
+
+    request_id: str
+    call: ToolCall
+    speaker: Speaker
+
+
+class Translator(ABC):
+    """Puts the events for a turn, and for the turns of its subagents, in an outbox.
+
+    A call is shown when it starts, ends or is asked about, and not with its step. So the user
+    approves the arguments that would run, and is never offered a call that cannot be decided yet.
+    """
+
+    def __init__(self, turn_id: str, seen: Seen) -> None:
+        self.turn_id = turn_id
+        self.seen = seen
+        self.outbox: list[Json] = []
+        self.speakers: dict[Place, Speaker] = {}
+        # The rest go by a call's id.
+        self.asks: dict[str, Ask] = {}
+        """The requests to the user whose calls have not started, in turns that are still open."""
+        self.operator_waits: set[str] = set()
+        self.asked: set[str] = set()
+        """Every call that has needed an approval."""
+        self._callers: dict[str, Speaker] = {}
+
+    def translate(self, event: events.Event) -> None:
+        if isinstance(event, events.TurnStarted):
+            self._begin(event)
+        if (speaker := self.speakers.get(place_of(event))) is None:
+            return
+        match event:
+            case events.TextDelta(text=text):
+                self._delta(speaker, Channel.TEXT, text)
+            case events.ThinkingDelta(text=text):
+                self._delta(speaker, Channel.REASONING, text)
+            case events.StepCompleted(message=message):
+                self._step(speaker, message)
+            case events.ApprovalRequested(request=request):
+                self._wait(speaker, request)
+            case events.ToolStarted(call=call):
+                self._callers[call.id] = speaker
+                # No step has announced it if it is an item of a batch.
+                self._end_wait(speaker, speaker.unanswered.setdefault(call.id, call))
+            case events.ToolProgress(call_id=call_id, progress=progress):
+                if call_id not in self.seen.results:
+                    self.show_progress(speaker, call_id, progress)
+            case events.ToolFinished(result=result):
+                self._result(speaker, result)
+            case events.HandedOff(to=name):
+                speaker.name = name
+            case events.TurnEnded(status=status):
+                self._end(self.speakers.pop(place_of(event)), status)
+
+    def pause(self) -> None:
+        """End the texts that are streaming, since the response ends before the turn does."""
+        for speaker in self.speakers.values():
+            self._end_text(speaker)
+
+    def close(self) -> None:
+        """End the turns that are still open. Not every agent can say so when it is aborted."""
+        while self.speakers:
+            self._end(self.speakers.popitem()[1], "aborted")
+
+    def announce(self, speaker: Speaker, call: ToolCall) -> None:
+        """Show a call, unless the front end has it."""
+        if call.id not in self.seen.calls:
+            self.seen.calls.add(call.id)
+            self.show_call(speaker, call)
+
+    # What a protocol puts into words
+
+    @abstractmethod
+    def begin_text(self, speaker: Speaker, channel: Channel) -> None: ...
+
+    @abstractmethod
+    def add_text(self, speaker: Speaker, channel: Channel, text: str) -> None: ...
+
+    @abstractmethod
+    def end_text(self, speaker: Speaker, channel: Channel) -> None: ...
+
+    @abstractmethod
+    def retract_text(self, speaker: Speaker) -> bool:
+        """The step's text is not what was streamed. Returns whether to send it all again."""
+
+    @abstractmethod
+    def show_call(self, speaker: Speaker, call: ToolCall) -> None: ...
+
+    @abstractmethod
+    def show_wait(self, speaker: Speaker, call: ToolCall, *, waiting: bool) -> None:
+        """The call waits for an operator, or no longer does."""
+
+    @abstractmethod
+    def show_progress(self, speaker: Speaker, call_id: str, progress: object) -> None: ...
+
+    @abstractmethod
+    def show_result(self, speaker: Speaker, result: ToolResult) -> None: ...
+
+    @abstractmethod
+    def show_subagent(self, speaker: Speaker, status: str) -> None:
+        """`status` is `"running"` at first, and at last that of the subagent's turn."""
+
+    # Turns
+
+    def _begin(self, event: events.TurnStarted) -> None:
+        call_id, caller = event.parent_call_id, self._callers.get(event.parent_call_id or "")
+        if event.turn_id != self.turn_id and (caller is None or call_id in self.seen.results):
+            return  # An earlier response has shown all of this subagent's turn.
+        name = event.path[-1].partition("/")[0].partition("#")[0]
+        speaker = self.speakers[place_of(event)] = Speaker(event.turn_id, name, caller, call_id)
+        if caller is not None:
+            self.show_subagent(speaker, "running")
+
+    def _end(self, speaker: Speaker, status: str) -> None:
+        self._end_text(speaker)
+        # A call that never started has no event of its own, and still needs a result (G3).
+        for call in list(speaker.unanswered.values()):
+            text = "The turn ended before this call did."
+            self._result(speaker, ToolResult(call.id, call.name, text, True))
+        if speaker.caller is not None:
+            self.show_subagent(speaker, status)
+
+    # Text
+
+    def _delta(self, speaker: Speaker, channel: Channel, text: str) -> None:
+        # Deltas are not stored, so these may not continue what an earlier response has shown.
+        if not self.seen.texts.get(channel.id_in(speaker.next_step)):
+            self._write(speaker, channel, text)
+
+    def _step(self, speaker: Speaker, message: Message) -> None:
+        """Send what the front end lacks of a finished step's text."""
+        shown = {
+            channel: self.seen.texts.get(channel.id_in(speaker.next_step))
+            or "".join(speaker.streamed.get(channel, ()))
+            for channel in Channel
+        }
+        if not message.text.startswith(shown[Channel.TEXT]):
+            self._end_text(speaker)
+            if self.retract_text(speaker):
+                shown = dict.fromkeys(Channel, "")
+        for channel, start in shown.items():
+            if (whole := channel.of(message)).startswith(start) and whole != start:
+                self._write(speaker, channel, whole[len(start) :])
+        self._end_text(speaker)
+        speaker.steps += 1
+        speaker.streamed.clear()
+        speaker.unanswered |= {call.id: call for call in message.calls}
+
+    def _write(self, speaker: Speaker, channel: Channel, text: str) -> None:
+        if speaker.open_channel is not channel:
+            self._end_text(speaker)
+            speaker.open_channel = channel
+            self.begin_text(speaker, channel)
+        speaker.streamed.setdefault(channel, []).append(text)
+        self.add_text(speaker, channel, text)
+
+    def _end_text(self, speaker: Speaker) -> None:
+        channel, speaker.open_channel = speaker.open_channel, None
+        if channel is not None:
+            self.end_text(speaker, channel)
+
+    # Calls
+
+    def _wait(self, speaker: Speaker, request: ApprovalRequest) -> None:
+        call = ToolCall(request.id.removesuffix("-approval"), request.tool, request.arguments)
+        speaker.unanswered[call.id] = call
+        self.asked.add(call.id)
+        if request.approver == "user":
+            self.asks[call.id] = Ask(request.id, call, speaker)
+        elif call.id not in self.seen.results:
+            self.operator_waits.add(call.id)
+            self.announce(speaker, call)
+            self.show_wait(speaker, call, waiting=True)
+
+    def _end_wait(self, speaker: Speaker, call: ToolCall) -> None:
+        self.asks.pop(call.id, None)
+        self.announce(speaker, call)
+        if call.id in self.operator_waits:
+            self.operator_waits.remove(call.id)
+            self.show_wait(speaker, call, waiting=False)
+
+    def _result(self, speaker: Speaker, result: ToolResult) -> None:
+        if call := speaker.unanswered.pop(result.call_id, None):
+            self._end_wait(speaker, call)
+            if call.id not in self.seen.results:
+                self.show_result(speaker, result)
