@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from retinue import RetinueError, Supervisor
-from retinue.serve import create_app
+from retinue.serve import Caller, create_app
 from tests.agents.telemetry.conftest import spans  # noqa: F401
 from tests.serve.crew import echo
 from tests.serve.kit import TOKEN, client_for, send, settled
@@ -22,14 +22,24 @@ def test_a_token_that_no_header_could_carry_is_refused(token):
         create_app(Supervisor(), token=token)
 
 
-def test_asyncio_gets_an_error_that_names_the_way_out():
-    async def request():
-        transport = httpx2.ASGITransport(create_app(Supervisor(), token=TOKEN))
-        async with httpx2.AsyncClient(transport=transport) as client:
-            await client.get("http://app/healthz")
+def test_it_gives_503_before_and_after_its_supervisor_is_open():
+    s, asked = Supervisor(), []
+    app = create_app(s, authorize=lambda _: asked.append(1) or Caller("ada", kinds=["echo"]))
 
-    with pytest.raises(RetinueError, match=r"runs on trio.*Bridge"):
-        asyncio.run(request())
+    async def statuses():
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as client:
+            paths = ["healthz", "approvals", "agents/echo/1/messages"]
+            return {(await client.get(f"http://app/{path}")).status_code for path in paths}
+
+    async def main():
+        assert await statuses() == {503}
+        async with s:
+            s.host("echo", echo)
+            assert await statuses() == {200}
+        assert await statuses() == {503}
+
+    asyncio.run(main())
+    assert len(asked) == 2
 
 
 def test_a_missing_extra_is_named():

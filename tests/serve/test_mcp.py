@@ -23,7 +23,7 @@ from retinue import (
     tool,
 )
 from retinue.serve import create_app, server
-from retinue.serve.gate import MAX_BODY
+from retinue.serve.exchange import MAX_BODY
 from retinue.serve.mcp import _Sessions
 from retinue.stores import ops
 from retinue.testing import ScriptedModel, call
@@ -35,7 +35,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http:ResourceWa
 
 @asynccontextmanager
 async def connected(client, mode):
-    transport = streamable_http_client(str(client.base_url.join("/mcp")), http_client=client)
+    transport = streamable_http_client(
+        f"{client.base_url}".rstrip("/") + "/mcp", http_client=client
+    )
     with trio.fail_after(60):
         async with Client(transport, mode=mode) as mcp:
             yield mcp

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from retinue import Supervisor
-from retinue.serve import gate
+from retinue.serve import exchange
 from retinue.stores import ops
 from tests.serve.crew import echo
 from tests.serve.kit import TOKEN, raw_request, send, serving, settled
@@ -116,8 +116,8 @@ async def test_a_body_of_too_many_values_gets_413(team, path):
 
 
 async def test_a_body_that_never_ends_gets_408(team, monkeypatch):
-    monkeypatch.setattr(gate, "BODY_TIMEOUT", 0.05)
-    monkeypatch.setattr(gate, "_SKIP_TIMEOUT", 0.05)
+    monkeypatch.setattr(exchange, "BODY_TIMEOUT", 0.05)
+    monkeypatch.setattr(exchange, "_SKIP_TIMEOUT", 0.05)
     async with await raw_request(team, "/tree", "Content-Length: 9") as stream:
         assert (await stream.receive_some()).startswith(b"HTTP/1.1 408")
 

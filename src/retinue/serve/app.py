@@ -19,7 +19,7 @@ from retinue.serve.gate import PREFIX, Authorize, Gate, Origins, Token
 from retinue.serve.openapi import Json, document_for
 from retinue.serve.operations import Operation, Request, Route
 from retinue.serve.responses import on_error
-from retinue.supervisor import Supervisor
+from retinue.supervisor import Supervisor, root_of
 
 
 def create_app(
@@ -34,6 +34,8 @@ def create_app(
     A client that sends `token` as a bearer is an operator. `authorize` is given each other
     Starlette request, and returns its `Caller`, or `None` to refuse it. `origins` are the sites,
     such as `"https://example.com"`, whose pages may call `/mcp`.
+
+    Serve it on the loop that opens `s`, asyncio's or trio's. While `s` is not open, it gives 503.
     """
     check_type("What create_app() serves", s, Supervisor)
     if token is None and authorize is None:
@@ -51,7 +53,14 @@ def create_app(
         exception_handlers=dict.fromkeys([HTTPException, Exception], on_error),
     )
     app.router.redirect_slashes = False
-    return Gate(app, routes, None if token is None else Token(token), authorize, Origins(origins))
+    return Gate(
+        root_of(s),
+        app,
+        routes,
+        None if token is None else Token(token),
+        authorize,
+        Origins(origins),
+    )
 
 
 async def openapi(request: Request) -> Json:

@@ -6,6 +6,8 @@ and runs the app in the caller's trace. Three rules follow from doing this in on
 - A path needs a caller unless its route says otherwise, so an unknown path gives 401 too.
 - No body is kept for an unknown client, and a handler never waits for a slow one.
 - A handler is cancelled when its client leaves, so no route has to watch for that.
+
+Under asyncio the gate is also where a request crosses into trio, so all behind it is trio code.
 """
 
 import hmac
@@ -19,20 +21,22 @@ from typing import NamedTuple, TypeAlias
 from urllib.parse import quote, unquote, urlsplit
 
 import attrs
-import trio
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from retinue.actors.loops import either_loop_unowned
+from retinue.actors.root import Root
 from retinue.actors.traces import trace_in, within
 from retinue.actors.user_code import call_back
 from retinue.checks import invalid, shown
 from retinue.errors import RetinueError
 from retinue.messages.secrets import Secret
 from retinue.serve.callers import Caller, view_for
+from retinue.serve.exchange import Exchange
 from retinue.serve.operations import VIEW, Access, Route
 from retinue.serve.responses import json_response, refusal, server_error
 
@@ -40,12 +44,6 @@ Authorize: TypeAlias = Callable[[Request], Caller | Awaitable[Caller | None] | N
 
 PREFIX = "retinue.prefix"  # The scope has the path that the app is mounted at, under this key.
 
-MAX_BODY = 16 * 2**20
-# Decoding a body stalls every agent, and its cost depends on values more than on bytes.
-MAX_VALUES = 1_000_000
-BODY_TIMEOUT = 60.0
-
-_SKIP_TIMEOUT = 5.0
 _FITS_A_HEADER = re.compile(r"[!-~]+")
 
 _HOLDER_OF_TOKEN = Caller("token", operator=True)
@@ -64,10 +62,9 @@ _FOREIGN_ORIGIN = (
     "This route refuses the pages of other sites, and the request's Origin is one. To allow it, "
     "name it in `retinue serve --origin`, or in create_app(origins=[...])."
 )
-_NOT_TRIO = (
-    "Retinue's app runs on trio, and this server runs asyncio. Serve it with "
-    "hypercorn.trio.serve or `retinue serve`, or call agents from your own routes with "
-    "retinue.bridge.Bridge."
+_NOT_OPEN = (
+    "The server is starting or shutting down, so try again. If this lasts, the program has not "
+    "opened its Supervisor: do that in the app's lifespan."
 )
 
 
@@ -75,6 +72,7 @@ _NOT_TRIO = (
 class Gate:
     """An ASGI app that guards `app`, whose routes are `routes`."""
 
+    _root: Root
     _app: ASGIApp
     _routes: list[Route]
     _token: "Token | None"
@@ -82,17 +80,16 @@ class Gate:
     _origins: "Origins"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not trio.lowlevel.in_trio_task():
-            if scope["type"] == "lifespan":
-                await receive()
-                await send({"type": "lifespan.startup.failed", "message": _NOT_TRIO})
-            raise invalid(_NOT_TRIO)
-        if scope["type"] != "http":
+        if scope["type"] == "http":
+            await self._answer(scope, receive, send)
+        else:  # Starlette acknowledges a lifespan and closes a WebSocket, on either loop.
             await self._app(scope, receive, send)
-            return
+
+    @either_loop_unowned
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         prefix, path = _split_path(scope)
         inner = {**scope, "root_path": "", "path": path, PREFIX: prefix}
-        headers, exchange = Headers(scope=scope), _Exchange(inner, receive, send)
+        headers, exchange = Headers(scope=scope), Exchange(self._root, inner, receive, send)
         try:
             caller = await self._admit(Request(scope), self._access_of(inner))
             if caller is not _STRANGER:
@@ -112,6 +109,9 @@ class Gate:
 
     async def _admit(self, request: Request, access: Access) -> Caller:
         """The request's caller. Raises if the request may not pass."""
+        # This comes first, since what `authorize` uses is likely to open with the supervisor.
+        if not self._root.open:
+            raise RetinueError(_NOT_OPEN, code="NOT_RUNNING")
         if access is Access.PUBLIC:
             return _STRANGER
         if access is Access.CALLER_AND_ORIGIN and not self._origins.allow(request.headers):
@@ -161,10 +161,11 @@ def _refusal(error: RetinueError | HTTPException) -> Response:
     """What `authorize` raises as an `HTTPException` keeps its status, headers and detail."""
     if isinstance(error, RetinueError):
         return refusal(error)
-    code = {401: "UNAUTHORIZED", 403: "FORBIDDEN"}.get(error.status_code, "REFUSED")
     detail: object = error.detail  # FastAPI allows any JSON here.
     message, details = (detail, None) if isinstance(detail, str) else ("Refused.", detail)
-    described = RetinueError(message, code=code, details=details).to_dict()
+    described = RetinueError(message, code="FORBIDDEN", details=details).to_dict()
+    if error.status_code == 401:
+        described["code"] = "UNAUTHORIZED"
     response = json_response({"error": described}, error.status_code)
     response.headers.update(error.headers or {})
     return response
@@ -260,78 +261,3 @@ def _is_own(site: _Site, host_header: str) -> bool:
         except ValueError:
             return False
     return site == _site_of(f"{site.scheme}://{host_header}")
-
-
-class _Exchange:
-    """The ASGI messages of one request and its response.
-
-    Only this reads from the server. The app is given the whole body as one message, and after that
-    hears only of a disconnect.
-    """
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope = scope
-        self._receive = receive
-        self._send = send
-        self._body: bytes | None = b""  # It is `None` once the app has it.
-        self._request_ended = self._response_ended = False
-        self._disconnected = trio.Event()
-
-    async def read_body(self) -> None:
-        """Keep the body for the app. Raises if it is past a limit."""
-        body = bytearray()
-        with trio.move_on_after(BODY_TIMEOUT):
-            while not self._request_ended:
-                body += await self._next_chunk()
-                if len(body) > MAX_BODY:
-                    message = f"A request's body may have {MAX_BODY >> 20} MiB. Send less at once."
-                    raise RetinueError(message, code="BODY_TOO_LARGE")
-        if not self._request_ended:
-            message = f"The request's body did not arrive within {BODY_TIMEOUT:g} seconds."
-            raise RetinueError(f"{message} Send it again.", code="REQUEST_TIMEOUT")
-        if sum(map(body.count, b",[{")) > MAX_VALUES:
-            message = f"A request's body may have {MAX_VALUES:,} commas and opening brackets."
-            raise RetinueError(f"{message} Send less at once.", code="BODY_TOO_LARGE")
-        self._body = bytes(body)
-
-    async def skip_body(self) -> None:
-        """Discard the rest. A client that is cut off as it sends sees a reset, not the refusal."""
-        with trio.move_on_after(_SKIP_TIMEOUT):
-            while not self._request_ended:
-                await self._next_chunk()
-
-    async def run(self, app: ASGIApp) -> None:
-        """Let `app` answer, and cancel it if the client leaves first."""
-        if self._disconnected.is_set():
-            return
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._cancel_on_disconnect, nursery.cancel_scope)
-            await app(self._scope, self._app_receive, self._app_send)
-            nursery.cancel_scope.cancel()
-
-    async def _next_chunk(self) -> bytes:
-        message = await self._receive()
-        if message["type"] == "http.disconnect":
-            self._disconnected.set()
-        self._request_ended = not message.get("more_body")
-        return bytes(message.get("body", b""))
-
-    async def _cancel_on_disconnect(self, work: trio.CancelScope) -> None:
-        # This also empties the server's queue, without which hypercorn cannot end a response.
-        while not self._disconnected.is_set():
-            await self._next_chunk()
-        # A server also reports a disconnect when a response is complete.
-        if not self._response_ended:
-            work.cancel()
-
-    async def _app_receive(self) -> Message:
-        body, self._body = self._body, None
-        if body is not None:
-            return {"type": "http.request", "body": body}
-        await self._disconnected.wait()
-        return {"type": "http.disconnect"}
-
-    async def _app_send(self, message: Message) -> None:
-        if message["type"] == "http.response.body" and not message.get("more_body"):
-            self._response_ended = True
-        await self._send(message)

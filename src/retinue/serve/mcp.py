@@ -32,7 +32,7 @@ from retinue.durable.residents import Kind
 from retinue.errors import FailureError, RetinueError
 from retinue.messages import events
 from retinue.messages.text import clean, from_json, to_json
-from retinue.serve.gate import MAX_BODY
+from retinue.serve.exchange import MAX_BODY, server_is_stopping
 from retinue.serve.operations import Access, Operation, Request
 from retinue.supervisor import Supervisor, root_of
 from retinue.tools.schema import schema_of
@@ -206,7 +206,8 @@ async def _follow(
                 await session.report_progress(count, message=f"{seen.path[-1]} {progress}")
         return await handle.result()
     except trio.Cancelled:
-        handle.cancel("its MCP call was cancelled")
+        if not server_is_stopping():  # If it is, the caller may come back with its key.
+            handle.cancel("its MCP call was cancelled")
         raise
 
 

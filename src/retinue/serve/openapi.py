@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from retinue.durable.names import MAX_LENGTH
-from retinue.serve.gate import MAX_BODY, MAX_VALUES
+from retinue.serve.exchange import MAX_BODY, MAX_VALUES
 from retinue.serve.operations import Access, Operation
 from retinue.serve.responses import EVENT_STREAM, Refusal
 

@@ -238,8 +238,6 @@ async def tree(request: Request) -> TreeNode:
 async def health(request: Request) -> Health:
     """Check that the supervisor is open, and that its store can be reached."""
     root, hosting = root_of(request.supervisor), hosting_if_any(request.supervisor)
-    if not root.open:
-        raise Refused("The supervisor is not open.", code="NOT_RUNNING")
     if hosting and not await root.service(_StoreProbe).is_answered(hosting.link):
         # The store's own error names its address, and this route needs no token.
         raise Refused("The store cannot be reached.", code="STORE_UNAVAILABLE")

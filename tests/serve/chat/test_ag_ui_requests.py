@@ -7,7 +7,7 @@ import trio
 
 from retinue import Agent, Hooks, Supervisor, ToolContext, tool
 from retinue.serve.chat import GATHER_TIME
-from retinue.serve.gate import MAX_BODY
+from retinue.serve.exchange import MAX_BODY
 from retinue.stores import ops
 from retinue.testing import ScriptedModel, call
 from tests.serve.kit import events_in, raw_request, serving
