@@ -14,7 +14,7 @@ import pytest
 import trio
 
 from retinue import Supervisor
-from tests.serve.kit import client_for, events_in, follow, send, settled
+from tests.serve.kit import BEARER, client_for, events_in, follow, send, settled
 from tests.serve.test_mcp import ask, connected, pytestmark  # noqa: F401
 from tests.serve.users import JSON
 
@@ -171,7 +171,9 @@ async def test_sigterm_ends_open_requests_and_leaves_their_turns_to_the_next(tmp
             nursery.start_soon(keep, "stream", ada.get, f"{handle}/events")
             nursery.start_soon(keep, "wait", ada.get, f"{handle}?wait=600")
             nursery.start_soon(keep, "mcp", mcp_call, ada, "2")
-            nursery.start_soon(keep, "ag-ui", lambda: ada.post("/ag-ui/desk", json=run))
+            nursery.start_soon(
+                keep, "ag-ui", lambda: ada.post("/ag-ui/desk", json=run, headers=BEARER)
+            )
             await until_busy(ada, tools=1, requests=4)
             while len((await ada.get("/approvals")).json()) < 2:
                 await trio.sleep(0.02)
@@ -184,7 +186,7 @@ async def test_sigterm_ends_open_requests_and_leaves_their_turns_to_the_next(tmp
         assert (got["wait"].status_code, got["wait"].headers["retry-after"]) == (503, "1")
     async with Supervisor(store=store) as s:
         assert len(await s.approvals()) == 2
-        assert await s.address("desk", "ada/3").clear() == 1
+        assert await s.address("desk", "3").clear() == 1
 
 
 @posix
