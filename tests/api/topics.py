@@ -40,7 +40,7 @@ TOPICS = {
         "Bridge Async Blocking SupervisorProxy GroupProxy ActorProxy AgentProxy AddressProxy "
         "HandleProxy",
     ),
-    "Serving": ("serving", "create_app"),
+    "Serving": ("serving", "create_app Caller"),
     "Testing": ("testing", "ScriptedModel call override tool_context"),
 }
 NAMES = [name for _, names in TOPICS.values() for name in names.split()]

@@ -21,7 +21,15 @@ STALE = """docs/api.md differs from the source. If the change below is meant, ru
 and commit the page. What a release has had may be added to, but never removed or changed.
 """
 # The words that the page's introduction explains, and those that need no explaining.
-OTHER_WORDS = {"ToolSource", "Proxy", "ASGIApp", "PathLike", "AbstractAsyncContextManager"}
+OTHER_WORDS = {
+    "ToolSource",
+    "Proxy",
+    "ASGIApp",
+    "Request",
+    "UUID",
+    "PathLike",
+    "AbstractAsyncContextManager",
+}
 
 
 def test_the_page_matches_the_source():
