@@ -1,8 +1,8 @@
 """The agents, tools and approvers that act out a program's steps, and write in the ledger."""
 
+import math
 from contextlib import asynccontextmanager
-
-import trio
+from functools import partial
 
 from retinue import (
     Agent,
@@ -23,7 +23,7 @@ from retinue import (
 from retinue.testing import call
 from tests.guarantees import checks
 from tests.guarantees import program as p
-from tests.guarantees.ledger import Purse, unwind
+from tests.guarantees.ledger import Purse
 from tests.guarantees.models import Compactor, PlannedCrash, TeamModel
 
 
@@ -110,7 +110,7 @@ class Cast:
         return call(name, number=len(self.planned) - 1, note=entry.secret)
 
     async def _dawdle(self, ctx, request):
-        await trio.sleep(0 if self.ledger.hurry else 1)
+        await self.ledger.host.sleep(0 if self.ledger.hurry else 1)
 
     async def _approve(self, approver, request):
         number = request.arguments["number"]
@@ -154,19 +154,25 @@ class Cast:
         checks.spend(self.ledger, entry, "tool_calls")
         agent = self.agent(plan.agent)
         child = self.open(plan.steps, agent, entry if plan.owned else None)
+        wait = partial(self._wait_for, agent, entry, child)
+        with self.ledger.running(entry):
+            if plan.patience is None:
+                return await self.ledger.host.perform(wait)
+            return await self.ledger.host.give_up_after(plan.patience, wait)
+
+    async def _wait_for(self, agent, entry, child):
         self.ledger.waits.append((entry.actor, agent.name))
         try:
-            with self.ledger.running(entry):
-                if plan.owned:
-                    return await agent.ask(child.prompt)
-                child.handle = agent.send(child.prompt)
-                return await child.handle.result()
+            if child.owner:
+                return await agent.ask(child.prompt)
+            child.handle = agent.send(child.prompt)
+            return await child.handle.result()
         except DeadlockError as error:
             checks.real_cycle(self.ledger, entry.actor, agent.name, error.cycle)
             raise
         finally:
             self.ledger.waits.remove((entry.actor, agent.name))
-            if plan.owned:
+            if child.owner:
                 checks.nothing_runs(self.ledger, child)
 
 
@@ -177,9 +183,13 @@ def _speaking_as(speaker):
 class _Tracked(Agent):
     @asynccontextmanager
     async def lifespan(self):
+        host = self.ledger.host
         self.ledger.alive.add(self.name)
         try:
-            yield
+            async with host.in_background(partial(host.sleep, math.inf)):
+                yield
         finally:
-            await unwind(self.member.teardown)
-            self.ledger.alive.remove(self.name)
+            try:
+                await host.unwind(self.member.teardown)
+            finally:
+                self.ledger.alive.remove(self.name)

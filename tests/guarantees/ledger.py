@@ -1,13 +1,14 @@
 """What really happened, written down by the test's own models and tools, never by Retinue."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 
-import trio
 from attrs import Factory, define
 
 from retinue import Budget
+from tests.guarantees.hosts import Trio
 from tests.guarantees.program import Time
 
 SETTLED = ("done", "failed", "aborted")
@@ -47,6 +48,7 @@ class Entry:
     handle: object = None
     first_settled_as: str | None = None
     must_abort: bool = False
+    cancelled_at: float = math.inf
     outcome: object = None
 
     @property
@@ -59,6 +61,13 @@ class Entry:
         for purse in self.purses:
             purse.spent["tokens"] += count
 
+    def cancel(self, now):
+        self.cancelled_at = min(self.cancelled_at, now)
+
+    def first_cancel(self):
+        """When a user first cancelled this turn, or one that owns it."""
+        return min(self.cancelled_at, self.owner.first_cancel() if self.owner else math.inf)
+
     def family(self):
         """This turn and all that it owns."""
         return [self, *(entry for child in self.children for entry in child.family())]
@@ -66,6 +75,7 @@ class Entry:
 
 @define
 class Ledger:
+    host: object = Factory(Trio)
     entries: dict = Factory(dict)  # by prompt
     alive: set = Factory(set)  # the actors that are inside their lifespan
     current: dict = Factory(dict)  # each actor's turn
@@ -110,9 +120,10 @@ class Ledger:
         time = Time() if self.hurry else time
         with self.running(entry):
             try:
-                await trio.sleep(time.seconds)
+                await self.host.take(time.seconds, time.unwind)
             finally:
-                await unwind(time.unwind)
+                late = self.host.now() - time.unwind - entry.first_cancel()
+                self.expect(late <= 0, f"G2: {entry.prompt} went on for {late} s after a cancel")
 
     def expect(self, holds, fault):
         """Note a fault. An `assert` inside a tool or callback would be swallowed as its failure."""
@@ -123,9 +134,3 @@ class Ledger:
         """Whose conversations show in a value."""
         prompts = re.findall(r"secret\((\w+ \d+)\)", repr(thing))
         return {self.entries[prompt].actor for prompt in prompts}
-
-
-async def unwind(seconds):
-    if seconds:
-        with trio.CancelScope(shield=True):
-            await trio.sleep(seconds)

@@ -66,6 +66,7 @@ class Compactor:
         entry = ledger.turn_of(self._actor(), messages)
         checks.history(ledger, entry.actor, messages)
         await ledger.take(entry, plan.time)
+        await ledger.host.heed_cancel()
         if plan.kind == "failing":
             raise ValueError("No summary today.")
         if plan.kind == "invalid":

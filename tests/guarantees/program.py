@@ -51,11 +51,15 @@ class Delegate:
 
 @frozen
 class Consult:
-    """A call of a tool that asks a long-lived agent or, if not `owned`, sends to it and waits."""
+    """A call of a tool that asks a long-lived agent or, if not `owned`, sends to it and waits.
+
+    After `patience` seconds, the tool stops waiting and returns.
+    """
 
     agent: int
     steps: tuple[Step, ...] = ()
     owned: bool = True
+    patience: float | None = None
 
 
 @frozen
@@ -170,7 +174,7 @@ class Member:
 
 @frozen
 class Program:
-    """`interruption` is one more action, done after that many steps of trio's scheduler."""
+    """`interruption` is one more action, done after that many steps of the host's scheduler."""
 
     actions: tuple
     interruption: tuple[int, object] | None = None

@@ -34,21 +34,30 @@ class _Watchdog(trio.abc.Clock):
         return 0
 
 
-class _AfterEachStep(trio.abc.Instrument):
+class AfterEachStep(trio.abc.Instrument):
     def __init__(self, callback):
         self._callback = callback
-        self.errors = []
+        self._errors = []
 
     def after_task_step(self, task):
         try:
             self._callback()
         except Exception as error:  # which trio would only log
-            self.errors.append(error)
+            self._errors.append(error)
+
+    def raise_first_error(self):
+        if self._errors:
+            raise self._errors[0]
+
+
+def seeded(seed):
+    """trio has no public switch for this. Its own Hypothesis plugin sets the same two names."""
+    return patch.multiple(trio._core._run, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=Random(seed))
 
 
 def run(main, after_each_step, seed):
-    """Run `main` with the order of tasks fixed by `seed`. Return whether it came to an end."""
-    clock, instrument = _Watchdog(), _AfterEachStep(after_each_step)
+    """Run `main` with the order of tasks fixed by `seed`. Return why it hung, if it did."""
+    clock, instrument = _Watchdog(), AfterEachStep(after_each_step)
 
     async def watched():
         try:
@@ -56,8 +65,7 @@ def run(main, after_each_step, seed):
         finally:
             clock.watching = False
 
-    # trio has no public switch for this. Its own Hypothesis plugin sets the same two names.
-    with patch.multiple(trio._core._run, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=Random(seed)):
+    with seeded(seed):
         try:
             trio.run(watched, clock=clock, instruments=[instrument])
             ended = True
@@ -67,6 +75,5 @@ def run(main, after_each_step, seed):
             ended = False
     if not ended:
         gc.collect()  # or the abandoned tasks would unwind in the middle of the next run
-    if instrument.errors:
-        raise instrument.errors[0]
-    return ended
+    instrument.raise_first_error()
+    return None if ended else "Everything waits."

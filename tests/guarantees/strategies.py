@@ -49,7 +49,7 @@ def turns(depth):
         below = turns(depth - 1)
         calls |= st.one_of(
             st.builds(p.Delegate, below),
-            st.builds(p.Consult, numbers, below, st.booleans()),
+            st.builds(p.Consult, numbers, below, st.booleans(), pick(None, None, 1, 2)),
             st.builds(p.Peer, numbers, below),
             batches(st.builds(p.Delegate, turns(0))),
         )

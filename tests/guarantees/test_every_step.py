@@ -1,9 +1,10 @@
-"""A nested turn, cut short after each single step of trio's scheduler."""
+"""A nested turn, cut short after each step of trio's scheduler, or pass of asyncio's loop."""
 
 import attrs
 import pytest
 
 from tests.guarantees import program as p
+from tests.guarantees.hosts import Asyncio, Trio
 from tests.guarantees.world import run
 
 QUICK = p.Work()
@@ -13,11 +14,13 @@ CHILD = p.Delegate((p.Step((GRANDCHILD, p.Work(p.Time(1), "error"))), p.Step((QU
 STUBBORN = p.Time(1, unwind=1)  # a request that can still finish after it is cancelled
 LEAD = (p.Step((QUICK, CHILD, SLOW_TO_UNWIND), STUBBORN), p.Step("answer", STUBBORN))
 
+on_each_host = pytest.mark.parametrize(("host", "seed"), [(Trio, 0), (Trio, 1), (Asyncio, 0)])
 
-def cut_at_every_step(cut, actions, seed):
+
+def cut_at_every_step(cut, actions, host, seed):
     program = p.Program(actions, subagent=p.Member(teardown=1), drain_timeout=0, seed=seed)
-    steps = range(1, run(program).steps + 1)
-    worlds = [run(attrs.evolve(program, interruption=(step, cut))) for step in steps]
+    steps = range(1, run(program, host).steps + 1)
+    worlds = [run(attrs.evolve(program, interruption=(step, cut)), host) for step in steps]
 
     # The cuts fell after each of the turn's seven requests, and after its end.
     turns = [world.sent[0] for world in worlds]
@@ -27,22 +30,24 @@ def cut_at_every_step(cut, actions, seed):
     return worlds
 
 
-@pytest.mark.parametrize("seed", range(2))
+@on_each_host
 @pytest.mark.parametrize(
     ("start", "cut"),
     [(p.Send, p.CancelHandle(0)), (p.Send, p.Clear(0)), (p.Ask, p.CancelAsker(0))],
     ids=["cancel", "clear", "cancel the asker"],
 )
-def test_a_turn_aborted_at_any_step_keeps_the_guarantees_and_the_next_one_works(start, cut, seed):
+def test_a_turn_aborted_at_any_step_keeps_the_guarantees_and_the_next_one_works(
+    start, cut, host, seed
+):
     actions = (start(0, LEAD), p.Pause(60), p.Send(0), p.Pause(60))
-    worlds = cut_at_every_step(cut, actions, seed)
+    worlds = cut_at_every_step(cut, actions, host, seed)
     assert worlds[0].sent[0].requests == 0
     for world in worlds:
         following = world.sent[1]
         assert following.must_abort or following.outcome.ok
 
 
-@pytest.mark.parametrize("seed", range(2))
+@on_each_host
 @pytest.mark.parametrize("how", ["normally", "exception", "cancel"])
-def test_leaving_the_supervisor_at_any_step_keeps_the_guarantees(how, seed):
-    cut_at_every_step(p.Leave(how), (p.Send(0, LEAD), p.Pause(60)), seed)
+def test_leaving_the_supervisor_at_any_step_keeps_the_guarantees(how, host, seed):
+    cut_at_every_step(p.Leave(how), (p.Send(0, LEAD), p.Pause(60)), host, seed)

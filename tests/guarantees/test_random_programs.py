@@ -2,9 +2,11 @@
 
 import os
 
+import pytest
 from hypothesis import HealthCheck, example, given, settings
 
 from tests.guarantees import program as p
+from tests.guarantees.hosts import Asyncio, Trio
 from tests.guarantees.strategies import programs
 from tests.guarantees.world import run
 
@@ -17,6 +19,7 @@ HALF_A_BATCH = p.Program(
 )
 
 
+@pytest.mark.parametrize("host", [Trio, Asyncio])
 @settings(
     max_examples=int(os.environ.get("RETINUE_TEST_PROGRAMS", "500")),
     derandomize=True,
@@ -25,8 +28,8 @@ HALF_A_BATCH = p.Program(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.data_too_large],
     report_multiple_bugs=False,
 )
-@given(programs)
-@example(NOBODY_DECIDES)
-@example(HALF_A_BATCH)
-def test_any_program_keeps_the_guarantees(program):
-    run(program)
+@given(program=programs)
+@example(program=NOBODY_DECIDES)
+@example(program=HALF_A_BATCH)
+def test_any_program_keeps_the_guarantees(host, program):
+    run(program, host)

@@ -5,8 +5,6 @@ from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from unittest.mock import patch
 
-import trio
-
 from retinue import (
     ApprovalRequested,
     Deny,
@@ -18,20 +16,20 @@ from retinue import (
     TurnEnded,
     TurnStarted,
 )
-from tests.guarantees import checks, scheduler
+from tests.guarantees import checks
 from tests.guarantees import program as p
 from tests.guarantees.cast import Cast
 from tests.guarantees.ledger import SETTLED, Ledger
 from tests.guarantees.models import PlannedCrash
 
 
-def run(program):
+def run(program, host):
     """Run a program, assert that it kept every guarantee, and return its world."""
-    world = World(program)
+    world = World(program, host(program.seed))
     with _captured_log() as records:
-        ended = scheduler.run(world.main, world.after_step, program.seed)
+        hang = world.host.run(world.main, world.watch, world.after_step)
     ledger = world.ledger
-    ledger.expect(ended, f"G1 or G6: everything hangs, with these waits: {ledger.waits}")
+    ledger.expect(not hang, f"G1 or G6: {hang} The waits are {ledger.waits}")
     for record in records:
         text = logging.Formatter().format(record)
         checks.safe_to_log(ledger, text)
@@ -46,9 +44,10 @@ class _LeftByException(Exception):
 
 
 class World:
-    def __init__(self, program):
+    def __init__(self, program, host):
         self.program = program
-        self.ledger = Ledger()
+        self.host = host
+        self.ledger = Ledger(host)
         self.cast = Cast(program, self.ledger)
         self.sent = []  # the entries of the users' own sends and asks
         self.steps = 0  # of the scheduler, while the supervisor is open
@@ -58,20 +57,22 @@ class World:
         self._raising = False
 
     async def main(self):
-        self._around, self._script = trio.CancelScope(), trio.CancelScope()
-        async with trio.open_nursery() as self._users:
-            with self._around, suppress(_LeftByException, RestartLimitError):
-                await self._supervise()
+        self._around, self._script = self.host.scope(), self.host.scope()
+        async with self.host.tasks() as self._users:
+            with suppress(_LeftByException, RestartLimitError):
+                await self._around.run(self._supervise)
             self._open = False
             checks.supervisor_left(self.ledger)
-        await trio.sleep(3600)  # time for anything that leaked to show itself
+        await self.host.sleep(3600)  # time for anything that leaked to show itself
         await self._look_back()
         await self._send_again()
 
-    def after_step(self):
+    def watch(self):
         for entry in self.ledger.entries.values():
             if entry.handle is not None:
                 checks.watch_handle(self.ledger, entry)
+
+    def after_step(self):
         if self._open:
             self.steps += 1
             if self.program.interruption and self.program.interruption[0] == self.steps:
@@ -92,14 +93,16 @@ class World:
             for agent, member in zip(self.cast.team, program.team, strict=True):
                 (group if member.grouped else self._supervisor).spawn(agent)
             self._open = True
-            with self._script:
-                for action in program.actions:
-                    if isinstance(action, p.Pause):
-                        await trio.sleep(action.seconds)
-                    else:
-                        self._do(action)
+            await self._script.run(self._act)
             if self._raising:
                 raise _LeftByException
+
+    async def _act(self):
+        for action in self.program.actions:
+            if isinstance(action, p.Pause):
+                await self.host.sleep(action.seconds)
+            else:
+                self._do(action)
 
     def _do(self, action):
         """Never waits, so that an action can also fall between two steps of the scheduler."""
@@ -109,18 +112,21 @@ class World:
             case p.Steer(number, interrupt):
                 self._steer(self.cast.agent(number), interrupt)
             case p.Ask():
-                self._askers.append(trio.CancelScope())
-                self._users.start_soon(self._ask, action, self._askers[-1])
+                self._askers.append((self.host.scope(), *self._open_turn(action)))
+                self._users.start_soon(self._ask, action, *self._askers[-1])
             case p.CancelHandle(number) if entries := self._unsettled():
                 entry = entries[number % len(entries)]
-                entry.must_abort = True
+                self._expect_abort(entry)
                 entry.handle.cancel()
             case p.CancelAsker(number) if self._askers:
-                self._askers[number % len(self._askers)].cancel()
+                scope, _, entry = self._askers[number % len(self._askers)]
+                entry.cancel(self.host.now())
+                scope.cancel()
             case p.Clear(number):
                 agent = self.cast.agent(number)
                 for entry in self._unsettled():
-                    entry.must_abort |= entry.actor == agent.name
+                    if entry.actor == agent.name:
+                        self._expect_abort(entry)
                 agent.clear()
             case p.Stop(number):
                 self.cast.agent(number).stop()
@@ -129,6 +135,10 @@ class World:
             case p.Leave(how):
                 self._raising = how == "exception"
                 (self._around if how == "cancel" else self._script).cancel()
+
+    def _expect_abort(self, entry):
+        entry.must_abort = True
+        entry.cancel(self.host.now())
 
     def _unsettled(self):
         entries = self.ledger.entries.values()
@@ -163,16 +173,16 @@ class World:
         number = request.arguments["number"]
         entry, plan = self.cast.planned[number]
         checks.right_approver(self.ledger, entry, "defer")
-        await trio.sleep(plan.wait.seconds)
+        await self.host.sleep(plan.wait.seconds)
         if plan.verdict != "careless":
             decision = plan.verdict == "allow" or Deny("No.")
             if await self._supervisor.decide(request.id, decision) and decision:
                 self.ledger.approved.add(number)
 
-    async def _ask(self, action, scope):
-        agent, entry = self._open_turn(action)
-        with scope:
-            await self._await(entry, lambda: agent.ask(entry.prompt, budget=action.budget))
+    async def _ask(self, action, scope, agent, entry):
+        await scope.run(
+            lambda: self._await(entry, lambda: agent.ask(entry.prompt, budget=action.budget))
+        )
         checks.nothing_runs(self.ledger, entry)
 
     async def _await(self, entry, wait):

@@ -128,6 +128,7 @@ class AsyncioCall:
         self._loop = loop
         self._function = function
         self._task: asyncio.Task[None] | None = None
+        self._has_begun = self._is_cancelled = False
         self._waiter: Task | None = None
         self._raise_cancel: Callable[[], NoReturn] | None = None
         self._value: Any = None
@@ -170,6 +171,9 @@ class AsyncioCall:
     async def _work(self) -> None:
         assert self._task is not None
         self._task.remove_done_callback(self._never_began)
+        self._has_begun = True
+        if self._is_cancelled:
+            self._task.cancel()
         try:
             value = self._function()
             if inspect.isawaitable(value):
@@ -201,5 +205,11 @@ class AsyncioCall:
 
     def _abort(self, raise_cancel: Callable[[], NoReturn]) -> Abort:
         self._raise_cancel = raise_cancel
-        on_loop(self._loop, lambda: self._task and self._task.cancel())
+        on_loop(self._loop, self._cancel)
         return Abort.FAILED
+
+    def _cancel(self) -> None:
+        """The call is counted by now. So as under trio, it begins, and stops at its first wait."""
+        self._is_cancelled = True
+        if self._task is not None and self._has_begun:
+            self._task.cancel()
