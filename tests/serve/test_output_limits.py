@@ -50,3 +50,10 @@ async def test_references_patterns_and_fields_named_like_keywords_work(team):
     good = await settled(team, await send(team, {"pattern": "ABC(-12"}, output=schema))
     bad = await settled(team, await send(team, {"pattern": "abc"}, output=schema))
     assert (good["result"]["ok"], bad["result"]["ok"]) == (True, False)
+
+
+async def test_an_answer_that_takes_too_long_to_check_is_a_failure(team, monkeypatch):
+    monkeypatch.setattr("retinue.durable.outputs._CHECK_SECONDS", 0.02)
+    schema = {"type": "object", "properties": {"a": {"pattern": "[^!]*!"}}}
+    status = await settled(team, await send(team, {"a": "a" * 300_000}, output=schema))
+    assert "too long to check" in str(status["result"]["error"])

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from retinue.agents.output_cost import Stopwatch, errors_within
 from retinue.checks import invalid, is_type, json_object, shown
 from retinue.errors import RetinueError, text_of
 from retinue.messages.text import from_json, to_json
@@ -28,6 +30,9 @@ _NEXT_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]++|{_STRING})*+([\[\]{{}}])')
 _SCALAR = re.compile(r'(?i:\d|"|\b(?:true|false|null)\b)')
 _LINE_END = re.compile(r"[ \t\r]*+(?:\n|```|\Z)")
 
+_COLON = re.compile(r"""(?<!\s)\s*+:""")
+_WORD = re.compile(r"\w")
+
 _SEVERAL = "It holds several different answers. Give only the real one."
 
 
@@ -35,16 +40,23 @@ class Output:
     """What a typed turn must give.
 
     Providers want an object at the root, so any other `source` goes inside `{"value": ...}` to
-    make the `schema` that they see.
+    make the `schema` that they see. A search for the value among prose may take `seconds`.
     """
 
-    __slots__ = ("_build", "_wrapped", "kind", "schema", "source")
+    __slots__ = ("_build", "_seconds", "_wrapped", "kind", "schema", "source")
 
-    def __init__(self, schema: Schema, build: Callable[[Any], Any], kind: Any = None) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        build: Callable[[Any], Any],
+        kind: Any = None,
+        seconds: float = math.inf,
+    ) -> None:
         self.source = schema
         self.kind = kind
         """The type, if it was not given as a schema."""
         self._build = build
+        self._seconds = seconds
         self._wrapped = schema.get("type") != "object"
         self.schema = _wrap(schema) if self._wrapped else schema
 
@@ -96,13 +108,13 @@ class Output:
         piece, if it gives a field or a value of its own.
         """
         names = [name for name in self.schema.get("properties", ()) if name.strip()]
-        spellings = [re.escape(form) for name in names for form in (name, json.dumps(name)[1:-1])]
-        field = re.compile(rf"""(?<!\w)(?:{"|".join(spellings)})["'”]?\s*+:""")
+        spellings = tuple({form for name in names for form in (name, json.dumps(name)[1:-1])})
+        stopwatch = Stopwatch(self._seconds)
         candidates: dict[bytes | str, str] = {}
         is_meant = False
         pieces, rest = _pieces(text)
         for piece, stands_out in pieces:
-            if (names and field.search(piece)) or self._may_be_bare(piece):
+            if _has_field(piece, spellings, stopwatch) or self._may_be_bare(piece):
                 candidates[self._identity(piece)] = piece
                 is_meant |= stands_out
                 if len(candidates) > 1:
@@ -111,7 +123,7 @@ class Output:
             return None
         identity, meant = candidates.popitem()
         is_scalar = isinstance(identity, bytes) and identity[:1] not in b"{["
-        if (names and field.search(rest)) or (is_scalar and _SCALAR.search(rest)):
+        if _has_field(rest, spellings, stopwatch) or (is_scalar and _SCALAR.search(rest)):
             raise ValueError(_SEVERAL)
         return meant
 
@@ -147,6 +159,19 @@ class Output:
             raise
         except Exception as error:  # A validator tripped over the data, so it does not fit.
             raise ValueError(f"{type(error).__name__}: {text_of(error)}") from None
+
+
+def _has_field(text: str, names: tuple[str, ...], stopwatch: Stopwatch) -> bool:
+    """Whether one of `names` stands before a colon as a word of its own, in quotes or not."""
+    for colon in _COLON.finditer(text):
+        stopwatch.check()
+        at = colon.start()
+        for end in (at, at - 1) if text.endswith(('"', "'", "”"), 0, at) else (at,):
+            if text.endswith(names, 0, end):
+                starts = (end - len(name) for name in names if text.endswith(name, 0, end))
+                if any(not start or not _WORD.match(text, start - 1) for start in starts):
+                    return True
+    return False
 
 
 def _pieces(text: str) -> tuple[list[tuple[str, bool]], str]:
@@ -204,14 +229,17 @@ def output_for(kind: Any) -> Output | None:
         raise invalid(f"output must be a type or a JSON Schema, not {kind!r}: {error}.") from None
 
 
-def output_for_stored(schema: Schema) -> Output:
-    """Like `output_for`, but cached, since a stored schema comes anew with every send."""
-    return _for_text(to_json(schema))
+def output_for_stored(schema: Schema, seconds: float = math.inf) -> Output:
+    """Like `output_for`, but cached, since a stored schema comes anew with every send.
+
+    A value that takes more than `seconds` to check does not fit.
+    """
+    return _for_text(to_json(schema), seconds)
 
 
 @functools.lru_cache(maxsize=256)
-def _for_text(schema: str) -> Output:
-    return _for_schema(from_json(schema))
+def _for_text(schema: str, seconds: float) -> Output:
+    return _for_schema(from_json(schema), seconds)
 
 
 @functools.lru_cache(maxsize=256)
@@ -219,7 +247,7 @@ def _for_type(kind: Any) -> Output:
     return Output(schema_of(kind), functools.partial(convert, kind=kind), kind)
 
 
-def _for_schema(schema: Schema) -> Output:
+def _for_schema(schema: Schema, seconds: float = math.inf) -> Output:
     import jsonschema
     import referencing.exceptions
 
@@ -233,7 +261,10 @@ def _for_schema(schema: Schema) -> Output:
 
     def build(data: Any) -> Any:
         try:
-            fault = jsonschema.exceptions.best_match(validator.iter_errors(data))
+            if seconds < math.inf:
+                fault = jsonschema.exceptions.best_match(errors_within(seconds, validator, data))
+            else:
+                fault = jsonschema.exceptions.best_match(validator.iter_errors(data))
         except referencing.exceptions.Unresolvable as error:
             raise invalid(f"output refers to {error.ref!r}, which is not inside it.") from None
         if fault is not None:
@@ -242,7 +273,7 @@ def _for_schema(schema: Schema) -> Output:
             raise ValueError(f"{reason} - at `{fault.json_path}`")
         return data
 
-    return Output(schema, build)
+    return Output(schema, build, seconds=seconds)
 
 
 def _wrap(schema: Schema) -> Schema:

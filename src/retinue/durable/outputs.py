@@ -4,6 +4,7 @@ A name is only ever looked up among the modules that the worker has imported for
 """
 
 import functools
+import math
 import operator
 import sys
 import types
@@ -17,6 +18,9 @@ from retinue.errors import RetinueError
 from retinue.tools.schema import Schema
 
 _UNION = "|"
+
+# A schema that was sent as plain data may be a stranger's, so a check against it has a limit.
+_CHECK_SECONDS = 1.0
 
 # The classes that this process has named, which covers those that were defined in a function.
 _named: WeakValueDictionary[str, type] = WeakValueDictionary()
@@ -77,10 +81,10 @@ class HostedOutput(Output):
 
     __slots__ = ("_plain", "_typed", "data")
 
-    def __init__(self, schema: Schema, typed: Output | None) -> None:
-        super().__init__(schema, self._build_both)
+    def __init__(self, schema: Schema, typed: Output | None, seconds: float = math.inf) -> None:
+        super().__init__(schema, self._build_both, seconds=seconds)
         try:
-            self._plain = output_for_stored(schema)
+            self._plain = output_for_stored(schema, seconds)
         except ValueError as error:  # No sender would have taken a schema that is nested so deeply.
             raise corrupt(error) from None
         self._typed = typed
@@ -113,4 +117,4 @@ def hosted_output(
     """The sender's own type, or else the one of that name, or else the agent's if it fits."""
     found = [sent, named := _output_named(name), default]
     same = (each for each in found if each and each.kind is not None and each.source == schema)
-    return HostedOutput(schema, next(same, named))
+    return HostedOutput(schema, next(same, named), _CHECK_SECONDS if name is None else math.inf)

@@ -1,12 +1,9 @@
 """Limits on the `output` schema that a client sends.
 
-An output is checked against the schema on the loop that every agent shares, and nothing can
-interrupt that. A schema of 40 bytes can take hours, so the keywords whose cost can be exponential
-are limited here, before the send is stored. A pattern that passes costs at most the square of the
-text's length.
-
-A linear engine such as RE2 cannot stand in for the rule on patterns. Any worker may run the check,
-with the validator that it also uses for a program's own schemas, and those may use all of `re`.
+An output is checked against the schema on the loop that every agent shares. The worker limits the
+time for that (`agents/output_cost.py`), but can stop only between steps. So what could make one
+step long is refused here, before the send is stored. A try of a pattern that passes, at one
+position, is linear in the text.
 """
 
 import re
