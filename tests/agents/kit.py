@@ -1,8 +1,8 @@
 """Small tools and models that many tests share."""
 
+import anyio
 import msgspec
 import pytest
-import trio
 
 from retinue import Agent, AgentAbortError, Message, ToolResult, Usage, subagent, tool
 from retinue.models import Model
@@ -19,13 +19,13 @@ async def echo(text: str = "echo") -> str:
 
 
 async def nap(seconds: float) -> str:
-    await trio.sleep(seconds)
+    await anyio.sleep(seconds)
     return f"slept {seconds:g}"
 
 
 def raising(error, name="fail", after=0):
     async def fail() -> str:
-        await trio.sleep(after)
+        await anyio.sleep(after)
         raise error
 
     fail.__name__ = name
@@ -65,7 +65,7 @@ class Stalling(Model):
         stream.report_usage(Usage(input_tokens=7, output_tokens=len(self.deltas)))
         for delta in self.deltas:
             stream.text(delta)
-        await trio.sleep_forever()
+        await anyio.sleep_forever()
 
 
 class InOrder(Model):

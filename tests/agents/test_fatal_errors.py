@@ -21,6 +21,7 @@ from tests.agents.kit import (
     roles,
     scripted,
 )
+from tests.support.hosts import on_both_hosts
 
 
 def doomed(error, name="child", after=0):
@@ -52,6 +53,7 @@ async def test_the_caller_gets_the_very_object_filled_in_and_the_agent_lives_on(
 
 
 @pytest.mark.parametrize("levels", [1, 2, 8])
+@on_both_hosts
 async def test_each_level_adds_one_link_with_its_own_tool_messages_and_usage(s, levels):
     original = ToolFatalError("disk gone", code="DISK", id="e1", details={"disk": 2})
     agent = doomed(original, "level0")
@@ -137,6 +139,7 @@ async def test_a_system_function_that_asks_leaves_the_childs_error_untouched(s):
     assert original.messages == child.messages
 
 
+@on_both_hosts
 async def test_nothing_of_the_childs_conversation_is_anywhere_in_the_parent(s, caplog):
     caplog.set_level(logging.DEBUG)
     lead = s.spawn(lead_of(doomed(ToolFatalError("no"))))

@@ -11,11 +11,12 @@ from tests.chaos.log import until
 
 
 class Fleet:
-    def __init__(self, url, log, kinds):
+    def __init__(self, url, log, kinds, host_loop):
         self.workers = {}
         self._url = url
         self._log = log
         self._kinds = kinds
+        self._host_loop = host_loop
         # Forked from a process that has only made the imports, a worker starts in milliseconds.
         self._forks = multiprocessing.get_context("forkserver")
         self._forks.set_forkserver_preload(["pytest", "retinue.testing", "coredis"])
@@ -28,7 +29,7 @@ class Fleet:
         await until(lambda: count() == len(self._kinds))
 
     async def keep(self, slot):
-        arguments = (self._url, self._log.path, self._kinds[slot])
+        arguments = (self._url, self._log.path, self._kinds[slot], self._host_loop)
         while True:
             self.workers[slot] = process = self._forks.Process(target=worker.main, args=arguments)
             process.start()
@@ -41,8 +42,8 @@ class Fleet:
 
 
 @asynccontextmanager
-async def fleet_of(url, log, *kinds):
-    fleet = Fleet(url, log, kinds)
+async def fleet_of(url, log, *kinds, host_loop="trio"):
+    fleet = Fleet(url, log, kinds, host_loop)
     async with trio.open_nursery() as nursery:
         for slot in range(len(kinds)):
             nursery.start_soon(fleet.keep, slot)

@@ -5,7 +5,7 @@ import os
 from collections import Counter, defaultdict, namedtuple
 from contextlib import contextmanager
 
-import trio
+import anyio
 
 Line = namedtuple("Line", "pid what turn detail")
 
@@ -52,5 +52,5 @@ class Log:
 
 async def until(condition):
     while not (found := condition()):
-        await trio.sleep(0.02)
+        await anyio.sleep(0.02)
     return found

@@ -10,6 +10,7 @@ from retinue import RetinueError, Supervisor
 from tests.chaos.audit import audit
 from tests.chaos.fleet import fleet_of
 from tests.chaos.log import Log, until
+from tests.support.hosts import each_host
 from tests.support.needs import posix_only
 from tests.support.valkey import Valkey
 
@@ -41,9 +42,13 @@ async def check_minefield(url, log, bomb):
     assert [log.in_flight(line.pid) for line in log.lines("died")] == [{"a", "b"}] * 3 + [set()]
 
 
-async def test_two_addresses_that_ask_each_other_raise_and_name_the_cycle(url, log):
+@each_host
+async def test_two_addresses_that_ask_each_other_raise_and_name_the_cycle(url, log, host_loop):
     with trio.fail_after(180):
-        async with fleet_of(url, log, "left", "right"), Supervisor(store=url) as s:
+        async with (
+            fleet_of(url, log, "left", "right", host_loop=host_loop),
+            Supervisor(store=url) as s,
+        ):
             others = {"left": "right", "right": "left"}
             handles = {kind: s.address(kind, "1").send(other) for kind, other in others.items()}
             answers = {kind: (await handle.result()).unwrap() for kind, handle in handles.items()}

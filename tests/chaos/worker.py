@@ -4,9 +4,10 @@ import multiprocessing
 import os
 import random
 import signal
+import threading
 from functools import partial
 
-import trio
+import anyio
 
 from retinue import Agent, DeadlockError, Supervisor, ToolContext, subagent, tool
 from retinue.testing import ScriptedModel, call
@@ -28,7 +29,7 @@ def agent(script, **options):
 
 
 async def dawdle():
-    await trio.sleep(random.uniform(0, 0.04))
+    await anyio.sleep(random.uniform(0, 0.04))
 
 
 async def pay(turn: str, payee: str) -> str:
@@ -75,14 +76,14 @@ def minefield(s, kind, id):
 
     async def explode() -> str:
         await until(lambda: not is_early() or len(log.in_flight(os.getpid())) == 2)
-        await trio.sleep(0.1)  # time for any turn that should not run now to show itself
+        await anyio.sleep(0.1)  # time for any turn that should not run now to show itself
         log.note("died", id)
         os.kill(os.getpid(), signal.SIGKILL)
 
     @tool(idempotent=True)
     async def stand_by() -> str:
         with log.working(id):
-            await trio.sleep(float("inf") if is_early() else 0.3)
+            await anyio.sleep(float("inf") if is_early() else 0.3)
         return "safe"
 
     def insist(turn, steps):
@@ -114,20 +115,20 @@ def caller(s, kind, id):
 
 async def serve(url, kind):
     factory = {"shop": shop, "minefield": minefield, "left": caller, "right": caller}[kind]
-    trio.lowlevel.spawn_system_task(end_with_parent)
-    with trio.open_signal_receiver(signal.SIGTERM) as signals:
+    with anyio.open_signal_receiver(signal.SIGTERM) as signals:
         async with Supervisor(store=url) as s:
             s.host(kind, partial(factory, s, kind), max_running=10)  # so that workers share
             log.note("ready")
             await anext(signals)
 
 
-async def end_with_parent():
-    await trio.lowlevel.wait_readable(multiprocessing.parent_process().sentinel)
+def end_with_parent():
+    multiprocessing.parent_process().join()
     os._exit(1)
 
 
-def main(url, log_path, kind):
+def main(url, log_path, kind, host_loop):
     global log
     log = Log(log_path)
-    trio.run(serve, url, kind)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    anyio.run(serve, url, kind, backend=host_loop)

@@ -7,6 +7,7 @@ import sys
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+import anyio
 import msgspec
 import pytest
 import trio
@@ -34,7 +35,8 @@ from retinue import (
 from retinue.claude_code import ClaudeCode, query
 from retinue.testing import ScriptedModel, call
 from tests.claude_code.real import options, running_in, says
-from tests.support.server import json_response, serve
+from tests.support.hosts import on_both_hosts
+from tests.support.server import json_response, serve_beside
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
 
@@ -54,8 +56,8 @@ def team(tmp_path, project):
     @asynccontextmanager
     async def team(*script, **more):
         events = []
-        with trio.fail_after(90):
-            async with serve(*script) as api, Supervisor(on_event=events.append) as s:
+        with anyio.fail_after(90):
+            async with serve_beside(*script) as api, Supervisor(on_event=events.append) as s:
                 settings = options(tmp_path, api)
                 agent = s.spawn(ClaudeCode(**settings | more))
                 yield SimpleNamespace(agent=agent, api=api, s=s, events=events, options=settings)
@@ -69,9 +71,9 @@ def sent(api):
 
 
 async def until(condition):
-    with trio.fail_after(60):
+    with anyio.fail_after(60):
         while not condition():
-            await trio.sleep(0.02)
+            await anyio.sleep(0.02)
 
 
 def sleeping(project):
@@ -180,6 +182,7 @@ async def test_errors_leave_the_process_usable(team):
     assert [e.is_error for e in t.events if isinstance(e, ResultMessage)] == [True, True, False]
 
 
+@on_both_hosts
 async def test_clear_ends_a_command_and_leaves_the_process_usable(team, project):
     async with team(SLEEP, says("Back."), allowed_tools=["Bash"]) as t:
         handle = t.agent.send("Sleep")

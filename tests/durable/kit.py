@@ -2,8 +2,8 @@
 
 from contextlib import contextmanager
 
+import anyio
 import pytest
-import trio
 
 from retinue import Agent, RetinueError
 from retinue.testing import ScriptedModel, call
@@ -14,15 +14,15 @@ class Gate:
     """A tool, `hold`, that runs until the test opens the gate."""
 
     def __init__(self):
-        self.reached, self.opened, self.left = trio.Event(), trio.Event(), trio.Event()
+        self.reached, self.opened, self.left = anyio.Event(), anyio.Event(), anyio.Event()
 
     async def hold(self) -> str:
         self.reached.set()
         try:
             await self.opened.wait()
         finally:
-            with trio.CancelScope(shield=True):
-                await trio.sleep(0.02)  # so that whoever fails to wait for it is caught
+            with anyio.CancelScope(shield=True):
+                await anyio.sleep(0.02)  # so that whoever fails to wait for it is caught
             self.left.set()
         return "held"
 
@@ -46,9 +46,9 @@ def host(s, kind, *replies, **options):
 
 
 async def until(condition):
-    with trio.fail_after(60):
+    with anyio.fail_after(60):
         while not condition():
-            await trio.sleep(0.005)
+            await anyio.sleep(0.005)
 
 
 async def events_of(handle):

@@ -44,6 +44,7 @@ from tests.agents.kit import (
     scripted,
 )
 from tests.durable.kit import Gate, events_of, first, host, parrot, raises_code, until
+from tests.support.hosts import on_both_hosts
 
 
 def asking(target, name="lead", **options):
@@ -244,7 +245,13 @@ async def test_the_callee_does_not_inherit_deps_or_an_approver(s, client):
     assert (paid, was_denied, deps) == ([], True, "None")
 
 
-async def test_a_callees_conversation_stays_out_of_its_callers_history_and_logs(s, client, caplog):
+@on_both_hosts
+async def test_a_callees_conversation_stays_out_of_its_callers_history_and_logs(store, caplog):
+    async with Supervisor(store=store) as s, Supervisor(store=store) as client:
+        await check_that_callees_keep_their_secrets(s, client if store else s, caplog)
+
+
+async def check_that_callees_keep_their_secrets(s, client, caplog):
     def crash(ctx, call, result):
         raise ValueError("boom")
 
@@ -260,6 +267,7 @@ async def test_a_callees_conversation_stays_out_of_its_callers_history_and_logs(
         assert "secret" not in repr(result) + caplog.text
 
 
+@on_both_hosts
 async def test_a_resumed_turn_counts_a_callee_that_had_answered_once(durable):
     gate = Gate()
 

@@ -14,7 +14,8 @@ import outcome
 import pytest
 import trio
 
-from tests.guarantees import scheduler, virtual_loop
+from tests.guarantees import scheduler
+from tests.support import virtual_loop
 
 
 class Trio:
@@ -82,9 +83,7 @@ class Asyncio:
         return why
 
     sleep = staticmethod(asyncio.sleep)
-
-    def now(self):
-        return asyncio.get_running_loop().time()
+    now = staticmethod(virtual_loop.now)
 
     async def heed_cancel(self):
         """For code that goes on after `take`, which may have lost the only cancel."""

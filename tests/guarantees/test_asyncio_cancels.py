@@ -8,15 +8,7 @@ from retinue import Agent, NotRunningError, Supervisor, ToolStarted, Usage
 from retinue.models import Model
 from retinue.testing import call
 from tests.agents.kit import aborted, counts, outcomes, scripted
-from tests.guarantees import virtual_loop
-
-
-def on_asyncio(test):
-    return lambda: virtual_loop.run(test)
-
-
-def now():
-    return asyncio.get_running_loop().time()
+from tests.support.virtual_loop import now, on_virtual_loop
 
 
 class Slow(Model):
@@ -34,7 +26,7 @@ class Slow(Model):
             self.ended += 1
 
 
-@on_asyncio
+@on_virtual_loop
 async def test_a_request_that_is_counted_was_made_however_early_the_cancel():
     made = set()
     async with Supervisor() as s:
@@ -48,7 +40,7 @@ async def test_a_request_that_is_counted_was_made_however_early_the_cancel():
     assert made == {0, 1}
 
 
-@on_asyncio
+@on_virtual_loop
 async def test_a_call_that_is_on_record_as_started_runs_as_far_as_its_first_wait():
     async def pay() -> str:
         steps.append("began")
@@ -62,7 +54,7 @@ async def test_a_call_that_is_on_record_as_started_runs_as_far_as_its_first_wait
     assert steps == ["began"]
 
 
-@on_asyncio
+@on_virtual_loop
 async def test_a_cancel_comes_once_so_clean_up_can_wait_and_ask():
     async def tidy() -> str:
         try:
@@ -86,7 +78,7 @@ async def test_a_cancel_comes_once_so_clean_up_can_wait_and_ask():
         assert error.usage.requests == 2
 
 
-@on_asyncio
+@on_virtual_loop
 async def test_the_ask_of_a_task_that_a_tool_leaves_behind_is_aborted_when_the_tool_returns():
     async def leave() -> str:
         left.append(asyncio.create_task(clerk.ask("go")))

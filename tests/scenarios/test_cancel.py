@@ -1,5 +1,6 @@
 import gc
 
+import anyio
 import pytest
 import trio
 
@@ -17,6 +18,7 @@ from tests.agents.kit import (
     roles,
     scripted,
 )
+from tests.support.hosts import on_both_hosts
 
 
 async def cancelled(handle):
@@ -26,11 +28,12 @@ async def cancelled(handle):
     return caught.value
 
 
+@on_both_hosts
 async def test_cancel_unanswered_call_gets_a_result_and_the_next_send_works(s, autojump_clock):
     model = ScriptedModel([[call("nap", seconds=n) for n in (9, 0, 9)], "fine"])
     agent = s.spawn(Agent(model, tools=[nap]))
     handle = agent.send("go")
-    await trio.sleep(1)
+    await anyio.sleep(1)
     assert [r.is_error for r in results((await cancelled(handle)).messages)] == [True, False, True]
     assert (await agent.ask("again")).response == "fine"
 
@@ -43,11 +46,12 @@ async def test_cancel_partial_output_carries_the_deltas_and_completed_messages(s
     assert (error.partial.text, roles(error.messages)) == ("12345", ["user", "assistant", "tool"])
 
 
+@on_both_hosts
 async def test_cancel_usage_includes_the_steps_the_child_and_the_cut_request(s, autojump_clock):
     child = Agent(Stalling("a", "b"), name="child")
     lead = scripted(call("echo"), call("child", task="go"), tools=[echo, delegate(child)])
     handle = s.spawn(lead).send("go")
-    await trio.sleep(1)
+    await anyio.sleep(1)
     error = await cancelled(handle)
     assert (counts(error.usage), error.partial) == ((3, 27, 12), None)
 
@@ -77,15 +81,16 @@ async def test_cancel_scopes_are_not_held_by_dropped_event_streams(s, autojump_c
     assert (await handle.result()).response == "done"
 
 
+@on_both_hosts
 async def test_leaked_tasks_never_write_after_a_fatal_error(s, autojump_clock):
     writes = []
 
     async def write() -> None:
-        await trio.sleep(5)
+        await anyio.sleep(5)
         writes.append("late")
 
     tools = [write, raising(ToolFatalError(), after=1)]
     with pytest.raises(ToolFatalError):
         await s.spawn(scripted([call("write"), call("fail")], tools=tools)).ask("go")
-    await trio.sleep(3600)
+    await anyio.sleep(3600)
     assert writes == []

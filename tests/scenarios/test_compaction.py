@@ -1,3 +1,4 @@
+import anyio
 import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +19,7 @@ from retinue import (
 )
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import assert_sound, echo, guarded, outcomes, scripted
+from tests.support.hosts import each_host
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
@@ -63,12 +65,13 @@ def test_trimming_by_summary_never_splits_a_pair(history, threshold):
     assert after[1:] == history[len(history) - len(after[1:]) :]
 
 
+@each_host
 @seeded
 @given(histories(), st.integers(0, 12))
-def test_trimming_by_a_window_that_splits_a_pair_is_rejected(history, cut):
+def test_trimming_by_a_window_that_splits_a_pair_is_rejected(host_loop, history, cut):
     splits = cut < len(history) and history[cut].role == "tool"
     expected = (history, "COMPACTION_INVALID_MESSAGES") if splits else (history[cut:], None)
-    assert trio.run(compacted, history, lambda messages: messages[cut:]) == expected
+    assert anyio.run(compacted, history, lambda kept: kept[cut:], backend=host_loop) == expected
 
 
 async def test_trimming_waits_for_a_call_that_awaits_approval(s, autojump_clock):

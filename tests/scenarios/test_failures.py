@@ -1,7 +1,7 @@
 from contextlib import suppress
 
+import anyio
 import pytest
-import trio
 
 from retinue import (
     Agent,
@@ -27,6 +27,7 @@ from tests.agents.kit import (
     results,
     scripted,
 )
+from tests.support.hosts import on_both_hosts
 
 
 async def test_sibling_results_are_not_lost(s):
@@ -87,9 +88,10 @@ async def test_structured_output_refusal_costs_one_request_and_bad_json_two(s):
 
 
 @pytest.mark.parametrize("end", ["shutdown", "exception", "crash"])
+@on_both_hosts
 async def test_stranded_callers_all_settle_and_a_dead_agent_refuses(autojump_clock, end):
     async def reply(request):
-        await trio.sleep(2)
+        await anyio.sleep(2)
         raise OSError("crash")
 
     async def wait(handle):
@@ -99,14 +101,14 @@ async def test_stranded_callers_all_settle_and_a_dead_agent_refuses(autojump_clo
             raised.append(type(error))
 
     raised = []
-    async with trio.open_nursery() as callers:
+    async with anyio.create_task_group() as callers:
         with suppress(KeyError):
             async with Supervisor(drain_timeout=0) as s:
                 agent = s.spawn(Agent(ScriptedModel(reply)), restart=Restart(0, then="stop"))
                 handles = [agent.send(text) for text in "abcd"]
                 for handle in handles:
                     callers.start_soon(wait, handle)
-                await trio.sleep(3 if end == "crash" else 1)
+                await anyio.sleep(3 if end == "crash" else 1)
                 if end == "exception":
                     raise KeyError
                 if end == "crash":

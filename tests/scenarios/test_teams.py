@@ -27,6 +27,7 @@ from tests.agents.kit import (
     scripted,
     texts,
 )
+from tests.support.hosts import on_both_hosts
 
 
 def peers(s, **asks):
@@ -76,6 +77,7 @@ async def test_deadlock_through_peers_fails_at_once_and_names_the_cycle(s, asks,
     assert texts(agents["a"].messages) == ["go"]
 
 
+@on_both_hosts
 async def test_deadlock_is_not_seen_in_a_diamond_of_peers(s):
     agents = peers(s, a="bc", b="d", c="d", d="")
     await agents["a"].ask("go")

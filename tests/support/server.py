@@ -6,7 +6,9 @@ import random
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
+import sniffio
 import trio
+from anyio.from_thread import start_blocking_portal
 
 
 @dataclass
@@ -128,3 +130,17 @@ async def serve(*script, port=0):
         if len(group.exceptions) > 1:
             raise
         raise group.exceptions[0] from group.exceptions[0].__cause__
+
+
+@asynccontextmanager
+async def serve_beside(*script):
+    """Like `serve`, under either host. Under asyncio, the server's trio code has a thread."""
+    if sniffio.current_async_library() == "trio":
+        async with serve(*script) as server:
+            yield server
+    else:
+        with (
+            start_blocking_portal("trio") as trio_thread,
+            trio_thread.wrap_async_context_manager(serve(*script)) as server,
+        ):
+            yield server

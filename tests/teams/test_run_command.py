@@ -1,11 +1,12 @@
 import shutil
 
+import anyio
 import pytest
-import trio
 
 from retinue import AgentAbortError, Supervisor
 from retinue.testing import call
 from tests.claude_code.real import running_in
+from tests.support.hosts import on_both_hosts
 from tests.support.needs import missing, posix_only
 from tests.teams.kit import use, user_of
 
@@ -37,6 +38,7 @@ async def test_nothing_of_a_command_outlives_it(tmp_path, command, timeout, stat
     assert running_in(tmp_path) == {}
 
 
+@on_both_hosts
 async def test_a_cancel_lets_the_group_clean_up_and_then_kills_what_is_deaf(tmp_path):
     tidy = "trap 'sleep 0.1; touch tidied; exit' TERM; touch a; while :; do sleep 1; done"
     deaf = "trap '' TERM; touch b; sleep 100"
@@ -45,7 +47,7 @@ async def test_a_cancel_lets_the_group_clean_up_and_then_kills_what_is_deaf(tmp_
         team.host(s, approve=lambda request: True)
         handle = s.address(team.main, "1").send("Go.")
         while len(list(tmp_path.iterdir())) < 2:
-            await trio.sleep(0.01)
+            await anyio.sleep(0.01)
         handle.cancel()
         with pytest.raises(AgentAbortError):
             await handle.result()

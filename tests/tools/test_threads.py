@@ -1,28 +1,31 @@
 import threading
 
+import anyio
 import pytest
 import trio
 import trio.testing
 
 from retinue import Agent, AgentAbortError, Supervisor, ToolContext, Usage, tool
 from retinue.testing import ScriptedModel, call
+from tests.support.hosts import on_both_hosts
 
 
 @pytest.mark.parametrize("timeout", [None, 60])
+@on_both_hosts
 async def test_cancelling_waits_for_the_thread_and_keeps_its_result(timeout):
-    started, release = trio.Event(), threading.Event()
+    started, release = threading.Event(), threading.Event()
 
     @tool(timeout=timeout)
     def pay():
-        trio.from_thread.run_sync(started.set)
+        started.set()
         release.wait(30)
         return "paid"
 
     async with Supervisor() as s:
         handle = s.spawn(Agent(ScriptedModel([call(pay)]), tools=[pay])).send("go")
-        await started.wait()
+        await anyio.to_thread.run_sync(started.wait, 30)
         handle.cancel()
-        await trio.testing.wait_all_tasks_blocked()
+        await anyio.sleep(0.05)
         assert handle.state == "running"
         release.set()
         with pytest.raises(AgentAbortError) as caught:

@@ -9,7 +9,7 @@ import os
 import re
 import signal
 
-import trio
+import anyio
 
 from retinue import (
     Agent,
@@ -38,7 +38,7 @@ def team(log, is_lax=False):
     async def act(what, ctx):
         with log.open("a") as file:
             print(what, ctx.call_id, file=file)
-        await trio.sleep(0.002)
+        await anyio.sleep(0.002)
         return what
 
     @tool(idempotent=is_lax)
@@ -92,7 +92,7 @@ async def decide_all(s):
     while True:
         for request in await s.approvals():
             await s.decide(request.id, request.tool != "gift")
-        await trio.sleep(0.01)
+        await anyio.sleep(0.01)
 
 
 async def serve(s, log, is_lax=False):
@@ -100,7 +100,7 @@ async def serve(s, log, is_lax=False):
     handle = s.address("shop", "ana").send("Order it all.", key="order")
     await handle.accepted()
     s.host("shop", lambda id: team(log, is_lax))
-    async with trio.open_nursery() as nursery:
+    async with anyio.create_task_group() as nursery:
         nursery.start_soon(decide_all, s)
         await handle.result()
         nursery.cancel_scope.cancel()
@@ -115,7 +115,7 @@ def contents(write):
         yield json.loads(event) | {"at": 0, "turn_id": None}  # a compactor's id is random
 
 
-def serve_until_killed(url, log, tried):
+def serve_until_killed(url, log, tried, host_loop):
     """Die just before or after the first write that stores something at which no run has died.
 
     Counting writes would skip some, since what shares a write depends on timing. The file `tried`
@@ -137,9 +137,9 @@ def serve_until_killed(url, log, tried):
         return answers
 
     async def main():
-        with trio.fail_after(60):
+        with anyio.fail_after(60):
             async with Supervisor(store=url) as s:
                 await serve(s, log)
 
     Link._execute = execute_or_die
-    trio.run(main)
+    anyio.run(main, backend=host_loop)

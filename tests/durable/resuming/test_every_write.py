@@ -4,9 +4,10 @@ import multiprocessing
 import os
 import signal
 from collections import Counter
+from itertools import product
 
+import anyio
 import pytest
-import trio
 
 from retinue import (
     ApprovalRequested,
@@ -28,7 +29,7 @@ from tests.support.needs import posix_only
 pytestmark = posix_only("forks and signals")
 
 
-@pytest.fixture(params=["sqlite", "valkey"])
+@pytest.fixture
 def new_store(request, tmp_path):
     if request.param == "sqlite":
         return lambda name: f"sqlite:///{tmp_path}/{name}.db?lease=3"
@@ -36,12 +37,13 @@ def new_store(request, tmp_path):
     return lambda name: f"{server.url}?lease=3&prefix=killed-{run}-{name}"
 
 
-def is_killed(url, log, tried):
+def is_killed(url, log, tried, host_loop):
     """Whether a worker found a new place to die. Forks of one process spare each the imports."""
     forks = multiprocessing.get_context("forkserver")
     stores = ["retinue.stores.sqlite", "retinue.stores.valkey"]
-    forks.set_forkserver_preload(["pytest", shop.__name__, *stores])
-    process = forks.Process(target=shop.serve_until_killed, args=(url, log, tried))
+    hosts = ["retinue.actors.guest", "anyio._backends._asyncio", "anyio._backends._trio"]
+    forks.set_forkserver_preload(["pytest", shop.__name__, *stores, *hosts])
+    process = forks.Process(target=shop.serve_until_killed, args=(url, log, tried, host_loop))
     process.start()
     process.join()
     assert process.exitcode in (0, -signal.SIGKILL)
@@ -50,7 +52,7 @@ def is_killed(url, log, tried):
 
 async def resume(url, log, is_lax):
     """Finish the turn, check it, and return the effects whose outcome the models never learnt."""
-    with trio.fail_after(60):
+    with anyio.fail_after(60):
         async with Supervisor(store=url) as s:
             handle = await shop.serve(s, log, is_lax)
             result, events = await handle.result(), await events_of(handle)
@@ -106,13 +108,20 @@ def check_effects(events, effects):
     return unknown
 
 
-@pytest.mark.parametrize("is_lax", [False, True], ids=["same code", "code that has changed"])
-async def test_a_turn_survives_a_kill_at_every_write(new_store, tmp_path, is_lax):
+@pytest.mark.parametrize(
+    ("new_store", "code", "host_loop"),
+    [
+        *product(["sqlite", "valkey"], ["same code", "code that has changed"], ["trio"]),
+        ("sqlite", "same code", "asyncio"),
+    ],
+    indirect=["new_store"],
+)
+def test_a_turn_survives_a_kill_at_every_write(new_store, tmp_path, code, host_loop):
     killed, tried = [], tmp_path / "tried"
     tried.touch()
     for run in range(200):
         url, log = new_store(run), tmp_path / f"{run}.log"
-        if not is_killed(url, log, tried):
+        if not is_killed(url, log, tried, host_loop):
             break
         killed.append((url, log))
     else:
@@ -121,9 +130,12 @@ async def test_a_turn_survives_a_kill_at_every_write(new_store, tmp_path, is_lax
 
     async def resume_some():
         while killed:
-            unknown.update(await resume(*killed.pop(0), is_lax))
+            unknown.update(await resume(*killed.pop(0), code != "same code"))
 
-    async with trio.open_nursery() as nursery:  # only now, when most leases have run out
-        for _ in range(4):
-            nursery.start_soon(resume_some)
+    async def resume_all():
+        async with anyio.create_task_group() as group:
+            for _ in range(4):
+                group.start_soon(resume_some)
+
+    anyio.run(resume_all, backend=host_loop)  # only now, when most leases have run out
     assert unknown == shop.EFFECTS  # each was caught between its two records

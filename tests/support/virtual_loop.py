@@ -11,12 +11,13 @@ import asyncio
 import heapq
 import itertools
 import math
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from contextvars import Context, copy_context
-from functools import partial
+from functools import partial, wraps
 from random import Random
 from unittest.mock import patch
 
+import outcome
 import trio
 
 _DAY = 86_400
@@ -143,8 +144,27 @@ def run(main, loop_class=asyncio.SelectorEventLoop, seed=0, each_pass=bool, inst
 
     `each_pass` is called once in each pass of the loop, at a random place among its callbacks.
     """
-    with ThreadPoolExecutor(1) as thread:  # A hang leaves its thread with a guest that never ends.
-        return thread.submit(_run, main, loop_class, seed, each_pass, instruments).result()
+    return in_new_thread(_run, main, loop_class, seed, each_pass, instruments)
+
+
+def on_virtual_loop(test):
+    """Makes an async test asyncio's."""
+    return wraps(test)(lambda **fixtures: run(partial(test, **fixtures)))
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+def in_new_thread(function, *arguments):
+    """A thread has one trio run, and a hang would leave this one with a guest that never ends."""
+    results = []
+    thread = threading.Thread(
+        target=lambda: results.append(outcome.capture(function, *arguments)), daemon=True
+    )
+    thread.start()
+    thread.join()
+    return results.pop().unwrap()
 
 
 def _run(main, loop_class, seed, each_pass, instruments):
