@@ -10,7 +10,7 @@ This is imported only by programs that use asyncio or a bridge.
 import asyncio
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from contextvars import copy_context
@@ -139,12 +139,16 @@ class AsyncioCall:
 
         If anyone but this trio task cancels it, that raises asyncio's `CancelledError`.
         """
-        async with trio.open_nursery() as nursery:
-            self._portal, self._waiter = Portal(nursery), current_task()
-            self.variables.run(PORTAL.set, self._portal)
-            on_loop(self._loop, self._start)
-            await wait_task_rescheduled(self._abort)
-            nursery.cancel_scope.shield = True
+        self._portal = portal = Portal(None, self._wake)
+        self.variables.run(PORTAL.set, portal)
+        on_loop(self._loop, self._start)
+        await self._wait()
+        if portal.early:
+            async with trio.open_nursery() as nursery:
+                portal.attach(nursery)
+                if portal.is_open:
+                    await self._wait()
+                nursery.cancel_scope.shield = True
         error, self._error = self._error, None
         if error is None:
             return self._value
@@ -197,19 +201,28 @@ class AsyncioCall:
                 token.run_sync_soon(self._end, value, error)
 
     def _end(self, value: Any, error: BaseException | None) -> None:
-        waiter, self._waiter = self._waiter, None
-        if waiter is not None:
+        if self._portal.is_open:
             self._value, self._error = value, error
             self._portal.close()
+            self._wake()
+
+    def _wait(self) -> Awaitable[object]:
+        self._waiter = current_task()
+        return wait_task_rescheduled(self._abort)
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None:
             reschedule(waiter)
 
     def _abort(self, raise_cancel: Callable[[], NoReturn]) -> Abort:
-        self._raise_cancel = raise_cancel
-        on_loop(self._loop, self._cancel)
+        if self._raise_cancel is None:  # asyncio code expects one cancel, and then to clean up.
+            self._raise_cancel = raise_cancel
+            on_loop(self._loop, self._cancel)
         return Abort.FAILED
 
     def _cancel(self) -> None:
         """The call is counted by now. So as under trio, it begins, and stops at its first wait."""
-        self._is_cancelled = True
-        if self._task is not None and self._has_begun:
-            self._task.cancel()
+        self._is_cancelled, task = True, self._task
+        if task and self._has_begun:
+            task.cancel()

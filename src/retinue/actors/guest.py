@@ -78,6 +78,7 @@ class Guest:
         self._calls: set[Call[Any]] = set()
         self._is_stopping = False
         self._awake = Signal()
+        self._owes_step = True
         self._started: Future[None] = Future()
         self._ended: Future[None] = Future()
         self._take_sigint()
@@ -165,6 +166,7 @@ class Guest:
 
         With nothing to run, trio waits in a thread, and to wake it costs as much as a whole turn.
         """
+        self._owes_step = not self._awake  # The main task may be due in this very step.
         self._awake.notify()
 
     # The run itself
@@ -173,9 +175,9 @@ class Guest:
         async with trio.open_nursery() as nursery:
             self._portal, self.is_open = Portal(nursery), True
             self._started.set_result(None)
-            await trio.lowlevel.checkpoint()
             while not self._is_stopping:
-                await self._awake.wait()
+                owes_step, self._owes_step = self._owes_step, False
+                await (trio.lowlevel.checkpoint() if owes_step else self._awake.wait())
 
     def _call_soon_threadsafe(self, variables: Context, step: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # The loop was closed with a supervisor still open.

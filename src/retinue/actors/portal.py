@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import trio
@@ -25,38 +26,75 @@ class OwnerEndedError(NotRunningError):
     """A portal was closed while this work ran in it."""
 
 
+def _nothing() -> None:
+    pass
+
+
 class Portal:
     """A nursery for calls from outside trio, which their callers or `close` cancel.
 
     If it `is_shielded`, nothing else does. Then an asyncio task can still ask as it cleans up.
+
+    Most users' functions ask nothing, and a nursery would double the cost of calling them. So the
+    first call may come before there is one, and `on_demand` is then told to `attach` it.
     """
 
-    def __init__(self, nursery: trio.Nursery, *, is_shielded: bool = True) -> None:
+    __slots__ = (
+        "_is_shielded", "_nursery", "_on_demand", "_scopes", "early", "holder", "is_open", "token",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        nursery: trio.Nursery | None,
+        on_demand: Callable[[], None] = _nothing,
+        *,
+        is_shielded: bool = True,
+    ) -> None:
         self.token = trio.lowlevel.current_trio_token()
         self.is_open = True
         self.holder: object = None
         """The asyncio task that the nursery's own task waits for, if any."""
+        self.early: list[Callable[[], None]] = []
+        """The calls that wait for the nursery."""
         self._nursery = nursery
+        self._on_demand = on_demand
         self._is_shielded = is_shielded
         self._scopes: set[trio.CancelScope] = set()
 
     def start(
         self, work: Callable[[], Awaitable[T]], scope: trio.CancelScope, outcome: Future[T]
     ) -> None:
-        if self.is_open:
-            self._scopes.add(scope)
-            self._nursery.start_soon(self._run, work, scope, outcome)
-        else:
+        if not self.is_open:
             outcome.set_exception(closed())
+            return
+        self._scopes.add(scope)
+        if self._nursery is not None:
+            self._spawn(work, scope, outcome)
+        else:
+            self.early.append(partial(copy_context().run, self._spawn, work, scope, outcome))
+            self._on_demand()
+
+    def attach(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        for spawn in self.early:
+            spawn()
+        self.early.clear()
 
     def close(self) -> None:
-        self.is_open = False
+        self.is_open, self.holder, self._on_demand = False, None, _nothing
         for scope in self._scopes:
             scope.cancel()
 
     def owner_of(self, task: Task) -> Task:
         """The task that opened this portal if `task` is one of its calls, and otherwise `task`."""
-        return self._nursery.parent_task if task.parent_nursery is self._nursery else task
+        nursery = self._nursery
+        return nursery.parent_task if nursery and task.parent_nursery is nursery else task
+
+    def _spawn(
+        self, work: Callable[[], Awaitable[T]], scope: trio.CancelScope, outcome: Future[T]
+    ) -> None:
+        assert self._nursery is not None
+        self._nursery.start_soon(self._run, work, scope, outcome, name="retinue.portal")
 
     async def _run(
         self, work: Callable[[], Awaitable[T]], scope: trio.CancelScope, outcome: Future[T]

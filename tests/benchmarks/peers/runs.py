@@ -13,13 +13,14 @@ from tests.benchmarks.peers.frameworks.floors import Floor, GuardedFloor
 from tests.benchmarks.peers.frameworks.langgraph import LangGraph
 from tests.benchmarks.peers.frameworks.openai import OpenAIAgents, OpenAISDK
 from tests.benchmarks.peers.frameworks.pydantic_ai import PydanticAI
-from tests.benchmarks.peers.frameworks.retinue import Retinue
+from tests.benchmarks.peers.frameworks.retinue import Retinue, RetinueOnAsyncio
 from tests.benchmarks.peers.sandbox import isolated
 from tests.benchmarks.peers.tables import best
 from tests.benchmarks.peers.workloads import WORKLOADS
 
 FRAMEWORKS = {
     "retinue": Retinue,
+    "retinue-asyncio": RetinueOnAsyncio,
     "pydantic-ai": PydanticAI,
     "openai-agents": OpenAIAgents,
     "langgraph": LangGraph,

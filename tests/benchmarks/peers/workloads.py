@@ -1,6 +1,7 @@
 """The workloads. Each checks its own results."""
 
 import gc
+import statistics
 import subprocess
 import sys
 import time
@@ -76,6 +77,28 @@ async def many(fw):
     }
 
 
+async def lag(fw):
+    """How late the asyncio loop wakes a 1 ms timer, while 200 turns at a time saturate it."""
+    job, delays = adding_run(fw, 1, copies=200), []
+
+    async def watch():
+        while True:
+            due = time.perf_counter() + 0.001
+            await fw.sleep(0.001)
+            delays.append(time.perf_counter() - due)
+
+    await job()
+    watcher = fw.asyncio.create_task(watch())
+    for _ in range(10):
+        await job()
+    watcher.cancel()
+    return {
+        "median_wall_ms": statistics.median(delays) * 1e3,
+        "p99_wall_ms": statistics.quantiles(delays, n=100, method="inclusive")[-1] * 1e3,
+        "worst_wall_ms": max(delays) * 1e3,
+    }
+
+
 async def idle(fw):
     """10,000 agents constructed (LLM peers) or started (the others): RSS growth and time."""
     count = 10_000
@@ -143,6 +166,7 @@ WORKLOADS = {
     "long": long,
     "fanout": fanout,
     "many": many,
+    "lag": lag,
     "idle": idle,
     "stream_http": stream_http,
     "stream_paced": stream_paced,

@@ -6,12 +6,13 @@ from tests.benchmarks.peers.script import Script, add
 
 AGENT_WORKLOADS = ("turn", "long", "fanout", "many")
 STREAM_WORKLOADS = ("stream_http", "stream_paced")
+LIBRARY_WORKLOADS = (*AGENT_WORKLOADS, "idle", *STREAM_WORKLOADS, "import")
 
 
 class Peer:
     """An asyncio framework. LLM peers supply model, tool, agent, run, http_agent and stream."""
 
-    workloads = (*AGENT_WORKLOADS, "idle", *STREAM_WORKLOADS, "import")
+    workloads = (*LIBRARY_WORKLOADS, "lag")
 
     def __init__(self):
         import asyncio

@@ -4,7 +4,11 @@ import contextlib
 import functools
 from collections import deque
 
-from tests.benchmarks.peers.frameworks.base import AGENT_WORKLOADS, Peer, TrioPeer
+from tests.benchmarks.peers.frameworks.base import (
+    AGENT_WORKLOADS,
+    LIBRARY_WORKLOADS,
+    TrioPeer,
+)
 from tests.benchmarks.peers.script import PROMPT, Script, add, trailing
 
 
@@ -60,7 +64,7 @@ class Floor(TrioPeer):
 
     packages = ("trio", "msgspec", "httpx2")
     imports = "import trio, msgspec, attrs, httpx2"
-    workloads = (*Peer.workloads, "ask")
+    workloads = (*LIBRARY_WORKLOADS, "ask")
 
     def __init__(self):
         super().__init__()

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 
-from tests.benchmarks.peers.frameworks.base import Peer, TrioPeer
+from tests.benchmarks.peers.frameworks.base import LIBRARY_WORKLOADS, Peer, TrioPeer
 from tests.benchmarks.peers.sandbox import API_KEY
 from tests.benchmarks.peers.script import PROMPT, Script, add, trailing
 
@@ -18,7 +18,7 @@ class Retinue(TrioPeer):
     packages = ("retinue", "trio", "msgspec", "httpx2")
     # The peers' imports load their HTTP client, so ours is named too: it is loaded on first use.
     imports = "from retinue import Agent; from retinue.models import ChatCompletions; import httpx2"
-    workloads = (*Peer.workloads, "ask")
+    workloads = (*LIBRARY_WORKLOADS, "ask")
 
     def __init__(self):
         super().__init__()
@@ -33,6 +33,9 @@ class Retinue(TrioPeer):
             async with self.lib.Supervisor() as self.supervisor:
                 return await workload(self)
 
+        return self.start(main)
+
+    def start(self, main):
         return self.trio.run(main)
 
     def model(self, script):
@@ -73,15 +76,18 @@ class Retinue(TrioPeer):
         (await handle.result()).unwrap()
         await self.supervisor.remove(actor)
 
-    @contextlib.asynccontextmanager
-    async def spawner(self):
+    async def settle(self):
         from trio.testing import wait_all_tasks_blocked
 
+        await wait_all_tasks_blocked()
+
+    @contextlib.asynccontextmanager
+    async def spawner(self):
         agent = self.agent(self.model(Script()), [self.tool(add)])
 
         async def spawn(count):
             actors = [self.supervisor.spawn(agent()) for _ in range(count)]
-            await wait_all_tasks_blocked()
+            await self.settle()
             return actors
 
         yield spawn
@@ -101,3 +107,21 @@ class Retinue(TrioPeer):
             return [await handle.result() for handle in [actor.send(v) for v in values]]
 
         yield sequential, pipelined
+
+
+class RetinueOnAsyncio(Retinue):
+    """The same under asyncio, where the script and the tool are asyncio code as for the peers."""
+
+    imports = f"import asyncio; {Retinue.imports}"
+    workloads = (*Peer.workloads, "ask")
+    together = Peer.together
+
+    def __init__(self):
+        super().__init__()
+        Peer.__init__(self)
+
+    def start(self, main):
+        return self.asyncio.run(main())
+
+    async def settle(self):
+        await self.sleep(0.01)
