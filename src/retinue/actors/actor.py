@@ -16,6 +16,7 @@ from retinue.actors import user_code
 from retinue.actors.handle import Handle
 from retinue.actors.loops import from_asyncio
 from retinue.actors.mailbox import (
+    CALLER_CANCELLED,
     DEFAULT_CAPACITY,
     Behaviour,
     Caller,
@@ -26,7 +27,7 @@ from retinue.actors.mailbox import (
     current_caller,
 )
 from retinue.actors.root import Root
-from retinue.actors.thread import in_trio
+from retinue.actors.thread import HERE, in_trio
 from retinue.checks import invalid, shown
 from retinue.errors import (
     AbortError,
@@ -167,7 +168,7 @@ async def ask_job(actor: Actor[Any, Any], message: Any) -> Any:
     if actor._cell is not None:
         actor._cell.root.check_thread()
     if not in_trio():
-        return await from_asyncio(partial(ask_job, actor, message))
+        return await _ask_from_asyncio(actor, message)
     await checkpoint_if_cancelled()
     # To wait for room is to queue behind those who have it, so capacity needs no check.
     caller = current_caller()
@@ -183,6 +184,14 @@ async def ask_job(actor: Actor[Any, Any], message: Any) -> Any:
         wait.raise_cancel()
     if caller and job.error is not None and not isinstance(job.error, RetinueError):
         caller.crash = job.error, actor.name.partition("#")[0]
+    return job.outcome()
+
+
+async def _ask_from_asyncio(actor: Actor[Any, Any], message: Any) -> Any:
+    if (guest := HERE.guest) is None or not guest.takes_waits():
+        return await from_asyncio(partial(ask_job, actor, message))
+    job = _open_cell(actor).post(message, None)
+    await guest.wait(job.finished, partial(job.abort, CALLER_CANCELLED))
     return job.outcome()
 
 

@@ -100,11 +100,11 @@ class _Waiter(asyncio.Future[None]):
 
 
 class Body:
-    """The asyncio task inside an `async with`, which is cancelled if `outcome` comes too early."""
+    """The asyncio task inside an `async with`, which is cancelled if `outcome` is a failure."""
 
     def __init__(self, outcome: Future[Any]) -> None:
         self._task, self._is_cancelled = asyncio.current_task(), False
-        loop = asyncio.get_running_loop()
+        self._outcome, loop = outcome, asyncio.get_running_loop()
         outcome.add_done_callback(lambda _: on_loop(loop, self._cancel))
 
     def leave(self) -> None:
@@ -113,7 +113,7 @@ class Body:
             task.uncancel()
 
     def _cancel(self) -> None:
-        if self._task is not None:
+        if self._task is not None and self._outcome.exception() is not None:
             self._is_cancelled = self._task.cancel()
 
 
@@ -121,12 +121,18 @@ class Body:
 
 
 class AsyncioCall:
-    """A sync or async function in an asyncio task of its own, with a portal for what it asks."""
+    """A sync or async function in an asyncio task of its own, with a portal for what it asks.
 
-    def __init__(self, loop: Loop, function: Callable[[], Any]) -> None:
+    `is_closing` says whether the loop has cancelled all its tasks.
+    """
+
+    def __init__(
+        self, loop: Loop, function: Callable[[], Any], is_closing: Callable[[], bool] = bool
+    ) -> None:
         self.variables = copy_context()
         self._loop = loop
         self._function = function
+        self._is_closing = is_closing
         self._task: asyncio.Task[None] | None = None
         self._has_begun = self._is_cancelled = False
         self._waiter: Task | None = None
@@ -224,5 +230,5 @@ class AsyncioCall:
     def _cancel(self) -> None:
         """The call is counted by now. So as under trio, it begins, and stops at its first wait."""
         self._is_cancelled, task = True, self._task
-        if task and self._has_begun:
+        if task and self._has_begun and not (task.cancelling() and self._is_closing()):
             task.cancel()

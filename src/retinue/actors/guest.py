@@ -11,15 +11,16 @@ of `crossings`. `loops` decides when they must, and imports this only then.
 from __future__ import annotations
 
 import asyncio
-import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from contextvars import Context
 from functools import partial
+from signal import SIGINT, default_int_handler, getsignal
+from signal import signal as set_signal
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import sniffio
 import trio
@@ -68,14 +69,16 @@ def _guest_here() -> Guest:
 
 
 class Guest:
-    """The trio run of a thread whose loop is asyncio's."""
+    """The trio run of a thread whose loop is asyncio's. `thread.Host` describes its methods."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.is_open = False
+        self.keepers: set[asyncio.Task[None]] = set()
+        """The tasks of the open blocks. Only what cancels every task on the loop cancels one."""
         self._portal: Portal
         self._users = 0
-        self._calls: set[Call[Any]] = set()
+        self._outcomes: set[Future[Any]] = set()
         self._is_stopping = False
         self._awake = Signal()
         self._owes_step = True
@@ -111,7 +114,7 @@ class Guest:
     async def run(self, work: Callable[[], Awaitable[T]], is_owned: bool) -> T:
         call: Call[T] = Call(_at_once)
         self._users += 1
-        self._calls.add(call)
+        self._outcomes.add(call.outcome)
         portal = nearest_portal(self._portal) if is_owned else self._portal
         if portal is not self._portal and portal.holder is not asyncio.current_task():
             work = partial(_in_the_background, work)
@@ -119,10 +122,31 @@ class Guest:
         try:
             return await call.wait()
         finally:
-            self._calls.discard(call)
+            self._outcomes.discard(call.outcome)
             del call  # An error's traceback holds this frame.
             if asyncio._get_running_loop() is self.loop:  # If not, this is the garbage collector.
                 await self._leave()
+
+    def takes_waits(self) -> bool:
+        portal = PORTAL.get()
+        return asyncio._get_running_loop() is self.loop and not (portal and portal.is_open)
+
+    async def wait(self, signal: Signal, abort: Callable[[], object] | None = None) -> None:
+        def wake() -> None:
+            if not outcome.done():
+                outcome.set_result(None)
+                if abort is not None:  # One who asks is likely to ask again.
+                    self._stay_awake()
+
+        outcome: Future[None] = Future()
+        signal[wake] = None
+        self._outcomes.add(outcome)
+        try:
+            await until_done(outcome, abort or wake)
+            outcome.result()
+        finally:
+            signal.pop(wake, None)
+            self._outcomes.discard(outcome)
 
     async def _then_stay_awake(self, work: Callable[[], Awaitable[T]]) -> T:
         try:
@@ -140,19 +164,24 @@ class Guest:
     # From trio into asyncio
 
     async def call(self, function: Callable[[], Any]) -> Any:
-        """Call users' code in an asyncio task. As under trio, the variables that it sets stay."""
-        call = AsyncioCall(self.loop, function)
+        call = AsyncioCall(self.loop, function, self._is_closing)
         self._stay_awake()
         try:
             return await call.run()
+        except asyncio.CancelledError:
+            if self._is_closing():
+                raise _LoopClosing from None
+            raise
         finally:
             for variable, value in call.variables.items():
                 if variable is not PORTAL and variable.get(_UNSET) is not value:
                     variable.set(value)
 
+    def _is_closing(self) -> bool:
+        return any(keeper.cancelling() for keeper in self.keepers)
+
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """Let users' sync code, and the tasks that it starts, see asyncio as the running loop."""
         library, sniffio.thread_local.name = sniffio.thread_local.name, "asyncio"
         token = PORTAL.set(None)
         try:
@@ -186,11 +215,11 @@ class Guest:
     def _done(self, result: Any) -> None:
         """This comes early only if trio itself has failed. Even then, nobody is left waiting."""
         HERE.guest, self.is_open = None, False
-        if signal.getsignal(signal.SIGINT) == self._on_sigint:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        for call in self._calls:
-            if not call.outcome.done():
-                call.outcome.set_exception(NotRunningError("The supervisor's trio run has failed."))
+        if getsignal(SIGINT) == self._on_sigint:
+            set_signal(SIGINT, default_int_handler)
+        for outcome in self._outcomes:
+            if not outcome.done():
+                outcome.set_exception(NotRunningError("The supervisor's trio run has failed."))
         for stage in (self._started, self._ended):
             if not stage.done():
                 stage.set_result(None)
@@ -198,15 +227,15 @@ class Guest:
 
     def _take_sigint(self) -> None:
         """Where Ctrl-C has no handler, trio would take it away from the program for itself."""
-        is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        is_default = getsignal(SIGINT) is default_int_handler
         if is_default and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, self._on_sigint)
+            set_signal(SIGINT, self._on_sigint)
 
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
         """Raise as Python does, but never in the middle of one of trio's steps."""
         if not in_trio():
             raise KeyboardInterrupt
-        self.loop.call_soon_threadsafe(signal.default_int_handler, number, frame)
+        self.loop.call_soon_threadsafe(default_int_handler, number, frame)
 
 
 def _at_once(act: Callable[[], None]) -> None:
@@ -219,15 +248,23 @@ async def _in_the_background(work: Callable[[], Awaitable[T]]) -> T:
     return await work()
 
 
+class _LoopClosing(SystemExit):
+    """Ends a call whose task the closing loop has cancelled.
+
+    As after `sys.exit()`, that is no failure of the call, and a stored turn is handed on.
+    """
+
+
 class Block:
     """Lets asyncio code enter and leave a context manager of trio's, even in two different tasks.
 
-    The whole `async with` is one call into trio, which a task of its own waits for. A closing loop
-    cancels that task, so even a block that nobody leaves does not outlive its loop.
+    The whole `async with` is one call into trio, which a task of its own, the keeper, waits for. A
+    closing loop cancels that task, so even a block that nobody leaves does not outlive its loop.
     """
 
     def __init__(self, manager: AbstractAsyncContextManager[object]) -> None:
         self._manager = manager
+        self._scope = trio.CancelScope()
         self._leaving = trio.Event()
         self._opened: Future[None] = Future()
         self._outcome: Future[None] = Future()
@@ -238,9 +275,10 @@ class Block:
         self._keeper = asyncio.Task(self._keep(), loop=loop, name="retinue-supervisor")
         self._keeper.add_done_callback(self._end)
         try:
-            await until_done(self._opened, self._keeper.cancel)
+            await until_done(self._opened, self._scope.cancel)
         except asyncio.CancelledError:
-            await until_done(self._outcome, self._keeper.cancel)
+            self._scope.cancel()
+            await until_done(self._outcome)
             raise
         if self._outcome.done():
             self._outcome.result()
@@ -249,14 +287,13 @@ class Block:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._body.leave()
-        if self._keeper.get_loop().is_closed():
-            return
-        if error is None:
-            self._leaving.set()
-        else:
-            self._keeper.cancel()
+        if isinstance(error, GeneratorExit) and asyncio._get_running_loop() is None:
+            return  # The garbage collector is closing a task that will never run again.
+        if not self._outcome.done():
+            _guest_here()  # On another loop this raises, where a wait would hang.
+            self._leaving.set() if error is None else self._scope.cancel()
         try:
-            await until_done(self._outcome, self._keeper.cancel)
+            await until_done(self._outcome, self._scope.cancel)
         finally:
             if self._outcome.done():
                 self._outcome.result()  # As in a task group, a failure wins over a cancel.
@@ -264,20 +301,23 @@ class Block:
     async def _keep(self) -> None:
         try:
             await run_in_trio(self._stay)
-        except asyncio.CancelledError:
-            raise
-        except BaseException as error:
+        except Exception as error:
             self._failure = self._failure or error
 
     async def _stay(self) -> None:
+        keepers = cast(Guest, HERE.guest).keepers
+        keepers.add(self._keeper)
         try:
-            async with self._manager:
-                self._opened.set_result(None)
-                await self._leaving.wait()
+            with self._scope, suppress(_LoopClosing):
+                async with self._manager:
+                    self._opened.set_result(None)
+                    await self._leaving.wait()
         except trio.Cancelled:
             raise
         except BaseException as error:
             self._failure = error
+        finally:
+            keepers.remove(self._keeper)
 
     def _end(self, _: object) -> None:
         if self._failure is None:

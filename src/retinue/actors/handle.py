@@ -1,13 +1,14 @@
 """What a sender holds: a `Handle` to wait for, cancel or watch one message."""
 
 from collections.abc import AsyncIterator, Awaitable
+from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, final
 
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from retinue.actors.loops import asyncio_checkpoint, either_loop_unowned, watch_from_asyncio
 from retinue.actors.tasks import Signal
-from retinue.actors.thread import in_trio
+from retinue.actors.thread import HERE, in_trio
 from retinue.messages.events import Event, copy_event
 from retinue.messages.usage import Usage
 
@@ -33,6 +34,7 @@ class Ticket(Protocol):
     events: list[Event]
     finished: Signal
 
+    def check_thread(self) -> None: ...
     async def accepted(self) -> None: ...
     async def wait(self, signal: Signal) -> None: ...
     def abort(self, reason: object) -> bool: ...
@@ -66,6 +68,7 @@ class Handle(Generic[R_co]):
     @either_loop_unowned
     async def accepted(self) -> None:
         """Wait until a send to an address is in its store. Other sends are accepted at once."""
+        self._job.check_thread()
         await self._job.accepted()
 
     async def result(self) -> R_co:
@@ -74,7 +77,7 @@ class Handle(Generic[R_co]):
         if job.settled:
             await (checkpoint() if in_trio() else asyncio_checkpoint())
         while not job.settled:
-            await (job.wait(job.finished) if in_trio() else _wait_from_asyncio(job, None))
+            await _wait(job, None)
         reply: R_co = job.outcome()
         return reply
 
@@ -114,19 +117,25 @@ class _Events(AsyncIterator[Event]):
         while self._position == len(job.events):
             if job.settled:
                 raise StopAsyncIteration
-            await (job.wait(job.changed) if in_trio() else _wait_from_asyncio(job, self._position))
+            await _wait(job, self._position)
         self._position += 1
         return copy_event(job.events[self._position - 1])
 
 
-def _wait_from_asyncio(job: Ticket, position: int | None) -> Awaitable[None]:
-    """Wait for the end, or for the event at `position`. Only this crosses, and no mere read."""
+def _wait(job: Ticket, position: int | None) -> Awaitable[None]:
+    """Wait on either loop for the end, or for the event at `position`. It may return early."""
+    job.check_thread()
+    signal = job.finished if position is None else job.changed
+    if in_trio():
+        return job.wait(signal)
+    if (guest := HERE.guest) is not None and guest.takes_waits():
+        return guest.wait(signal)
+    return watch_from_asyncio(partial(_wait_unless_there, job, signal, position))
 
-    async def wait() -> None:
-        if not (job.settled or (position is not None and position < len(job.events))):
-            await job.wait(job.finished if position is None else job.changed)
 
-    return watch_from_asyncio(wait)
+async def _wait_unless_there(job: Ticket, signal: Signal, position: int | None) -> None:
+    if not (job.settled or (position is not None and position < len(job.events))):
+        await job.wait(signal)
 
 
 def ticket_of(handle: Handle[Any]) -> Ticket:

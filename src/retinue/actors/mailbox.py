@@ -51,6 +51,7 @@ from retinue.messages.events import ActorCrashed, ActorStarted, ActorStopped, Ev
 from retinue.messages.usage import NO_USAGE, Usage
 
 DEFAULT_CAPACITY = 65_536
+CALLER_CANCELLED = "the caller was cancelled"
 
 # A lifespan that never ended would hang each restart, removal and shutdown in silence.
 _LEAVE_SECONDS = 60
@@ -124,8 +125,10 @@ class Job:
     async def accepted(self) -> None:
         await checkpoint()
 
-    async def wait(self, signal: Signal) -> None:
+    def check_thread(self) -> None:
         self.cell.root.check_thread()
+
+    async def wait(self, signal: Signal) -> None:
         with Wait(current_cell(), self, signal):
             await signal.wait()
 
@@ -214,7 +217,7 @@ class OwnersWait(Wait):
 
     def _cancelled(self, raise_cancel: Callable[[], NoReturn]) -> Abort:
         self.raise_cancel = raise_cancel
-        self._awaited.abort("the caller was cancelled")
+        self._awaited.abort(CALLER_CANCELLED)
         return Abort.FAILED
 
 

@@ -126,10 +126,11 @@ def cancel_cascading(scope: trio.CancelScope) -> None:
         _being_cancelled.set(None)
 
 
-class Signal(dict[Task, None]):
+class Signal(dict[Task | Callable[[], None], None]):
     """Like `trio.Event`, but reusable and smaller: it is just the tasks that wait for it.
 
-    It remembers nothing, so check the condition first and wait in a loop.
+    It remembers nothing, so check the condition first and wait in a loop. An asyncio task is here
+    as the function that wakes it.
     """
 
     __slots__ = ()
@@ -142,8 +143,8 @@ class Signal(dict[Task, None]):
 
     @enable_ki_protection
     def notify(self) -> None:
-        for task in self:
-            reschedule(task)
+        for waiter in self:
+            reschedule(waiter) if isinstance(waiter, Task) else waiter()
         self.clear()
 
     def _leave(self, task: Task, _: object) -> Abort:

@@ -7,12 +7,26 @@ from typing import Any, Protocol
 
 from sniffio import thread_local
 
+from retinue.actors.tasks import Signal
+
 
 class Host(Protocol):
-    """What trio's side needs of `guest.Guest`, which only asyncio programs import."""
+    """What the rest of Retinue needs of `guest.Guest`, which only asyncio programs import."""
 
-    def call(self, function: Callable[[], Any]) -> Awaitable[Any]: ...
-    def in_place(self) -> AbstractContextManager[None]: ...
+    def call(self, function: Callable[[], Any]) -> Awaitable[Any]:
+        """Call users' code in an asyncio task. As under trio, the variables that it sets stay."""
+
+    def in_place(self) -> AbstractContextManager[None]:
+        """Let users' sync code, and the tasks that it starts, see asyncio as the running loop."""
+
+    def takes_waits(self) -> bool:
+        """Whether the current asyncio task works for no call, so that no actor waits with it."""
+
+    def wait(self, signal: Signal, abort: Callable[[], object] | None = None) -> Awaitable[None]:
+        """Such a task's wait, which needs no trio task and so costs half as much.
+
+        With `abort`, a cancel calls that, and is held back until the signal comes.
+        """
 
 
 class _Here(threading.local):

@@ -20,7 +20,7 @@ import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from retinue.actors.handle import Handle, JobState
-from retinue.actors.mailbox import Cell, current_cell
+from retinue.actors.mailbox import CALLER_CANCELLED, Cell, current_cell
 from retinue.actors.supervision import Tree
 from retinue.actors.tasks import Signal, start_task
 from retinue.agents.budgets import Meters
@@ -108,8 +108,10 @@ class RemoteJob:
         self._had_ended = await self._tracker.has_ended(self.id)
         self._has_looked = True
 
-    async def accepted(self) -> None:
+    def check_thread(self) -> None:
         self._tracker.root.check_thread()
+
+    async def accepted(self) -> None:
         await checkpoint()
         while not (self.is_accepted or self.settled):
             await self.changed.wait()
@@ -124,7 +126,6 @@ class RemoteJob:
 
     async def wait(self, signal: Signal) -> None:
         """Wait for a signal. This may return early, so check the condition and wait in a loop."""
-        self._tracker.root.check_thread()
         if not self._must_look_back:
             async with self._tracker.waits.waiting(self, self.id, signal):
                 await signal.wait()
@@ -157,7 +158,7 @@ class RemoteJob:
         return self.outcome()
 
     async def _withdraw(self) -> None:
-        self.abort("the caller was cancelled")
+        self.abort(CALLER_CANCELLED)
         store = self._tracker.link.store
         patience = store.timing.patience if store.durable else math.inf  # Its worker may be dead.
         with Patience(patience, shield=True):
