@@ -115,6 +115,10 @@ async def needs_a_loop():
     await asyncio.sleep(1)
 
 
+async def waits_in_a_queue():
+    await asyncio.Queue().get()
+
+
 async def only_yields():
     await asyncio.sleep(0)
 
@@ -141,7 +145,14 @@ async def fails_again_as_it_cleans_up():
 @every_place
 @pytest.mark.parametrize(
     "mistake",
-    [needs_a_loop, only_yields, catches_the_error, wraps_the_error, fails_again_as_it_cleans_up],
+    [
+        needs_a_loop,
+        waits_in_a_queue,
+        only_yields,
+        catches_the_error,
+        wraps_the_error,
+        fails_again_as_it_cleans_up,
+    ],
 )
 async def test_asyncio_under_trio(make, mistake):
     async with Supervisor() as s:
@@ -190,6 +201,21 @@ async def test_a_factory_and_a_hosted_tool(mistake, tmp_path):
             await s.address("made", "1").ask("go")
         with refused(r"pay\(\) uses asyncio"):
             await s.address("pays", "1").ask("go")
+
+
+async def test_a_tool_that_has_awaited_asyncio_is_logged_and_not_run_again(caplog):
+    runs = []
+
+    async def pay() -> str:
+        """Pay."""
+        runs.append(1)
+        await catches_the_error()
+
+    async with Supervisor() as s:
+        for _ in range(3):
+            with refused(r"pay\(\) uses asyncio"):
+                await s.spawn(calling(pay)).ask("go")
+    assert len(runs) == caplog.text.count("pay() uses asyncio") == 1
 
 
 async def test_a_lifespan(autojump_clock):

@@ -14,7 +14,9 @@ loop other than the supervisor's. Sync code in the middle of our own bookkeeping
 """
 
 import inspect
+import logging
 import math
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
@@ -37,6 +39,9 @@ _MAX_THREADS = 256
 
 # This limit is separate from trio's own, so slow tools do not hold up DNS lookups and files.
 _threads: RunVar[trio.Semaphore | None] = RunVar("retinue.threads", None)
+_misplaced: RunVar[deque[object] | None] = RunVar("retinue.misplaced", None)
+
+logger = logging.getLogger("retinue")
 
 
 @disable_ki_protection
@@ -49,11 +54,11 @@ async def call(function: Callable[..., Any], /, *arguments: object, **keywords: 
         if type(value) is CoroutineType or inspect.isawaitable(value):
             value = await value
         if AWAITED_ASYNCIO.get() is not None and _has_awaited_asyncio():
-            raise _wrong_loop(function, _USES_ASYNCIO, None)  # It has caught trio's own error.
+            raise _note_misplaced(function, None)  # It has caught trio's own error.
         return value
     except BaseException as error:
         if _has_awaited_asyncio() and isinstance(error, Exception):
-            raise _wrong_loop(function, _USES_ASYNCIO, error) from error
+            raise _note_misplaced(function, error) from error
         with _StraysAsErrors(function):  # In this place it adds nothing to a call that succeeds.
             raise
 
@@ -63,6 +68,25 @@ def _has_awaited_asyncio() -> bool:
         return False
     AWAITED_ASYNCIO.set(None)
     return trio.lowlevel.in_trio_task() and task is current_task()
+
+
+def _note_misplaced(function: object, cause: Exception | None) -> ToolFatalError:
+    """This is logged too, since a pool that lost a connection hangs as the error closes it."""
+    if (misplaced := _misplaced.get()) is None:
+        _misplaced.set(misplaced := deque(maxlen=100))
+    misplaced.append(function)
+    error = _wrong_loop(function, _USES_ASYNCIO, cause)
+    logger.error("%s It may have left a connection in use.", error.message)
+    return error
+
+
+def refuse_if_misplaced(function: object) -> None:
+    """Stop a tool that has awaited asyncio from trio before.
+
+    Each run would cost its pool another connection, and would race with the pool's own thread.
+    """
+    if function in (_misplaced.get() or ()):
+        raise _wrong_loop(function, _USES_ASYNCIO, None)
 
 
 def call_in_place(function: Callable[..., T], *arguments: object) -> T:
@@ -171,6 +195,7 @@ _SYMPTOMS = {
     "no running event loop": _USES_ASYNCIO,
     "There is no current event loop in thread": _USES_ASYNCIO,
     "trio.run received unrecognized yield": _USES_ASYNCIO,
+    "'NoneType' object has no attribute 'create_future'": _USES_ASYNCIO,  # A lock or a queue waits.
     "must be called from async context": _USES_TRIO,
     "Task got bad yield": _USES_TRIO,
     "attached to a different loop": _USES_ANOTHER_LOOP,
@@ -186,7 +211,8 @@ def _symptom_of(error: BaseException) -> str | None:
         if id(each := pending.pop()) in seen or isinstance(each, RetinueError):
             continue
         seen.add(id(each))
-        text = each.args[0] if type(each) in (RuntimeError, TypeError) and each.args else None
+        is_plain = type(each) in (RuntimeError, TypeError, AttributeError)
+        text = each.args[0] if is_plain and each.args else None
         for words, symptom in _SYMPTOMS.items():
             if isinstance(text, str) and words in text:
                 return symptom
