@@ -1,6 +1,7 @@
 import pytest
 
 from retinue.errors import leaves
+from tests.support.postgres import Postgres
 
 
 @pytest.hookimpl(wrapper=True)
@@ -13,3 +14,16 @@ def pytest_runtest_call():
             skip.msg = str(leaves(skip.__context__)[0])
             skip.args = (skip.msg,)
         raise
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """One server for all tests. A test that stops a server makes its own."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    with postgres.database() as url:
+        yield url
