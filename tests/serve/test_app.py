@@ -9,7 +9,7 @@ import trio
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from retinue import RetinueError, Supervisor
+from retinue import Hooks, RetinueError, Supervisor
 from retinue.serve import Caller, create_app
 from tests.agents.telemetry.conftest import spans  # noqa: F401
 from tests.serve.crew import echo
@@ -40,6 +40,37 @@ def test_it_gives_503_before_and_after_its_supervisor_is_open():
 
     asyncio.run(main())
     assert len(asked) == 2
+
+
+@pytest.mark.parametrize("end", ["send raises", "the server cancels"])
+def test_a_stream_that_its_server_ends_leaves_no_task_and_spares_the_turn(end):
+    async def main():
+        async with Supervisor(drain_timeout=0) as s, asyncio.timeout(30):
+            s.host("echo", lambda id: echo(hooks=Hooks(approve="defer")))
+            handle = s.address("echo", "1").send("pay")
+            while not await s.approvals():
+                await asyncio.sleep(0.01)
+            incoming, written = asyncio.Queue(), asyncio.Event()
+            incoming.put_nowait({"type": "http.request"})
+
+            async def write(message):
+                written.set()
+                if end == "send raises":
+                    raise ConnectionResetError
+
+            scope = {"type": "http", "method": "GET", "path": f"/handles/{handle.id}/events"}
+            scope["headers"] = [(b"authorization", f"Bearer {TOKEN}".encode())]
+            before = asyncio.all_tasks()
+            request = asyncio.create_task(create_app(s, token=TOKEN)(scope, incoming.get, write))
+            await written.wait()
+            if end == "the server cancels":
+                request.cancel()
+            await asyncio.wait([request])
+            assert request.cancelled() if end == "the server cancels" else not request.exception()
+            assert asyncio.all_tasks() <= before
+            assert len(await s.approvals()) == 1
+
+    asyncio.run(main())
 
 
 def test_a_missing_extra_is_named():
