@@ -1,4 +1,4 @@
-"""LLM agents as supervised trio tasks, with guarantees that hold under failure."""
+"""LLM agents as supervised tasks, with guarantees that hold under failure."""
 
 from typing import TYPE_CHECKING
 

@@ -35,7 +35,7 @@ TOPICS = {
         "ModelStream ToolSpec",
     ),
     "Claude Code": ("claude-code", "ClaudeCode query"),
-    "asyncio and plain code": (
+    "The bridge": (
         "asyncio",
         "Bridge Async Blocking SupervisorProxy GroupProxy ActorProxy AgentProxy AddressProxy "
         "HandleProxy",

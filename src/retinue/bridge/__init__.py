@@ -1,4 +1,4 @@
-"""Retinue from asyncio and from plain code."""
+"""A supervisor on a thread of its own, for plain code and for a busy asyncio loop."""
 
 from retinue.bridge.bridge import Bridge
 from retinue.bridge.proxies import (
