@@ -320,6 +320,23 @@ async def test_a_result_holds_no_rejected_text(clients):
     assert result["turn"]["messages"] == []
 
 
+@pytest.mark.parametrize(
+    "guard",
+    [
+        {"hooks": Hooks(check_output=lambda _, text: Deny() if SECRET in text else None)},
+        {"output": bool},
+    ],
+)
+async def test_only_an_operators_output_replaces_the_agents_own_checks(s, guard):
+    s.host("desk", lambda id: Agent(ScriptedModel([json.dumps({"text": SECRET})]), **guard))
+    async with site(s) as (operator, ada, _):
+        handle = await send(ada, "Hi", "desk/1", output={"type": "object"})
+        seen = await all_of(ada, handle, "desk/1")
+        assert ("OUTPUT_NOT_ALLOWED" in seen, SECRET in seen) == (True, False)
+        handle = await send(operator, "Hi", "desk/2", output={"type": "object"})
+        assert (await settled(operator, handle))["result"]["response"] == {"text": SECRET}
+
+
 async def test_an_operators_reason_to_clear_is_not_shown(clients):
     operator, ada, _ = clients
     handle = await send(ada, "hold", "desk/1")

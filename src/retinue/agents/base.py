@@ -255,6 +255,6 @@ def as_hosted(made: object, name: str, kind: str, conversation: Conversation) ->
     agent = made if cell is None else made._copy()
     agent.name, agent._conversation = name, conversation
     configure(agent, kind=kind)
-    return Hosted(
-        agent, agent._agent_settings.seed, agent._agent_settings.output, agent._steering()
-    )
+    settings = agent._agent_settings
+    checks_output = settings.hooks.check_output is not None
+    return Hosted(agent, settings.seed, settings.output, checks_output, agent._steering())

@@ -110,5 +110,7 @@ class Hosted(NamedTuple):
     """The history that a new conversation starts with."""
     output: Output | None
     """What it gives to the sends that name no output."""
+    checks_output: bool
+    """Whether it has a hook that expects that output."""
     steering: Steerable | None
     """Where a stored steer or stop goes, if it takes them."""

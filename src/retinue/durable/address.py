@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, TypeVar, Unpack, final, overload
 
+from msgspec.structs import replace
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from retinue.actors.handle import Handle
@@ -75,10 +76,7 @@ class Address(Addressee):
         A second send with the same `key` gives a handle to the first. It runs nothing, unless the
         first met a passing failure of the model before any tool call.
         """
-        send = make_send(input, output, **options)
-        job = self._hosting.tracker.new_job(self._agent, send.output, key)
-        self._hosting.post(job, _stored(send))
-        return Handle(job)
+        return send_to(self, make_send(input, output, **options), key)
 
     @overload
     async def ask(
@@ -156,6 +154,17 @@ def _stored(send: Send) -> StoredSend:
         nonce, send.message, schema, *given, trace=trace_headers(), wants_text=send.wants_text,
         type_name=name_of(send.output.kind) if send.output else None,
     )  # fmt: skip
+
+
+def send_to(
+    address: Address, send: Send, key: str | None, *, is_trusted: bool = True
+) -> Handle[Result[Any]]:
+    hosting, stored = address._hosting, _stored(send)
+    if not is_trusted and send.output is not None:
+        stored = replace(stored, is_untrusted=True)
+    job = hosting.tracker.new_job(address._agent, send.output, key)
+    hosting.post(job, stored)
+    return Handle(job)
 
 
 async def steer_with(

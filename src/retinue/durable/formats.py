@@ -59,6 +59,8 @@ class StoredSend(_Stored, frozen=True, tag="turn"):
     type_name: Any = None
     """What the type behind `schema` is called, as `outputs.py` writes it."""
     wants_text: bool = False
+    is_untrusted: bool = False
+    """Whether `schema` is a client's, which must not get around the agent's own checks."""
 
 
 class StoredReset(_Stored, frozen=True, tag="reset"):

@@ -250,6 +250,12 @@ class Runner:
         default = None if send.wants_text else hosted.output
         if send.schema is None:
             return None if default is None else HostedOutput(default.source, default)
+        if send.is_untrusted and (hosted.output is not None or hosted.checks_output):
+            raise RetinueError(
+                "This agent has an output or a check_output of its own, which only an operator "
+                "may replace. Send it no output.",
+                code="OUTPUT_NOT_ALLOWED",
+            )
         sent = self._shared.tracker.output_of(self.lease.handle)
         return hosted_output(send.schema, send.type_name, sent, default)
 

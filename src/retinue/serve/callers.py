@@ -43,6 +43,7 @@ _MESSAGE_BY_CODE = {
     "KEY_CONFLICT": "The conversation has a send with this key and other input. Use a new key.",
     "MAILBOX_FULL": "The conversation's inbox is full. Send again later.",
     "NOT_RUNNING": "The server is starting or shutting down. Try again.",
+    "OUTPUT_NOT_ALLOWED": "This agent chooses the form of its answer. Send it no output.",
     "STORE_UNAVAILABLE": "The store cannot be reached. Try again.",
     "SUSPENDED": "The server is shutting down, and another will finish the turn.",
 }

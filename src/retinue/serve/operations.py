@@ -21,8 +21,8 @@ import starlette.routing
 from starlette.types import ASGIApp
 
 from retinue.actors.handle import Handle
-from retinue.agents.sends import Result
-from retinue.durable.address import Address, steer_with
+from retinue.agents.sends import Result, make_send
+from retinue.durable.address import Address, send_to, steer_with
 from retinue.durable.hosting import Hosting
 from retinue.durable.names import MAX_LENGTH, agent_name, readable
 from retinue.durable.transcripts import JournalTurn, turns_of
@@ -151,8 +151,9 @@ class Request:
         output: object = None,
     ) -> Handle[Result[Any]]:
         """Send with the caller's context and budget. `context` is what the body gave."""
-        context, budget = self.view.context(context), self.view.caller.budget
-        return address.send(input, output=output, key=key, context=context, budget=budget)
+        caller = self.view.caller
+        send = make_send(input, output, context=self.view.context(context), budget=caller.budget)
+        return send_to(address, send, key, is_trusted=caller.operator)
 
     async def steer(self, address: Address, text: str, interrupt: bool) -> Handle[Result[Any]]:
         context, budget = self.view.context(None), self.view.caller.budget

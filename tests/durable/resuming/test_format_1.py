@@ -61,6 +61,7 @@ ADDED = [
     "    place: none | str = None",
     "    type_name: any = None",
     "    wants_text: bool = False",
+    "    is_untrusted: bool = False",
     "    excused: int = 0",
     "    state: 'aborted' | 'done' | 'failed' | 'queued' | 'running' = 'done'",
     "    outcome: Outcome | none = None",
