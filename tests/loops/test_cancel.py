@@ -6,7 +6,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from retinue import AgentAbortError, Limits, Supervisor, generate, tool
+from retinue import Actor, AgentAbortError, Limits, Supervisor, generate, tool
 from retinue.bridge import Bridge
 from retinue.testing import ScriptedModel, call
 from tests.bridge.kit import calling, echoing, on_asyncio
@@ -108,6 +108,20 @@ async def test_an_abort_reaches_a_child_before_anything_else_runs():
         assert child.clear() == 0
         with pytest.raises(AgentAbortError):
             await handle.result()
+        assert slow.unwound
+
+
+@on_every_loop
+async def test_an_abort_passes_down_a_chain_deeper_than_the_stack():
+    slow = Slow()
+
+    class Link(Actor):
+        async def receive(self, message):
+            return await (links[message].ask(message - 1) if message else slow.wait())
+
+    async with Supervisor() as s:
+        *links, top = [s.spawn(Link()) for _ in range(1502)]
+        await by_timeout(top.ask(1500), slow.started)
         assert slow.unwound
 
 

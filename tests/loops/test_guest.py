@@ -7,10 +7,13 @@ import subprocess
 import sys
 import weakref
 from contextlib import asynccontextmanager
+from inspect import getmembers, iscoroutinefunction
 
 import pytest
 import trio
 
+import retinue.claude_code
+import retinue.models
 from retinue import (
     Actor,
     Agent,
@@ -23,10 +26,13 @@ from retinue import (
     TextDelta,
     generate,
 )
+from retinue.actors.loops import takes_either_loop
 from retinue.testing import ScriptedModel
 from tests.bridge.kit import calling, echoing
 from tests.loops.kit import Slow, on_every_loop
 from tests.support.needs import posix_only
+
+MODULES = retinue, retinue.models, retinue.claude_code
 
 
 class Crashing(Actor):
@@ -71,6 +77,17 @@ async def test_a_supervisor_that_fails_cancels_its_block_and_raises_why():
                 s.spawn(Crashing()).send(error)
                 await asyncio.Event().wait()
         assert asyncio.current_task().cancelling() == 0
+
+
+@on_every_loop
+async def test_a_block_may_end_at_any_pass_of_its_supervisors_failure():
+    for passes in range(40):
+        with pytest.raises(RestartLimitError):
+            async with Supervisor(restart=Restart(max_restarts=0)) as s:
+                s.spawn(Crashing()).send(OSError())
+                for _ in range(passes):
+                    await asyncio.sleep(0)
+        assert (trio.lowlevel.in_trio_run(), asyncio.current_task().cancelling()) == (False, 0)
 
 
 @on_every_loop
@@ -256,3 +273,14 @@ def test_a_trio_program_does_not_import_asyncio():
         "print('asyncio' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+def test_every_public_coroutine_takes_either_loop():
+    """Those listed here cross by other means, which the tests beside this one use."""
+    others = {"ask", "compact", "reset", "result", "receive", "respond"}
+    public = [getattr(module, name) for module in MODULES for name in module.__all__]
+    methods = [each for kind in public if isinstance(kind, type) for each in getmembers(kind)]
+    found = [each for name, each in methods if not name.startswith("_")] + public
+    plain = [each for each in found if iscoroutinefunction(each) and not takes_either_loop(each)]
+    assert {each.__name__ for each in plain} == others
+    assert not [each for each in plain if each.__qualname__.startswith(("Address", "HTTPModel"))]

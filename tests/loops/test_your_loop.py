@@ -265,6 +265,9 @@ async def test_a_prompt_compactors_request_is_counted():
         await agent.ask("Hello")
         assert (await agent.ask("Again")).usage.requests == 2
         assert "A greeting." in agent.messages[0].text
+        assert await agent.compact()
+        await agent.reset()
+        assert agent.messages == ()
 
 
 @on_every_loop

@@ -34,6 +34,11 @@ from retinue.errors import NotRunningError
 T = TypeVar("T")
 
 _UNSET = object()
+_ANOTHER_LOOP = (
+    "A supervisor is open on another event loop, or this thread is running trio. Use a supervisor "
+    "only on the loop that opened it, and close it before that loop ends. With pytest-asyncio, "
+    "give the fixture and its tests the same loop_scope."
+)
 
 
 async def run_in_trio(work: Callable[[], Awaitable[T]], *, is_owned: bool = True) -> T:
@@ -60,11 +65,7 @@ def _guest_here() -> Guest:
     if guest is None and not trio.lowlevel.in_trio_run():
         return Guest(loop)
     if not isinstance(guest, Guest) or guest.loop is not loop:
-        raise wrong_loop(
-            "This thread has a supervisor open on another event loop, or is running trio. Use a "
-            "supervisor only on the loop that opened it, and close it before that loop ends. With "
-            "pytest-asyncio, give the fixture and its tests the same loop_scope."
-        )
+        raise wrong_loop(_ANOTHER_LOOP)
     return guest
 
 
@@ -290,7 +291,8 @@ class Block:
         if isinstance(error, GeneratorExit) and asyncio._get_running_loop() is None:
             return  # The garbage collector is closing a task that will never run again.
         if not self._outcome.done():
-            _guest_here()  # On another loop this raises, where a wait would hang.
+            if _running_loop() is not self._keeper.get_loop():
+                raise wrong_loop(_ANOTHER_LOOP)
             self._leaving.set() if error is None else self._scope.cancel()
         try:
             await until_done(self._outcome, self._scope.cancel)

@@ -55,8 +55,8 @@ class Root:
         if self._thread is not None and self._thread != get_ident():
             raise wrong_loop(
                 "This belongs to a supervisor on another thread. With a Bridge, use the proxy "
-                "that spawn() returned. Make a sync tool async, or use trio.from_thread or "
-                "asyncio.run_coroutine_threadsafe in it."
+                "that spawn() returned. Make a sync tool or route async, or use "
+                "asyncio.run_coroutine_threadsafe or trio.from_thread in it."
             )
 
     def check_open(self) -> None:
