@@ -229,6 +229,7 @@ def _stream(
 
     async def produce(write: Write) -> None:
         try:
+            await chat.make_way(handle)
             ending = await chat.follow(handle, chunks, decisions, write)
         except RetinueError as error:
             ending = request.view.error(error)

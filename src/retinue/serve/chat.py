@@ -29,7 +29,7 @@ from retinue.errors import RetinueError
 from retinue.messages.events import ApprovalRequested, Event, StepCompleted
 from retinue.messages.parts import File
 from retinue.messages.text import to_json
-from retinue.messages.tools import Decision
+from retinue.messages.tools import ApprovalRequest, Decision
 from retinue.serve.chat_events import (
     STORED_PREFIX,
     Ask,
@@ -46,6 +46,11 @@ from retinue.serve.responses import Refused, Write, bad_request, checking, frame
 # After one call asks the user for approval, the other calls of its step get this many seconds to
 # ask too, so that one form has them all.
 GATHER_TIME = 0.1
+
+# A queued message looks at the turn before it after this many seconds, and then ever less often.
+_FIRST_LOOK = 0.5
+_LONGEST_BETWEEN_LOOKS = 15.0
+_DECLINED = "the user sent a new message instead of approving"
 
 SEND_REFUSALS = (
     UNKNOWN_KIND | FULL_INBOX | {409: "The request would edit a message, or answer it anew."}
@@ -158,12 +163,9 @@ class Chat:
         return was_open
 
     async def _send(self, question: Question) -> Handle[Any]:
-        waiting = await self._request.waiting_in(self._address)
-        ahead = await self.open_turn(await self.turns()) if waiting else None
-        if ahead and ahead.id == self.turn_id(question.id):
-            ahead = None
+        ahead, waiting = await self._waiting_before(self.turn_id(question.id))
         # The message would queue, unseen, for as long as the operator takes.
-        if ahead and (theirs := [each.tool for each in waiting if each.approver != "user"]):
+        if theirs := [each.tool for each in waiting if each.approver != "user"]:
             raise bad_request(
                 "messages",
                 f"The conversation waits for an operator to decide a call of {theirs[0]}. Send "
@@ -177,8 +179,31 @@ class Chat:
             )
         handle = await self._post(question)
         if ahead and handle.state == "queued":
-            await self.abort(ahead, "the user sent a new message instead of approving")
+            await self.abort(ahead, _DECLINED)
         return handle
+
+    async def make_way(self, handle: Handle[Any]) -> None:
+        """Wait for a turn to begin, and decline whatever the one before it comes to ask the user.
+
+        The front end has left that turn, and so would never show the question.
+        """
+        patience = _FIRST_LOOK
+        while True:
+            with trio.move_on_after(patience):
+                await anext(handle.events(), None)
+                return
+            ahead, waiting = await self._waiting_before(handle.id)
+            if ahead and handle.state == "queued" and any(r.approver == "user" for r in waiting):
+                await self.abort(ahead, _DECLINED)
+            patience = min(2 * patience, _LONGEST_BETWEEN_LOOKS)
+
+    async def _waiting_before(
+        self, turn_id: str
+    ) -> tuple[Handle[Any] | None, list[ApprovalRequest]]:
+        """Another turn of this chat that waits for approvals, if there is one, and those."""
+        waiting = await self._request.waiting_in(self._address)
+        ahead = await self.open_turn(await self.turns()) if waiting else None
+        return (ahead, waiting) if ahead and ahead.id != turn_id else (None, [])
 
     async def _post(self, question: Question) -> Handle[Any]:
         prompt = Instruct(question.text, files=question.files, vars="optional")

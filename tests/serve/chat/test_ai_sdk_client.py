@@ -186,6 +186,25 @@ async def test_a_new_message_declines_what_was_asked(s, open_page):
     assert (screen(done)[2:], paid, await s.approvals()) == ([["Never mind."], ["Done."]], [], [])
 
 
+async def test_a_new_message_does_not_hang_behind_a_question_that_comes_later(s, open_page):
+    async def reply(request):
+        if request.messages[-1].text != "Go.":
+            return "Done."
+        begun.set()
+        await go_on.wait()
+        return REFUND
+
+    begun, go_on = trio.Event(), trio.Event()
+    host(s, reply, tools=[refunding(paid := [])], hooks=DEFER)
+    page = await open_page("useChat")
+    await page(GO)
+    await begun.wait()
+    await page("await chat.stop(); chat.sendMessage({text: 'Never mind.'})")
+    await trio.sleep(0.2)
+    go_on.set()
+    assert (screen(await page(until=DONE))[-1], paid) == (["Done."], [])
+
+
 @pytest.mark.parametrize("how", ["chat.resumeStream()", "chat.regenerate()", "chat.sendMessage()"])
 async def test_hanging_up_leaves_the_turn_running_and_it_can_be_rejoined(s, open_page, how):
     host(s, halting(go_on := trio.Event()))
