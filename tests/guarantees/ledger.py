@@ -117,12 +117,13 @@ class Ledger:
             entry.running -= 1
 
     async def take(self, entry, time):
-        time = Time() if self.hurry else time
+        """A cancel must end the wait at once, or as soon as it begins."""
+        time, began = Time() if self.hurry else time, self.host.now()
         with self.running(entry):
             try:
                 await self.host.take(time.seconds, time.unwind)
             finally:
-                late = self.host.now() - time.unwind - entry.first_cancel()
+                late = self.host.now() - time.unwind - max(began, entry.first_cancel())
                 self.expect(late <= 0, f"G2: {entry.prompt} went on for {late} s after a cancel")
 
     def expect(self, holds, fault):
