@@ -158,6 +158,8 @@ class Cast:
         with self.ledger.running(entry):
             if plan.patience is None:
                 return await self.ledger.host.perform(wait)
+            if plan.owned:
+                child.cancel(self.ledger.host.now() + plan.patience)
             return await self.ledger.host.give_up_after(plan.patience, wait)
 
     async def _wait_for(self, agent, entry, child):

@@ -61,11 +61,11 @@ class Entry:
         for purse in self.purses:
             purse.spent["tokens"] += count
 
-    def cancel(self, now):
-        self.cancelled_at = min(self.cancelled_at, now)
+    def cancel(self, at):
+        self.cancelled_at = min(self.cancelled_at, at)
 
     def first_cancel(self):
-        """When a user first cancelled this turn, or one that owns it."""
+        """When a user or a tool first cancels this turn, or one that owns it."""
         return min(self.cancelled_at, self.owner.first_cancel() if self.owner else math.inf)
 
     def family(self):

@@ -92,3 +92,25 @@ async def test_the_ask_of_a_task_that_a_tool_leaves_behind_is_aborted_when_the_t
         assert (now(), model.ended, counts(result.usage)) == (2, 1, (3, 27, 10))
         with pytest.raises(NotRunningError, match=r"use send\(\)"):
             await left[0]
+
+
+@pytest.mark.parametrize(("is_grouped", "not_yet_aborted"), [(False, 0), (True, 1)])
+@on_virtual_loop
+async def test_an_abort_reaches_a_child_at_once_unless_a_task_group_is_between(
+    is_grouped, not_yet_aborted
+):
+    async def consult() -> None:
+        if is_grouped:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(clerk.ask("go"))
+        else:
+            await asyncio.gather(clerk.ask("go"))
+
+    async with Supervisor() as s:
+        clerk = s.spawn(Agent(model := Slow()))
+        handle = s.spawn(scripted(call(consult), tools=[consult])).send("go")
+        await asyncio.sleep(1)
+        handle.cancel()
+        assert clerk.clear() == not_yet_aborted
+        await aborted(handle)
+        assert (now(), model.ended) == (2, 1)

@@ -24,3 +24,14 @@ def test_each_guarantee_names_a_test():
     sections = PAGE.split("\n## ")
     proven = [section[:2] for section in sections[1:] if NAMED_TEST.search(section)]
     assert proven == [f"G{number}" for number in range(1, 8)]
+
+
+def test_each_test_of_g1_to_g6_runs_under_asyncio_too():
+    twins = functions_in("../tests/guarantees/test_asyncio_twins.py")
+    both = r"@(on_both_hosts|each_host|on_virtual_loop)\n(@.*\n)*(async )?def "
+    only_trio = [
+        name
+        for name, path in NAMED_TEST.findall(PAGE[PAGE.index("## G1") : PAGE.index("## G7")])
+        if name not in twins and not re.search(both + name, (DOCS / path).read_text("utf-8"))
+    ]
+    assert only_trio == ["test_an_invalid_history_is_refused_with_its_fault"]  # It has no loop.
