@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar, cast, overload
 
@@ -95,11 +96,12 @@ class Group:
 class Supervisor(Group):
     """Runs actors for the length of an `async with`, and restarts those that crash.
 
-    It works under asyncio and trio, and your code runs on the loop that opened it.
+    It works under asyncio and trio, and your code runs on the loop that opened it. Once it has
+    closed, it can be opened again, and starts afresh.
 
     Leaving normally waits until every mailbox is idle, or for `drain_timeout` seconds. Leaving by
     an exception or a cancel aborts every handle. `on_event` sees each event in the tree.
-    `budget` bounds all the work beneath, for the supervisor's lifetime.
+    `budget` bounds all the work beneath, for the length of the block.
 
     `store` is the URL of a SQLite file or a Valkey server, which makes hosted agents durable. It
     keeps settled handles for `retention` seconds.
@@ -117,12 +119,12 @@ class Supervisor(Group):
         retention: float = RETENTION,
     ) -> None:
         check_amount("retention", retention, zero=False)
-        self._root = Tree(restart, strategy, on_event, drain_timeout)
-        self._root.top.tallies = meters_for(checked_budget(budget))
-        super().__init__(self._root.top)
-        self._stack = AsyncExitStack()
+        self._new_tree = partial(Tree, restart, strategy, on_event, drain_timeout)
+        self._budget = checked_budget(budget)
+        self._store = store
         self._retention = retention
-        self._hosting = None if store is None else self._new_hosting(store)
+        self._stack = AsyncExitStack()
+        self._start_afresh()
 
     def host(
         self,
@@ -172,6 +174,12 @@ class Supervisor(Group):
             return True
         return self._hosting is not None and await self._open_hosting().decide(id, decision)
 
+    def _start_afresh(self) -> None:
+        self._root = self._new_tree()
+        self._root.top.tallies = meters_for(self._budget)
+        super().__init__(self._root.top)
+        self._hosting = None if self._store is None else self._new_hosting(self._store)
+
     def _new_hosting(self, store: str | None) -> Hosting:
         hosting = Hosting(self._root, store, self._retention)
         self._root.finish = hosting.finish
@@ -187,6 +195,8 @@ class Supervisor(Group):
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
+        if self._root.has_ended:
+            self._start_afresh()
         await self._stack.enter_async_context(EitherLoop(self._life()))
         return self
 

@@ -128,7 +128,7 @@ WRONG = {
     "asynccontextmanager": lambda s: s.spawn(Undecorated()),
     "not spawned": lambda s: s.remove(Puppet()),
     "What remove": lambda s: s.remove("a"),
-    "only once": lambda s: s.__aenter__(),
+    "already open": lambda s: s.__aenter__(),
 }
 
 

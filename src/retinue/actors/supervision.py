@@ -271,6 +271,7 @@ class Tree(Root):
         """The cells that were removed, but are still leaving their lifespans."""
         self.finish: Callable[[], Awaitable[None]] | None = None
         """What to do once the actors have stopped, while the nursery is still open."""
+        self.has_ended = False
         self._drain_timeout = math.inf if drain_timeout is None else drain_timeout
         self._drain_deadline: float | None = None
 
@@ -282,7 +283,7 @@ class Tree(Root):
     @enable_ki_protection
     async def running(self) -> AsyncIterator[None]:
         if hasattr(self, "nursery"):
-            raise invalid("A Supervisor can be opened only once. Make a new one.")
+            raise invalid("This Supervisor is already open. Close it first, or make a new one.")
         await trio.lowlevel.checkpoint_if_cancelled()
         async with trio.open_nursery() as outer:
             with trio.CancelScope(shield=True):
@@ -311,6 +312,7 @@ class Tree(Root):
             self.nursery.cancel_scope.cancel()
         self._thread = None
         await self._close_services()
+        self.has_ended = True
         if self._error is not None:
             raise self._error
 

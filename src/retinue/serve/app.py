@@ -19,7 +19,7 @@ from retinue.serve.gate import PREFIX, Authorize, Gate, Origins, Token
 from retinue.serve.openapi import Json, document_for
 from retinue.serve.operations import Operation, Request, Route
 from retinue.serve.responses import on_error
-from retinue.supervisor import Supervisor, root_of
+from retinue.supervisor import Supervisor
 
 
 def create_app(
@@ -54,12 +54,7 @@ def create_app(
     )
     app.router.redirect_slashes = False
     return Gate(
-        root_of(s),
-        app,
-        routes,
-        None if token is None else Token(token),
-        authorize,
-        Origins(origins),
+        s, app, routes, None if token is None else Token(token), authorize, Origins(origins)
     )
 
 

@@ -29,7 +29,6 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from retinue.actors.loops import either_loop_unowned
-from retinue.actors.root import Root
 from retinue.actors.traces import trace_in, within
 from retinue.actors.user_code import call_back
 from retinue.checks import invalid, shown
@@ -39,6 +38,7 @@ from retinue.serve.callers import Caller, view_for
 from retinue.serve.exchange import Exchange
 from retinue.serve.operations import VIEW, Access, Route
 from retinue.serve.responses import json_response, refusal, server_error
+from retinue.supervisor import Supervisor, root_of
 
 Authorize: TypeAlias = Callable[[Request], Caller | Awaitable[Caller | None] | None]
 
@@ -72,7 +72,7 @@ _NOT_OPEN = (
 class Gate:
     """An ASGI app that guards `app`, whose routes are `routes`."""
 
-    _root: Root
+    _supervisor: Supervisor
     _app: ASGIApp
     _routes: list[Route]
     _token: "Token | None"
@@ -89,7 +89,10 @@ class Gate:
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         prefix, path = _split_path(scope)
         inner = {**scope, "root_path": "", "path": path, PREFIX: prefix}
-        headers, exchange = Headers(scope=scope), Exchange(self._root, inner, receive, send)
+        headers, exchange = (
+            Headers(scope=scope),
+            Exchange(root_of(self._supervisor), inner, receive, send),
+        )
         try:
             caller = await self._admit(Request(scope), self._access_of(inner))
             if caller is not _STRANGER:
@@ -110,7 +113,7 @@ class Gate:
     async def _admit(self, request: Request, access: Access) -> Caller:
         """The request's caller. Raises if the request may not pass."""
         # This comes first, since what `authorize` uses is likely to open with the supervisor.
-        if not self._root.open:
+        if not root_of(self._supervisor).open:
             raise RetinueError(_NOT_OPEN, code="NOT_RUNNING")
         if access is Access.PUBLIC:
             return _STRANGER
