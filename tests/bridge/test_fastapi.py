@@ -1,4 +1,4 @@
-"""The FastAPI example, served by uvicorn and read over a socket."""
+"""A bridge in FastAPI, served by uvicorn and read over a socket."""
 
 import asyncio
 import gc
@@ -8,8 +8,8 @@ import httpx2
 import pytest
 import uvicorn
 
-from examples import fastapi_chat
 from retinue.testing import ScriptedModel, call, override
+from tests.bridge import chat_app
 from tests.bridge.kit import on_asyncio
 
 
@@ -24,9 +24,9 @@ async def test_it_streams_a_turn_and_aborts_one_whose_client_leaves(monkeypatch)
         finally:
             cancelled.set()
 
-    monkeypatch.setattr(fastapi_chat, "query_database", query_for_ever)
+    monkeypatch.setattr(chat_app, "query_database", query_for_ever)
     model = ScriptedModel([["Let me look. ", call("order_status", order=7)], ["Still ", "here."]])
-    server = uvicorn.Server(uvicorn.Config(fastapi_chat.app, log_config=None, ws="none"))
+    server = uvicorn.Server(uvicorn.Config(chat_app.app, log_config=None, ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener, override(model):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/chat/1"
         serving = asyncio.create_task(server.serve([listener]))
@@ -46,7 +46,7 @@ async def test_it_streams_a_turn_and_aborts_one_whose_client_leaves(monkeypatch)
 @pytest.mark.parametrize("writes", range(3))
 @on_asyncio
 async def test_a_client_that_stops_reading_and_then_leaves_aborts_its_turn(writes, monkeypatch):
-    monkeypatch.setattr(fastapi_chat, "query_database", lambda order: asyncio.Event().wait())
+    monkeypatch.setattr(chat_app, "query_database", lambda order: asyncio.Event().wait())
     incoming, written = asyncio.Queue(), []
     incoming.put_nowait({"type": "http.request", "body": b'{"text": "Hi"}'})
 
@@ -58,9 +58,9 @@ async def test_a_client_that_stops_reading_and_then_leaves_aborts_its_turn(write
 
     headers = [(b"content-type", b"application/json")]
     scope = {"type": "http", "method": "POST", "path": "/chat/1", "query_string": b""}
-    app = fastapi_chat.app
+    app = chat_app.app
     with override(ScriptedModel([["One ", "two ", call("order_status", order=7)]])):
-        async with fastapi_chat.lifespan(app):
+        async with chat_app.lifespan(app):
             s, handles = app.state.agents, []
             real = type(s.address("support", "1")).send
             monkeypatch.setattr(

@@ -54,7 +54,7 @@ def script(agent: Agent, counter: Actor[int, str]) -> None:
 
 def test_the_proxies_are_typed_in_both_modes(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    example = Path(__file__).parents[2] / "examples" / "fastapi_chat.py"
-    command = [sys.executable, "-m", "mypy", "--strict", "program.py", example]
+    app = Path(__file__).with_name("chat_app.py")
+    command = [sys.executable, "-m", "mypy", "--strict", "program.py", app]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -10,7 +10,7 @@ import pytest
 from retinue import RetinueError
 
 FOLDER = Path(__file__).parents[2] / "examples"
-SERVICES = {FOLDER / "fastapi_chat.py"}  # tests/bridge serves it
+SERVICES = {FOLDER / "fastapi_service.py"}  # tests/hosts serves it
 EXAMPLES = sorted(set(FOLDER.glob("*.py")) - SERVICES)
 
 OUTPUTS = {

@@ -1,12 +1,6 @@
-"""A FastAPI service that streams an agent, and aborts the turn when its client leaves.
-
-pip install 'fastapi>=0.118' uvicorn
-MODEL=ollama:qwen3 uvicorn examples.fastapi_chat:app
-curl -N localhost:8000/chat/1 --json '{"text": "Where is order 7?"}'
-"""
+"""A FastAPI service on a bridge, which streams an agent and aborts a turn whose client leaves."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
@@ -17,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from retinue import Agent, Result, TextDelta, tool
 from retinue.bridge import Async, Bridge, HandleProxy, SupervisorProxy
 
-MODEL = os.environ.get("MODEL", "anthropic:claude-haiku-4-5")
+MODEL = "anthropic:claude-haiku-4-5"
 
 Turn = HandleProxy[Async, Result[str]]
 
