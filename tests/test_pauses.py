@@ -54,9 +54,10 @@ async def test_a_request_to_a_model_outlasts_a_pause_at_any_step(pem, mock_clock
 async def test_a_silent_model_is_given_up_though_the_loop_keeps_pausing(mock_clock):
     async with serve(sse(HI, then="stall")) as server, stream(model_at(server.url), "Hi") as handle:
         await first(TextDelta, handle)
-        for _ in range(12):
+        for _ in range(250):  # Each counts for the 3 seconds between two looks.
             await trio.testing.wait_all_tasks_blocked()
             mock_clock.jump(10_000)
+        assert handle.state != "running"
         assert "silent for 600 seconds" in (await handle.result()).error.message
 
 

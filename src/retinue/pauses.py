@@ -67,10 +67,13 @@ def awake_time() -> float:
 @contextmanager
 def noticing_pauses(seconds: float) -> Iterator[None]:
     """Meanwhile, a pause adds at most a tenth of `seconds` to `awake_time`."""
-    with Patience(math.inf) as endless:
-        endless.look_every = seconds / _LOOKS
-        _clock().follow(endless)
+    clock, endless = _clock(), Patience(math.inf)
+    endless.look_every = seconds / _LOOKS
+    clock.follow(endless)
+    try:
         yield
+    finally:
+        clock.forget(endless)
 
 
 class _Clock:

@@ -11,7 +11,7 @@ import ssl
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import ExitStack, aclosing, contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from functools import cache
 from typing import Any, Self, cast
@@ -24,7 +24,7 @@ from retinue.models.http.endpoint import Endpoint, Route, trusting
 from retinue.models.http.retries import RetryableFailure
 from retinue.models.model import ModelOutcome
 from retinue.models.protocols.codec import Codec, Decoder, json_or_text
-from retinue.pauses import Patience
+from retinue.pauses import Patience, noticing_pauses
 
 CONNECT_SECONDS = 30.0
 MAX_EVENT = 32 * 2**20
@@ -57,6 +57,9 @@ class Connections:
         self._clients: list[httpx2.AsyncClient] = []
         # A client is listed once for each further stream that it can take.
         self._free: defaultdict[Route, list[httpx2.AsyncClient]] = defaultdict(list)
+        # Without this, a lone request would start and end the task that times it.
+        self._timing = ExitStack()
+        self._timing.enter_context(noticing_pauses(CONNECT_SECONDS))
 
     @contextmanager
     def client(self, route: Route) -> Iterator[httpx2.AsyncClient]:
@@ -71,6 +74,7 @@ class Connections:
             free.append(client)
 
     async def aclose(self) -> None:
+        self._timing.close()
         for client in self._clients:
             await client.aclose()
 
