@@ -106,6 +106,16 @@ async def test_a_body_has_60_seconds_to_arrive(autojump_clock, client):
     assert refusal(response).startswith("408 The request's body did not arrive within 60 seconds")
 
 
+async def test_a_pause_of_the_loop_does_not_count_against_a_body(autojump_clock, client):
+    async def paused():
+        yield b'{"input":'
+        autojump_clock.jump(600)
+        await trio.sleep(1)
+        yield b'"late"}'
+
+    assert await answer(client, await client.post(MESSAGES, content=paused())) == "4"
+
+
 def in_values(count):
     return {"enum": list(range(count - 1))}
 

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from retinue.actors import user_code
 from retinue.actors.root import Root
 from retinue.errors import RetinueError
+from retinue.pauses import Patience
 from retinue.serve.responses import refusal
 
 MAX_BODY = 16 * 2**20
@@ -43,7 +44,7 @@ class Exchange:
     async def read_body(self) -> None:
         """Keep the body for the app. Raises if it is past a limit."""
         body = bytearray()
-        with trio.move_on_after(BODY_TIMEOUT):
+        with Patience(BODY_TIMEOUT):
             while not self._request_ended:
                 body += await self._next_chunk()
                 if len(body) > MAX_BODY:

@@ -20,6 +20,7 @@ from retinue.durable.names import MAX_LENGTH
 from retinue.errors import RetinueError
 from retinue.messages.parts import Message
 from retinue.messages.tools import ApprovalRequest, Deny
+from retinue.pauses import Patience
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Access, Operation, Parameter, Request
 from retinue.serve.output_limits import check_cost
 from retinue.serve.responses import (
@@ -107,7 +108,7 @@ async def clear(request: Request) -> Cleared:
 async def steer(request: Request) -> Accepted:
     """Add text to the running turn, or send it if none is running."""
     address, body = request.address(), await request.body(Steer)
-    with trio.move_on_after(STEER_TIMEOUT):
+    with Patience(STEER_TIMEOUT):
         return _accepted(request, await request.steer(address, body.text, body.interrupt))
     raise Refused(
         f"No worker took the text within {STEER_TIMEOUT:g} seconds. It stays in the inbox for the "
