@@ -1,5 +1,6 @@
 """The public face of the supervision tree."""
 
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
@@ -175,7 +176,7 @@ class Supervisor(Group):
         return self._hosting is not None and await self._open_hosting().decide(id, decision)
 
     def _start_afresh(self) -> None:
-        self._root = self._new_tree()
+        self._root, self._made_in = self._new_tree(), os.getpid()
         self._root.top.tallies = meters_for(self._budget)
         super().__init__(self._root.top)
         self._hosting = None if self._store is None else self._new_hosting(self._store)
@@ -195,7 +196,8 @@ class Supervisor(Group):
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
-        if self._root.has_ended:
+        # Workers that fork from one application must not share a name in the store.
+        if self._root.has_ended or self._made_in != os.getpid():
             self._start_afresh()
         await self._stack.enter_async_context(EitherLoop(self._life()))
         return self
