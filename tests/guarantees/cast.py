@@ -137,7 +137,7 @@ class Cast:
         try:
             await self.ledger.take(entry, plan.time)
         finally:
-            entry.add_tokens(10_000)
+            self.ledger.add_tokens(entry, 10_000)
             ctx.report_usage(Usage(input_tokens=10_000))
         match plan.ending:
             case "error":

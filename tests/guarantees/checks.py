@@ -125,7 +125,8 @@ def spend(ledger, entry, what):
         purse.spent[what] += 1
         within = purse.spent[what] <= purse.limit(what)
         if what == "requests":
-            within &= purse.spent["tokens"] < purse.limit("tokens")
+            known = purse.spent["tokens"] - ledger.tokens_on_their_way(purse)
+            within &= known < purse.limit("tokens")
         ledger.expect(within, f"Budget: {entry.prompt} passed {purse}")
 
 

@@ -11,7 +11,6 @@ from random import Random
 
 import anyio
 import outcome
-import pytest
 import trio
 
 from tests.guarantees import scheduler
@@ -19,6 +18,8 @@ from tests.support import virtual_loop
 
 
 class Trio:
+    guest_rounds = 0
+
     def __init__(self, seed=0):
         self._seed = seed
 
@@ -62,8 +63,9 @@ class Trio:
             nursery.cancel_scope.cancel()
 
 
-class Asyncio:
+class Asyncio(trio.abc.Instrument):
     loop_class = asyncio.SelectorEventLoop
+    guest_rounds = 0
 
     def __init__(self, seed=0):
         self._seed = seed
@@ -74,13 +76,16 @@ class Asyncio:
         watcher = scheduler.AfterEachStep(watch)
         try:
             with scheduler.seeded(self._seed):
-                virtual_loop.run(main, self.loop_class, self._seed, disturb, [watcher])
+                virtual_loop.run(main, self.loop_class, self._seed, disturb, [watcher, self])
         except virtual_loop.Hang as hang:
             why = str(hang)
         else:
             return watcher.raise_first_error()
         gc.collect()
         return why
+
+    def after_io_wait(self, timeout):
+        self.guest_rounds += 1
 
     sleep = staticmethod(asyncio.sleep)
     now = staticmethod(virtual_loop.now)
@@ -139,7 +144,9 @@ class Asyncio:
 class Uvloop(Asyncio):
     @property
     def loop_class(self):
-        return pytest.importorskip("uvloop").Loop
+        import uvloop
+
+        return uvloop.Loop
 
 
 class _Tasks:

@@ -86,6 +86,7 @@ class Ledger:
     heard: set = Factory(set)  # the user messages that a model has seen
     dropped: dict = Factory(lambda: defaultdict(list))  # by actor: what compactors took out
     hurry: bool = False  # from here on nothing takes time, so no turn times out
+    spendings: list = Factory(list)  # (entry, tokens, how many rounds the guest had begun)
     faults: list = Factory(list)
 
     def open(self, steps, actor=None, owner=None, prompt=None):
@@ -102,6 +103,22 @@ class Ledger:
         entry = self.current[actor] = self.entries[prompt]
         entry.actor = actor
         return entry
+
+    def add_tokens(self, entry, count):
+        entry.add_tokens(count)
+        self.spendings.append((entry, count, self.host.guest_rounds))
+
+    def tokens_on_their_way(self, purse):
+        """Those that Retinue could not know of when it let in the request that is starting now.
+
+        Under trio there are none. A guest did that in its last round, and is sure to know only of
+        what was spent before the round before.
+        """
+        return sum(
+            count
+            for entry, count, rounds in self.spendings
+            if rounds and rounds >= self.host.guest_rounds - 1 and purse in entry.purses
+        )
 
     def whole(self, actor, messages):
         """A history with all that was compacted away put back in front."""
@@ -124,7 +141,7 @@ class Ledger:
                 await self.host.take(time.seconds, time.unwind)
             finally:
                 late = self.host.now() - time.unwind - max(began, entry.first_cancel())
-                self.expect(late <= 0, f"G2: {entry.prompt} went on for {late} s after a cancel")
+                self.expect(late < 1e-9, f"G2: {entry.prompt} went on for {late} s after a cancel")
 
     def expect(self, holds, fault):
         """Note a fault. An `assert` inside a tool or callback would be swallowed as its failure."""

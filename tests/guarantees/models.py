@@ -104,4 +104,4 @@ async def _work_on_request(ledger, entry, stream, time):
         usage = Usage(input_tokens=100, output_tokens=7)
         stream.report_usage(usage)
     finally:
-        entry.add_tokens(usage.total_tokens)
+        ledger.add_tokens(entry, usage.total_tokens)

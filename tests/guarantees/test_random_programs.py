@@ -26,6 +26,9 @@ IMPATIENT = p.Program(
 
 @pytest.mark.parametrize(("host", "share"), [(Trio, 1), (Asyncio, 0.4), (Uvloop, 0.1)])
 def test_any_program_keeps_the_guarantees(host, share):
+    if host is Uvloop:
+        pytest.importorskip("uvloop")
+
     @settings(
         max_examples=math.ceil(share * int(os.environ.get("RETINUE_TEST_PROGRAMS", "500"))),
         derandomize=True,
