@@ -92,12 +92,12 @@ class World:
             )
             for agent, member in zip(self.cast.team, program.team, strict=True):
                 (group if member.grouped else self._supervisor).spawn(agent)
-            self._open = True
             await self._script.run(self._act)
             if self._raising:
                 raise _LeftByException
 
     async def _act(self):
+        self._open = True
         for action in self.program.actions:
             if isinstance(action, p.Pause):
                 await self.host.sleep(action.seconds)
