@@ -257,10 +257,21 @@ async def test_an_agent_whose_only_send_is_aborted_has_no_work(one):
     assert (await one.batch(post("h"), Abort("a", "h", b""), Claim("kind", 1)))[1:] == [["h"], []]
 
 
+async def test_a_turn_is_running_from_its_claim_until_it_settles(one):
+    running = ops.Running("a")
+    assert (await one.batch(running, post("h"), running))[::2] == [None, None]
+    [claimed] = await one.do(Claim("kind", 1))
+    assert await one.batch(Write(claimed.lease, release=True), running) == [True, "h"]
+    [claimed] = await one.do(Claim("kind", 1))
+    assert await one.batch(Write(claimed.lease, settlement=DONE), running) == [True, None]
+
+
 async def test_approvals_wait_oldest_first_and_are_decided_once(one, two):
     a, b = await one.start(), await one.start("i", "b")
     await one.batch(Write(b, asked=[Y]), Write(a, asked=[X, Control("w", b"w")]))
     assert await two.do(Pending()) == [Y.data, X.data, b"w"]
+    some = Pending(["w", "none", "y"]), Pending([]), Pending(containing=b"w"), Pending(["x"], b"w")
+    assert await two.batch(*some) == [[Y.data, b"w"], [], [b"w"], []]
     await one.do(Write(a, withdrawn=["w"]))
     yes = Control("x", b"yes")
     assert await two.batch(Decide(yes), Decide(yes), Pending()) == [True, False, [Y.data]]

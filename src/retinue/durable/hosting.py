@@ -205,8 +205,11 @@ class Hosting:
         self.worker.residents.evict(agent)
         await self.link.store.erase()
 
-    async def approvals(self) -> list[ApprovalRequest]:
-        return [decode(data, ApprovalRequest) for data in await self.link.do(ops.Pending())]
+    async def approvals(
+        self, ids: list[str] | None = None, containing: str = ""
+    ) -> list[ApprovalRequest]:
+        query = ops.Pending(ids and [escaped("id", id) for id in ids], containing.encode())
+        return [decode(data, ApprovalRequest) for data in await self.link.do(query)]
 
     async def decide(self, id: str, decision: Decision) -> bool:
         decided = Decided(decision is True, decision.reason if isinstance(decision, Deny) else "")

@@ -19,7 +19,7 @@ from retinue.agents.calls import DENIED
 from retinue.agents.loop import REJECTED
 from retinue.agents.sends import Err, Ok, Result
 from retinue.checks import check_type, invalid, json_object, shown
-from retinue.durable.names import agent_name, readable, unescaped
+from retinue.durable.names import agent_name, escaped, readable, unescaped
 from retinue.errors import AbortError, RetinueError
 from retinue.messages import events
 from retinue.messages.failures import (
@@ -108,6 +108,8 @@ class View:
 
     def __init__(self, caller: Caller) -> None:
         self.caller = caller
+        self.path_mark = ""
+        """Text that is in the path of all their work, by which a store can narrow a search."""
 
     def stored_id(self, id: str) -> str:
         return id
@@ -117,9 +119,6 @@ class View:
 
     def owns(self, path: Iterable[str]) -> bool:
         """Whether the work at an event's or a request's `path` is theirs."""
-        return True
-
-    def may_decide(self, request: ApprovalRequest) -> bool:
         return True
 
     def context(self, given: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -150,6 +149,7 @@ class _UserView(View):
     def __init__(self, caller: Caller) -> None:
         super().__init__(caller)
         self._prefix = quote(caller.name, safe="", errors="surrogatepass") + "/"
+        self.path_mark = "/" + escaped("id", self._prefix)
         # A stream has few paths and many deltas, so each path is worked out once.
         self._paths: dict[tuple[str, ...], tuple[str, ...] | None] = {}
 
@@ -166,9 +166,6 @@ class _UserView(View):
 
     def _is_own(self, kind: str, id: str) -> bool:
         return self.has_kind(kind) and id.startswith(self._prefix)
-
-    def may_decide(self, request: ApprovalRequest) -> bool:
-        return request.approver == "user" and self.owns(request.path)
 
     def context(self, given: dict[str, Any] | None) -> dict[str, Any] | None:
         return super().context(None if given is None else {CLIENT: given})

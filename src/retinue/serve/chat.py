@@ -42,6 +42,7 @@ from retinue.serve.chat_events import (
 )
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Request
 from retinue.serve.responses import Refused, Write, bad_request, checking, frame
+from retinue.stores import ops
 
 # After one call asks the user for approval, the other calls of its step get this many seconds to
 # ask too, so that one form has them all.
@@ -201,9 +202,12 @@ class Chat:
         self, turn_id: str
     ) -> tuple[Handle[Any] | None, list[ApprovalRequest]]:
         """Another turn of this chat that waits for approvals, if there is one, and those."""
-        waiting = await self._request.waiting_in(self._address)
-        ahead = await self.open_turn(await self.turns()) if waiting else None
-        return (ahead, waiting) if ahead and ahead.id != turn_id else (None, [])
+        running = await self._request.hosting.link.do(ops.Running(self._agent))
+        if running is None or running == turn_id or not (ahead := await self.find(running)):
+            return None, []
+        asked = {e.request.id for e in _job_of(ahead).events if isinstance(e, ApprovalRequested)}
+        waiting = await self._request.waiting(list(asked))
+        return (ahead if waiting else None), waiting
 
     async def _post(self, question: Question) -> Handle[Any]:
         prompt = Instruct(question.text, files=question.files, vars="optional")
@@ -259,7 +263,7 @@ class Chat:
             if isinstance(event, ApprovalRequested) and event.request.approver == "user":
                 if (decision := decisions.get(event.request.id)) is None:
                     ask_at = min(ask_at, trio.current_time() + GATHER_TIME)
-                elif event.request.id in await self._open_to_user():
+                elif await self._open_to_user([event.request.id]):
                     await self._request.decide(event.request.id, decision)
 
     async def _undecided(
@@ -267,12 +271,12 @@ class Chat:
     ) -> list[Ask]:
         """The turn's requests to the user that nobody has decided, here or elsewhere."""
         asks = [ask for ask in translator.asks.values() if ask.request_id not in decisions]
-        still_open = await self._open_to_user() if asks else set()
+        still_open = await self._open_to_user([a.request_id for a in asks]) if asks else set()
         return [ask for ask in asks if ask.request_id in still_open]
 
-    async def _open_to_user(self) -> set[str]:
-        """The ids of the waiting requests that are on record as ones that a user may decide."""
-        return {each.id for each in await self._request.approvals() if each.approver == "user"}
+    async def _open_to_user(self, ids: list[str]) -> set[str]:
+        """Those of these requests that wait, and are on record as ones that a user may decide."""
+        return {each.id for each in await self._request.waiting(ids) if each.approver == "user"}
 
     async def _outcome(self, handle: Handle[Any], translator: Translator) -> Ending:
         if handle.state not in ("queued", "running"):  # A suspended turn is not over.

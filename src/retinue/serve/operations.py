@@ -21,17 +21,18 @@ import starlette.routing
 from starlette.types import ASGIApp
 
 from retinue.actors.handle import Handle
+from retinue.agents.approvals import Approvals
 from retinue.agents.sends import Result, make_send
 from retinue.durable.address import Address, send_to, steer_with
 from retinue.durable.hosting import Hosting
-from retinue.durable.names import MAX_LENGTH, agent_name, readable
+from retinue.durable.names import MAX_LENGTH
 from retinue.durable.transcripts import JournalTurn, turns_of
 from retinue.errors import RetinueError
 from retinue.messages.text import from_json
 from retinue.messages.tools import ApprovalRequest, Decision
 from retinue.serve.callers import View
 from retinue.serve.responses import bad_request, json_response, not_found, refusal
-from retinue.supervisor import Supervisor, hosted_kinds, hosting_of
+from retinue.supervisor import Supervisor, hosted_kinds, hosting_of, root_of
 
 T = TypeVar("T")
 
@@ -183,20 +184,24 @@ class Request:
 
     # Approvals
 
-    async def approvals(self) -> list[ApprovalRequest]:
-        """The waiting requests that the caller may decide."""
-        view, waiting = self.view, await self.supervisor.approvals()
-        return [view.approval(each) for each in waiting if view.may_decide(each)]
+    async def waiting(self, ids: list[str] | None = None) -> list[ApprovalRequest]:
+        """The requests that wait in the caller's work, those for an operator included.
 
-    async def waiting_in(self, address: Address) -> list[ApprovalRequest]:
-        """The caller's requests that hold up a conversation, those for an operator included."""
-        name, view = readable(agent_name(address.kind, address.id)), self.view
-        waiting = [each for each in await self.supervisor.approvals() if name in each.path]
-        return [view.approval(each) for each in waiting if view.owns(each.path)]
+        Give `ids` where they are known, so that the store need not search everyone's requests.
+        """
+        view, spawned = self.view, root_of(self.supervisor).service(Approvals).requests()
+        found = [each for each in spawned if ids is None or each.id in ids]
+        found += await self.hosting.approvals(ids, view.path_mark)
+        return [view.approval(each) for each in found if view.owns(each.path)]
+
+    async def approvals(self, ids: list[str] | None = None) -> list[ApprovalRequest]:
+        """Those of `waiting()` that the caller may decide."""
+        is_operator = self.view.caller.operator
+        return [each for each in await self.waiting(ids) if is_operator or each.approver == "user"]
 
     async def decide(self, id: str, decision: Decision) -> bool:
         """Decide a request. `False` if it is not one of `approvals()`."""
-        may = self.view.caller.operator or any(each.id == id for each in await self.approvals())
+        may = bool(await self.approvals([id]))
         return may and await self.supervisor.decide(id, decision)
 
 

@@ -156,7 +156,19 @@ class Tell(Op[str | None], frozen=True):
 
 
 class Pending(Op[list[bytes]], frozen=True):
-    """The approval requests that wait, oldest first."""
+    """The approval requests that wait and hold the bytes `containing`, oldest first.
+
+    With `ids`, only those are read.
+    """
+
+    ids: list[str] | None = None
+    containing: bytes = b""
+
+
+class Running(Op[str | None], frozen=True):
+    """The handle of the agent's turn that has been claimed and has not settled."""
+
+    agent: str
 
 
 class Decide(Op[bool], frozen=True):

@@ -358,10 +358,19 @@ def _tell(t: Tables, op: ops.Tell) -> str | None:
     return t.tell(op.agent, op.control)
 
 
-def _pending(t: Tables, _: ops.Pending) -> list[bytes]:
+def _pending(t: Tables, op: ops.Pending) -> list[bytes]:
+    sql = "SELECT rowid, data FROM items WHERE role = 'approval'"
+    if op.ids is None:
+        requests = t.rows(sql)
+    else:
+        requests = [row for id in op.ids for row in t.rows(f"{sql} AND name = ?", id)]
     # They are sorted here, because ORDER BY would make SQLite read every item and not the index.
-    requests = t.rows("SELECT rowid, data FROM items WHERE role = 'approval'")
-    return [data for _, data in sorted(requests)]
+    return [data for _, data in sorted(row for row in requests if op.containing in row[1])]
+
+
+def _running(t: Tables, op: ops.Running) -> str | None:
+    found = t.row("SELECT running FROM agents WHERE agent = ?", op.agent)
+    return found[0] if found else None
 
 
 def _decide(t: Tables, op: ops.Decide) -> bool:
@@ -576,6 +585,7 @@ _OPERATIONS: dict[type, Callable[[Tables, Any], Any]] = {
     ops.Abort: _abort,
     ops.Tell: _tell,
     ops.Pending: _pending,
+    ops.Running: _running,
     ops.Decide: _decide,
     ops.Recent: _recent,
     ops.ReadJournal: _read_journal,

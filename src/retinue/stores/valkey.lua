@@ -89,11 +89,17 @@ local function put_item(items, id, data)
   return call('HSETNX', items, id, order .. data) == 1
 end
 
-local function list_items(items)
-  local flat, found = call('HGETALL', items), {}
+-- With `ids` only those are read, and with `containing` only those that hold it are listed.
+local function list_items(items, ids, containing)
+  local flat, found = ids and {} or call('HGETALL', items), {}
+  for i, id in ipairs(ids or {}) do
+    flat[2 * i - 1], flat[2 * i] = id, call('HGET', items, id)
+  end
   for i = 1, #flat, 2 do
     local value = flat[i + 1]
-    found[#found + 1] = { id = flat[i], order = struct.unpack('>d', value), data = value:sub(9) }
+    if value and value:find(containing or '', 9, true) then
+      found[#found + 1] = { id = flat[i], order = struct.unpack('>d', value), data = value:sub(9) }
+    end
   end
   table.sort(found, function(a, b) return a.order < b.order end)
   return map(found, function(item) return { id = item.id, data = bytes(item.data) } end)
@@ -461,8 +467,13 @@ function operations.tell(op)
   return tell(op.agent, op.control)
 end
 
-function operations.pending()
-  return map(list_items(key('approvals')), function(item) return item.data end)
+function operations.pending(op)
+  local found = list_items(key('approvals'), op.ids, op.containing)
+  return map(found, function(item) return item.data end)
+end
+
+function operations.running(op)
+  return get('agent', op.agent, 'running') or nil
 end
 
 function operations.decide(op)

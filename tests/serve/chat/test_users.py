@@ -6,6 +6,8 @@ import re
 import pytest
 
 from retinue import Agent, Hooks, ModelFailure
+from retinue.stores.ops import Pending
+from retinue.supervisor import hosting_of
 from retinue.testing import ScriptedModel
 from tests.serve.users import SECRET, desk, site
 
@@ -98,3 +100,29 @@ async def test_a_loaded_conversation_tells_no_more_than_its_stream_did(s):
             await ada.post("/ag-ui/lead", json=run),
         ):
             assert "The call failed." in got.text and SECRET not in got.text
+
+
+async def test_a_user_reads_none_of_anothers_requests_from_the_store(s, monkeypatch):
+    s.host("lead", desk)
+    link, queries = hosting_of(s).link, []
+
+    async def do(op, do=link.do):
+        answer = await do(op)
+        if isinstance(op, Pending):
+            queries.append(op)
+            assert b"bob" not in b"".join(answer)
+        return answer
+
+    async def say(client, id):
+        message = {"id": id, "role": "user", "parts": [{"type": "text", "text": "confirm"}]}
+        got = await client.post("/ai-sdk/lead", json={"id": "t", "message": message})
+        assert "tool-approval-request" in got.text
+
+    async with site(s) as (_, ada, bob):
+        await say(bob, "first")
+        monkeypatch.setattr(link, "do", do)
+        await say(ada, "first")
+        await say(ada, "second")
+        [request] = (await ada.get("/approvals")).json()
+        assert (await ada.post(f"/approvals/{request['id']}", json={"allow": True})).is_success
+    assert [op.ids for op in queries].count(None) == 1  # Only the list is a search.
