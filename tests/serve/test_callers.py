@@ -10,10 +10,13 @@ from retinue import (
     Agent,
     Budget,
     Deny,
+    File,
     Hooks,
+    Instruct,
     ModelFailure,
     RefusalFailure,
     RetinueError,
+    ToolContext,
     ToolFatalError,
     parallelize,
     peer,
@@ -223,6 +226,23 @@ async def test_a_request_beneath_their_turn_is_theirs_and_a_peers_handle_is_not(
     assert (await operator.get(f"/handles/{child}")).is_success is (beneath != "subagent")
 
 
+@pytest.mark.parametrize("id", ["a%2Fb", "a%252Fb", "%25FF", "ada%2F1"])
+async def test_a_subagent_whose_name_looks_like_an_address_is_none(s, clients, id):
+    operator, ada, _ = clients
+
+    def lead(id):
+        return desk(id, subagent(desk(name=id), name="helper", description="Ask."))
+
+    s.host("lead", lead)
+    async with as_user(operator, "desk") as user:
+        handle = await send(user, "helper confirm", f"lead/{id}")
+        await until(operator, handle, "approval_requested")
+        assert (await ada.get("/approvals")).json() == []
+        [request] = (await user.get("/approvals")).json()
+        assert (await user.post(f"/approvals/{request['id']}", json={"allow": True})).is_success
+        assert len({tuple(event["path"]) for _, event in await follow(user, handle)}) == 2
+
+
 async def test_what_anothers_agent_does_for_their_turn_stays_the_others(s, clients):
     operator, ada, bob = clients
     s.host("lead", lambda id: desk(id, peer(s.address("desk", "ada/1"), description="Ask Ada.")))
@@ -262,6 +282,16 @@ def crash(*_):
     raise RuntimeError(SECRET)
 
 
+async def scan() -> File:
+    """Give a file."""
+    return File(b"...", "image/png")
+
+
+async def survey(ctx: ToolContext) -> list:
+    """Collect other agents' results."""
+    return [await ctx.spawn(Agent(ScriptedModel([ModelFailure(f'"{SECRET}"')]))).ask("Hi"), "next"]
+
+
 def posing(_):
     raise RetinueError(SECRET, code="NOT_FOUND")
 
@@ -276,6 +306,23 @@ FAULTS = {
     "a batch's item": (
         scripted(call("half_batch", items=[{"n": 1}, {"n": 4}]), "Ok.", tools=[parallelize(half)]),
         r"{\"ok\":true,\"result\":{\"half\":2}}",
+    ),
+    "an item of a batch that was cut short": (
+        scripted(
+            call("half_batch", items=[{"n": 1}] * 50),
+            ModelFailure("The payload is too large.", status=413),
+            "Ok.",
+            tools=[parallelize(half)],
+        ),
+        "The call failed.",
+    ),
+    "a child's failure among a tool's results": (
+        scripted(call(survey), "Ok.", tools=[survey]),
+        r"[\"The agent failed.\",\"next\"]",
+    ),
+    "a provider's reason to refuse a file": (
+        scripted(call(scan), ModelFailure(f"No image: {SECRET}", status=400), "Ok.", tools=[scan]),
+        "was left out",
     ),
     "a factory's crash": (crash, '"state": "failed"'),
     "a model's crash": (lambda id: Agent(ScriptedModel(crash)), '"state": "failed"'),
@@ -310,6 +357,19 @@ async def test_only_an_operator_reads_why_a_turn_went_wrong(s, fault):
         assert SECRET in await all_of(operator, handle, "desk/ada%2F1")
     assert SECRET not in seen
     assert sign in seen
+
+
+async def test_the_providers_reason_to_refuse_their_own_file_is_not_shown(s):
+    refusal = ModelFailure(f"No image: {SECRET}", status=400)
+    s.host("desk", lambda id: Agent(ScriptedModel([refusal, refusal, "Ok."])))
+    address = s.address("desk", "ada/1")
+    await address.ask(Instruct("Look.", files=[await scan()]))
+    await address.ask("Never mind.")
+    assert SECRET in repr(await address.history())
+    async with site(s) as (_, ada, _):
+        for path in ("/agents/desk/1/messages", "/ai-sdk/desk/1/messages"):
+            seen = (await ada.get(path)).text
+            assert ("was left out" in seen, SECRET in seen) == (True, False)
 
 
 async def test_a_result_holds_no_rejected_text(clients):

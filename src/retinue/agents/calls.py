@@ -39,6 +39,7 @@ from retinue.tools.registry import Toolset
 from retinue.tools.schema import Schema
 from retinue.tools.tool import BaseTool, CallFailed, Tool, as_tool_name
 
+BATCH_SUFFIX = "_batch"
 DENIED = "The call was denied"
 
 _WITHHELD = "The call ran, but its result is withheld because it could not be checked."
@@ -266,7 +267,7 @@ class _Batch(BaseTool):
 
     def __init__(self, tool: BaseTool, max_items: int, width: int) -> None:
         description = f"Call {tool.name} for each item, several at once. {tool.description}"
-        name = f"{as_tool_name(tool.name)[:58]}_batch"
+        name = as_tool_name(tool.name)[:58] + BATCH_SUFFIX
         super().__init__(name, description.strip(), _schema(tool.parameters, max_items))
         self._tool = tool
         self._max_items = max_items

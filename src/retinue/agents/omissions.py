@@ -30,11 +30,13 @@ from retinue.messages.parts import (
 )
 from retinue.models.protocols.codec import as_text
 
+REFUSED_WITH = "was left out, because the request was refused with it"
+
 _SHORTEST_CUT = 1000  # A text is never cut to fewer characters than this.
 _FILE_GROUPS = 8  # More new files than this are tried a few at a time.
 
 _CUT = "\n[The rest was left out, because the request was too large for the model.]"
-_LEFT_OUT = "\n[The file {} was left out, because the request was refused with it: {}]"
+_LEFT_OUT = "\n[The file {} " + REFUSED_WITH + ": {}]"
 
 _NAMES_A_FILE = re.compile(
     r"image|audio|video|multi-?modal|\bvision|\bfile|pdf|document(?!ation)|mime|\bmedia"

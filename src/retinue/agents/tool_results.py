@@ -17,6 +17,8 @@ from retinue.messages.secrets import redact
 from retinue.messages.text import from_json, shorten, to_json
 from retinue.tools.tool import CallFailed
 
+AGENT_FAILED = "The agent failed"
+
 _SCALARS = {str, int, float, bool, type(None)}
 
 
@@ -95,7 +97,7 @@ def _nested(result: ToolResult) -> str | msgspec.Raw:
 
 
 def _failure_text(failure: Failure) -> str:
-    return f"The agent failed ({_kind(failure)}): {failure.message}"
+    return f"{AGENT_FAILED} ({_kind(failure)}): {failure.message}"
 
 
 def _kind(failure: Failure) -> str:

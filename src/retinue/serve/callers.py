@@ -11,42 +11,21 @@ from typing import Any, final
 from urllib.parse import quote
 from uuid import UUID
 
-import msgspec
 from msgspec.structs import replace
 
 from retinue.agents.budgets import Budget, checked_budget
-from retinue.agents.calls import DENIED
-from retinue.agents.loop import REJECTED
 from retinue.agents.sends import Err, Ok, Result
 from retinue.checks import check_type, invalid, json_object, shown
 from retinue.durable.names import agent_name, escaped, readable, unescaped
-from retinue.errors import AbortError, RetinueError
+from retinue.errors import RetinueError
 from retinue.messages import events
-from retinue.messages.failures import (
-    Failure,
-    ModelFailure,
-    ParseFailure,
-    RefusalFailure,
-    is_retryable,
-)
-from retinue.messages.parts import Message, Text, ToolResult
-from retinue.messages.text import to_json
+from retinue.messages.parts import Message
 from retinue.messages.tools import ApprovalRequest
-from retinue.serve.responses import Refused
+from retinue.serve.masks import masked_error, masked_failure, masked_message, masked_result
 
 CLIENT = "client"
 MAX_NAME = 256  # Escaped, such a name still leaves 1,000 characters for an id.
 
-_CALL_FAILED = "The call failed."
-_MESSAGE_BY_CODE = {
-    "ABORTED": "Aborted",
-    "KEY_CONFLICT": "The conversation has a send with this key and other input. Use a new key.",
-    "MAILBOX_FULL": "The conversation's inbox is full. Send again later.",
-    "NOT_RUNNING": "The server is starting or shutting down. Try again.",
-    "OUTPUT_NOT_ALLOWED": "This agent chooses the form of its answer. Send it no output.",
-    "STORE_UNAVAILABLE": "The store cannot be reached. Try again.",
-    "SUSPENDED": "The server is shutting down, and another will finish the turn.",
-}
 # These hold only what was said in the conversation. Any other kind is hidden until it is listed.
 _PLAIN_EVENTS = (
     events.TurnStarted,
@@ -171,24 +150,16 @@ class _UserView(View):
         return super().context(None if given is None else {CLIENT: given})
 
     def error(self, error: RetinueError) -> RetinueError:
-        if isinstance(error, Refused):
-            return error
-        code = error.code if isinstance(error.code, str) else RetinueError.code
-        message = _MESSAGE_BY_CODE.get(code, "The work failed. An operator can see why.")
-        return (AbortError if isinstance(error, AbortError) else RetinueError)(message, code=code)
+        return masked_error(error)
 
     def result(self, result: Result[Any]) -> Result[Any]:
         if isinstance(result, Ok):
             messages = tuple(map(self.message, result.turn.messages))
             return replace(result, turn=replace(result.turn, messages=messages))
-        return Err(_failure(result.error), result.usage, replace(result.turn, messages=()))
+        return Err(masked_failure(result.error), result.usage, replace(result.turn, messages=()))
 
     def message(self, message: Message) -> Message:
-        if message.role == "tool":
-            return replace(message, parts=tuple(map(_tool_result, message.results)))
-        if message.role == "user" and message.text.startswith(f"{REJECTED}: "):
-            return Message("user", (Text(f"{REJECTED}."),))
-        return message
+        return masked_message(message)
 
     def approval(self, request: ApprovalRequest) -> ApprovalRequest:
         return replace(request, path=self._path(request.path), context={})
@@ -201,11 +172,11 @@ class _UserView(View):
         event = replace(event, path=path)
         match event:
             case events.ToolFinished(result=result):
-                return replace(event, result=_tool_result(result))
+                return replace(event, result=masked_result(result))
             case events.ApprovalRequested(request=request):
                 return replace(event, request=self.approval(request))
             case events.RequestRetried(failure=failure):
-                return replace(event, failure=_failure(failure))
+                return replace(event, failure=masked_failure(failure))
         return event if isinstance(event, _PLAIN_EVENTS) else None
 
     def _path(self, path: tuple[str, ...]) -> tuple[str, ...]:
@@ -217,7 +188,7 @@ class _UserView(View):
         if self._is_own(kind, id):
             return readable(agent_name(kind, id.removeprefix(self._prefix)))
         digest = sha256(f"{self._prefix}{name}".encode(errors="surrogatepass")).hexdigest()
-        return f"{name.partition('/')[0]}#{digest[:8]}" if id else name
+        return f"{name.partition('/')[0]}#{digest[:8]}" if "/" in name else name
 
 
 def view_for(caller: Caller) -> View:
@@ -225,43 +196,12 @@ def view_for(caller: Caller) -> View:
 
 
 def _address_in(name: str) -> tuple[str, str]:
-    """The kind and the stored id in a name from a path. A subagent's has no id."""
-    kind, _, id = name.partition("/")
-    return unescaped(kind), unescaped(id)
+    """The kind and the stored id in a name from a path. Any other actor's name has no id.
 
-
-def _failure(failure: Failure) -> Failure:
-    if isinstance(failure, ModelFailure):
-        message = "The model's provider gave an error, or could not be reached."
-        return ModelFailure(message, usage=failure.usage, retryable=is_retryable(failure))
-    if isinstance(failure, ParseFailure):
-        return ParseFailure("The model gave no valid output.", stopped=failure.stopped)
-    return RefusalFailure()
-
-
-class _Item(msgspec.Struct, forbid_unknown_fields=True):
-    """One outcome in the result of a `parallelize` tool."""
-
-    ok: bool
-    result: msgspec.Raw = msgspec.Raw(b"null")
-    error: str = ""
-
-
-def _tool_result(result: ToolResult) -> ToolResult:
-    """An error result quotes what was raised, and so do the failed items of a batch."""
-    if result.is_error:
-        return replace(result, content=_without_cause(result.content), files=())
-    if result.content.startswith('[{"ok":') and '{"ok":false,"error":' in result.content:
-        with suppress(msgspec.DecodeError):
-            items = [
-                {"ok": True, "result": item.result}
-                if item.ok
-                else {"ok": False, "error": _without_cause(item.error)}
-                for item in msgspec.json.decode(result.content, type=list[_Item])
-            ]
-            return replace(result, content=to_json(items))
-    return result
-
-
-def _without_cause(error: str) -> str:
-    return f"{DENIED}." if error.startswith(DENIED) else _CALL_FAILED
+    Such a name may have a `/` too, so only one that is written exactly as an address's counts.
+    """
+    with suppress(UnicodeDecodeError, RetinueError):
+        kind, _, id = map(unescaped, name.partition("/"))
+        if readable(agent_name(kind, id)) == name:
+            return kind, id
+    return name, ""

@@ -40,6 +40,7 @@ from retinue.serve.chat_events import (
     place_of,
     question_text,
 )
+from retinue.serve.masks import is_rejection
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Request
 from retinue.serve.responses import Refused, Write, bad_request, checking, frame
 from retinue.stores import ops
@@ -96,7 +97,12 @@ class Chat:
         return handle_for(self._agent, self._key(question_id))
 
     async def turns(self) -> list[JournalTurn]:
-        return await self._request.turns(self._address)
+        """The conversation, without what a turn said to its model in the user's role."""
+        turns = await self._request.turns(self._address)
+        for turn in turns:
+            start = 1 if turn.handle else 0  # The question is the user's, whatever it says.
+            turn.messages[start:] = [m for m in turn.messages[start:] if not is_rejection(m)]
+        return [turn for turn in turns if turn.messages]
 
     async def find(self, turn_id: str) -> Handle[Any] | None:
         """The handle of one of this chat's turns, unless it has expired."""

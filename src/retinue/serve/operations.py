@@ -25,7 +25,7 @@ from retinue.agents.approvals import Approvals
 from retinue.agents.sends import Result, make_send
 from retinue.durable.address import Address, send_to, steer_with
 from retinue.durable.hosting import Hosting
-from retinue.durable.names import MAX_LENGTH
+from retinue.durable.names import MAX_LENGTH, readable
 from retinue.durable.transcripts import JournalTurn, turns_of
 from retinue.errors import RetinueError
 from retinue.messages.text import from_json
@@ -178,7 +178,7 @@ class Request:
         except RetinueError as error:
             if error.code != "NOT_FOUND":
                 raise
-        if job is None or not self.view.owns([job.agent]):
+        if job is None or not self.view.owns([readable(job.agent)]):
             raise not_found(f"There is no handle {id!r}: it has expired, or it never existed.")
         return Handle(job)
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from retinue import Agent, Hooks, ModelFailure
+from retinue import Agent, Deny, Hooks, ModelFailure
 from retinue.stores.ops import Pending
 from retinue.supervisor import hosting_of
 from retinue.testing import ScriptedModel
@@ -126,3 +126,15 @@ async def test_a_user_reads_none_of_anothers_requests_from_the_store(s, monkeypa
         [request] = (await ada.get("/approvals")).json()
         assert (await ada.post(f"/approvals/{request['id']}", json={"allow": True})).is_success
     assert [op.ids for op in queries].count(None) == 1  # Only the list is a search.
+
+
+async def test_a_loaded_chat_puts_no_words_in_the_users_mouth(s):
+    hooks = Hooks(check_output=lambda _, text: Deny(SECRET) if text == "Bad." else None)
+    s.host("lead", lambda id: Agent(ScriptedModel(["Bad.", "Good."]), hooks=hooks))
+    await s.address("lead", "ada/t").ask("Hi")
+    async with site(s) as (operator, ada, _):
+        for client, id in (ada, "t"), (operator, "ada%2Ft"):
+            messages = (await client.get(f"/ai-sdk/lead/{id}/messages")).json()
+            assert [each["role"] for each in messages] == ["user", "assistant"]
+        run = await ada.post("/ag-ui/lead", json={"threadId": "t", "runId": "r", "messages": []})
+        assert (run.text.count('"role":"user"'), "Good." in run.text) == (1, True)
