@@ -1,16 +1,32 @@
-"""The real `uvicorn` command, with any processes that it starts."""
+"""Real uvicorn: in the test's own loop, or as a command with the processes that it starts."""
 
+import asyncio
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+
+import uvicorn
 
 from tests.support.valkey import free_port
 
 PROJECT = Path(__file__).parents[2]
+
+
+@asynccontextmanager
+async def on_this_loop(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await serving
 
 
 class Uvicorn:

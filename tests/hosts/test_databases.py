@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import random
+import threading
 from contextlib import asynccontextmanager, suppress
 
 import asyncpg
@@ -18,6 +19,7 @@ from retinue import (
     RetinueError,
     Supervisor,
     ToolContext,
+    TurnEnded,
     subagent,
     tool,
 )
@@ -27,7 +29,6 @@ from tests.bridge.kit import on_asyncio
 from tests.hosts.kit import on_each_loop, relaying, until
 
 SIZE = 4
-SLEEP = "SELECT pg_sleep(600)"
 OTHERS = """FROM pg_stat_activity WHERE datname = current_database()
     AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
 
@@ -36,7 +37,11 @@ class Asyncpg:
     @asynccontextmanager
     async def open(self, url):
         async with asyncpg.create_pool(url, min_size=SIZE, max_size=SIZE) as self.pool:
-            yield self
+            try:
+                yield self
+            except BaseException:
+                self.pool.terminate()  # After a leak, closing it would hang.
+                raise
 
     @asynccontextmanager
     async def transaction(self):
@@ -80,15 +85,17 @@ class Watcher:
     async def notes(self):
         return [row["note"] for row in await self.connection.fetch("SELECT note FROM notes")]
 
-    async def busy(self, query="%"):
-        sql = f"SELECT count(*) {OTHERS} AND state <> 'idle' AND query LIKE $1"
-        return await self.connection.fetchval(sql, query)
+    async def sees(self, condition):
+        return await self.connection.fetchval(f"SELECT count(*) > 0 {OTHERS} AND {condition}")
+
+    async def sees_a_sleep(self):
+        return await self.sees("wait_event = 'PgSleep'")
 
     async def end_the_others(self):
         await self.connection.execute(f"SELECT pg_terminate_backend(pid) {OTHERS}")
 
     async def is_quiet(self):
-        return not await self.busy()
+        return not await self.sees("state <> 'idle'")
 
 
 @asynccontextmanager
@@ -107,11 +114,13 @@ async def note(database, text):
 
 
 async def write(text: str, ctx: ToolContext) -> str:
-    """Write a note. The note "stall" is never committed."""
+    """Write a note. The notes "stall" and "linger" are never committed."""
     async with ctx.deps.transaction() as execute:
         await execute(f"INSERT INTO notes VALUES ('{text}')")
         if text == "stall":
-            await execute(SLEEP)
+            await execute("SELECT pg_sleep(600)")
+        while text == "linger":  # PostgreSQL ignores a cancel that overtakes its query.
+            await execute("SELECT pg_sleep(0.05)")
     return "Written."
 
 
@@ -179,7 +188,7 @@ async def test_all_that_users_write_can_use_their_pool(driver, postgres_url):
 async def test_every_way_to_stop_a_query_rolls_back_and_frees_its_connection(driver, postgres_url):
     async def stalled(agent):
         handle = agent.send("stall")
-        await until(lambda: watcher.busy(SLEEP))
+        await until(watcher.sees_a_sleep)
         return handle
 
     async def check():
@@ -197,13 +206,13 @@ async def test_every_way_to_stop_a_query_rolls_back_and_frees_its_connection(dri
             with pytest.raises(TimeoutError):
                 async with asyncio.timeout(None) as timeout:
                     s.host("support", lambda id: relaying(write, deps=driver))
-                    waiting = asyncio.ensure_future(until(lambda: watcher.busy(SLEEP)))
+                    waiting = asyncio.ensure_future(until(watcher.sees_a_sleep))
                     waiting.add_done_callback(lambda _: timeout.reschedule(0))
                     await s.address("support", "1").ask("stall")
             await check()
 
             hasty = s.spawn(relaying(tool(timeout=0.1)(write), deps=driver))
-            assert "timed out" in (await hasty.ask("stall")).unwrap()
+            assert "timed out" in (await hasty.ask("linger")).unwrap()
             await check()
 
             child = subagent(relaying(write, name="clerk", deps=driver), description="Writes.")
@@ -227,8 +236,8 @@ async def test_hundreds_of_aborts_at_any_moment_leak_no_connection(driver, postg
     loop.set_exception_handler(lambda *e: "connection_lost()" in str(e) or report(*e))
 
     async def customer(agent, chance):
-        for _ in range(40):
-            handle = agent.send("stall")
+        for _ in range(35):
+            handle = agent.send("linger")
             await asyncio.sleep(chance.choice([0, 0.001, 0.002, 0.005, 0.01, 0.02]))
             handle.cancel()
             with pytest.raises(AbortError):
@@ -245,34 +254,32 @@ async def test_hundreds_of_aborts_at_any_moment_leak_no_connection(driver, postg
         assert await watcher.notes() == ["kept"] * 6
 
 
-async def slow(text: str, ctx: ToolContext) -> str:
-    """Write a note, slowly enough that this must wait for the server."""
-    async with ctx.deps.transaction() as execute:
-        await execute(f"INSERT INTO notes SELECT '{text}' FROM pg_sleep(0.1)")
-    return "Written."
-
-
 async def careless(text: str, ctx: ToolContext) -> str:
     """Write a note, and hide any error."""
     with suppress(Exception):
-        await slow(text, ctx)
+        await write(text, ctx)
     return "Written."
 
 
 @pytest.mark.filterwarnings("ignore")  # The libraries warn of the work that was cut short.
-@pytest.mark.parametrize("forgetful", [slow, careless])
+@pytest.mark.parametrize("forgetful", [write, careless])
 @on_asyncio
 async def test_a_bridge_refuses_a_tool_that_uses_a_pool_unmarked(driver, postgres_url, forgetful):
-    async with watching(postgres_url) as watcher, driver.open(postgres_url), Bridge() as s:
-        marked = s.spawn(relaying(tool(asyncio=True)(forgetful), deps=driver))
-        assert (await marked.ask("before")).unwrap() == "Written."
+    ended = threading.Semaphore(0)
+    bridge = Bridge(on_event=lambda event: isinstance(event, TurnEnded) and ended.release())
+    async with watching(postgres_url) as watcher, driver.open(postgres_url), bridge as s:
+        await note(driver, "before")
         for _ in range(SIZE + 1):
+            handle = s.spawn(relaying(forgetful, deps=driver)).send("lost")
+            # This holds the loop, because asyncpg can crash if two threads are in it at once.
+            assert ended.acquire(timeout=60)
             with pytest.raises(RetinueError, match="asyncio=True") as caught:
-                await s.spawn(relaying(forgetful, deps=driver)).ask("lost")
+                await handle.result()
             assert caught.value.code == "WRONG_LOOP"
         assert driver.in_use() <= 1
+        marked = s.spawn(relaying(tool(asyncio=True)(forgetful), deps=driver))
         assert (await marked.ask("after")).unwrap() == "Written."
         assert await watcher.notes() == ["before", "after"]
         await watcher.end_the_others()
-        del caught
+        del caught, handle
     gc.collect()

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from fastapi.testclient import TestClient
 
-from retinue.testing import tool_context
+from retinue.testing import ScriptedModel, override, tool_context
 from tests.hosts.servers import PROJECT, Uvicorn
 from tests.support.needs import posix_only
 
@@ -119,3 +119,10 @@ def test_its_own_tests_can_start_it_twice_and_a_repeated_call_pays_once(tokens, 
             ctx = tool_context(deps=app.state.pool, context={"customer": 1})
             assert ada.portal.call(service["refund"], 7, 40, ctx) == "Refunded $40 on order 7."
     assert refunds() == ["7|40"]
+
+
+def test_an_override_reaches_the_lifespan_through_the_test_clients_thread(tokens, monkeypatch):
+    monkeypatch.setenv("MODEL", "nowhere:small")
+    app, headers = runpy.run_path(str(EXAMPLE))["app"], {"Authorization": f"Bearer {tokens['ADA']}"}
+    with override(ScriptedModel(["Scripted."])), TestClient(app, headers=headers) as ada:
+        assert answer(ada, send(ada, "Hello")) == "Scripted."

@@ -1,12 +1,9 @@
 """MCP servers, Claude Code and commands are trio's children, beside those of the host's loop."""
 
 import asyncio
-import socket
 import sys
-from contextlib import asynccontextmanager
 
 import pytest
-import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
 
 from retinue import (
@@ -22,6 +19,7 @@ from tests.claude_code.conftest import fake  # noqa: F401
 from tests.claude_code.real import options, running_in, says
 from tests.claude_code.scripts import END, OPENING, TURN
 from tests.hosts.kit import in_a_thread, on_each_loop, until
+from tests.hosts.servers import on_this_loop
 from tests.support.server import serve
 from tests.teams.kit import ask, results, use, user_of
 from tests.tools.mcp.kit import Stub, caller, order, running
@@ -49,18 +47,6 @@ async def test_an_mcp_server_on_stdio_is_cancelled_restarted_and_ended(tmp_path)
         assert "outcome is unknown" in (await use_server(agent, "die")).content
         assert (await use_server(agent, "pid")).content != first
     assert asked.qsize() == 2 and len(stub.pids()) == 2 and not any(map(running, stub.pids()))
-
-
-@asynccontextmanager
-async def on_this_loop(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        serving = asyncio.create_task(server.serve([listener]))
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            await serving
 
 
 @pytest.mark.filterwarnings("ignore:Async generator 'http:ResourceWarning")

@@ -1,13 +1,18 @@
 """A supervisor in FastAPI's lifespan, through the stops and starts of real uvicorn processes."""
 
+import asyncio
 import signal
 import time
 
 import httpx
 import pytest
+from fastapi import FastAPI
+from fastapi.responses import StreamingResponse
 
-from tests.hosts.kit import LOOPS
-from tests.hosts.servers import Uvicorn
+from retinue import TextDelta, stream
+from retinue.testing import ScriptedModel, call
+from tests.hosts.kit import LOOPS, on_each_loop
+from tests.hosts.servers import Uvicorn, on_this_loop
 from tests.support.needs import posix_only
 
 pytestmark = posix_only("SIGTERM and uvloop")
@@ -88,3 +93,34 @@ def test_workers_share_a_store(bank, loop):
     assert [bank.result(handle) for handle in handles] == [f"paid {word}" for word in words]
     bank.stop()
     assert (bank.payments(), bank.payers()) == (words, 2)
+
+
+@on_each_loop
+async def test_a_route_of_ones_own_streams_a_turn_that_ends_when_its_client_leaves():
+    app, started, unwound = FastAPI(), asyncio.Event(), asyncio.Event()
+
+    async def wait() -> None:
+        """Wait."""
+        try:
+            started.set()
+            await asyncio.sleep(600)
+        finally:
+            await asyncio.sleep(0.01)
+            unwound.set()
+
+    async def pieces():
+        async with stream(ScriptedModel([["Wait.", call(wait)]]), "Hi", tools=[wait]) as handle:
+            async for event in handle.events():
+                if isinstance(event, TextDelta):
+                    yield event.text + "\n"
+
+    @app.get("/")
+    async def chat():
+        return StreamingResponse(pieces())
+
+    async with on_this_loop(app) as url, httpx.AsyncClient(trust_env=False) as client:
+        async with client.stream("GET", url) as response:
+            lines = response.aiter_lines()
+            assert await anext(lines) == "Wait."
+            await started.wait()
+        await unwound.wait()
