@@ -121,8 +121,7 @@ def test_its_own_tests_can_start_it_twice_and_a_repeated_call_pays_once(tokens, 
     assert refunds() == ["7|40"]
 
 
-def test_an_override_reaches_the_lifespan_through_the_test_clients_thread(tokens, monkeypatch):
-    monkeypatch.setenv("MODEL", "nowhere:small")
+def test_an_override_reaches_the_lifespan_through_the_test_clients_thread(tokens):
     app, headers = runpy.run_path(str(EXAMPLE))["app"], {"Authorization": f"Bearer {tokens['ADA']}"}
     with override(ScriptedModel(["Scripted."])), TestClient(app, headers=headers) as ada:
         assert answer(ada, send(ada, "Hello")) == "Scripted."
