@@ -158,9 +158,9 @@ def was_approved(ledger, number):
 # Steering is delivered exactly once, and handoffs decide who speaks.
 
 
-def steers_delivered(ledger, actor, messages):
+def steers_delivered(ledger, actor, messages, too_late=()):
     texts = [message.text for message in messages]
-    for text in ledger.steers[actor]:
+    for text in sorted(ledger.steers[actor].keys() - too_late):
         times = texts.count(text)
         ledger.expect(times == 1, f"Steering: {actor} has {text} {times} times")
 
@@ -193,7 +193,7 @@ def history(ledger, actor, messages):
 def request_made(ledger, entry, speaker, messages):
     history(ledger, entry.actor, messages)
     whole = ledger.whole(entry.actor, messages)
-    steers_delivered(ledger, entry.actor, whole)
+    steers_delivered(ledger, entry.actor, whole, ledger.steers_on_their_way())
     right_speaker(ledger, speaker, whole)
 
 

@@ -83,6 +83,7 @@ class Ledger:
     approved: set = Factory(set)  # the numbers of the planned calls that an approver allowed
     turn_ids: dict = Factory(dict)  # each actor's latest
     steers: dict = Factory(lambda: defaultdict(dict))  # by actor: each text, and its turn's id
+    steered_in: dict = Factory(dict)  # for each text, how many rounds the guest had begun
     heard: set = Factory(set)  # the user messages that a model has seen
     dropped: dict = Factory(lambda: defaultdict(list))  # by actor: what compactors took out
     hurry: bool = False  # from here on nothing takes time, so no turn times out
@@ -119,6 +120,11 @@ class Ledger:
             for entry, count, rounds in self.spendings
             if rounds and rounds >= self.host.guest_rounds - 1 and purse in entry.purses
         )
+
+    def steers_on_their_way(self):
+        """Those that came after a guest's last round, when it made the request now starting."""
+        now = self.host.guest_rounds
+        return {text for text, rounds in self.steered_in.items() if rounds and rounds == now}
 
     def whole(self, actor, messages):
         """A history with all that was compacted away put back in front."""

@@ -165,6 +165,7 @@ class World:
             handle = agent.steer(text, interrupt=interrupt)
             if handle.id == self.ledger.turn_ids.get(agent.name):
                 self.ledger.steers[agent.name][text] = handle.id
+                self.ledger.steered_in[text] = self.host.guest_rounds
             else:
                 self._follow(self.cast.open((), agent, prompt=text), handle)
 
