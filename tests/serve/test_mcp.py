@@ -24,7 +24,7 @@ from retinue import (
 )
 from retinue.serve import create_app, server
 from retinue.serve.exchange import MAX_BODY
-from retinue.serve.mcp import _Sessions
+from retinue.serve.mcp_sessions import Sessions
 from retinue.stores import ops
 from retinue.testing import ScriptedModel, call
 from tests.serve.kit import BEARER, raw_request, serving
@@ -222,7 +222,7 @@ async def test_a_caller_that_stops_reading_holds_up_nobody_and_is_dropped(
         assert (await stalled.receive_some()).startswith(b"HTTP/1.1 200")
         async with connected(client, "auto") as mcp:
             assert (await ask(mcp, "2", conversation="c"))["response"] == "xx"
-            while s._root.service(_Sessions)._requests:
+            while s._root.service(Sessions)._requests:
                 await trio.sleep(0.05)
         assert sum([len(chunk) async for chunk in stalled]) < 10_000_000  # it has the text twice
 

@@ -6,8 +6,10 @@ from mcp import MCPError
 from retinue import Agent, ModelFailure
 from retinue.serve import Caller
 from retinue.testing import ScriptedModel
-from tests.serve.test_mcp import ask, connected, pytestmark, recite  # noqa: F401
+from tests.serve.test_mcp import ask, connected, pytestmark, recite, rpc  # noqa: F401
 from tests.serve.users import SECRET, as_user, desk, site
+
+PING = rpc("ping", {})
 
 eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
 
@@ -65,20 +67,43 @@ async def test_their_context_and_budget_go_with_a_call_and_no_cause_comes_back(s
         assert not any(word in text for word in ("It broke", "fuse", SECRET))
 
 
-async def test_anothers_session_does_not_exist(s):
-    s.host("desk", desk)
+async def open_session(client):
+    """The headers of a request in a new session."""
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
     hello["clientInfo"] = {"name": "test", "version": "1"}
-    message = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}
     headers = {"Accept": "application/json, text/event-stream"}
+    opened = await client.post("/mcp", json=rpc("initialize", hello), headers=headers)
+    return headers | {"Mcp-Session-Id": opened.headers["Mcp-Session-Id"]}
+
+
+async def test_a_user_with_over_100_sessions_loses_their_own_oldest_idle_one(s):
+    async def status(client, session):
+        return (await client.post("/mcp", json=PING, headers=session)).status_code
+
+    s.host("desk", desk)
+    async with site(s) as (_, ada, bob):
+        his = await open_session(bob)
+        busy, used, oldest, second, ended = [await open_session(ada) for _ in range(5)]
+        await ada.delete("/mcp", headers=ended)
+        call = rpc("tools/call", {"name": "desk", "arguments": {"message": "hold"}})
+        async with ada.stream("POST", "/mcp", json=call, headers=busy):
+            for session in (oldest, second, used):
+                assert await status(ada, session) == 200
+            for _ in range(98):
+                await open_session(ada)
+            statuses = [await status(ada, each) for each in (busy, oldest, second, used)]
+        assert statuses == [200, 404, 200, 200]
+        assert await status(bob, his) == 200
+
+
+async def test_anothers_session_does_not_exist(s):
+    s.host("desk", desk)
     async with site(s) as (operator, ada, bob):
-        opened = await ada.post("/mcp", json=message, headers=headers)
-        headers["Mcp-Session-Id"] = opened.headers["Mcp-Session-Id"]
-        ping = {"jsonrpc": "2.0", "id": 2, "method": "ping"}
+        headers = await open_session(ada)
         for other in (bob, operator):
-            assert (await other.post("/mcp", json=ping, headers=headers)).status_code == 404
+            assert (await other.post("/mcp", json=PING, headers=headers)).status_code == 404
             assert (await other.delete("/mcp", headers=headers)).status_code == 404
-        assert (await ada.post("/mcp", json=ping, headers=headers)).status_code == 200
+        assert (await ada.post("/mcp", json=PING, headers=headers)).status_code == 200
         del ada.headers["Content-Type"]
         foreign = headers | {"Origin": "https://other.example"}
         assert (await ada.delete("/mcp", headers=foreign)).status_code == 403

@@ -1,11 +1,10 @@
 """The MCP server at /mcp. Each hosted kind is a tool, and each call of it is one turn.
 
-The protocol and its transport are the SDK's. A caller gets the turn's answer and notes on its
-progress, and never the conversation (G4).
+The protocol is the SDK's, and `mcp_sessions.py` runs its transport. A caller gets the turn's answer
+and notes on its progress, and never the conversation (G4).
 """
 
 import os
-from contextvars import Context
 from functools import partial
 from hashlib import sha256
 from importlib.metadata import version
@@ -14,17 +13,13 @@ from typing import Annotated, Any
 import msgspec
 import trio
 from mcp import MCPError, types
-from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
-from mcp.server.auth.provider import AccessToken
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.session import ServerSession
-from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from msgspec import Meta
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from retinue.actors.handle import Handle
-from retinue.actors.tasks import Signal
 from retinue.agents.sends import Ok, Result
 from retinue.agents.tool_results import error_text
 from retinue.durable.names import MAX_LENGTH, unescaped
@@ -32,67 +27,19 @@ from retinue.durable.residents import Kind
 from retinue.errors import FailureError, RetinueError
 from retinue.messages import events
 from retinue.messages.text import clean, from_json, to_json
-from retinue.serve.exchange import MAX_BODY, server_is_stopping
+from retinue.serve.exchange import server_is_stopping
+from retinue.serve.mcp_sessions import Sessions
 from retinue.serve.operations import Access, Operation, Request
 from retinue.supervisor import Supervisor, root_of
 from retinue.tools.schema import schema_of
 from retinue.tools.tool import as_tool_name
 
-_SHUTDOWN_GRACE = 2.0  # Callers get this many seconds to hear that a shutdown ended their calls.
-
 
 async def mcp(request: Request) -> ASGIApp:
-    caller = request.view.caller
-    # The SDK lets only the scope's user go on with a session that this user opened.
-    identity = AccessToken(token="", client_id=ascii([caller.name, caller.operator]), scopes=[])
-    request.http.scope["user"] = AuthenticatedUser(identity)
-    return partial(request.hosting.root.service(_Sessions).handle, request.supervisor)
-
-
-class _Sessions:
-    """Runs the SDK's session manager from the first request until the supervisor ends.
-
-    It is a service of the supervisor because an app that is mounted in another has no lifespan.
-    Sessions are for clients from before 2026, which cancel a call by a second request.
-    """
-
-    def __init__(self) -> None:
-        self._manager: StreamableHTTPSessionManager | None = None
-        self._ready = trio.Event()
-        self._serving = trio.CancelScope(shield=True)
-        self._requests = 0
-        self._answered = Signal()
-
-    async def handle(self, s: Supervisor, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._manager is None:
-            manager = StreamableHTTPSessionManager(_server_for(s), max_request_body_size=MAX_BODY)
-            # The task outlives this request, so it must not inherit the request's trace.
-            Context().run(root_of(s).nursery.start_soon, self._serve, manager)
-            self._manager = manager
-        self._requests += 1
-        try:
-            await self._ready.wait()
-            await self._manager.handle_request(scope, receive, send)
-        finally:
-            self._requests -= 1
-            self._answered.notify()
-
-    async def _serve(self, manager: StreamableHTTPSessionManager) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._end_with_supervisor)
-            with self._serving:
-                async with manager.run():
-                    self._ready.set()
-                    await trio.sleep_forever()
-
-    async def _end_with_supervisor(self) -> None:
-        try:
-            await trio.sleep_forever()
-        finally:
-            with trio.move_on_after(_SHUTDOWN_GRACE, shield=True):
-                while self._requests:
-                    await self._answered.wait()
-            self._serving.cancel()
+    root = root_of(request.supervisor)
+    sessions = root.service(Sessions)
+    sessions.start(root, partial(_server_for, request.supervisor))
+    return partial(sessions.handle, request.view.caller)
 
 
 def _server_for(s: Supervisor) -> Server[Any]:
