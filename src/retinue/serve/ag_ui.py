@@ -27,7 +27,7 @@ from retinue.serve.ag_ui_events import (
     token_usage,
 )
 from retinue.serve.chat import SEND_REFUSALS, Camel, Chat, Id, Question, flush
-from retinue.serve.chat_events import STORED_PREFIX, Json, Seen, json_object
+from retinue.serve.chat_events import STORED_PREFIX, Json, Seen, without_nulls
 from retinue.serve.operations import Operation, Request
 from retinue.serve.responses import EVENT_STREAM, EventStream, Write, bad_request
 from retinue.supervisor import root_of
@@ -337,7 +337,7 @@ class _Run:
         if isinstance(ending, RetinueError):
             return _run_error(ending)
         stopped = ending.stopped and {"stopped": ending.stopped}
-        answer = json_object(result=ending.response, metadata=stopped)
+        answer = without_nulls(result=ending.response, metadata=stopped)
         return self._finished({"type": "success"}) | answer
 
     def _finished(self, outcome: Json) -> Json:
@@ -353,7 +353,7 @@ def _seen_in(messages: list[RunMessage]) -> Seen:
 
 
 def _run_error(error: RetinueError) -> Json:
-    return json_object(type="RUN_ERROR", message=error.to_dict()["message"], code=error.code)
+    return without_nulls(type="RUN_ERROR", message=error.to_dict()["message"], code=error.code)
 
 
 OPERATIONS = [

@@ -15,9 +15,9 @@ from retinue.serve.chat_events import (
     Speaker,
     Translator,
     by_id,
-    json_object,
     question_text,
     step_id,
+    without_nulls,
 )
 
 APPROVAL_ACTIVITY = "approval"  # An activity of this type shows a call waiting for an operator.
@@ -52,7 +52,7 @@ class Events(Translator):
         for speaker in reversed(self.speakers.values()):
             if speaker.caller:
                 ids = [ask.request_id for ask in interrupts if ask.speaker is speaker]
-                outcome = json_object(type="suspended", interruptIds=ids or None)
+                outcome = without_nulls(type="suspended", interruptIds=ids or None)
                 self._emit(speaker, "SUBAGENT_FINISHED", outcome=outcome)
         if left:
             return {"type": "success", "pendingToolCallIds": [ask.call.id for ask in left]}
@@ -118,7 +118,7 @@ class Events(Translator):
 
     def _emit(self, speaker: Speaker, type: str, **fields: object) -> None:
         run_id = _subagent_run_id(speaker)
-        self.outbox.append(json_object(type=type, subagentRunId=run_id, **fields))
+        self.outbox.append(without_nulls(type=type, subagentRunId=run_id, **fields))
 
 
 def _subagent_run_id(speaker: Speaker) -> str | None:
@@ -126,7 +126,7 @@ def _subagent_run_id(speaker: Speaker) -> str | None:
 
 
 def _interrupt(ask: Ask) -> Json:
-    return json_object(
+    return without_nulls(
         id=ask.request_id,
         reason="tool_call",
         message=f"Allow {ask.call.name}?",
@@ -162,7 +162,7 @@ def _messages_of(turn: JournalTurn, turn_id: str) -> Iterator[Json]:
             steps += 1
             yield from _step_messages(message, step_id(turn_id, steps))
         for result in message.results:
-            yield json_object(id=result_id(result.call_id), role="tool", **_result_fields(result))
+            yield without_nulls(id=result_id(result.call_id), role="tool", **_result_fields(result))
 
 
 def _step_messages(message: Message, id: str) -> Iterator[Json]:
@@ -176,14 +176,14 @@ def _step_messages(message: Message, id: str) -> Iterator[Json]:
         }
         for call in message.calls
     ]
-    yield json_object(
+    yield without_nulls(
         id=id, role="assistant", content=message.text or None, toolCalls=calls or None
     )
 
 
 def token_usage(usage: Usage) -> list[Json]:
     return [
-        json_object(
+        without_nulls(
             model=model or None,
             inputTokens=each.input_tokens,
             outputTokens=each.output_tokens,

@@ -23,9 +23,9 @@ from retinue.serve.chat_events import (
     Speaker,
     Translator,
     by_id,
-    json_object,
     question_text,
     step_id,
+    without_nulls,
 )
 
 
@@ -72,7 +72,7 @@ class Chunks(Translator):
             usage = ending.usage
             tokens = {"inputTokens": usage.input_tokens, "outputTokens": usage.output_tokens}
             tokens["totalTokens"] = usage.total_tokens
-            metadata = json_object(usage=tokens, stopped=ending.stopped)
+            metadata = without_nulls(usage=tokens, stopped=ending.stopped)
             reason = "other" if ending.stopped else "stop"
             self._emit("finish", finishReason=reason, messageMetadata=metadata)
             return

@@ -24,7 +24,7 @@ Place: TypeAlias = tuple[tuple[str, ...], str | None]
 STORED_PREFIX = "retinue:"  # This begins the id of a user's message that came out of the store.
 
 
-def json_object(**fields: object) -> Json:
+def without_nulls(**fields: object) -> Json:
     """The fields that are not `None`. Both protocols refuse `null` for one that is optional."""
     return {name: value for name, value in fields.items() if value is not None}
 
