@@ -1,14 +1,21 @@
 """The rules for callers, through the official client in both eras of the protocol."""
 
+import httpx2
 import pytest
+import trio
 from mcp import MCPError
 
 from retinue import Agent, ModelFailure
-from retinue.serve import Caller
+from retinue.serve import Caller, create_app
 from retinue.testing import ScriptedModel
 from tests.serve.test_mcp import ask, connected, pytestmark, recite, rpc  # noqa: F401
 from tests.serve.users import SECRET, as_user, desk, site
 
+ACCEPT = {"Accept": "application/json, text/event-stream"}
+CLIENT = {"name": "test", "version": "1"}
+HELLO = rpc(
+    "initialize", {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": CLIENT}
+)
 PING = rpc("ping", {})
 
 eras = pytest.mark.parametrize("mode", ["auto", "legacy"])
@@ -69,11 +76,34 @@ async def test_their_context_and_budget_go_with_a_call_and_no_cause_comes_back(s
 
 async def open_session(client):
     """The headers of a request in a new session."""
-    hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
-    hello["clientInfo"] = {"name": "test", "version": "1"}
-    headers = {"Accept": "application/json, text/event-stream"}
-    opened = await client.post("/mcp", json=rpc("initialize", hello), headers=headers)
-    return headers | {"Mcp-Session-Id": opened.headers["Mcp-Session-Id"]}
+    opened = await client.post("/mcp", json=HELLO, headers=ACCEPT)
+    return ACCEPT | {"Mcp-Session-Id": opened.headers["Mcp-Session-Id"]}
+
+
+async def test_a_session_outlasts_a_client_that_hangs_up_as_soon_as_it_has_its_answer(s):
+    app = create_app(s, authorize=lambda _: Caller("ada"))
+
+    async def with_a_hasty_client(scope, receive, send):
+        unread, answered = [await receive()], trio.Event()
+
+        async def receive_or_leave():
+            if unread:
+                return unread.pop() | {"more_body": False}
+            await answered.wait()
+            return {"type": "http.disconnect"}
+
+        async def send_slowly(message):
+            await send(message)
+            if message.get("body"):
+                answered.set()
+                await trio.sleep(0.05)
+
+        await app(scope, receive_or_leave, send_slowly)
+
+    transport = httpx2.ASGITransport(with_a_hasty_client)
+    async with httpx2.AsyncClient(transport=transport, base_url="http://app") as client:
+        session = await open_session(client)
+        assert (await client.post("/mcp", json=PING, headers=session)).status_code == 200
 
 
 async def test_a_user_with_over_100_sessions_loses_their_own_oldest_idle_one(s):

@@ -26,6 +26,7 @@ from retinue.serve.exchange import MAX_BODY
 MAX_SESSIONS = 10_000
 MAX_SESSIONS_OF_A_USER = 100
 
+_OPENING_TIMEOUT = 5.0
 _SHUTDOWN_GRACE = 2.0  # Callers get this many seconds to hear that a shutdown ended their calls.
 
 
@@ -59,21 +60,26 @@ class Sessions:
         # The SDK lets only the scope's user go on with a session that this user opened.
         identity = AccessToken(token="", client_id=ascii([caller.name, caller.operator]), scopes=[])
         scope = {**scope, "user": AuthenticatedUser(identity)}
-        session = Headers(scope=scope).get(MCP_SESSION_ID_HEADER)
+        session, answering = Headers(scope=scope).get(MCP_SESSION_ID_HEADER), trio.CancelScope()
 
         async def note_session(message: Message) -> None:
-            if message.get("status") == 200 and not caller.operator:
-                id = Headers(raw=message["headers"]).get(MCP_SESSION_ID_HEADER)
-                if id and scope["method"] == "DELETE":
+            is_success = message.get("status") == 200
+            if is_success and (id := Headers(raw=message["headers"]).get(MCP_SESSION_ID_HEADER)):
+                if session is None:
+                    # The SDK drops a session whose opening request is cancelled, and a client may
+                    # hang up as soon as it has its answer.
+                    answering.shield, answering.relative_deadline = True, _OPENING_TIMEOUT
+                if scope["method"] == "DELETE":
                     self._owners.pop(id, None)
-                elif id:
+                elif not caller.operator:
                     await self._note_use(id, caller.name, scope)
             await send(message)
 
         self._requests[session] += 1
         try:
             await self._ready.wait()
-            await self._manager.handle_request(scope, receive, note_session)
+            with answering:
+                await self._manager.handle_request(scope, receive, note_session)
         finally:
             self._requests[session] -= 1
             if not self._requests[session]:
@@ -92,9 +98,8 @@ class Sessions:
         ended = [id for id in theirs[:-MAX_SESSIONS_OF_A_USER] if id not in self._requests]
         for id in ended:
             del self._owners[id]
-        with trio.CancelScope(shield=True):  # A client that leaves now must not keep them.
-            for id in ended:
-                await self._end(id, scope)
+        for id in ended:
+            await self._end(id, scope)
 
     async def _end(self, session: str, scope: Scope) -> None:
         """The SDK ends a session only at its client's request, so this makes one."""
