@@ -1,4 +1,4 @@
-"""What tracing and the bridge cost: `python -m tests.benchmarks.embedding`.
+"""What tracing, asyncio and the bridge cost: `python -m tests.benchmarks.embedding`.
 
 Each case runs in a process of its own, in turn with the others. A figure is the median of the
 rounds, and counts the CPU time of every thread.
@@ -12,7 +12,7 @@ import time
 
 import trio
 
-from retinue import Actor, Agent, Supervisor
+from retinue import Actor, Agent, Supervisor, generate
 from retinue.bridge import Bridge
 from retinue.testing import ScriptedModel, call
 
@@ -96,6 +96,15 @@ def blocking_asks():
         return asyncio.run(timed(once))
 
 
+async def one_turn():
+    assert (await generate(MODEL, "1 + 2?", tools=[add])).response == "3"
+
+
+async def beside_a_supervisor():
+    async with Supervisor():
+        return await timed(one_turn)
+
+
 TABLES = {
     "A turn, with OpenTelemetry": {
         "not imported": lambda: trio.run(turns),
@@ -104,8 +113,14 @@ TABLES = {
     },
     "An `ask`": {
         "under trio": lambda: trio.run(asks, Supervisor()),
+        "under asyncio": lambda: asyncio.run(asks(Supervisor())),
         "through `async with Bridge()`": lambda: asyncio.run(asks(Bridge())),
         "through `with Bridge()`": blocking_asks,
+    },
+    "`generate`": {
+        "under trio": lambda: trio.run(timed, one_turn),
+        "under asyncio, with a supervisor open": lambda: asyncio.run(beside_a_supervisor()),
+        "under asyncio, with none": lambda: asyncio.run(timed(one_turn)),
     },
 }
 

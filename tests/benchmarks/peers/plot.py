@@ -2,7 +2,7 @@
 
 from tests.benchmarks.peers.tables import cell
 
-LIBRARIES = "retinue", "agno", "langgraph", "openai-agents", "pydantic-ai"
+LIBRARIES = "retinue", "retinue-asyncio", "agno", "langgraph", "openai-agents", "pydantic-ai"
 PANELS = {
     "turn us": "A turn, CPU µs",
     "long 200_ms": "200 steps, CPU ms",
@@ -23,7 +23,7 @@ def draw(figures, path):
     figure = Figure(figsize=(10, 6), layout="constrained")
     figure.suptitle("Overhead with a scripted model. Shorter is better.")
     panels = figure.subplots(3, 3, sharey=True).flat
-    colours = ["#1f6feb" if name == "retinue" else "#afb8c1" for name in LIBRARIES]
+    colours = ["#1f6feb" if name.startswith("retinue") else "#afb8c1" for name in LIBRARIES]
     for axes, (metric, title) in zip(panels, PANELS.items(), strict=True):
         values = [figures.get(metric, {}).get(name) for name in LIBRARIES]
         bars = axes.barh(LIBRARIES, [value or 0 for value in values], color=colours)
