@@ -135,6 +135,20 @@ async def wraps_the_error():
         raise ConnectionError("The database is down.") from error
 
 
+async def replaces_the_error():
+    try:
+        await asyncio.sleep(1)
+    except Exception:
+        raise ConnectionError("The database is down.") from None
+
+
+async def reports_the_error():
+    try:
+        await asyncio.sleep(1)
+    except Exception as error:
+        raise RetinueError("The database is down.") from error
+
+
 async def fails_again_as_it_cleans_up():
     try:
         await a_future()
@@ -151,6 +165,8 @@ async def fails_again_as_it_cleans_up():
         only_yields,
         catches_the_error,
         wraps_the_error,
+        replaces_the_error,
+        reports_the_error,
         fails_again_as_it_cleans_up,
     ],
 )
@@ -184,8 +200,65 @@ async def test_trio_under_asyncio(make, mistake):
 @on_asyncio
 async def test_another_asyncio_loop(make):
     async with Supervisor() as s:
+        for mistake in (a_future, catches_the_error, fails_again_as_it_cleans_up):
+            with refused("another asyncio loop"):
+                await s.spawn(make(mistake)).ask("go")
+
+
+async def test_another_asyncio_loop_in_a_tool_with_the_asyncio_option():
+    async with Supervisor() as s:
         with refused("another asyncio loop"):
-            await s.spawn(make(a_future)).ask("go")
+            await s.spawn(calling(as_tool(catches_the_error, asyncio=True))).ask("go")
+
+
+@on_asyncio
+async def test_the_other_ways_in_which_asyncio_refuses_another_loop():
+    other, queue = asyncio.new_event_loop(), asyncio.Queue()
+    other.set_debug(True)
+    await asyncio.to_thread(other.run_until_complete, asyncio.wait_for(waits_in(queue), 30))
+    thread = asyncio.create_task(asyncio.to_thread(other.run_forever))
+    await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(nothing(), other))
+    try:
+        async with Supervisor() as s:
+            for mistake in (
+                queue.get,
+                lambda: other.call_soon(print),
+                lambda: asyncio.gather(asyncio.Future(), other.create_future()),
+            ):
+                with refused("another asyncio loop"):
+                    await s.spawn(calling(as_tool(mistake))).ask("go")
+    finally:
+        other.call_soon_threadsafe(other.stop)
+        await thread
+        other.close()
+
+
+async def waits_in(queue):
+    asyncio.get_running_loop().call_soon(queue.put_nowait, 1)
+    await queue.get()
+
+
+@pytest.mark.parametrize("run", [lambda main: asyncio.run(main()), trio.run])
+def test_an_ordinary_error_stays_ordinary(run):
+    async def quotes():
+        raise RuntimeError("The script failed with RuntimeError: no running event loop")
+
+    async def only_looks():
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            raise LookupError("It failed.") from None
+        raise LookupError("It failed.")
+
+    async def main():
+        async with Supervisor() as s:
+            for each in (quotes, only_looks):
+                assert "failed" in (await s.spawn(calling(as_tool(each))).ask("go")).response
+
+    try:
+        needs_a_loop().send(None)
+    except RuntimeError:  # This is now the context of every error in the program.
+        run(main)
 
 
 @pytest.mark.parametrize("mistake", [needs_a_loop, catches_the_error])

@@ -10,7 +10,8 @@ This is imported only by programs that use asyncio or a bridge.
 import asyncio
 import inspect
 import sys
-from collections.abc import Awaitable, Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from contextvars import copy_context
@@ -187,7 +188,7 @@ class AsyncioCall:
         try:
             value = self._function()
             if inspect.isawaitable(value):
-                value = await value
+                value = await _watching(value, self._loop)
         except BaseException as error:  # Out of a task, `SystemExit` would stop the loop itself.
             if asyncio._get_running_loop() is not self._loop:
                 raise  # The garbage collector is closing a task that will never run again.
@@ -232,3 +233,34 @@ class AsyncioCall:
         self._is_cancelled, task = True, self._task
         if task and self._has_begun and not (task.cancelling() and self._is_closing()):
             task.cancel()
+
+
+@types.coroutine
+def _watching(work: Awaitable[T], loop: Loop) -> Generator[Any, Any, T]:
+    """Await `work`. If asyncio refuses what that awaits, raise the refusal even if it is caught."""
+    steps = _awaiting(work)
+    error: BaseException | None = None
+    refusal: BaseException | None = None
+    while True:
+        try:
+            request = steps.send(None) if error is None else steps.throw(error)
+        except Exception as end:
+            if refusal is not None:
+                raise refusal from None
+            if not isinstance(end, StopIteration):
+                raise
+            value: T = end.value
+            return value
+        finally:
+            error = None  # Its traceback holds this frame.
+        is_own = request is None or (asyncio.isfuture(request) and request.get_loop() is loop)
+        try:
+            yield request
+        except BaseException as thrown:
+            error = thrown
+            if not is_own and isinstance(thrown, RuntimeError):
+                refusal = thrown
+
+
+async def _awaiting(work: Awaitable[T]) -> T:
+    return await work

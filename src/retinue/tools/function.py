@@ -35,7 +35,7 @@ import attrs
 import msgspec
 import trio
 
-from retinue.actors import user_code
+from retinue.actors import user_code, wrong_loops
 from retinue.actors.thread import HERE
 from retinue.checks import check_amount, check_type, invalid, shown
 from retinue.messages.text import from_json, to_json
@@ -161,7 +161,7 @@ class FunctionTool(BaseTool, Generic[P, R]):
                 return value
             # A lambda or a wrapper may hide an async function.
             return await self._in_time(user_code.call(lambda: value))
-        user_code.refuse_if_misplaced(self._start)
+        wrong_loops.refuse_if_misplaced(self._start)
         work = user_code.call(self._start if HERE.guest is None else self._function, **keywords)
         return await (work if self._timeout is None else self._in_time(work))
 
