@@ -54,8 +54,8 @@ async def test_leaving_waits_for_the_work_and_settled_handles_stay_readable():
     assert [each.text async for each in handle.events() if type(each) is TextDelta] == ["done"]
     with pytest.raises(NotRunningError):
         await agent.ask("again")
-    with pytest.raises(RetinueError, match="only once"):
-        await s.__aenter__()
+    async with s:
+        assert (await s.spawn(agent).ask("again")).response == "done"
 
 
 @on_every_loop
