@@ -1,8 +1,10 @@
 """One turn, with no supervisor to write."""
 
-from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar, Unpack, overload
+
+from trio.lowlevel import enable_ki_protection
 
 from retinue.actors.actor import send_job
 from retinue.actors.handle import Handle
@@ -67,16 +69,32 @@ def stream(
 def stream(
     model: Model | str, input: object, *, output: object, **options: Unpack[_Options]
 ) -> AbstractAsyncContextManager[Handle[Result[Any]]]: ...
-@asynccontextmanager
-async def stream(
+def stream(
     model: Model | str, input: object, *, output: object = None, **options: Any
-) -> AsyncIterator[Handle[Result[Any]]]:
+) -> AbstractAsyncContextManager[Handle[Result[Any]]]:
     """Like `generate`, but gives the handle. Leaving waits for the turn, unless you cancel it."""
     for_send = {name: options.pop(name) for name in SendOptions.__annotations__ if name in options}
-    send = make_send(input, output, **for_send)
-    async with Supervisor() as supervisor:
-        agent = supervisor.spawn(Agent(model, **options))
-        yield await _start(agent, send)
+    return _Stream(make_send(input, output, **for_send), Agent(model, **options))
+
+
+class _Stream:
+    """This is no generator, since asyncio would close that as the user's own was leaving it."""
+
+    def __init__(self, send: Send, agent: Agent) -> None:
+        self._send, self._agent, self._supervisor = send, agent, Supervisor()
+
+    @enable_ki_protection
+    async def __aenter__(self) -> Handle[Result[Any]]:
+        supervisor = await self._supervisor.__aenter__()
+        try:
+            return await _start(supervisor.spawn(self._agent), self._send)
+        except BaseException as error:
+            await supervisor.__aexit__(type(error), error, error.__traceback__)
+            raise
+
+    @enable_ki_protection
+    async def __aexit__(self, *ending: Any) -> None:
+        await self._supervisor.__aexit__(*ending)
 
 
 @either_loop

@@ -25,9 +25,10 @@ from retinue import (
     Supervisor,
     TextDelta,
     generate,
+    stream,
 )
 from retinue.actors.loops import takes_either_loop
-from retinue.testing import ScriptedModel
+from retinue.testing import ScriptedModel, call
 from tests.bridge.kit import calling, echoing
 from tests.loops.kit import Slow, on_every_loop
 from tests.support.needs import posix_only
@@ -284,3 +285,38 @@ def test_every_public_coroutine_takes_either_loop():
     plain = [each for each in found if iscoroutinefunction(each) and not takes_either_loop(each)]
     assert {each.__name__ for each in plain} == others
     assert not [each for each in plain if each.__qualname__.startswith(("Address", "HTTPModel"))]
+
+
+async def relay(slow):
+    """What a streaming response is given."""
+    async with stream(ScriptedModel([call(slow.wait)]), "go", tools=[slow.wait]) as handle:
+        await slow.started.wait()
+        async for event in handle.events():
+            yield event
+
+
+def test_a_generator_that_still_holds_a_stream_ends_quietly_with_its_loop(caplog):
+    slows = [Slow() for _ in range(8)]  # The loop closes its generators in no fixed order.
+    kept = [relay(slow) for slow in slows]
+
+    async def main():
+        for events in kept:
+            await anext(events)
+
+    asyncio.run(main())
+    gc.collect()
+    assert (all(slow.unwound for slow in slows), caplog.text) == (True, "")
+
+
+@on_every_loop
+async def test_a_tool_may_drop_a_generator_that_holds_a_stream():
+    slow, kept = Slow(), []
+
+    async def peek() -> str:
+        kept.append(relay(slow))
+        await anext(kept[0])
+        return "seen"
+
+    async with Supervisor() as s:
+        assert ((await s.spawn(calling(peek)).ask("go")).response, slow.unwound) == ("seen", True)
+        await kept[0].aclose()

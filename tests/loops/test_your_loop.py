@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 
 import anyio
 import pytest
@@ -352,3 +352,62 @@ async def test_a_shutdown_ends_work_that_only_waits_for_a_person():
         payer = s.spawn(calling(tool(pay, approval=True), hooks=Hooks(approve="defer")))
         handle = s.spawn(Desk()).send("go")
     assert handle.state == "aborted"
+
+
+@on_every_loop
+async def test_one_hook_may_reset_the_variable_that_another_has_set():
+    tokens, seen = {}, []
+
+    async def who() -> str:
+        return TENANT.get()
+
+    def enter(_, called):
+        tokens[called.id] = TENANT.set(called.id)
+
+    async def leave(_, called, result):
+        TENANT.reset(tokens.pop(called.id))
+        seen.append((result.content == called.id, TENANT.get(None)))
+
+    model = ScriptedModel([call(who), [call(who), call(who)], "Done."])
+    await generate(model, "go", tools=[who], hooks=Hooks(before_tool=enter, after_tool=leave))
+    assert seen == [(True, TENANT.get(None))] * 3
+
+
+@on_every_loop
+async def test_a_proxy_around_one_of_our_coroutines_runs_on_the_callers_loop():
+    class Traced:
+        def __init__(self, wrapped):
+            self.wrapped = wrapped
+
+        def __getattr__(self, name):
+            return getattr(self.wrapped, name)
+
+        async def __call__(self, *arguments):
+            await asyncio.sleep(0)
+            return await self.wrapped(*arguments)
+
+    model = Fallback(ScriptedModel(["Hi"]))
+    model.respond = Traced(model.respond)
+    assert (await generate(model, "go")).response == "Hi"
+
+
+@on_every_loop
+async def test_a_task_with_a_context_of_its_own_is_no_part_of_the_call_that_starts_it():
+    gate, tasks = asyncio.Event(), []
+
+    async def held() -> str:
+        gate.set()
+        await tasks[0]
+        return "released"
+
+    async def starts() -> str:
+        tasks.append(asyncio.get_running_loop().create_future())
+        tasks.append(asyncio.create_task(other.ask("go"), context=Context()))
+        await gate.wait()
+        return "started"
+
+    async with Supervisor() as s:
+        other = s.spawn(calling(held))
+        assert (await s.spawn(calling(starts)).ask("go")).usage.requests == 2
+        tasks[0].set_result(None)
+        assert (await tasks[1]).response == "released"

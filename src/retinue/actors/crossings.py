@@ -14,7 +14,7 @@ import types
 from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
-from contextvars import copy_context
+from contextvars import Context
 from typing import Any, Generic, NoReturn, TypeVar
 
 import trio
@@ -124,13 +124,17 @@ class Body:
 class AsyncioCall:
     """A sync or async function in an asyncio task of its own, with a portal for what it asks.
 
-    `is_closing` says whether the loop has cancelled all its tasks.
+    The task runs in `variables`. `is_closing` says whether the loop has cancelled all its tasks.
     """
 
     def __init__(
-        self, loop: Loop, function: Callable[[], Any], is_closing: Callable[[], bool] = bool
+        self,
+        loop: Loop,
+        function: Callable[[], Any],
+        variables: Context,
+        is_closing: Callable[[], bool] = bool,
     ) -> None:
-        self.variables = copy_context()
+        self._variables = variables
         self._loop = loop
         self._function = function
         self._is_closing = is_closing
@@ -147,7 +151,6 @@ class AsyncioCall:
         If anyone but this trio task cancels it, that raises asyncio's `CancelledError`.
         """
         self._portal = portal = Portal(None, self._wake)
-        self.variables.run(PORTAL.set, portal)
         on_loop(self._loop, self._start)
         await self._wait()
         if portal.early:
@@ -175,7 +178,7 @@ class AsyncioCall:
 
     def _start(self) -> None:
         # The loop's task factory may be eager, and would then run the first step inside trio.
-        self._task = asyncio.Task(self._work(), loop=self._loop, context=self.variables)
+        self._task = asyncio.Task(self._work(), loop=self._loop, context=self._variables)
         self._task.add_done_callback(self._never_began)
         self._portal.holder = self._task
 
@@ -185,6 +188,7 @@ class AsyncioCall:
         self._has_begun = True
         if self._is_cancelled:
             self._task.cancel()
+        token = PORTAL.set(self._portal)
         try:
             value = self._function()
             if inspect.isawaitable(value):
@@ -192,8 +196,10 @@ class AsyncioCall:
         except BaseException as error:  # Out of a task, `SystemExit` would stop the loop itself.
             if asyncio._get_running_loop() is not self._loop:
                 raise  # The garbage collector is closing a task that will never run again.
+            PORTAL.reset(token)
             self._in_trio(None, error)
         else:
+            PORTAL.reset(token)
             self._in_trio(value, None)
 
     def _never_began(self, _: object) -> None:

@@ -26,14 +26,13 @@ import sniffio
 import trio
 
 from retinue.actors.crossings import AsyncioCall, Body, Call, until_done
-from retinue.actors.portal import PORTAL, Portal, nearest_portal, wrong_loop
-from retinue.actors.tasks import Signal
+from retinue.actors.portal import PORTAL, OwnerEndedError, Portal, nearest_portal, wrong_loop
+from retinue.actors.tasks import Signal, current_variables
 from retinue.actors.thread import HERE, in_trio
 from retinue.errors import NotRunningError
 
 T = TypeVar("T")
 
-_UNSET = object()
 _ANOTHER_LOOP = (
     "A supervisor is open on another event loop, or this thread is running trio. Use a supervisor "
     "only on the loop that opened it, and close it before that loop ends. With pytest-asyncio, "
@@ -165,7 +164,7 @@ class Guest:
     # From trio into asyncio
 
     async def call(self, function: Callable[[], Any]) -> Any:
-        call = AsyncioCall(self.loop, function, self._is_closing)
+        call = AsyncioCall(self.loop, function, await current_variables(), self._is_closing)
         self._stay_awake()
         try:
             return await call.run()
@@ -173,10 +172,6 @@ class Guest:
             if self._is_closing():
                 raise _LoopClosing from None
             raise
-        finally:
-            for variable, value in call.variables.items():
-                if variable is not PORTAL and variable.get(_UNSET) is not value:
-                    variable.set(value)
 
     def _is_closing(self) -> bool:
         return any(keeper.cancelling() for keeper in self.keepers)
@@ -297,7 +292,9 @@ class Block:
         try:
             await until_done(self._outcome, self._scope.cancel)
         finally:
-            if self._outcome.done():
+            # A generator that a tool drops is closed after its call has ended, and loses nothing.
+            is_dropped = kind is GeneratorExit and isinstance(self._failure, OwnerEndedError)
+            if self._outcome.done() and not is_dropped:
                 self._outcome.result()  # As in a task group, a failure wins over a cancel.
 
     async def _keep(self) -> None:

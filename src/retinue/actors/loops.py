@@ -12,7 +12,7 @@ All of Retinue's own code is trio code. Under asyncio it runs in `guest`, and tw
 import functools
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
-from types import TracebackType
+from types import FunctionType, MethodType, TracebackType
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from trio.lowlevel import enable_ki_protection
@@ -73,8 +73,13 @@ _EITHER = _crossing(watch_from_asyncio, is_owned=True).__code__
 
 
 def takes_either_loop(function: object) -> bool:
-    """Whether this is a function of ours, which need not leave trio only to come back."""
-    return getattr(function, "__code__", None) is _EITHER
+    """Whether this is a function of ours, which need not leave trio only to come back.
+
+    A tracing library's proxy has the `__code__` of what it wraps, so this goes by the real type.
+    """
+    if type(function) is MethodType:
+        function = function.__func__
+    return type(function) is FunctionType and function.__code__ is _EITHER
 
 
 class EitherLoop:

@@ -112,7 +112,7 @@ class Portal:
 
 _OWNER_ENDED = (
     "This was aborted, because the bridge, tool or other call that started it has ended. For work "
-    "that should outlive a call, use send()."
+    "that should outlive a call, use send(), or start its task with context=contextvars.Context()."
 )
 
 

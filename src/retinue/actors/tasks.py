@@ -29,6 +29,7 @@ Ts = TypeVarTuple("Ts")
 AWAITED_ASYNCIO: ContextVar[Task | None] = ContextVar("retinue.awaited_asyncio", default=None)
 """The task, once `run_in` has seen it await asyncio. `user_code` makes that an error."""
 
+_PROBE: ContextVar[None] = ContextVar("retinue.probe")
 _being_cancelled: RunVar[list[trio.CancelScope] | None] = RunVar("retinue.cancelling", default=None)
 
 
@@ -102,12 +103,27 @@ def run_in(variables: Context, work: Coroutine[Any, Any, T]) -> Generator[Any, A
             return value
         finally:
             given = None  # It may hold an exception, whose traceback holds this frame.
+        if request is _PROBE:
+            resume, given = work.send, variables
+            continue
         if request is None or hasattr(request, "_asyncio_future_blocking"):
             variables.run(AWAITED_ASYNCIO.set, task)
         try:
             resume, given = work.send, (yield request)
         except BaseException as error:
             resume, given = work.throw, error
+
+
+@types.coroutine
+def current_variables() -> Generator[Any, Any, Context]:
+    """The current context itself, where Python offers only a copy. It does not pause.
+
+    It is the task's own, or else that of the nearest `run_in`, which answers the probe.
+    """
+    token, own = _PROBE.set(None), current_task().context
+    is_own = _PROBE in own
+    _PROBE.reset(token)
+    return own if is_own else (yield _PROBE)
 
 
 def cancel_cascading(scope: trio.CancelScope) -> None:

@@ -14,7 +14,7 @@ class Host(Protocol):
     """What the rest of Retinue needs of `guest.Guest`, which only asyncio programs import."""
 
     def call(self, function: Callable[[], Any]) -> Awaitable[Any]:
-        """Call users' code in an asyncio task. As under trio, the variables that it sets stay."""
+        """Call users' code in an asyncio task. As under trio, it runs in its caller's context."""
 
     def in_place(self) -> AbstractContextManager[None]:
         """Let users' sync code, and the tasks that it starts, see asyncio as the running loop."""

@@ -6,6 +6,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 
 import trio
 
@@ -22,7 +23,8 @@ async def run_on_asyncio(function: Callable[[], object]) -> object:
     """A cancel passes to the asyncio task and waits for it (G2). A late result is kept."""
     with _making_loop:
         loop = HOST_LOOP.get() or _background_loop(os.getpid())
-    call, watching = AsyncioCall(loop, functools.partial(_work, function)), trio.CancelScope()
+    call = AsyncioCall(loop, functools.partial(_work, function), copy_context())
+    watching = trio.CancelScope()
     if HOST_LOOP.get():
         trio.lowlevel.spawn_system_task(_watch, loop, call, watching)
     try:
