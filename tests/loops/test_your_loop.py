@@ -29,6 +29,7 @@ from retinue import (
     subagent,
     tool,
 )
+from retinue.bridge import Bridge
 from retinue.models import Fallback, Model
 from retinue.testing import ScriptedModel, call
 from tests.bridge.kit import calling, echoing
@@ -411,3 +412,39 @@ async def test_a_task_with_a_context_of_its_own_is_no_part_of_the_call_that_star
         assert (await s.spawn(calling(starts)).ask("go")).usage.requests == 2
         tasks[0].set_result(None)
         assert (await tasks[1]).response == "released"
+
+
+@on_every_loop
+async def test_a_task_that_a_hook_starts_and_does_not_wait_for_goes_on():
+    tasks = []
+
+    def audit(*_):
+        tasks.append(asyncio.create_task(auditor.ask("Checked.")))
+        tasks.append(asyncio.create_task(generate(ScriptedModel(["A title."]), "go")))
+
+    async with Supervisor() as s:
+        auditor = s.spawn(echoing())
+        await s.spawn(echoing(hooks=Hooks(before_request=audit))).ask("go")
+        assert [each.response for each in await asyncio.gather(*tasks)] == ["Checked.", "A title."]
+
+
+@on_every_loop
+async def test_an_error_that_is_false_still_reaches_the_asker():
+    class Problems(Exception):
+        def __len__(self):
+            return 0
+
+    class Clerk(Actor):
+        async def receive(self, message):
+            raise Problems
+
+    class Desk(Actor):
+        async def receive(self, message):
+            with pytest.raises(Problems):
+                await clerk.ask(message)
+
+    async with Supervisor() as s, Bridge() as bridge:
+        clerk = s.spawn(Clerk())
+        await s.spawn(Desk()).ask("go")
+        with pytest.raises(Problems):
+            await bridge.spawn(Clerk()).ask("go")

@@ -44,7 +44,7 @@ class Call(Generic[T]):
 
     def __init__(self, in_trio: Callable[[Callable[[], None]], object]) -> None:
         self.scope = trio.CancelScope()
-        self.outcome: Future[T] = Future()
+        self.outcome: Future[T] = _Outcome()
         self._in_trio = in_trio
 
     def cancel(self) -> None:
@@ -68,7 +68,18 @@ class Call(Generic[T]):
         self.outcome.exception()
 
 
-async def until_done(outcome: Future[Any], on_cancel: Callable[[], object] = bool) -> None:
+class _Outcome(Future[T]):
+    def result(self, timeout: float | None = None) -> T:
+        """`Future` gives `None` for an error that is false, such as one with a length of zero."""
+        if (error := self.exception(timeout)) is None:
+            return super().result()
+        try:
+            raise error
+        finally:
+            del self, error  # Its traceback holds this frame.
+
+
+async def until_done(outcome: Future[Any], on_cancel: Callable[[], object] = lambda: None) -> None:
     """Wait in an asyncio task. A cancel calls `on_cancel`, and is held back until the end."""
     try:
         await _Waiter(outcome, on_cancel)
@@ -132,7 +143,7 @@ class AsyncioCall:
         loop: Loop,
         function: Callable[[], Any],
         variables: Context,
-        is_closing: Callable[[], bool] = bool,
+        is_closing: Callable[[], bool] = lambda: False,
     ) -> None:
         self._variables = variables
         self._loop = loop

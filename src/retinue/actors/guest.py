@@ -42,6 +42,8 @@ _ANOTHER_LOOP = (
 
 async def run_in_trio(work: Callable[[], Awaitable[T]], *, is_owned: bool = True) -> T:
     """Run `work` for an asyncio task. If `is_owned`, it is part of the call that task works for."""
+    if _is_eager_step():
+        await asyncio.sleep(0)  # If that call does not wait, it ends first, as on any other loop.
     guest = _guest_here()
     while not guest.is_open:
         await guest.wait_for_change()
@@ -51,6 +53,14 @@ async def run_in_trio(work: Callable[[], Awaitable[T]], *, is_owned: bool = True
 
 async def checkpoint() -> None:
     await asyncio.sleep(0)
+
+
+def _is_eager_step() -> bool:
+    """Whether a task factory is running this task in the middle of the call that started it."""
+    holder = (portal := PORTAL.get()) and portal.holder
+    if not isinstance(holder, asyncio.Task) or holder is asyncio.current_task(holder.get_loop()):
+        return False
+    return bool(getattr(holder.get_coro(), "cr_running", False))
 
 
 def _running_loop() -> asyncio.AbstractEventLoop:

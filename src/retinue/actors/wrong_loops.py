@@ -51,8 +51,8 @@ _SYMPTOMS = {
     "<.* is bound to a different event loop": _USES_ANOTHER_LOOP,
     "The future belongs to a different loop": _USES_ANOTHER_LOOP,
     "Event loop is closed": _USES_ANOTHER_LOOP,
-    "Non-thread-safe operation invoked on an event loop": _USES_ANOTHER_LOOP,  # In debug mode.
-    "Timeout context manager should be used inside a task": _USES_ANOTHER_LOOP,  # From aiohttp.
+    "Non-thread-safe operation invoked on an event loop": _USES_ANOTHER_LOOP,
+    "Timeout context manager should be used inside a task": _USES_ANOTHER_LOOP,  # aiohttp says so.
 }
 
 
