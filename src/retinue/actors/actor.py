@@ -165,8 +165,6 @@ def send_job(actor: Actor[Any, Any], message: Any, caller: Caller | None = None)
 
 @enable_ki_protection
 async def ask_job(actor: Actor[Any, Any], message: Any) -> Any:
-    if actor._cell is not None:
-        actor._cell.root.check_thread()
     if not in_trio():
         return await _ask_from_asyncio(actor, message)
     await checkpoint_if_cancelled()

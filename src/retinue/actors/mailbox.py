@@ -438,7 +438,7 @@ class Cell(Waiter):
         self.root.unsettled += 1
         if self.state is _RESTING:
             self._start_task(_SERVING)
-        else:
+        elif self._signal:
             self._signal.notify()
         return job
 
@@ -531,7 +531,8 @@ class Cell(Waiter):
         finally:
             self.state = _RESTING if lifespan is None and self.state is _SERVING else _STOPPED
             self.task = self._lifespan = None
-            self._signal.notify()
+            if self._signal:
+                self._signal.notify()
             if self.closed is not None:
                 self._end()
 
@@ -581,8 +582,11 @@ class Cell(Waiter):
         self.running, job.state = job, "running"
         variables, value, failure = job.variables, None, None
         try:
-            with strays_as_errors:
+            try:
                 value = await run_in(variables, variables.run(self._begin, job))
+            except BaseException:
+                with strays_as_errors:
+                    raise
         except Exception as error:
             failure = error
         except BaseException:

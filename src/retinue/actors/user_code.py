@@ -54,7 +54,7 @@ async def call(function: Callable[..., Any], /, *arguments: object, **keywords: 
     except BaseException as error:
         if wrong_loops.has_awaited_asyncio() and isinstance(error, Exception):
             raise wrong_loops.note_misplaced(function, error) from error
-        with _StraysAsErrors(function):  # In this place it adds nothing to a call that succeeds.
+        with _StraysAsErrors(function):
             raise
 
 
@@ -148,6 +148,8 @@ class _StraysAsErrors:
     A stray is any other exception that does not ask us to stop, such as asyncio's
     `CancelledError`. Left as it is, it would end the supervisor, and a caller that got it from a
     handle would think that it had been cancelled itself.
+
+    On a busy path it goes around the `raise` of an `except`, where it adds nothing to a success.
     """
 
     __slots__ = ("_function",)

@@ -24,6 +24,8 @@ from retinue.errors import RetinueError, ToolFatalError, leaves
 logger = logging.getLogger("retinue")
 
 _misplaced: RunVar[deque[object] | None] = RunVar("retinue.misplaced", None)
+has_misplaced = False
+"""Whether any run has such a function. It spares every other tool call the search."""
 
 _USES_ASYNCIO = (
     "uses asyncio, but its supervisor runs on trio or in a Bridge. Open the Supervisor in your "
@@ -72,6 +74,8 @@ def note_misplaced(function: object, cause: Exception | None) -> ToolFatalError:
     if (misplaced := _misplaced.get()) is None:
         _misplaced.set(misplaced := deque(maxlen=100))
     misplaced.append(function)
+    global has_misplaced
+    has_misplaced = True
     error = _fatal(function, _USES_ASYNCIO, cause)
     logger.error("%s It may have left a connection in use.", error.message)
     return error

@@ -175,8 +175,11 @@ async def _run_tool(
     context = ToolContext(turn.context, running)
     token = CALLER.set(running)
     try:
-        with strays_as_errors:  # A tool's thread may raise one.
+        try:
             value = await tool.invoke(call.arguments, context)
+        except BaseException:
+            with strays_as_errors:  # A tool's thread may raise one.
+                raise
         # A batch's items were cut one by one. Cutting it again would lose the last of them.
         limit = sys.maxsize if tool.is_batch else turn.limits.max_result_chars
         return result_for(asked, value, limit), None

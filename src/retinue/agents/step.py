@@ -99,7 +99,8 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     await turn.journal.sync()
     await turn.journal.proceed()
     root = job.cell.root
-    model = persona.model_under(root)
+    overrides = root.service(Overrides)
+    model = overrides.model_for(persona.name, persona.kind, persona.model)
     registry, output = persona.registry, turn.send.output
     turn.toolset = await toolset_of(registry, root, model.native_search)
     history, recovery = turn.conversation.snapshot(), turn.conversation.recovery
@@ -126,7 +127,7 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
         return None
 
     reserve = partial(reserve_request, meters) if meters else None
-    offline_error = root.service(Overrides).offline_error(persona.name, persona.kind)
+    offline_error = overrides.offline_error(persona.name, persona.kind)
     stream = RequestTracker(job, model, reserve, turn.is_checked, offline_error)
     return await turn.tracer.request(_respond(turn, request, stream), request, stream)
 

@@ -161,7 +161,8 @@ class FunctionTool(BaseTool, Generic[P, R]):
                 return value
             # A lambda or a wrapper may hide an async function.
             return await self._in_time(user_code.call(lambda: value))
-        wrong_loops.refuse_if_misplaced(self._start)
+        if wrong_loops.has_misplaced:
+            wrong_loops.refuse_if_misplaced(self._start)
         work = user_code.call(self._start if HERE.guest is None else self._function, **keywords)
         return await (work if self._timeout is None else self._in_time(work))
 

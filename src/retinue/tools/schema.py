@@ -61,8 +61,11 @@ def schema_of(kind: Any) -> Schema:
 
 def convert(data: object, kind: Any) -> Any:
     """Build a `kind`, or raise `ValueError`. The value shares no list or dict with `data`."""
-    with strays_as_errors:  # A type's validators are the user's code.
+    try:
         return _decoder(kind).decode(to_json(data))
+    except BaseException:
+        with strays_as_errors:  # A type's validators are the user's code.
+            raise
 
 
 @functools.lru_cache(maxsize=256)
