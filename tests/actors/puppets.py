@@ -62,6 +62,21 @@ def fail_once(after=0):
     return work
 
 
+async def by_ask(actor, message):
+    return await actor.ask(message)
+
+
+async def by_result(actor, message):
+    return await actor.send(message).result()
+
+
+async def by_events(actor, message):
+    handle = actor.send(message)
+    async for _ in handle.events():
+        pass
+    return await handle.result()
+
+
 async def outcome(handle):
     try:
         return await handle.result()

@@ -2,24 +2,9 @@ import pytest
 import trio
 
 from retinue import DeadlockError, Restart, RestartLimitError, Supervisor
-from tests.actors.puppets import Puppet, nap, outcome, shielded
+from tests.actors.puppets import Puppet, by_ask, by_events, by_result, nap, outcome, shielded
 
 pytestmark = pytest.mark.usefixtures("watchdog")
-
-
-async def by_ask(actor, message):
-    return await actor.ask(message)
-
-
-async def by_result(actor, message):
-    return await actor.send(message).result()
-
-
-async def by_events(actor, message):
-    handle = actor.send(message)
-    async for _ in handle.events():
-        pass
-    return await handle.result()
 
 
 async def by_child_task(actor, message):

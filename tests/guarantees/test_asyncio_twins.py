@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 
 from retinue import AbortError, Actor, DeadlockError, Supervisor
+from tests.actors.puppets import by_ask, by_events, by_result
 from tests.support.virtual_loop import now, on_virtual_loop
 
 
@@ -32,21 +33,6 @@ async def test_a_cancelled_handle_aborts_once_unwound_even_if_the_work_finishes(
         assert now() == 5
         assert await spared.result() == "slept"
         assert (now(), spared.cancel()) == (10, False)
-
-
-async def by_ask(actor, message):
-    return await actor.ask(message)
-
-
-async def by_result(actor, message):
-    return await actor.send(message).result()
-
-
-async def by_events(actor, message):
-    handle = actor.send(message)
-    async for _ in handle.events():
-        pass
-    return await handle.result()
 
 
 async def by_task_group(actor, message):

@@ -7,12 +7,11 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.support.needs import path_from
-from tests.support.valkey import free_port
+from tests.support.valkey import free_port, wait_until_logged
 
 
 class Postgres:
@@ -64,12 +63,7 @@ class Postgres:
                 stderr=output,
                 **self._as_owner,
             )
-        give_up = time.monotonic() + 60
-        while "ready to accept connections" not in log.read_text():
-            if self.process.poll() is not None or time.monotonic() > give_up:
-                self.kill()
-                raise RuntimeError(f"The server did not start:\n{log.read_text()}")
-            time.sleep(0.005)
+        wait_until_logged(self, log, "ready to accept connections")
 
     def kill(self):
         """As a crash does. SIGKILL would leave its children and its shared memory behind."""

@@ -13,6 +13,15 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def wait_until_logged(server, log, words):
+    give_up = time.monotonic() + 60
+    while words not in log.read_text():
+        if server.process.poll() is not None or time.monotonic() > give_up:
+            server.kill()
+            raise RuntimeError(f"The server did not start:\n{log.read_text()}")
+        time.sleep(0.005)
+
+
 class Valkey:
     """Keeps its data in `folder`. `arguments`, such as `"--maxmemory", "2mb"`, override ours."""
 
@@ -43,12 +52,7 @@ class Valkey:
                 stdout=output,
                 stderr=output,
             )
-        give_up = time.monotonic() + 60
-        while "Ready to accept connections" not in log.read_text():
-            if self.process.poll() is not None or time.monotonic() > give_up:
-                self.kill()
-                raise RuntimeError(f"The server did not start:\n{log.read_text()}")
-            time.sleep(0.005)
+        wait_until_logged(self, log, "Ready to accept connections")
 
     def kill(self):
         """As `kill -9` does."""

@@ -11,6 +11,7 @@ of `crossings`. `loops` decides when they must, and imports this only then.
 from __future__ import annotations
 
 import asyncio
+import operator
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
@@ -49,10 +50,6 @@ async def run_in_trio(work: Callable[[], Awaitable[T]], *, is_owned: bool = True
         await guest.wait_for_change()
         guest = _guest_here()
     return await guest.run(work, is_owned)
-
-
-async def checkpoint() -> None:
-    await asyncio.sleep(0)
 
 
 def _is_eager_step() -> bool:
@@ -122,7 +119,7 @@ class Guest:
         self._users -= 1
 
     async def run(self, work: Callable[[], Awaitable[T]], is_owned: bool) -> T:
-        call: Call[T] = Call(_at_once)
+        call: Call[T] = Call(operator.call)
         self._users += 1
         self._outcomes.add(call.outcome)
         portal = nearest_portal(self._portal) if is_owned else self._portal
@@ -242,10 +239,6 @@ class Guest:
         if not in_trio():
             raise KeyboardInterrupt
         self.loop.call_soon_threadsafe(default_int_handler, number, frame)
-
-
-def _at_once(act: Callable[[], None]) -> None:
-    act()
 
 
 async def _in_the_background(work: Callable[[], Awaitable[T]]) -> T:

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator, Awaitable
 from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, final
 
-from trio.lowlevel import checkpoint, checkpoint_if_cancelled
+from trio.lowlevel import checkpoint_if_cancelled
 
-from retinue.actors.loops import asyncio_checkpoint, either_loop_unowned, watch_from_asyncio
+from retinue.actors.loops import either_checkpoint, either_loop_unowned, watch_from_asyncio
 from retinue.actors.tasks import Signal
 from retinue.actors.thread import HERE, in_trio
 from retinue.messages.events import Event, copy_event
@@ -75,7 +75,7 @@ class Handle(Generic[R_co]):
         """Return the reply, or raise. Cancelling this wait does not cancel the work."""
         job = self._job
         if job.settled:
-            await (checkpoint() if in_trio() else asyncio_checkpoint())
+            await either_checkpoint()
         while not job.settled:
             await _wait(job, None)
         reply: R_co = job.outcome()
@@ -109,11 +109,11 @@ class _Events(AsyncIterator[Event]):
         job = self._job
         if self._position < len(job.events):
             if self._position % _EVENTS_PER_YIELD == 0:
-                await (checkpoint() if in_trio() else asyncio_checkpoint())
+                await either_checkpoint()
             elif in_trio():
                 await checkpoint_if_cancelled()
         elif job.settled:
-            await (checkpoint() if in_trio() else asyncio_checkpoint())
+            await either_checkpoint()
         while self._position == len(job.events):
             if job.settled:
                 raise StopAsyncIteration

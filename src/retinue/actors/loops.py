@@ -15,7 +15,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from types import FunctionType, MethodType, TracebackType
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
-from trio.lowlevel import enable_ki_protection
+from trio.lowlevel import checkpoint, enable_ki_protection
 
 from retinue.actors.portal import OwnerEndedError
 from retinue.actors.thread import in_trio
@@ -63,10 +63,13 @@ async def watch_from_asyncio(wait: Callable[[], Awaitable[object]]) -> None:
         await from_asyncio(wait)
 
 
-def asyncio_checkpoint() -> Awaitable[None]:
-    from retinue.actors.guest import checkpoint
+def either_checkpoint() -> Awaitable[None]:
+    """Let the other tasks of the current loop run."""
+    if in_trio():
+        return checkpoint()
+    import asyncio
 
-    return checkpoint()
+    return asyncio.sleep(0)
 
 
 _EITHER = _crossing(watch_from_asyncio, is_owned=True).__code__

@@ -29,6 +29,7 @@ import trio
 
 from retinue.actors.actor import Actor
 from retinue.actors.handle import Handle, JobState, ticket_of
+from retinue.actors.loops import either_checkpoint
 from retinue.actors.mailbox import DEFAULT_CAPACITY
 from retinue.actors.portal import PORTAL, StandIn, wrong_loop
 from retinue.actors.supervision import Restart, Strategy
@@ -240,7 +241,7 @@ class _Events:
 class _AsyncEvents(_Events, AsyncIterator[Event]):
     async def __anext__(self) -> Event:
         if self._position % _EVENTS_PER_YIELD == 0:
-            await (trio.lowlevel.checkpoint() if trio.lowlevel.in_trio_task() else asyncio.sleep(0))
+            await either_checkpoint()
         while self._must_wait():
             await self._mode._wait(self._wait_for_change)
         return self._take(StopAsyncIteration)

@@ -2,10 +2,10 @@
 
 import trio
 
-from retinue import Agent, Hooks, tool
+from retinue import Agent, Hooks, parallelize, peer, subagent, tool
 from retinue.models import Model
 from retinue.serve.chat import GATHER_TIME
-from retinue.testing import ScriptedModel
+from retinue.testing import ScriptedModel, call
 
 DEFER = Hooks(approve="defer")
 
@@ -14,6 +14,19 @@ def host(s, script, kind="lead", **options):
     model = script if isinstance(script, Model) else ScriptedModel(script)
     s.host(kind, lambda id: Agent(model, **options))
     return model
+
+
+def host_two_levels_above(s, clerk, how):
+    """A lead that reaches the clerk through an office, which is a subagent, a batch or a peer."""
+    options = {"tools": [subagent(clerk, description="Pays.")], "hooks": DEFER}
+    model = ScriptedModel([call("clerk", task="Pay."), "It is paid."])
+    if how == "peer":
+        host(s, model, "office", **options)
+        office = peer(s.address("office", "t"), description="Works.")
+    else:
+        office = subagent(Agent(model, name="office", **options), description="Works.")
+    first = call("office_batch", items=["Do."]) if how == "batch" else call("office", task="Do.")
+    host(s, [first, "Done."], tools=[parallelize(office) if how == "batch" else office])
 
 
 def refunding(paid, approver="user"):

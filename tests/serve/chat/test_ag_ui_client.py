@@ -18,13 +18,18 @@ from retinue import (
     ToolContext,
     ToolFatalError,
     parallelize,
-    peer,
     subagent,
     tool,
 )
 from retinue.models import Fallback, ModelResponse
 from retinue.testing import ScriptedModel, call
-from tests.serve.chat.kit import Streaming, decided_meanwhile, host, refunding
+from tests.serve.chat.kit import (
+    Streaming,
+    decided_meanwhile,
+    host,
+    host_two_levels_above,
+    refunding,
+)
 
 
 def answers(seen, *payloads):
@@ -136,19 +141,11 @@ async def test_approvals_are_interrupts(s, new_tab):
 
 @pytest.mark.parametrize("how", ["subagent", "batch", "peer"])
 async def test_an_approval_far_below_suspends_the_agents_above_it(s, new_tab, how):
-    paid, defer = [], Hooks(approve="defer")
+    paid = []
     clerk = Agent(
         ScriptedModel([call("refund", order=1), "Paid."]), name="clerk", tools=[refunding(paid)]
     )
-    options = {"tools": [subagent(clerk, description="Pays.")], "hooks": defer}
-    model = ScriptedModel([call("clerk", task="Pay."), "It is paid."])
-    if how == "peer":
-        host(s, model, "office", **options)
-        office = peer(s.address("office", "t"), description="Works.")
-    else:
-        office = subagent(Agent(model, name="office", **options), description="Works.")
-    first = call("office_batch", items=["Do."]) if how == "batch" else call("office", task="Do.")
-    host(s, [first, "Done."], tools=[parallelize(office) if how == "batch" else office])
+    host_two_levels_above(s, clerk, how)
     run = new_tab()
 
     asked = await run("Go.")

@@ -15,13 +15,10 @@ from retinue import (
     Thinking,
     ToolContext,
     ToolFatalError,
-    parallelize,
-    peer,
-    subagent,
 )
 from retinue.models import Fallback, ModelResponse
 from retinue.testing import ScriptedModel, call
-from tests.serve.chat.kit import DEFER, Streaming, host, refunding
+from tests.serve.chat.kit import DEFER, Streaming, host, host_two_levels_above, refunding
 from tests.serve.kit import serving
 
 REFUND = call("refund", order=1)
@@ -112,15 +109,7 @@ async def test_calls_are_approved_and_denied_in_one_message(s, open_page, last_o
 async def test_an_approval_far_below_is_sent_though_the_calls_above_still_run(s, open_page, how):
     below = ScriptedModel([REFUND, ["Private.", call("refund", order=2)], "Paid."])
     clerk = Agent(below, name="clerk", tools=[refunding(paid := [])])
-    options = {"tools": [subagent(clerk, description="Pays.")], "hooks": DEFER}
-    model = ScriptedModel([call("clerk", task="Pay."), "It is paid."])
-    if how == "peer":
-        host(s, model, "office", **options)
-        office = peer(s.address("office", "t"), description="Works.")
-    else:
-        office = subagent(Agent(model, name="office", **options), description="Works.")
-    first = call("office_batch", items=["Do."]) if how == "batch" else call("office", task="Do.")
-    host(s, [first, "Done."], tools=[parallelize(office) if how == "batch" else office])
+    host_two_levels_above(s, clerk, how)
     page = await open_page("useChat")
     await page(GO, until=ASKED)
     await page("answer(asked[0], true)", until=f"{ASKED} && asked[0].input.order == 2")
