@@ -1,8 +1,14 @@
 """Everything that can be asked of a store, and what it answers.
 
-An `agent` is the ASCII name of one hosted conversation, and `kind` that of the group whose workers
-can run it. Each send is a `handle` in the agent's inbox. A worker claims one turn at a time, under
+An `agent` is the ASCII name of one hosted conversation. The part before its slash is its `kind`,
+the group whose workers can run it. Each send is a `handle` in the agent's inbox. A worker claims one turn at a time, under
 a lease that every later write must show.
+
+An agent's sends are numbered from 1 as they join its inbox. The running turn appends to the agent's
+journal. When a send settles, it becomes a `Turn` in the agent's transcript, which does not expire,
+and the journal is emptied. So a history is what the turns add up to, followed by the journal.
+
+Times are whole microseconds of Unix time, by the store's clock.
 
 An agent that has work waits in its kind's queue, or in `KIND@PLACE` if only some of those workers
 can run its next turn. That is only a hint, so whoever claims the turn must check. An agent with no
@@ -20,9 +26,13 @@ import msgspec
 R = TypeVar("R")
 
 State: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
+Condition: TypeAlias = Literal["idle", "queued", "running", "waiting", "failed"]
+"""An agent is running from a turn's first claim to its end, but waiting while that turn has an
+approval request. Otherwise it is queued if its inbox holds anything, and else failed or idle, by
+how the last of its listed turns ended."""
 
 INBOX_CAPACITY = 65_536
-RECENT_AGENTS = 2000
+FORGET_AT_ONCE = 100
 PAST_EVERY_EVENT = 2**31  # A `Read` from here on gives the outcome alone.
 
 # A batch or a claim takes no more once it has this much. A server refuses a request of 512 MiB,
@@ -44,7 +54,7 @@ class Op(_Data, Generic[R], frozen=True, tag_field="op", tag=str.lower):
 
 
 class Lease(_Data, frozen=True):
-    """The right to run `handle`. No token is ever given out twice."""
+    """The right to run `handle`. An agent never gets the same token twice."""
 
     agent: str
     handle: str
@@ -87,7 +97,8 @@ class Post(Op[Posted], frozen=True):
     control also goes to the running turn, as by `Tell`. `bounded` applies `INBOX_CAPACITY`.
 
     With `repeats`, a handle that was settled with `again` loses its outcome and events, and is
-    queued anew. `kind` is the queue that an idle agent joins.
+    queued anew under a new number. Its earlier turn is then no longer listed. `kind` is the queue
+    that an idle agent joins. A send that is no turn, such as a reset, has `is_listed` false.
     """
 
     agent: str
@@ -99,6 +110,7 @@ class Post(Op[Posted], frozen=True):
     waiter: Edge | None = None
     control: Control | None = None
     repeats: bool = False
+    is_listed: bool = True
 
     @property
     def size(self) -> int:
@@ -137,7 +149,8 @@ class Read(Op[Status | None], frozen=True):
 class Abort(Op[list[str]], frozen=True):
     """Abort one of an agent's handles, or all. Answers with those that were not aborted before.
 
-    A queued one settles now, with `reason` as its outcome. A running one gets `reason` as the
+    A queued one settles now, with `reason` as its outcome. If it is listed, it becomes a turn
+    with its payload as `input` and `reason` as `summary`. A running one gets `reason` as the
     control `ABORT`. An abort that the store makes by itself has an empty reason.
     """
 
@@ -177,35 +190,23 @@ class Decide(Op[bool], frozen=True):
     control: Control
 
 
-class Activity(_Data, frozen=True):
-    """An agent's newest send and its state, the length of its inbox, and its running turn."""
-
-    agent: str
-    latest: str
-    state: State
-    queued: int
-    running: str | None = None
-
-
-class Recent(Op[list[Activity]], frozen=True):
-    """Up to `RECENT_AGENTS` agents, the one that was last sent to first.
-
-    It may leave out one whose sends have expired, or lie behind many thousands of newer ones.
-    """
-
-
 class Entries(_Data, frozen=True):
-    """A part of a journal. Positions from another `generation` do not apply to it."""
+    """Entries to apply in order. The last `length` of them are the journal."""
 
     generation: int
     entries: list[bytes]
+    length: int = 0
 
 
-class ReadJournal(Op[Entries], frozen=True):
-    """An agent's journal from position `since` on. The generation of one that is absent is 0."""
+class ReadHistory(Op[Entries], frozen=True):
+    """What rebuilds an agent's history. The generation of one that is absent is 0.
+
+    That is the `context` of the last turn that has one, the `entry` of each later turn, the
+    agent's `link` and its journal. With `after`, turns up to that number are left out.
+    """
 
     agent: str
-    since: int = 0
+    after: int | None = None
 
 
 class Delete(Op[None], frozen=True):
@@ -214,14 +215,244 @@ class Delete(Op[None], frozen=True):
     agent: str
 
 
+# The operations on transcripts, and on all agents
+
+
+class Turn(_Data, frozen=True):
+    """One send in a transcript.
+
+    `entry` is what it added to the history. One that added nothing keeps its payload as `input`.
+    `context` stands for the whole history after it. One that is not listed is in no transcript,
+    but its `entry` and `context` count. One that has not settled has `input` and no `summary`.
+    """
+
+    handle: str
+    status: State
+    number: int = 0
+    entry: bytes | None = None
+    context: bytes | None = None
+    input: bytes | None = None
+    summary: bytes | None = None
+    started_at: int | None = None
+    ended_at: int | None = None
+    is_listed: bool = True
+
+    @property
+    def size(self) -> int:
+        return sum(len(part) for part in (self.entry, self.context, self.input) if part)
+
+
+class Transcript(_Data, frozen=True):
+    """Turns without their `context`, oldest first. The rest is given if one of them is running."""
+
+    turns: list[Turn]
+    journal: list[bytes] = []
+    notes: list[bytes] = []
+    is_waiting: bool = False
+
+
+class ReadTurns(Op[Transcript | None], frozen=True):
+    """The last `count` listed turns, settled or not, with a number below `before`.
+
+    `before` may also name a turn by its handle, as `Rewind` does. Then the answer is `None` if
+    there is no such turn.
+    """
+
+    agent: str
+    count: int
+    before: int | str | None = None
+
+
+class Rewound(_Data, frozen=True):
+    """With `running`, nothing has been removed yet."""
+
+    running: str | None = None
+
+
+class Rewind(Op[Rewound | None], frozen=True):
+    """Remove the last listed turn with this handle, settled or not, and all with higher numbers.
+
+    The answer is `None` if there is no such turn. Those that are open are aborted with `reason`.
+    If one is running, that is all, unless `is_forced`. Then it is settled at once as by `Delete`.
+
+    The agent's handles from that number on are forgotten, and so their keys are free. A removed
+    turn takes with it the unlisted turns that have its handle. If the journal belongs to a removed
+    turn, it is emptied. If the history has changed, the `link` goes and the generation is new.
+    """
+
+    agent: str
+    handle: str
+    reason: bytes
+    is_forced: bool = False
+
+
+class Fork(Op[Literal["done", "absent", "unknown", "conflict"]], frozen=True):
+    """Make the agent `copy` from the settled turns, or from those before the turn `before`.
+
+    The answer says if the agent is absent, that turn is unknown, or `copy` exists, in that order.
+    The copy has no handles, journal, link or usage. Its sends are numbered on from the agent's.
+    """
+
+    agent: str
+    copy: str
+    before: str | None = None
+
+
+class Listing(_Data, frozen=True):
+    """An agent. `since` is when it last changed its condition, or had a turn end or be removed.
+
+    `turns` counts the listed ones, settled or not. `latest` is the handle of the last of them, and
+    `ended` the status of the one that settled last. After a rewind or a fork, that is the status of
+    the last settled one that is left. `usage` is that of the last `Settlement` that had one.
+    """
+
+    agent: str
+    condition: Condition
+    since: int
+    turns: int
+    queued: int
+    usage: bytes | None = None
+    running: str | None = None
+    latest: str | None = None
+    ended: State | None = None
+
+
+class Cursor(_Data, frozen=True):
+    """A place in the order of `since`. A store that gives out a time twice goes on by name."""
+
+    since: int
+    agent: str = ""
+
+
+class ListAgents(Op[list[Listing]], frozen=True):
+    """Up to `count` agents, the latest first, from beyond `cursor`. `is_rising` reverses that.
+
+    `prefix` is how the part of the name after the slash begins. Of two changes that one process
+    makes, the second has the later `since`. The cost does not grow with the number of agents.
+    """
+
+    count: int
+    kind: str | None = None
+    condition: Condition | None = None
+    prefix: str = ""
+    cursor: Cursor | None = None
+    is_rising: bool = False
+
+
+class Load(_Data, frozen=True):
+    """One kind's sends in inboxes, its turns at work, and its failed ones that have not expired.
+
+    A turn has failed if its status says so, whatever the state of its handle. `oldest` is how many
+    seconds ago the oldest of the queued sends was posted.
+    """
+
+    kind: str
+    queued: int = 0
+    running: int = 0
+    waiting: int = 0
+    failed: int = 0
+    oldest: float = 0.0
+
+
+class Measure(Op[list[Load]], frozen=True):
+    """The load of each kind that has any, in the order of their names."""
+
+
+class Forget(Op[list[str]], frozen=True):
+    """Delete up to `FORGET_AT_ONCE` agents that have been idle or failed this long. Names them."""
+
+    seconds: float
+
+
+# The operations that move agents from one store or format to another
+
+
+class Approval(_Data, frozen=True):
+    id: str
+    data: bytes
+    asked_at: int
+
+
+class StoredHandle(_Data, frozen=True):
+    """All that lasts of a handle. Its watchers and waits belong to live processes, and do not."""
+
+    handle: str
+    number: int
+    state: State
+    fingerprint: str
+    sent_at: int
+    is_listed: bool = True
+    has_failed: bool = False
+    started_at: int | None = None
+    expires_at: int | None = None
+    outcome: bytes | None = None
+    events: list[bytes] = []
+    payload: bytes | None = None
+    tried: bytes | None = None
+    """What its claims will have as `again`."""
+    again: bytes | None = None
+    notes: list[bytes] = []
+    controls: list[Control] = []
+    approvals: list[Approval] = []
+    owned: list[str] = []
+    """The handles that are aborted when it settles, in the order of their names."""
+
+
+class StoredAgent(_Data, frozen=True):
+    """All that lasts of an agent. Turns and handles are in the order of their numbers.
+
+    `sends` is the last number that was given out. `journal_of` is the number of the turn that
+    began the journal, or 0 if that is empty. `queue` is where it waits, if it has work.
+    """
+
+    agent: str
+    since: int
+    sends: int
+    queue: str | None = None
+    usage: bytes | None = None
+    link: bytes | None = None
+    ended: State | None = None
+    turns: list[Turn] = []
+    journal: list[bytes] = []
+    journal_of: int = 0
+    handles: list[StoredHandle] = []
+
+    @property
+    def size(self) -> int:
+        handles = (part for h in self.handles for part in (h.payload, h.outcome, *h.events) if part)
+        return sum(map(len, (*self.journal, *handles))) + sum(turn.size for turn in self.turns)
+
+
+class Export(Op[StoredAgent | None], frozen=True):
+    """An agent, without the handles that have expired."""
+
+    agent: str
+
+
+class Import(Op[bool], frozen=True):
+    """Add an agent, with no lease and a new generation. Answers `False` if it exists."""
+
+    stored: StoredAgent
+
+    @property
+    def size(self) -> int:
+        return self.stored.size
+
+
+class Leased(Op[bool], frozen=True):
+    """Whether any agent has a lease that has not run out."""
+
+
 # The operations that a worker makes on the turns that it runs
 
 
 class Claimed(_Data, frozen=True):
     """A turn to run. `crashed` says that its last lease ran out in the hands of another process.
 
-    The journal has `length` entries. Its `generation` is the token of the lease that began or
-    last rewrote it. `again` is that of the settlement before the handle was queued anew.
+    The send has this `number`, and the journal has `length` entries. `through` is the number of
+    the last turn that has an entry, or 0. Numbers from another `generation` do not apply: that is
+    new with the agent, and whenever turns have been removed from its history. `usage` is the
+    agent's. `again` is that of the settlement before the handle was queued anew.
 
     With `is_own`, only `lease` means anything. It ran out in the hands of this same process, which
     may still be running the turn, so it was extended and nothing else has changed.
@@ -236,6 +467,9 @@ class Claimed(_Data, frozen=True):
     controls: list[Control]
     again: bytes | None = None
     is_own: bool = False
+    number: int = 0
+    through: int = 0
+    usage: bytes | None = None
 
 
 class Claim(Op[list[Claimed]], frozen=True):
@@ -271,8 +505,23 @@ class GiveUp(Op[None], frozen=True):
     note: bytes
 
 
+class Restart(_Data, frozen=True):
+    """Replaces all the turns before the one that settles with these, numbered up to -1.
+
+    The settled handles from before it lose their events and `again`, and get this `outcome`. So
+    their text is gone, and their keys stay taken. The generation becomes the lease's token.
+    """
+
+    turns: list[Turn]
+    outcome: bytes
+
+
 class Settlement(_Data, frozen=True):
-    """Ends a turn and its lease. With `rewrite`, that entry replaces the whole journal.
+    """Ends a turn and its lease, and adds it to the transcript under its number and times.
+
+    Its status there is `status`, or else `state`, and its summary is `summary`, or else `outcome`.
+    With an `entry`, the journal is emptied and `link` replaces the agent's. With none, both stay,
+    and a send that is not listed leaves no turn. `usage` replaces the agent's.
 
     The turn's payload, notes, controls, approvals and waits go. Its outcome and events expire.
     With `again`, a `Post` that `repeats` may run it once more.
@@ -280,8 +529,19 @@ class Settlement(_Data, frozen=True):
 
     state: State
     outcome: bytes
-    rewrite: bytes | None = None
     again: bytes | None = None
+    status: State | None = None
+    summary: bytes | None = None
+    entry: bytes | None = None
+    context: bytes | None = None
+    link: bytes | None = None
+    usage: bytes | None = None
+    restart: Restart | None = None
+
+    @property
+    def size(self) -> int:
+        parts = sum(len(part) for part in (self.outcome, self.entry, self.context) if part)
+        return parts + (sum(turn.size for turn in self.restart.turns) if self.restart else 0)
 
 
 class Write(Op[bool], frozen=True):
@@ -290,14 +550,13 @@ class Write(Op[bool], frozen=True):
     `entry` goes to the journal and `note` to the turn's notes. `live` is passed to the watchers
     and not kept. `asked` adds approval requests (unless the turn is being aborted), and
     `withdrawn` removes them. Each of `absorbed` is a control that has been acted on: it goes, and
-    the queued handle with its id settles as done, with its data as the outcome. `release` gives
-    the lease back, so that the turn can be claimed at once, from `queue` if that is given. Any
-    other write keeps the lease from running out just after it.
+    the queued handle with its id settles as done, with its data as the outcome, and leaves no
+    turn. `release` gives the lease back, so that the turn can be claimed at once, from `queue` if
+    that is given. Any other write keeps the lease from running out just after it.
 
     A write says where it expects to land, and is refused likewise anywhere else: `position` is
-    the journal's length, and `serial` the number of writes made under this lease. A store that
-    can lose its last writes or a reply must count those. It answers a repeat of the last with
-    `True`, and does nothing.
+    the journal's length, and `serial` the number of writes made under this lease. A repeat of the
+    last is answered with `True`, and does nothing.
     """
 
     lease: Lease
@@ -316,9 +575,9 @@ class Write(Op[bool], frozen=True):
 
     @property
     def size(self) -> int:
-        end = self.settlement
-        parts = (self.entry, self.note, self.live, end and end.outcome, end and end.rewrite)
-        return sum(len(part) for part in (*parts, *self.events) if part)
+        parts = (self.entry, self.note, self.live, *self.events)
+        ending = self.settlement.size if self.settlement else 0
+        return ending + sum(len(part) for part in parts if part)
 
 
 # Notices
@@ -339,7 +598,7 @@ class Changed(_Notice, frozen=True):
 
 
 class Told(_Notice, frozen=True):
-    """To a turn's owner: it has a new control, or has lost its lease to `Delete`."""
+    """To a turn's owner: it has a new control, or has lost its lease to `Delete` or `Rewind`."""
 
     agent: str
 

@@ -48,7 +48,7 @@ from retinue.stores.ops import BATCH_BYTES, Missed, Notice, Op, Renew
 
 R = TypeVar("R")
 
-FORMAT = 1
+FORMAT = 2
 RETENTION = 7 * 24 * 3600
 MAX_BATCH = 512
 
