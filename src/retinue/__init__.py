@@ -14,6 +14,8 @@ from retinue.agents.instruct import Instruct
 from retinue.agents.sends import Err, Ok, Result
 from retinue.agents.summaries import PromptCompactor
 from retinue.durable.address import Address
+from retinue.durable.listing import ConversationInfo
+from retinue.durable.transcripts import TranscriptTurn, TurnUsage
 from retinue.errors import (
     AbortError,
     AgentAbortError,
@@ -93,6 +95,7 @@ __all__ = [
     "Budget",
     "Compacted",
     "CompactionFailed",
+    "ConversationInfo",
     "DeadlockError",
     "Deny",
     "Err",
@@ -143,11 +146,13 @@ __all__ = [
     "ToolRegistry",
     "ToolResult",
     "ToolStarted",
+    "TranscriptTurn",
     "TreeNode",
     "Turn",
     "TurnContext",
     "TurnEnded",
     "TurnStarted",
+    "TurnUsage",
     "Usage",
     "generate",
     "handoff",

@@ -29,10 +29,12 @@ from retinue.agents.sends import Result
 from retinue.checks import check_amount, check_type, invalid, shown
 from retinue.durable.address import Address
 from retinue.durable.hosting import Hosting
+from retinue.durable.listing import ConversationInfo, Conversations, first_page
 from retinue.durable.names import unescaped
 from retinue.durable.residents import Factory
 from retinue.messages.events import Event
 from retinue.messages.tools import ApprovalRequest, Decision, Deny
+from retinue.stores.ops import Condition
 from retinue.stores.store import RETENTION
 
 A = TypeVar("A", bound=Actor[Any, Any])
@@ -104,8 +106,9 @@ class Supervisor(Group):
     an exception or a cancel aborts every handle. `on_event` sees each event in the tree.
     `budget` bounds all the work beneath, for the length of the block.
 
-    `store` is the URL of a SQLite file or a Valkey server, which makes hosted agents durable. It
-    keeps settled handles for `retention` seconds.
+    `store` is the URL of a PostgreSQL database, a SQLite file or a Valkey server, which makes
+    hosted agents durable. It keeps settled handles for `retention` seconds. With `forget_after`,
+    this process deletes each conversation in it that has had no work for so many seconds.
     """
 
     def __init__(
@@ -118,12 +121,16 @@ class Supervisor(Group):
         budget: Budget | None = None,
         store: str | None = None,
         retention: float = RETENTION,
+        forget_after: float | None = None,
     ) -> None:
         check_amount("retention", retention, zero=False)
+        if forget_after is not None:
+            check_amount("forget_after", forget_after, zero=False)
         self._new_tree = partial(Tree, restart, strategy, on_event, drain_timeout)
         self._budget = checked_budget(budget)
         self._store = store
         self._retention = retention
+        self._forget_after = forget_after
         self._stack = AsyncExitStack()
         self._start_afresh()
 
@@ -145,6 +152,12 @@ class Supervisor(Group):
     def address(self, kind: str, id: str) -> Address:
         """The hosted agent with this kind and id, in whichever process runs it."""
         return Address(self._open_hosting(), kind, id)
+
+    def conversations(
+        self, kind: str | None = None, *, state: Condition | None = None, prefix: str | None = None
+    ) -> AsyncIterator[ConversationInfo]:
+        """Every stored conversation, the latest change first. `prefix` is how its id begins."""
+        return Conversations(self._open_hosting().link, first_page(kind, state, prefix))
 
     @overload
     async def handle(self, id: str, output: type[T]) -> Handle[Result[T]]: ...
@@ -182,7 +195,7 @@ class Supervisor(Group):
         self._hosting = None if self._store is None else self._new_hosting(self._store)
 
     def _new_hosting(self, store: str | None) -> Hosting:
-        hosting = Hosting(self._root, store, self._retention)
+        hosting = Hosting(self._root, store, self._retention, self._forget_after)
         self._root.finish = hosting.finish
         return hosting
 

@@ -15,18 +15,20 @@ def valkey(tmp_path_factory):
 def _url(request):
     if request.param == "valkey":
         return f"{request.getfixturevalue('valkey').url}?prefix={os.urandom(4).hex()}"
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres").store_url()
     if request.param == "sqlite":
         return f"sqlite:///{request.getfixturevalue('tmp_path')}/agents.db?patience=30"
     return None
 
 
-@pytest.fixture(params=["memory", "sqlite", "valkey"])
+@pytest.fixture(params=["memory", "sqlite", "valkey", "postgres"])
 def store(request):
     """An empty store's URL, to which `&option=value` can be added, or `None`."""
     return _url(request)
 
 
-@pytest.fixture(params=["sqlite", "valkey"])
+@pytest.fixture(params=["sqlite", "valkey", "postgres"])
 def durable(request):
     """The same, for the stores that supervisors can share."""
     return _url(request)

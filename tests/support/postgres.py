@@ -83,6 +83,11 @@ class Postgres:
         finally:
             self.query(self.url(), f"DROP DATABASE {name} WITH (FORCE)")
 
+    def store_url(self):
+        """The URL of a new, empty store, to which `&option=value` can be added."""
+        schema = f"test_{next(self._serials)}"
+        return f"{self.url()}?schema={schema}&unsafe=1"
+
     def query(self, url, sql):
         """The rows that the server's own client prints, with `|` between columns."""
         return self._run("psql", "-XqAt", "-c", sql, url).splitlines()

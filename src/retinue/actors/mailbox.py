@@ -65,7 +65,7 @@ _UNSET = object()
 class Tally(Protocol):
     """Something that counts what a job spends, such as a budget."""
 
-    def add(self, usage: Usage) -> None: ...
+    def add(self, usage: Usage, by: str) -> None: ...
 
 
 class Job:
@@ -151,10 +151,10 @@ class Job:
         for root in self._listeners:
             root.publish(event)
 
-    def spend(self, usage: Usage) -> None:
-        """Count `usage` once here and once in each job above (G5)."""
+    def spend(self, usage: Usage, by: str) -> None:
+        """Count what the agent named `by` has used, once here and once in each job above (G5)."""
         for tally in self.tallies:
-            tally.add(usage)
+            tally.add(usage, by)
         job: Job | None = self
         while job is not None:
             job.usage = usage if job.usage is NO_USAGE else job.usage + usage

@@ -74,7 +74,7 @@ class Meter:
         left = [math.inf if limit is None else limit for limit in attrs.astuple(budget)]
         self.requests, self.tokens, self.tool_calls, self.usd = left
 
-    def add(self, usage: Usage) -> None:
+    def add(self, usage: Usage, by: str = "") -> None:
         self.requests -= usage.requests
         self.tokens -= usage.total_tokens
         self.usd -= usage.usd or 0.0

@@ -103,6 +103,14 @@ class Reset(_Record, frozen=True, tag="reset"):
     speaker: str | None = None
 
 
+class Added(_Record, frozen=True, omit_defaults=True, tag="added"):
+    """All that is kept of a turn's records once it has ended: its messages, and what it left."""
+
+    messages: tuple[Message, ...]
+    speaker: str | None = None
+    context_tokens: int = 0
+
+
 class Linked(_Record, frozen=True, tag="linked"):
     """An outside program, such as Claude Code, holds the conversation under `session_id`."""
 
@@ -123,7 +131,7 @@ class Settled(_Record, frozen=True, tag="settled"):
 
 Record: TypeAlias = (
     Began | Steered | Heard | Stopping | Rejected | Stepped | CallStarted | CallFinished
-    | Transferred | Summarised | Reset | Linked | Settled
+    | Transferred | Summarised | Reset | Added | Linked | Settled
 )  # fmt: skip
 
 
@@ -166,8 +174,8 @@ class Conversation:
     """
 
     __slots__ = (
-        "_digests", "context_tokens", "link", "messages", "progress", "recovery", "speaker",
-        "turn_id", "was_replaced",
+        "_digests", "context_tokens", "last_added", "link", "messages", "progress", "recovery",
+        "speaker", "turn_id", "was_replaced",
     )  # fmt: skip
 
     progress: Progress
@@ -182,15 +190,12 @@ class Conversation:
         self.link: Linked | None = None
         self._replace(messages)
         self.was_replaced = False
-        """Whether the history was replaced, so that fewer records would now rebuild it."""
+        """Whether the history has done more than grow by one turn's messages."""
+        self.last_added: list[Message] | None = None
+        """What the turn that settled last has added."""
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.messages, self._digests)
-
-    def as_records(self) -> list[Record]:
-        """The fewest records that rebuild a conversation between turns."""
-        reset = Reset(tuple(self.messages), self.speaker)
-        return [reset] if self.link is None else [reset, self.link]
 
     def apply(self, record: Record) -> None:
         _EFFECTS[type(record)](self, record)
@@ -203,9 +208,8 @@ class Conversation:
         start, end = record.repeats
         if self.messages[start] != record.message:
             raise LookupError("The earlier try is not where its record says.")
-        earlier, was_replaced = self.messages[start:end], self.was_replaced
+        earlier = self.messages[start:end]
         self._replace((*self.messages[:start], *self.messages[end:]))
-        self.was_replaced = was_replaced
         self._add(*earlier)
 
     def _steer(self, record: Steered) -> None:
@@ -265,8 +269,12 @@ class Conversation:
         self._replace(record.messages)
 
     def _reset(self, record: Reset) -> None:
-        self.speaker, self.link = record.speaker, None
+        self.speaker, self.link, self.last_added = record.speaker, None, None
         self._replace(record.messages)
+
+    def _extend(self, record: Added) -> None:
+        self.messages += record.messages
+        self.speaker, self.context_tokens = record.speaker, record.context_tokens
 
     def _link(self, record: Linked) -> None:
         self.link = record
@@ -276,7 +284,7 @@ class Conversation:
             self._hear(None)  # They are too late for this turn, but not lost.
         if self.progress.stopping != "budget":
             self.recovery = None
-        self.turn_id = None
+        self.turn_id, self.last_added = None, self.progress.added
         del self.progress
 
     def _add(self, *messages: Message) -> None:
@@ -303,6 +311,7 @@ _EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
     Transferred: Conversation._transfer,
     Summarised: Conversation._summarise,
     Reset: Conversation._reset,
+    Added: Conversation._extend,
     Linked: Conversation._link,
     Settled: Conversation._settle,
 }

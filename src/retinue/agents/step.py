@@ -159,7 +159,7 @@ async def _respond(
         usage = stream.end_attempt()
         if turn.meters:
             release_requests(turn.meters, usage.requests)
-        turn.job.spend(usage)
+        turn.spend(usage)
     return _take_response(turn, response, stream, usage)
 
 

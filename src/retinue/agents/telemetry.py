@@ -55,7 +55,7 @@ class _Spans(Tracer):
         self._has_content = _wants_content()
         self._unmetered = NO_USAGE
 
-    def add(self, usage: Usage) -> None:
+    def add(self, usage: Usage, by: str = "") -> None:
         """Count what this turn itself spends. Its children meter their own."""
         self._unmetered += usage
 

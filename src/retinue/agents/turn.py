@@ -171,8 +171,8 @@ class ActiveTurn(Work):
     """One running turn. What a resume needs is in `progress`, and the rest can be lost."""
 
     __slots__ = (
-        "_ended_as", "_tool_meters", "allowed", "deadline", "held", "is_checked", "journal",
-        "overflowed_at", "partial", "progress", "send", "summary", "toolset", "tracer",
+        "_ended_as", "_name", "_tool_meters", "allowed", "deadline", "held", "is_checked",
+        "journal", "overflowed_at", "partial", "progress", "send", "summary", "toolset", "tracer",
     )  # fmt: skip
 
     summary: Turn
@@ -199,6 +199,7 @@ class ActiveTurn(Work):
         """What the latest request offered."""
         self.overflowed_at: int | None = None
         """The step that has had its second chance, after a compaction."""
+        self._name = settings.role if settings.is_named else settings.kind or settings.role
         self._tool_meters: dict[tuple[str, Budget], Meters] | None = None
         self._ended_as: TurnStatus | None = None
         """How a subagent's turn had ended before a resume, if it had."""
@@ -247,6 +248,9 @@ class ActiveTurn(Work):
         return error_of_turn(error, tool_name, messages, self.partial, self.job.usage)
 
     # Steps
+
+    def spend(self, usage: Usage) -> None:
+        self.job.spend(usage, self.conversation.speaker or self._name)
 
     def stop(self, reason: StopReason) -> None:
         """Allow no further request."""

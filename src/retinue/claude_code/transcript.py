@@ -120,7 +120,7 @@ class Transcript:
 
     def __init__(self, turn: ActiveTurn, session: Session) -> None:
         self._turn = turn
-        self._spending = _Spending(turn.job.spend, session)
+        self._spending = _Spending(turn.spend, session)
         self._draft: _Draft | None = None
         self.calls: dict[str, ToolCall] = {}
         """The latest step's calls, by the program's id. Whoever will give a result removes one."""

@@ -13,7 +13,7 @@ from retinue.actors.mailbox import current_caller
 from retinue.actors.traces import trace_headers
 from retinue.agents.delegation import Addressee
 from retinue.agents.sends import Result, Send, SendOptions, make_send, valid_history
-from retinue.checks import check_type
+from retinue.checks import check_count, check_type
 from retinue.durable import names
 from retinue.durable.asker import Asker
 from retinue.durable.formats import (
@@ -27,6 +27,8 @@ from retinue.durable.formats import (
 from retinue.durable.handles import turn_for
 from retinue.durable.hosting import Hosting
 from retinue.durable.outputs import name_of
+from retinue.durable.transcripts import TranscriptTurn, moved_on, read_turns, unknown_turn
+from retinue.errors import RetinueError
 from retinue.messages.parts import Message
 from retinue.stores import ops
 from retinue.stores.store import Link
@@ -134,16 +136,64 @@ class Address(Addressee):
         """The stored history, which is valid at every moment."""
         return tuple((await self._hosting.conversation(self._agent)).messages)
 
+    @either_loop_unowned
+    async def turns(
+        self, *, last: int | None = None, before: str | None = None
+    ) -> list[TranscriptTurn]:
+        """The transcript, oldest first, which compaction and `retention` leave as it is.
+
+        With `before`, it ends just before the turn with that id. `last` keeps only so many turns,
+        from the end.
+        """
+        if last is not None:
+            check_count("last", last, 0)
+        read = await read_turns(self._hosting.link, self._agent, last, before)
+        return [each.turn for each in read]
+
+    @either_loop_unowned
+    async def rewind(self, turn_id: str) -> None:
+        """Remove that turn and all later ones, with their handles and keys.
+
+        Those that have not ended are aborted first. To regenerate or edit is to rewind and send.
+        """
+        await self._hosting.removals.rewind(self._agent, turn_id)
+
+    @either_loop_unowned
+    async def fork(self, id: str, *, before: str | None = None) -> "Address":
+        """Copy the turns that have ended, or those before the turn `before`, to a new `id`."""
+        copy = Address(self._hosting, self.kind, id)
+        turn = None if before is None else names.escaped("before", before)
+        match await self._hosting.link.do(ops.Fork(self._agent, copy._agent, turn)):
+            case "absent":
+                message = f"There is no conversation {names.readable(self._agent)} to fork."
+                raise RetinueError(message, code="NOT_FOUND")
+            case "unknown":
+                raise unknown_turn(self._agent, before)
+            case "conflict":
+                message = f"{names.readable(copy._agent)} is in use. Fork to another id."
+                raise RetinueError(message, code="CONFLICT")
+        return copy
+
     @either_loop
-    async def reset(self, history: Iterable[Message] = ()) -> None:
-        """Replace the history, after the turns that are already in the inbox."""
-        job = self._hosting.tracker.new_job(self._agent, None)
-        await self._hosting.ask(job, StoredReset(valid_history(history)))
+    async def reset(self, history: Iterable[Message] = (), *, if_last: str | None = None) -> None:
+        """Replace the history and the transcript, after the turns that are already in the inbox.
+
+        With `if_last`, it raises `CONFLICT` unless that turn has ended and is still the last.
+        """
+        hosting, reset = self._hosting, StoredReset(valid_history(history), if_last)
+        if if_last is not None:
+            check_type("if_last", if_last, str)
+            found = await hosting.link.do(ops.ReadTurns(self._agent, 1))
+            ended = [turn.handle for turn in found.turns if turn.ended_at] if found else []
+            if ended != [if_last]:
+                raise moved_on(self._agent, if_last)
+        await hosting.ask(hosting.tracker.new_job(self._agent, None), reset)
+        await hosting.link.store.erase()
 
     @either_loop_unowned
     async def delete(self) -> None:
-        """Abort its sends, and remove its history, handles and keys from the store."""
-        await self._hosting.delete(self._agent)
+        """Abort its sends, and remove its transcript, history, handles and keys from the store."""
+        await self._hosting.removals.delete(self._agent)
 
 
 def _stored(send: Send) -> StoredSend:

@@ -154,7 +154,8 @@ class Asker:
         if not self._journal.charges_once(mark):
             return
         for meter in self._budgets + self._accounts:
-            meter.add(outcome.usage)
+            for name, usage in (outcome.by_agent or {"": outcome.usage}).items():
+                meter.add(usage, name)
             meter.add_calls(outcome.tool_calls)
         for job in self._caller.job.lineage():
             job.usage += outcome.usage

@@ -8,8 +8,9 @@ import functools
 import operator
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from hashlib import sha256
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -18,10 +19,10 @@ from retinue.agents import records
 from retinue.agents.budgets import Budget
 from retinue.agents.records import Conversation, Record
 from retinue.agents.sends import Err, Ok
-from retinue.durable.packing import Chain, pack
+from retinue.durable.packing import Chain, pack, without_messages
 from retinue.errors import AgentAbortError, RetinueError, text_of
 from retinue.messages.events import Event, TextDelta, ThinkingDelta, ToolProgress
-from retinue.messages.failures import ModelFailure, is_retryable
+from retinue.messages.failures import Failure, ModelFailure, is_retryable
 from retinue.messages.history import Checker, digest
 from retinue.messages.parts import Message, ToolResult
 from retinue.messages.secrets import redact
@@ -34,6 +35,8 @@ from retinue.stores.ops import State
 
 DELTAS = (TextDelta, ThinkingDelta)
 """The events that are passed on to whoever is watching, and are not stored."""
+
+_GONE = "its caller or its agent is gone"
 
 
 class _Stored(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -65,6 +68,7 @@ class StoredSend(_Stored, frozen=True, tag="turn"):
 
 class StoredReset(_Stored, frozen=True, tag="reset"):
     history: tuple[Message, ...]
+    if_last: str | None = None
 
 
 Queued: TypeAlias = StoredSend | StoredReset
@@ -99,6 +103,39 @@ class Outcome(_Stored, frozen=True):
     result: Ok[Any] | Err | Raised | Done
     usage: Usage = NO_USAGE
     tool_calls: int = 0
+    by_agent: dict[str, Usage] = {}
+
+    def status(self, state: State) -> State:
+        """Its turn's, given its handle's state. A handle that gives an `Err` is done."""
+        return "failed" if isinstance(self.result, Err) else state
+
+
+class Failed(_Stored, frozen=True, tag="failed"):
+    failure: Failure
+
+
+class Summary(_Stored, frozen=True):
+    """What a transcript keeps of an outcome. An `Outcome` that was `Raised` can be read as one."""
+
+    result: Failed | Raised | Done = Done()
+    usage: Usage | None = None
+    """This is left out if it is the sum of `by_agent`."""
+    by_agent: dict[str, Usage] = {}
+    is_retry: bool = False
+
+    @classmethod
+    def of(cls, outcome: Outcome, is_retry: bool) -> Self:
+        result: Failed | Raised | Done = Done()
+        if isinstance(outcome.result, Err):
+            result = Failed(_storable_failure(outcome.result.error))
+        elif isinstance(outcome.result, Raised):
+            result = Raised(without_messages(outcome.result.chain))
+        summary = cls(result, None, outcome.by_agent, is_retry)
+        return summary if summary.total == outcome.usage else replace(summary, usage=outcome.usage)
+
+    @property
+    def total(self) -> Usage:
+        return self.usage or sum(self.by_agent.values(), NO_USAGE)
 
 
 class EarlierTry(_Stored, frozen=True):
@@ -153,6 +190,8 @@ class Spent(_Stored, frozen=True, tag="spent"):
     key: str
     usage: Usage = NO_USAGE
     tool_calls: int = 0
+    by: str = ""
+    """The name of the agent that spent it."""
 
 
 class Charged(_Stored, frozen=True, tag="charged"):
@@ -218,11 +257,15 @@ def stamped(event: bytes) -> bytes:
 
 
 def encode_outcome(outcome: Outcome) -> bytes:
-    result = outcome.result
-    if isinstance(result, Err) and isinstance(failure := result.error, ModelFailure):
-        failure = replace(failure, message=text_of(failure.message), raw=_storable(failure.raw))
-        outcome = replace(outcome, result=replace(result, error=failure))
+    if isinstance(result := outcome.result, Err):
+        outcome = replace(outcome, result=replace(result, error=_storable_failure(result.error)))
     return encode(outcome)
+
+
+def _storable_failure(failure: Failure) -> Failure:
+    if not isinstance(failure, ModelFailure):
+        return failure
+    return replace(failure, message=text_of(failure.message), raw=_storable(failure.raw))
 
 
 def abort_outcome(reason: object) -> bytes:
@@ -231,8 +274,20 @@ def abort_outcome(reason: object) -> bytes:
 
 
 def read_outcome(data: bytes) -> Outcome:
-    outcome: Outcome = decode(data or abort_outcome("its caller or its agent is gone"), Outcome)
+    outcome: Outcome = decode(data or abort_outcome(_GONE), Outcome)
     return outcome
+
+
+def read_summary(data: bytes) -> Summary:
+    summary: Summary = decode(data or abort_outcome(_GONE), Summary)
+    return summary
+
+
+def read_usage(data: bytes | None) -> Usage:
+    """A conversation's total. Damage to that must not stop its turns, or the list of all others."""
+    with suppress(RetinueError):
+        return NO_USAGE if data is None else cast(Usage, decode(data, Usage))
+    return NO_USAGE
 
 
 def _storable(value: object) -> object:
@@ -291,7 +346,7 @@ def _messages_in(record: Record) -> tuple[Message, ...]:
     match record:
         case records.Began() | records.Steered() | records.Rejected():
             return (record.message,)
-        case records.Reset() | records.Summarised():
+        case records.Reset() | records.Summarised() | records.Added():
             return record.messages
         case records.Stepped(message):  # Its calls will get their results.
             results = tuple(ToolResult(call.id, call.name, "") for call in message.calls)

@@ -5,43 +5,46 @@ each of the store's notices to the side that it is for.
 """
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from hashlib import sha256
 from typing import Any
 
 import trio
 from msgspec.structs import replace
-from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
 from retinue.actors.supervision import GRACE, Restart, Tree
 from retinue.actors.tasks import start_task
 from retinue.agents.output import Output
 from retinue.agents.records import Conversation
 from retinue.checks import check_count, check_type, invalid
-from retinue.durable.formats import Decided, Queued, StoredSend, abort_outcome, decode, encode
+from retinue.durable.formats import Decided, Queued, StoredSend, decode, encode
 from retinue.durable.handles import RemoteJob, Tracker
 from retinue.durable.names import escaped, kind_of, unescaped
+from retinue.durable.removals import Removals
 from retinue.durable.residents import Factory, Kind, Resident
 from retinue.durable.worker import Worker
 from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError, leaves
 from retinue.messages.tools import ApprovalRequest, Decision, Deny
 from retinue.pauses import Patience
 from retinue.stores import ops
-from retinue.stores.store import Call, Link
+from retinue.stores.store import Link
 from retinue.stores.urls import store_for
 
 # A crash ends the agent in memory. Its next message makes a new one from the journal.
 _NEVER_ESCALATE = Restart(max_restarts=0, then="stop")
 
-_UNFINISHED = "The supervisor ended before the deletion was complete. Call delete() again."
-
 
 class Hosting:
-    def __init__(self, root: Tree, url: str | None, retention: float) -> None:
+    def __init__(
+        self, root: Tree, url: str | None, retention: float, forget_after: float | None
+    ) -> None:
         self.link = Link(store_for(url, retention, self._notice))
         self.root = root
         self.tracker = Tracker(root, self.link, lambda agent: self.worker.cell_of(agent))
         self.worker: Worker = Worker(root, self.link, self.tracker)
+        self.removals = Removals(root, self.link, self.tracker, self.worker.residents)
+        self._forget_after = forget_after
         self._serving = trio.CancelScope()
         self._suspended = False
 
@@ -71,6 +74,8 @@ class Hosting:
                     task_status.started()
                     if self.link.store.durable:  # If not, every wait is in this process's graph.
                         start_task(nursery, self.tracker.waits.search)
+                    if self._forget_after is not None:
+                        start_task(nursery, self.removals.keep_forgetting, self._forget_after)
                     await self.link.run()
                     nursery.cancel_scope.cancel()  # A shutdown has given up on the store.
         finally:
@@ -136,8 +141,9 @@ class Hosting:
         content = encode(send.message) if isinstance(send, StoredSend) else b""
         fingerprint = sha256(content).hexdigest()[:32]
         op = ops.Post(
-            job.agent, queue, job.id, payload, fingerprint, bounded, waiter, control, job.is_keyed
-        )
+            job.agent, queue, job.id, payload, fingerprint, bounded, waiter, control, job.is_keyed,
+            is_listed=isinstance(send, StoredSend),
+        )  # fmt: skip
         self.tracker.post(job, op)
 
     async def ask(self, job: RemoteJob, send: Queued) -> Any:
@@ -166,44 +172,10 @@ class Hosting:
         return await self.tracker.find(escaped("id", id), output)
 
     async def conversation(self, agent: str) -> Conversation:
-        journal = await self.link.do(ops.ReadJournal(agent))
-        resident = Resident(agent, journal.generation)
-        resident.catch_up(journal.entries)
+        read = await self.link.do(ops.ReadHistory(agent))
+        resident = Resident(agent, read.generation)
+        resident.catch_up(read)
         return resident.conversation
-
-    @enable_ki_protection
-    async def delete(self, agent: str) -> None:
-        """Delete a conversation in a task of its own, since that may abort the caller's turn."""
-        await checkpoint_if_cancelled()
-        abort = ops.Abort(agent, None, abort_outcome("the conversation was deleted"))
-        aborting, errors, ended = self.link.submit(abort), [], trio.Event()
-
-        async def run() -> None:
-            try:
-                await self._delete(agent, aborting)
-            except RetinueError as error:
-                errors.append(error)
-            except trio.Cancelled:
-                errors.append(RetinueError(_UNFINISHED, code="STORE_UNAVAILABLE"))
-                raise
-            finally:
-                ended.set()
-
-        start_task(self.root.nursery, run)
-        await ended.wait()
-        if errors:
-            raise errors[0]
-
-    async def _delete(self, agent: str, aborting: Call[list[str]]) -> None:
-        aborted = await aborting.get()
-        # What runs gets time to unwind: the oldest send, or a turn that was aborted before.
-        with suppress(RetinueError), Patience(self.link.store.timing.lease):
-            turn_id = (await self.conversation(agent)).turn_id
-            for id in filter(None, [turn_id, *aborted[:1]]):
-                await (await self.tracker.find(id, None)).wait_until_settled()
-        await self.link.do(ops.Delete(agent))
-        self.worker.residents.evict(agent)
-        await self.link.store.erase()
 
     async def approvals(
         self, ids: list[str] | None = None, containing: str = ""

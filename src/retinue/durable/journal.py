@@ -2,7 +2,7 @@
 
 A turn commits records without waiting. They gather in the current `Batch`, together with the
 turn's notes: what its subagents record, what is spent, and all else that a resume needs beside the
-agent's own records. Records last as long as the conversation, and notes until the turn settles.
+agent's own records. Both last until the turn settles.
 
 The runner's task has the `Writer` store one batch at a time, whole or not at all. So the store
 always holds a prefix of what happened, cut at an `await`. Before the turn does anything that the
@@ -11,13 +11,10 @@ world could see, it calls `sync`, and so a crash can lose only work that is safe
 A turn that is suspended unwinds as if aborted, but from then on `pending` gives batches that are
 thrown away. The next worker goes on from before the unwinding. All that is still recorded is what
 was spent or counted, and that a started call was never entered.
-
-`Notes` adds up the stored notes for a resume. They also count the resumes since the turn last made
-progress, so that a turn which kills its workers is failed in the end.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -25,51 +22,31 @@ from typing import Protocol
 from trio.lowlevel import Task, checkpoint_if_cancelled, current_task
 
 from retinue.actors.mailbox import Job
-from retinue.actors.root import logger
 from retinue.actors.tasks import Signal
 from retinue.agents import records
 from retinue.agents.budgets import Budget, Meter, Meters
 from retinue.agents.journal import Journal, request_id
-from retinue.agents.records import Conversation, Cut, Record
+from retinue.agents.records import Record
 from retinue.agents.turn import ActiveTurn, FatalCall
 from retinue.durable.formats import (
-    DELTAS,
     Asked,
     Charged,
     ChildRecord,
     Failing,
     Named,
     Note,
-    Outcome,
-    Raised,
     Resumes,
     Spent,
-    decode,
-    earlier_try,
     encode,
-    encode_event,
-    encode_outcome,
-    replay,
-    stamped,
 )
-from retinue.durable.leases import LeaseLost
+from retinue.durable.notes import Notes
 from retinue.durable.packing import pack, unpack
-from retinue.durable.residents import Resident
-from retinue.errors import RetinueError, ToolFatalError
-from retinue.messages.events import Event
+from retinue.errors import ToolFatalError
 from retinue.messages.failures import Failure
-from retinue.messages.history import Turn, TurnStatus
 from retinue.messages.parts import ToolResult
 from retinue.messages.tools import ApprovalRequest, Decision
-from retinue.messages.usage import NO_USAGE, Usage
-from retinue.stores.ops import Claimed, Control, Lease, Renew, Settlement, State, Write
-from retinue.stores.store import Link
-
-_EXCUSE = "#lease-"
-_TRIES = 3  # A write is tried this often, if the store works in between.
-_ENDED = Cut(
-    "The turn ended, and its outcome is unknown.", "The turn ended, and this call did not run."
-)
+from retinue.messages.usage import Usage
+from retinue.stores.ops import Claimed, Control
 
 
 class Batch:
@@ -125,7 +102,7 @@ class StoredJournal(Journal):
         """How many responses the hosted agent has had under this lease."""
         self._host = host
         self._wake = host.wake
-        self._notes = Notes(claimed.notes)
+        self._notes = Notes(claimed.notes, claimed.lease.handle)
         self._taken_names = set(self._notes.names.values())
         self._asks: Counter[tuple[str, str]] = Counter()
         self._batch = Batch()
@@ -294,6 +271,10 @@ class StoredJournal(Journal):
     def total(self) -> Spent:
         return self._notes.spent(self.lease.handle)
 
+    @property
+    def by_agent(self) -> dict[str, Usage]:
+        return self._notes.by_agent
+
     def spend(self, spent: Spent) -> None:
         """Record spending, even of a suspended turn: a request that was cut short is paid for."""
         self._notes.count(spent)
@@ -330,8 +311,8 @@ class Account(Meter):
         self._journal = journal
         self._key = key
 
-    def add(self, usage: Usage) -> None:
-        self._journal.spend(Spent(self._key, usage))
+    def add(self, usage: Usage, by: str = "") -> None:
+        self._journal.spend(Spent(self._key, usage, by=by))
 
     def add_calls(self, count: int) -> None:
         self._journal.spend(Spent(self._key, tool_calls=count))
@@ -348,198 +329,3 @@ def journal_above(job: Job) -> StoredJournal | None:
 def journal_of(job: Job | None) -> StoredJournal | None:
     """The journal of `job`, if it is a hosted turn itself."""
     return journal_above(job) if job is not None and job.parent is None else None
-
-
-class Unwritable(Exception):
-    """The store works, but fails on what this turn has to write."""
-
-
-class Writer:
-    """Stores a turn's records and events, one write at a time.
-
-    After any error nothing more may be written, since the journal could have a gap.
-    """
-
-    def __init__(self, link: Link, journal: StoredJournal, resident: Resident) -> None:
-        self.resident = resident
-        self.events: list[Event] = []
-        """The job's own list, which grows."""
-        self._link = link
-        self._journal = journal
-        self._events_taken = 0
-        self._writes = 0
-        self.queue: str | None = None
-        """Where the turn is to wait, once it is released."""
-
-    @property
-    def conversation(self) -> Conversation:
-        return self.resident.conversation
-
-    @property
-    def is_behind(self) -> bool:
-        return self._journal.is_dirty or self._events_taken < len(self.events)
-
-    def suspend(self) -> None:
-        """Store what has happened so far, and nothing that happens from now on."""
-        self._journal.is_suspended, self.events = True, list(self.events)
-
-    def discard(self) -> None:
-        """Leave the store as the death of the process would."""
-        self.events = []
-        self._journal.drop_as_crashed()
-
-    async def settle(self, state: State, outcome: Outcome) -> None:
-        """Make the last write. If the history was replaced, it also drops the older entries."""
-        resident, conversation = self.resident, self.conversation
-        rewrite = encode(conversation.as_records()) if conversation.was_replaced else None
-        again = encode(tried) if (tried := earlier_try(outcome)) else None
-        await self.write(Settlement(state, encode_outcome(outcome), rewrite, again))
-        if rewrite is not None:
-            resident.generation, resident.length = self._journal.lease.token, 1
-            conversation.was_replaced = False
-
-    async def write(self, settlement: Settlement | None = None, *, release: bool = False) -> None:
-        batch, events = self._journal.take(), self.events[self._events_taken :]
-        self._events_taken += len(events)
-        encoded = [encode_event(event) for event in events]
-        kept = [data for data, e in zip(encoded, events, strict=True) if type(e) not in DELTAS]
-        appends = batch.records and not (settlement and settlement.rewrite)
-        op = Write(
-            self._journal.lease,
-            entry=encode(batch.records) if batch.records else None,
-            note=encode(batch.notes) if batch.notes and settlement is None else None,
-            events=[stamped(data) for data in kept],
-            live=b"[%b]" % b",".join(encoded) if events else None,
-            asked=batch.asked,
-            withdrawn=batch.withdrawn,
-            absorbed=batch.absorbed,
-            settlement=settlement,
-            release=release,
-            queue=self.queue,
-            position=self.resident.length if appends else None,
-            serial=self._writes,
-        )
-        if not await self._store(op):
-            raise LeaseLost(
-                "its lease has passed to another worker, it was deleted, or the store has lost "
-                "its last writes"
-            )
-        self._writes += 1
-        self.resident.length += op.entry is not None
-        self._journal.mark_stored(batch)
-
-    async def _store(self, op: Write) -> bool:
-        """Whether the lease held. A write may have a call's result, so it outlasts any outage."""
-        for _ in range(_TRIES):
-            try:
-                return await self._link.submit(op).get()
-            except RetinueError as error:
-                fault = error
-            if not await self._is_held_after(fault):
-                return False
-        raise Unwritable(fault.message)
-
-    async def _is_held_after(self, fault: RetinueError) -> bool:
-        while not (self._journal.is_draining or self._link.is_closed):
-            try:
-                return await self._link.submit(Renew(self._journal.lease)).get() is not None
-            except RetinueError as error:
-                if (fault := error).code != "STORE_UNAVAILABLE":
-                    break
-        raise LeaseLost(fault.message)
-
-    def count_as_crash(self) -> None:
-        """Release a turn that is `Unwritable`, so that it ends at the limit on resumes."""
-        self.discard()
-        note = encode(self._journal.take().notes)
-        self._link.insist(Write(self._journal.lease, note=note, release=True))
-
-    def commit(self, record: Record) -> None:
-        """A record of the worker's own, when no turn is running to commit it."""
-        self.conversation.apply(record)
-        self._journal.append(self._journal.lease.handle, record)
-
-    def add_result(self, result: ToolResult) -> None:
-        self.commit(records.CallFinished(result))
-
-    def close_turn(self, status: TurnStatus) -> Turn | None:
-        """End the open turn without its agent, if there is one."""
-        is_open = self.conversation.turn_id is not None
-        return records.close_turn(self, status, _ENDED) if is_open else None
-
-
-def fail_unwritten(link: Link, lease: Lease, error: Exception, usage: Usage = NO_USAGE) -> None:
-    """Fail a handle whose records cannot be read or written, and leave its journal as it is."""
-    logger.error("A turn of %s cannot go on", lease.agent, exc_info=error)
-    outcome = encode(Outcome(Raised(pack(error)), usage))
-    link.insist(Write(lease, settlement=Settlement("failed", outcome)))
-
-
-class Notes:
-    """What a turn's notes add up to."""
-
-    def __init__(self, entries: list[bytes]) -> None:
-        self.children: defaultdict[str, list[Record]] = defaultdict(list)
-        self.names: dict[str, str] = {}
-        self.failing: dict[str, Failing] = {}
-        self.asked: dict[str, ApprovalRequest] = {}
-        self.charged: set[str] = set()
-        self.outcomes: dict[str, Charged] = {}
-        self.resumes = Resumes(0)
-        self._spent: dict[str, Spent] = {}
-        for entry in entries:
-            for note in decode(entry, list[Note]):
-                self._recall(note)
-        for recorded in self.children.values():  # Damage must not show as a subagent's crash.
-            trial = Conversation(())
-            for record in recorded:
-                if not isinstance(record, records.Settled):  # A resume skips these too.
-                    replay(trial, record)
-
-    def _recall(self, note: Note) -> None:
-        match note:
-            case ChildRecord():
-                self.children[note.turn_id].append(note.record)
-            case Named():
-                self.names[note.call_id] = note.name
-            case Spent():
-                self.count(note)
-            case Charged():
-                self.mark(note)
-                if note.outcome is not None:
-                    self.outcomes[note.handle] = note
-            case Failing():
-                self.failing[note.turn_id] = note
-            case Asked():
-                self.asked[note.request.id] = note.request
-            case Resumes():
-                self.resumes = note
-
-    def mark(self, note: Charged) -> None:
-        if note.anew:
-            self.charged -= {each for each in self.charged if each.partition("#")[0] == note.handle}
-        else:
-            self.charged.add(note.handle)
-
-    def count_excuses(self) -> int:
-        return sum(mark.startswith(_EXCUSE) for mark in self.charged)
-
-    def spent(self, key: str) -> Spent:
-        return self._spent.get(key) or Spent(key)
-
-    def count(self, more: Spent) -> None:
-        was = self.spent(more.key)
-        total = Spent(more.key, was.usage + more.usage, was.tool_calls + more.tool_calls)
-        self._spent[more.key] = total
-
-    def pop_asked(self, call_id: str) -> list[str]:
-        """The ids of the requests made for a call, or for its items or children."""
-        ids = [id for id in self.asked if id.startswith((f"{call_id}-", f"{call_id}."))]
-        for id in ids:
-            del self.asked[id]
-        return ids
-
-
-def excuse(token: int) -> bytes:
-    """The note by which a worker that has lost a lease says that it did not crash."""
-    return encode([Charged(f"{_EXCUSE}{token}")])

@@ -15,14 +15,17 @@ store. Until the answer comes, what is running goes on, and nothing new starts.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import trio
 
 from retinue.actors.tasks import Signal
+from retinue.errors import RetinueError
 from retinue.pauses import awake_time
-from retinue.stores.ops import Control, Lease, Renew
+from retinue.stores.ops import Control, Lease, Op, Renew
 from retinue.stores.store import Call, Link
+
+R = TypeVar("R")
 
 # These are fractions of a lease's length.
 _RENEW_AT = 0.2
@@ -31,6 +34,16 @@ _GIVE_UP_AT = 0.8
 
 class LeaseLost(Exception):
     """The store is out of reach, or has given the turn away. The next worker goes on with it."""
+
+
+async def read_leased(link: Link, op: Op[R]) -> R:
+    """Read what a claimed turn needs. A store that is out of reach is no fault of that turn."""
+    try:
+        return await link.do(op)
+    except RetinueError as error:
+        if error.code == "STORE_CORRUPT":
+            raise
+        raise LeaseLost(error.message) from None
 
 
 class Renewer:

@@ -42,6 +42,14 @@ def pack(error: BaseException) -> Chain:
     return [_pack(link, is_cause=link is not error) for link in causes(error)]
 
 
+def without_messages(chain: Chain) -> Chain:
+    """For an error that is stored beside its turn's messages."""
+    first, blanks = chain[0], {"messages": (), "turn": None}
+    typed = _typed_fields(_CLASSES.get(first.name, RetinueError))
+    fields = {name: blank for name, blank in blanks.items() if name in typed}
+    return [PackedError(first.name, first.fields | fields), *chain[1:]]
+
+
 def _pack(error: BaseException, *, is_cause: bool) -> PackedError:
     if not isinstance(error, RetinueError):
         name = type(error).__name__

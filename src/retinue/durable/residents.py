@@ -3,7 +3,7 @@
 A conversation is loaded when a turn of it is claimed, and is kept for a short time afterwards.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeAlias
 
 import attrs
@@ -15,12 +15,11 @@ from retinue.actors.supervision import Branch
 from retinue.actors.user_code import call_back
 from retinue.agents.base import BaseAgent, as_hosted
 from retinue.agents.journal import Hosted
-from retinue.agents.records import Conversation, Record
+from retinue.agents.records import Conversation, Record, Settled
 from retinue.durable.formats import corrupt, decode, replay
-from retinue.durable.leases import LeaseLost
+from retinue.durable.leases import LeaseLost, read_leased
 from retinue.durable.names import NO_FOLDER, id_in, queue_for, readable, unescaped
-from retinue.errors import RetinueError
-from retinue.stores.ops import Claimed, ReadJournal
+from retinue.stores.ops import Claimed, Entries, ReadHistory
 from retinue.stores.store import Link
 
 Factory: TypeAlias = Callable[[str], BaseAgent | Awaitable[BaseAgent]]
@@ -66,11 +65,12 @@ def _has_no_folder(place: str | None) -> bool:
 
 @attrs.define
 class Resident:
-    """A conversation that holds the first `length` entries of its journal, and its agent."""
+    """A conversation up to its turn number `through` and `length` entries on, and its agent."""
 
     name: str
     generation: int
     conversation: Conversation = attrs.Factory(lambda: Conversation(()))
+    through: int = 0
     length: int = 0
     hosted: Hosted | None = None
     idle_since: float = 0.0
@@ -79,12 +79,20 @@ class Resident:
     def cell(self) -> Cell | None:
         return cell_of(self.hosted.actor) if self.hosted else None
 
-    def catch_up(self, entries: list[bytes]) -> None:
-        for entry in entries:
-            for record in decode(entry, list[Record]):
-                replay(self.conversation, record)
-            self.length += 1
-            self.conversation.was_replaced &= self.length > 1  # The first entry replaces nothing.
+    @property
+    def is_blank(self) -> bool:
+        return not (self.through or self.length)
+
+    def catch_up(self, read: Entries) -> None:
+        conversation, ended = self.conversation, len(read.entries) - read.length
+        for record in _records_in(read.entries[:ended]):
+            replay(conversation, record)
+        conversation.was_replaced = False
+        for record in _records_in(read.entries[ended:]):
+            replay(conversation, record)
+            if isinstance(record, Settled):  # It is that of a turn which could not be folded.
+                conversation.was_replaced, conversation.last_added = True, None
+        self.length = read.length
 
     async def start_agent(self, kind: Kind) -> Hosted:
         """Make the agent from today's code, unless it is still running."""
@@ -103,6 +111,10 @@ class Resident:
         self.hosted = None
 
 
+def _records_in(entries: list[bytes]) -> Iterator[Record]:
+    return (record for entry in entries for record in decode(entry, list[Record]))
+
+
 class Residents:
     """The idle residents. They have no lease, so `load` reads what other workers have added."""
 
@@ -113,27 +125,27 @@ class Residents:
     async def load(self, claimed: Claimed) -> Resident:
         name = claimed.lease.agent
         kept = self._idle.get(name)
-        if kept and (kept.generation != claimed.generation or kept.length > claimed.length):
+        if kept and (
+            kept.generation != claimed.generation or kept.through > claimed.through or kept.length
+        ):
             self.evict(name)
         resident = self._idle.pop(name, None) or Resident(name, claimed.generation)
-        if resident.length < claimed.length:
+        if resident.through != claimed.through or claimed.length:
             try:
-                resident.catch_up(await self._read(name, resident.length, claimed.length))
+                resident.catch_up(await self._read(claimed, resident.through or None))
             except BaseException:
                 resident.dismiss()
                 raise
+        resident.through = claimed.through
         return resident
 
-    async def _read(self, name: str, since: int, length: int) -> list[bytes]:
-        try:
-            entries = (await self._link.do(ReadJournal(name, since))).entries
-        except RetinueError as error:
-            if error.code == "STORE_CORRUPT":
-                raise
-            raise LeaseLost(error.message) from None
-        if since + len(entries) < length:
+    async def _read(self, claimed: Claimed, after: int | None) -> Entries:
+        read = await read_leased(self._link, ReadHistory(claimed.lease.agent, after))
+        if read.generation != claimed.generation or read.length > claimed.length:
+            raise LeaseLost("its conversation has changed since it was claimed")
+        if read.length < claimed.length:
             raise corrupt("a part of the journal is missing")
-        return entries[: length - since]
+        return read
 
     def keep(self, resident: Resident) -> None:
         resident.idle_since = trio.current_time()

@@ -37,25 +37,29 @@ from retinue.durable.formats import (
     Raised,
     Steer,
     Stop,
+    StoredReset,
     StoredSend,
     decode,
     encode,
     read_outcome,
 )
 from retinue.durable.handles import Tracker
-from retinue.durable.journal import StoredJournal, Unwritable, Writer, excuse, fail_unwritten
-from retinue.durable.leases import LeaseLost, Renewer
+from retinue.durable.journal import StoredJournal
+from retinue.durable.leases import LeaseLost, Renewer, read_leased
 from retinue.durable.names import readable
+from retinue.durable.notes import excuse
 from retinue.durable.outputs import HostedOutput, hosted_output
 from retinue.durable.packing import pack, unpack
-from retinue.durable.residents import Kind, Resident, Residents
+from retinue.durable.residents import Kind, Residents
 from retinue.durable.slots import Scheduler
+from retinue.durable.transcripts import moved_on
+from retinue.durable.writer import Unwritable, Writer, fail_unwritten
 from retinue.errors import AgentAbortError, RetinueError, leaves
 from retinue.messages.events import TurnEnded
 from retinue.messages.failures import Failure, is_retryable
 from retinue.messages.history import TurnStatus
 from retinue.messages.tools import Deny
-from retinue.stores.ops import Abort, Backlog, Claimed, Control, GiveUp, State
+from retinue.stores.ops import Abort, Backlog, Claimed, Control, GiveUp, ReadTurns, State
 from retinue.stores.store import Call, Link
 
 _MAX_RESUMES = 3
@@ -122,7 +126,7 @@ class Runner:
         self._output: HostedOutput | None = None
         self._urgent = Signal()
         self._making = trio.CancelScope()  # This goes around the factory, which may never return.
-        self._writer = Writer(shared.link, self.journal, Resident(self.lease.agent, 0))
+        self._writer = Writer(shared.link, self.journal, claimed)
 
     # From claim to end
 
@@ -146,17 +150,14 @@ class Runner:
             self._writer.count_as_crash()
         except Exception as error:
             await self._unwind()
-            fail_unwritten(self._shared.link, self.lease, error, self.journal.total.usage)
+            fail_unwritten(self._shared.link, self._claimed, error, self.journal.total.usage)
         self._writer.resident.dismiss()
 
     async def _work(self) -> Ending | None:
         """How the turn ended, or `None` if it is suspended."""
         send, writer = decode(self._claimed.payload, Queued), self._writer
         if not isinstance(send, StoredSend):
-            # A reset reads nothing, so it also mends a journal that is corrupt.
-            self._shared.residents.evict(self.lease.agent)
-            writer.commit(records.Reset(send.history))
-            return None if self.journal.is_suspended else ("done", Outcome(Done()))
+            return await self._reset(send)
         place = self.journal.place or send.place
         is_ours = self.kind.takes(place)
         if is_ours and self.kind.place and self.kind.place != place:
@@ -168,13 +169,26 @@ class Runner:
             return None
         await self._count_resume()
         writer.resident = await self._shared.residents.load(self._claimed)
-        if writer.conversation.turn_id not in (None, self.lease.handle):
-            writer.close_turn("failed")  # It belongs to a handle that `fail_unwritten` ended.
+        writer.close_leftover()
         if self.journal.resumes > _MAX_RESUMES:
             return self._abandon(send, _resume_limit())
         if not is_ours:
             return self._abandon(send, self.controls.abort_error())
         return None if self.journal.is_suspended else await self._take(send)
+
+    async def _reset(self, reset: StoredReset) -> Ending | None:
+        """A reset decodes nothing of the conversation, so it also mends one that is corrupt."""
+        agent, last = self.lease.agent, None
+        self._shared.residents.evict(agent)
+        if reset.if_last is not None:
+            found = await read_leased(self._shared.link, ReadTurns(agent, 1, self._claimed.number))
+            last = found.turns[0].handle if found and found.turns else None
+        if self.journal.is_suspended:
+            return None
+        if last != reset.if_last:
+            return "failed", Outcome(Raised(pack(moved_on(agent, reset.if_last))))
+        self._writer.reset(reset.history)
+        return "done", Outcome(Done())
 
     async def _count_resume(self) -> None:
         """Store the count of resumes first, since even reading the history may kill a worker."""
@@ -209,7 +223,9 @@ class Runner:
         result = job.outcome() if job.error is None else Raised(pack(job.error))
         if isinstance(result, Ok) and self._output is not None:
             result = replace(result, response=self._output.data)
-        return job.state, Outcome(result, job.usage, self.journal.total.tool_calls)
+        return job.state, Outcome(
+            result, job.usage, self.journal.total.tool_calls, self.journal.by_agent
+        )
 
     async def _start(self, send: StoredSend) -> Job | None:
         """Send to the agent. Returns `None` if a suspension or abort came while it was made."""
@@ -227,7 +243,7 @@ class Runner:
             return None
         if self._making.cancelled_caught:
             return None
-        if resident.length == 0 and hosted.seed:
+        if resident.is_blank and hosted.seed:
             self._writer.commit(records.Reset(hosted.seed))
         self._output = self._output_for(send, hosted)
         local = Send(
@@ -323,7 +339,9 @@ class Runner:
                 error = AgentAbortError(
                     reason=error.reason, messages=turn.messages, usage=total.usage, turn=turn
                 )
-        return state, Outcome(Raised(pack(error)), total.usage, total.tool_calls)
+        return state, Outcome(
+            Raised(pack(error)), total.usage, total.tool_calls, self.journal.by_agent
+        )
 
     # Suspending and waking
 

@@ -1,70 +1,193 @@
 """A stored conversation turn by turn, and the times of its events, as any process can read them."""
 
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, TypeAlias
+
 import msgspec
+from msgspec.structs import astuple
 
 from retinue.agents import records
-from retinue.agents.records import Conversation
-from retinue.durable.formats import Stamp, decode, replay
-from retinue.durable.names import agent_name, escaped
-from retinue.messages.history import TurnStatus
+from retinue.agents.records import Conversation, Record
+from retinue.durable.formats import (
+    Failed,
+    Raised,
+    Stamp,
+    StoredSend,
+    Summary,
+    corrupt,
+    decode,
+    encode,
+    read_summary,
+    replay,
+)
+from retinue.durable.names import escaped, kind_of, readable, unescaped
+from retinue.durable.notes import Notes
+from retinue.durable.packing import unpack
+from retinue.errors import RetinueError
+from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
+from retinue.messages.usage import NO_USAGE, Usage
 from retinue.stores import ops
 from retinue.stores.store import Link
 
+_PAGE = 100
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
-class JournalTurn(msgspec.Struct):
-    """A part of a history. One that a reset or a compaction put there has no `handle`."""
+TurnState: TypeAlias = Literal["queued", "running", "waiting", "done", "failed", "aborted"]
 
-    handle: str | None
-    messages: list[Message]
-    status: TurnStatus | None = None
-    at: float | None = None
-    steers: tuple[Message, ...] = ()
-    """Those that the model has yet to hear."""
+
+class TurnUsage(Usage, frozen=True, gc=False, repr_omit_defaults=True):
+    """A turn's `Usage`, to which it is equal, with each agent's share by name in `by_agent`."""
+
+    by_agent: dict[str, Usage] = msgspec.field(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Usage):
+            return NotImplemented
+        return all(a == b for a, b in zip(astuple(self), astuple(other), strict=False))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+class TranscriptTurn(msgspec.Struct, frozen=True):
+    """One send in a conversation's transcript. `id` is that of its handle.
+
+    `messages` are what it has added so far, or its input if it never began. `error` is the failure
+    of its `Err`, or what its handle raised. Times are in UTC, and `None` until they have come.
+    """
+
+    id: str
+    status: TurnState
+    messages: tuple[Message, ...]
+    usage: TurnUsage
+    error: Failure | RetinueError | None
+    started_at: datetime | None
+    ended_at: datetime | None
+
+
+class Detailed(msgspec.Struct, frozen=True):
+    """A turn, with what only a front end needs."""
+
+    turn: TranscriptTurn
+    has_begun: bool
+    """Whether its messages are, or once were, in the history."""
     is_retry: bool = False
     """Whether its key ran it again, so that its handle once told of another try."""
+    steers: tuple[Message, ...] = ()
+    """Those that the model has yet to hear."""
 
 
-async def turns_of(link: Link, kind: str, id: str) -> list[JournalTurn]:
-    """A conversation, turn by turn."""
-    journal = await link.do(ops.ReadJournal(agent_name(kind, id)))
-    conversation = Conversation(())
-    turns: list[JournalTurn] = []
-    for entry in journal.entries:
-        for record in decode(entry, list[records.Record]):
-            replay(conversation, record)
-            match record:
-                case records.Reset():
-                    turns = _split(record.messages)
-                case records.Began():
-                    added = conversation.progress.added  # This list goes on growing.
-                    if is_retry := record.repeats is not None:
-                        turns = _without_earlier_try(turns, record.turn_id, added)
-                    turn = JournalTurn(record.turn_id, added, at=record.at, is_retry=is_retry)
-                    turns.append(turn)
-                case records.Settled():
-                    turns[-1].status = record.status
-    if conversation.turn_id is not None:
-        turns[-1].steers = tuple(conversation.progress.unheard)
-    return turns
+async def read_turns(
+    link: Link, agent: str, last: int | None = None, before: str | None = None
+) -> list[Detailed]:
+    """The last turns before the one with that id, oldest first."""
+    pages: list[list[Detailed]] = []
+    place: int | str | None = None if before is None else escaped("before", before)
+    while True:
+        count = _PAGE if last is None else min(_PAGE, last - _PAGE * len(pages))
+        if (found := await link.do(ops.ReadTurns(agent, count, place))) is None:
+            raise unknown_turn(agent, before)
+        pages.append([_detailed(agent, turn, found) for turn in found.turns])
+        if len(found.turns) < _PAGE or last == _PAGE * len(pages):
+            return [turn for page in reversed(pages) for turn in page]
+        place = found.turns[0].number
 
 
-def _without_earlier_try(
-    turns: list[JournalTurn], handle: str, moved: list[Message]
-) -> list[JournalTurn]:
-    """If the journal was rewritten since, that try has no handle and is known by its messages."""
-    if any(turn.handle == handle for turn in turns):
-        return [turn for turn in turns if turn.handle != handle]
-    return [turn for turn in turns if not any(turn.messages[0] is each for each in moved)]
+def unknown_turn(agent: str, id: str | None) -> RetinueError:
+    message = f"{readable(agent)} has no turn {id!r}. Take an id from its turns()."
+    return RetinueError(message, code="NOT_FOUND")
 
 
-def _split(messages: tuple[Message, ...]) -> list[JournalTurn]:
-    turns: list[JournalTurn] = []
-    for message in messages:
-        if message.role == "user" or not turns:
-            turns.append(JournalTurn(None, [], "done"))
-        turns[-1].messages.append(message)
-    return turns
+def moved_on(agent: str, id: str | None) -> RetinueError:
+    return RetinueError(
+        f"The last turn of {readable(agent)} is not {id!r}, or that had not ended, so nothing was "
+        "reset. Read the conversation again.",
+        code="CONFLICT",
+    )
+
+
+def as_datetime(microseconds: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=microseconds)
+
+
+def _detailed(agent: str, stored: ops.Turn, transcript: ops.Transcript) -> Detailed:
+    status: TurnState = stored.status
+    summary = Summary() if stored.summary is None else read_summary(stored.summary)
+    messages, steers = None, ()
+    if stored.entry is not None:
+        messages = _added_by(decode(stored.entry, list[Record]))
+    elif status == "running":
+        status = "waiting" if transcript.is_waiting else status
+        began, messages, steers = _so_far(stored.handle, transcript.journal)
+        is_retry = began is not None and began.repeats is not None
+        spent = Notes(transcript.notes, stored.handle).by_agent
+        summary = Summary(by_agent=spent, is_retry=is_retry)
+    times = (None if at is None else as_datetime(at) for at in (stored.started_at, stored.ended_at))
+    shown = (decode(stored.input or b"", StoredSend).message,) if messages is None else messages
+    usage, error = _usage_in(summary, agent), _error_in(summary)
+    turn = TranscriptTurn(stored.handle, status, shown, usage, error, *times)
+    return Detailed(turn, messages is not None, summary.is_retry, steers)
+
+
+def _added_by(entry: list[Record]) -> tuple[Message, ...]:
+    match entry:
+        case [records.Added(messages)]:
+            return messages
+    raise corrupt("a turn has no messages")
+
+
+def _so_far(
+    handle: str, journal: list[bytes]
+) -> tuple[records.Began | None, tuple[Message, ...] | None, Any]:
+    """How a running turn began, what it has added, and its unheard steers."""
+    began, alone = None, Conversation(())
+    for record in (record for entry in journal for record in decode(entry, list[Record])):
+        if isinstance(record, records.Began) and record.turn_id == handle:
+            began, record = record, records.Began(handle, record.message, record.at)
+        if began is not None and not isinstance(record, records.Settled):
+            replay(alone, record)
+    if began is None:
+        return None, None, ()
+    return began, tuple(alone.progress.added), tuple(alone.progress.unheard)
+
+
+def _usage_in(summary: Summary, agent: str) -> TurnUsage:
+    """What is on record under no name is the hosted agent's."""
+    total, own = summary.total, unescaped(kind_of(agent))
+    by_agent: dict[str, Usage] = {}
+    for name, usage in (summary.by_agent or {"": total}).items():
+        if usage != NO_USAGE:
+            by_agent[name or own] = by_agent.get(name or own, NO_USAGE) + usage
+    return TurnUsage(*astuple(total), by_agent=by_agent)  # type: ignore[misc]
+
+
+def _error_in(summary: Summary) -> Failure | RetinueError | None:
+    match summary.result:
+        case Failed(failure):
+            return failure
+        case Raised(chain):
+            return unpack(chain)
+    return None
+
+
+def as_turns(history: Iterable[Message], handle: str) -> list[ops.Turn]:
+    """A history from outside as turns, each from one user message to the next."""
+    parts: list[list[Message]] = []
+    for message in history:
+        if message.role == "user" or not parts:
+            parts.append([])
+        parts[-1].append(message)
+    summary = encode(Summary())
+    return [
+        ops.Turn(f"{handle}-{number}", "done", entry=_entry(part), summary=summary)
+        for number, part in enumerate(parts, 1)
+    ]
+
+
+def _entry(messages: Sequence[Message]) -> bytes:
+    return encode([records.Added(tuple(messages))])
 
 
 async def event_times(link: Link, handle: str, since: int) -> list[float | None]:

@@ -11,10 +11,10 @@ from retinue.actors.mailbox import Cell
 from retinue.actors.supervision import GRACE, Tree
 from retinue.actors.tasks import start_task
 from retinue.durable.handles import Tracker
-from retinue.durable.journal import fail_unwritten
 from retinue.durable.residents import Kind, Residents
 from retinue.durable.runner import Runner, Shared, Standing
 from retinue.durable.slots import Scheduler
+from retinue.durable.writer import fail_unwritten
 from retinue.errors import RetinueError
 from retinue.pauses import Patience
 from retinue.stores.ops import Claim, Claimed, Lease, Write
@@ -106,7 +106,7 @@ class Worker:
         try:
             runner = Runner(self._shared, kind, claimed, claim)
         except RetinueError as error:
-            fail_unwritten(self.link, claimed.lease, error)
+            fail_unwritten(self.link, claimed, error)
             return
         earlier = self._runners.get(claimed.lease.agent)
         self._runners[claimed.lease.agent] = runner

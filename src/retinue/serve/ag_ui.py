@@ -14,7 +14,6 @@ from retinue.actors.handle import Handle
 from retinue.actors.root import logger
 from retinue.agents.journal import request_id
 from retinue.agents.sends import Ok
-from retinue.durable.transcripts import JournalTurn
 from retinue.errors import AbortError, RetinueError
 from retinue.messages.parts import File
 from retinue.messages.text import from_json, shorten, to_json
@@ -30,6 +29,7 @@ from retinue.serve.chat import SEND_REFUSALS, Camel, Chat, Id, Question, flush
 from retinue.serve.chat_events import STORED_PREFIX, Json, Seen, without_nulls
 from retinue.serve.operations import Operation, Request
 from retinue.serve.responses import EVENT_STREAM, EventStream, Write, bad_request
+from retinue.serve.stored_turns import JournalTurn
 from retinue.supervisor import root_of
 
 _VERSION = "1.0"

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from retinue.durable.transcripts import JournalTurn
 from retinue.messages.parts import Message, ToolCall, ToolResult
 from retinue.messages.text import to_json
 from retinue.messages.usage import Usage
@@ -19,6 +18,7 @@ from retinue.serve.chat_events import (
     step_id,
     without_nulls,
 )
+from retinue.serve.stored_turns import JournalTurn
 
 APPROVAL_ACTIVITY = "approval"  # An activity of this type shows a call waiting for an operator.
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from retinue.agents.calls import DENIED
 from retinue.agents.sends import Ok
-from retinue.durable.transcripts import JournalTurn
 from retinue.errors import AbortError, RetinueError
 from retinue.messages.parts import Message, ToolCall, ToolResult
 from retinue.messages.text import from_json
@@ -27,6 +26,7 @@ from retinue.serve.chat_events import (
     step_id,
     without_nulls,
 )
+from retinue.serve.stored_turns import JournalTurn
 
 
 class Chunks(Translator):

@@ -24,7 +24,6 @@ from retinue.durable.address import Address
 from retinue.durable.formats import DELTAS
 from retinue.durable.handles import RemoteJob
 from retinue.durable.names import MAX_LENGTH, agent_name, handle_for
-from retinue.durable.transcripts import JournalTurn
 from retinue.errors import RetinueError
 from retinue.messages.events import ApprovalRequested, Event, StepCompleted
 from retinue.messages.parts import File
@@ -43,6 +42,7 @@ from retinue.serve.chat_events import (
 from retinue.serve.masks import is_rejection
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Request
 from retinue.serve.responses import Refused, Write, bad_request, checking, frame
+from retinue.serve.stored_turns import JournalTurn
 from retinue.stores import ops
 
 # After one call asks the user for approval, the other calls of its step get this many seconds to

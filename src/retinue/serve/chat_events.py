@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
-from retinue.durable.transcripts import JournalTurn
 from retinue.messages import events
 from retinue.messages.parts import File, Message, Thinking, ToolCall, ToolResult
 from retinue.messages.tools import ApprovalRequest
+from retinue.serve.stored_turns import JournalTurn
 
 Json: TypeAlias = dict[str, Any]
 Place: TypeAlias = tuple[tuple[str, ...], str | None]

@@ -26,12 +26,12 @@ from retinue.agents.sends import Result, make_send
 from retinue.durable.address import Address, send_to, steer_with
 from retinue.durable.hosting import Hosting
 from retinue.durable.names import MAX_LENGTH, readable
-from retinue.durable.transcripts import JournalTurn, turns_of
 from retinue.errors import RetinueError
 from retinue.messages.text import from_json
 from retinue.messages.tools import ApprovalRequest, Decision
 from retinue.serve.callers import View
 from retinue.serve.responses import bad_request, json_response, not_found, refusal
+from retinue.serve.stored_turns import JournalTurn, turns_of
 from retinue.supervisor import Supervisor, hosted_kinds, hosting_of, root_of
 
 T = TypeVar("T")

@@ -1,8 +1,8 @@
 """Everything that can be asked of a store, and what it answers.
 
 An `agent` is the ASCII name of one hosted conversation. The part before its slash is its `kind`,
-the group whose workers can run it. Each send is a `handle` in the agent's inbox. A worker claims one turn at a time, under
-a lease that every later write must show.
+the group whose workers can run it. Each send is a `handle` in the agent's inbox. A worker claims
+one turn at a time, under a lease that every later write must show.
 
 An agent's sends are numbered from 1 as they join its inbox. The running turn appends to the agent's
 journal. When a send settles, it becomes a `Turn` in the agent's transcript, which does not expire,

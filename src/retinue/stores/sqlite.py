@@ -1,7 +1,6 @@
 """A store in one SQLite file, or in memory.
 
-The operations are in `sql.py`, and the tables in `sqlite.sql`. This module has what is particular
-to SQLite.
+The operations and the tables are in `sql`. This module has what is particular to SQLite.
 
 **Transactions.** Each batch runs under `BEGIN IMMEDIATE`, which takes the file's one write lock, so
 the batches of all processes run one after another. A file loses neither a commit nor its reply, so
@@ -28,7 +27,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
-from importlib.resources import files
 from typing import Any, TypeVar
 
 import msgspec
@@ -38,7 +36,8 @@ from retinue.errors import RetinueError
 from retinue.pauses import awake_time, noticing_pauses
 from retinue.store_files import APPLICATION_ID, close_unless_kept, identity_of, kept_closed
 from retinue.stores.ops import Changed, Missed, Notice, Op, Ready, Told
-from retinue.stores.sql import Tables
+from retinue.stores.sql.batch import run_batch
+from retinue.stores.sql.tables import Rows, Session, Statement, Tables, key_of, schema
 from retinue.stores.store import (
     FORMAT,
     Store,
@@ -55,8 +54,6 @@ _MEMORY = ":memory:"
 
 _BUSY_SECONDS = 2.0
 _POLL_SECONDS = 0.02
-_SWEEP_SECONDS = 1.0
-_NOTICE_SECONDS = 60
 _JUMP_SECONDS = 0.5  # A clock that gains more than this between two batches has jumped.
 
 _HEARING_SECONDS = 10 * _POLL_SECONDS  # Others get this long to read a notice before it is erased.
@@ -67,8 +64,8 @@ _LEAVES = (0x0A, 0x0D)  # A page that holds an index's or a table's rows starts 
 
 _LOCKED = "End the program that holds its write lock."
 _IN_USE = (
-    "The conversation is deleted, but its text stays in the file while another program holds a "
-    "transaction open. Let that end, and call delete() again."
+    "The change is made, but the removed text stays in the file while another program holds a "
+    "transaction open. Let that end, and call delete() again, on this or any unused id."
 )
 _CLOSED = "It was closed before the deleted text had left its file. Call delete() again."
 _WAYS_OUT = {
@@ -79,21 +76,39 @@ _WAYS_OUT = {
 }
 
 
-class _Transaction:
-    """SQLite's side of `sql.Transaction`."""
+_NOTICES = (
+    "CREATE TABLE notices (id INTEGER PRIMARY KEY AUTOINCREMENT, process TEXT NOT NULL, "
+    "at REAL NOT NULL, notice BLOB NOT NULL)",
+    "CREATE INDEX notices_age ON notices (at)",
+)
 
-    plain_kind = "substr(agents.kind, 1, instr(agents.kind || '@', '@') - 1)"
-    data_as_text = "items.data"  # A column keeps each value's own type.
+
+class _Transaction:
+    """SQLite's side of `tables.Transaction`."""
 
     def __init__(self, db: sqlite3.Connection, now: float, leases_lapse: bool) -> None:
         self.now = now
         self.leases_lapse = leases_lapse
-        self.execute = db.execute
-        self.execute_many = db.executemany
+        self._db = db
 
-    def send(self, process: str, notice: Notice) -> None:
-        sql = "INSERT INTO notices (process, at, notice) VALUES (?, ?, ?)"
-        self.execute(sql, (process, self.now, msgspec.msgpack.encode(notice)))
+    def run(self, statements: Sequence[Statement]) -> list[Rows]:
+        answers = []
+        for sql, values in statements:
+            translated, has_lists = _in_dialect(sql)
+            if has_lists:
+                values = [_as_json(each) if type(each) is list else each for each in values]
+            answers.append(self._db.execute(translated, values).fetchall())
+        return answers
+
+
+@cache
+def _in_dialect(sql: str) -> tuple[str, bool]:
+    unlocked = sql.partition(" FOR UPDATE")[0].replace("[", "(").replace("]", ")")
+    return unlocked.replace(" IN ?", " IN (SELECT value FROM json_each(?))"), " IN ?" in sql
+
+
+def _as_json(names: list[str]) -> str:
+    return msgspec.json.encode(names).decode()
 
 
 class SQLiteStore(Store):
@@ -104,7 +119,8 @@ class SQLiteStore(Store):
         self._path = path
         # The limiter is our own, so that sync tools in trio's shared pool cannot hold us up.
         self._thread = trio.CapacityLimiter(1)
-        self._swept_at = self._jumped_at = -math.inf
+        self._session = Session(self.process, timing)
+        self._jumped_at = -math.inf
         self._clock_offset = time.time() - time.monotonic()
         self._data_version = self._last_notice = 0
         self._closing = ExitStack()
@@ -168,12 +184,9 @@ class SQLiteStore(Store):
             if (version := db.execute("PRAGMA user_version").fetchone()[0]) != FORMAT:
                 raise too_new(repr(self._path), version)
             transaction = _Transaction(db, now, leases_lapse=not self._has_just_jumped())
-            tables = Tables(transaction, self.process, self.timing)
-            answers = tables.run_batch(batch)
-            if abs(now - self._swept_at) >= _SWEEP_SECONDS:
-                db.execute("DELETE FROM notices WHERE at < ?", (now - _NOTICE_SECONDS,))
-                if tables.sweep():
-                    self._swept_at = now
+            tables = Tables(transaction, self._session)
+            answers = run_batch(tables, batch)
+            transaction.run(tables.take_changes())
         return answers, tables.notices
 
     def _now(self) -> float:
@@ -268,7 +281,7 @@ class SQLiteStore(Store):
         def is_orphaned(notice: Notice) -> bool:
             if isinstance(notice, Changed):
                 return not exists("handles", "handle", notice.handle)
-            return isinstance(notice, Told) and not exists("agents", "agent", notice.agent)
+            return isinstance(notice, Told) and not exists("agents", "agent", key_of(notice.agent))
 
         rows = self._db.execute("SELECT id, notice FROM notices")
         return [id for id, data in rows if is_orphaned(read_notice(data))]
@@ -287,12 +300,14 @@ class MemoryStore(SQLiteStore):
 
     def __init__(self, retention: float, notify: Callable[[Notice], None]) -> None:
         super().__init__(_MEMORY, Timing(lease=math.inf, retention=retention), notify)
+        self._started: tuple[float, float] | None = None
 
     async def _listen(self) -> None:
         await trio.sleep_forever()
 
     def _now(self) -> float:
-        return trio.current_time()
+        self._started = unix, since = self._started or (time.time(), trio.current_time())
+        return unix + (trio.current_time() - since)
 
     async def _call(self, work: Callable[..., T], *arguments: object) -> T:
         await trio.lowlevel.cancel_shielded_checkpoint()
@@ -343,7 +358,8 @@ def _is_new(db: sqlite3.Connection, path: str) -> bool:
 
 def _create_tables(db: sqlite3.Connection) -> None:
     # This avoids executescript(), which would commit first and so give up the lock.
-    for statement in files(__package__).joinpath("sqlite.sql").read_text().split(";\n"):
+    shared = schema(text="TEXT", bytes="BLOB", serial="INTEGER PRIMARY KEY", busy="")
+    for statement in (*shared, *_NOTICES):
         db.execute(statement)
     _begin_counting_erasures(db)
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")

@@ -14,7 +14,8 @@ grows with the load where a queue of single writes would fall behind.
 - An answer is given only once its operation is durable, and a batch takes effect whole or not at
   all. So a crash leaves each turn as it was after one of its writes.
 - Only one batch is under way at a time, so operations take effect in the order of their submission.
-  Only renewals go ahead of the rest, or a backlog would cost live workers their leases.
+  Only renewals go ahead of the rest, or a backlog would cost live workers their leases. Where a
+  batch can wait for a lock, they have a link and a connection of their own.
 - An operation that has been submitted goes on if its caller is cancelled. A caller that must know
   what became of it passes a callback to `submit`.
 - After `STORE_UNAVAILABLE`, nobody knows whether the batch took effect. The link tries it again
@@ -33,15 +34,16 @@ import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import count
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast, get_args
 
 import attrs
 import msgspec
 import trio
 
 from retinue.actors.root import logger
-from retinue.actors.tasks import Signal
+from retinue.actors.tasks import Signal, start_task
 from retinue.errors import NotRunningError, RetinueError
 from retinue.pauses import Patience, awake_time, noticing_pauses
 from retinue.stores.ops import BATCH_BYTES, Missed, Notice, Op, Renew
@@ -55,6 +57,10 @@ MAX_BATCH = 512
 LATE_SECONDS = 3600.0
 """A store knows a batch that it has run for this long past the link's patience."""
 
+LATER = object()
+"""In place of the answer to a renewal, this has it tried again in a moment."""
+
+_LATER_SECONDS = 0.005
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.5
 
@@ -77,6 +83,9 @@ class Store(ABC):
 
     durable = True
     """Whether its data outlives the process, and other processes can share it."""
+
+    renews_apart = False
+    """Whether renewals go to `renew`, even while a batch is under way."""
 
     max_send_mib = 200
     """The size of the largest send that it takes."""
@@ -104,8 +113,18 @@ class Store(ABC):
         takes effect once, and never after a batch with a higher number.
         """
 
+    async def renew(self, ops: Sequence[Renew]) -> list[Any]:
+        """Answer each without waiting for a lock, or else with `LATER`."""
+        raise NotImplementedError
+
     async def erase(self) -> None:  # noqa: B027
         """Remove from the store's own files every copy of what has been deleted so far."""
+
+
+@cache
+def answer_decoder(operation: Any) -> msgspec.msgpack.Decoder[Any]:
+    """A decoder for the answer's type, which is the `R` of the operation's base, `Op[R]`."""
+    return msgspec.msgpack.Decoder(get_args(operation.__orig_bases__[0])[0])
 
 
 def read_notice(data: bytes) -> Notice:
@@ -186,6 +205,10 @@ class Link:
         self._closed = False
         self._hurry_at = math.inf
         self._attempts: Patience | None = None  # It surrounds all attempts at the current batch.
+        self._apart = self._link_for_renewals()
+
+    def _link_for_renewals(self) -> "Link | None":
+        return _Renewals(self.store) if self.store.renews_apart else None
 
     @property
     def is_closed(self) -> bool:
@@ -196,8 +219,9 @@ class Link:
         if self._closed:
             raise NotRunningError("The supervisor has ended. Use it inside its `async with`.")
         call = Call(op, awake_time() + self.store.timing.patience, then)
-        self._queue_for(op).append(call)
-        self._work.notify()
+        link = self._apart if self._apart is not None and type(op) is Renew else self
+        link._queue_for(op).append(call)
+        link._work.notify()
         return call
 
     def _queue_for(self, op: Op[Any]) -> deque[Call[Any]]:
@@ -238,7 +262,11 @@ class Link:
         with noticing_pauses(
             min(timing.patience, timing.lease) if self.store.durable else math.inf
         ):
-            await self._send_batches()
+            async with trio.open_nursery() as nursery:
+                if self._apart is not None:
+                    start_task(nursery, self._apart._send_batches)
+                await self._send_batches()
+                nursery.cancel_scope.cancel()
 
     async def _send_batches(self) -> None:
         for number in count(1):
@@ -258,7 +286,10 @@ class Link:
                 for call in reversed(batch[len(answers) :]):
                     self._queue_for(call.op).appendleft(call)
                 for call, answer in zip(batch, answers, strict=False):
-                    call.finish(answer, None)
+                    if answer is LATER:
+                        self._renewals.append(call)
+                    else:
+                        call.finish(answer, None)
 
     def _take(self) -> list[Call[Any]]:
         batch: list[Call[Any]] = []
@@ -276,7 +307,7 @@ class Link:
         forgotten_at = batch[0].sent_at + self.store.timing.patience + LATE_SECONDS
         while True:
             try:
-                return await self.store.execute(number, ops)
+                return await self._attempt(number, ops)
             except RetinueError as error:
                 if error.message not in logged:
                     logged.add(error.message)
@@ -287,6 +318,9 @@ class Link:
                 if trio.current_time() > forgotten_at:  # Another try might take effect twice.
                     raise
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    async def _attempt(self, number: int, ops: list[Any]) -> list[Any]:
+        return await self.store.execute(number, ops)
 
     def _fail(self, error: RetinueError) -> None:
         """Fail the batch, and all that has waited as long as it may."""
@@ -306,3 +340,21 @@ class Link:
         """Fail all that still waits, and refuse more. Call this once `run` has ended."""
         self._closed = True
         self._fail(error)
+        if self._apart is not None:
+            self._apart.close(error)
+
+
+class _Renewals(Link):
+    """The queue of renewals to a store that takes them apart."""
+
+    _was_put_off = False
+
+    def _link_for_renewals(self) -> None:
+        return None
+
+    async def _attempt(self, number: int, ops: list[Any]) -> list[Any]:
+        if self._was_put_off:
+            await trio.sleep(_LATER_SECONDS)
+        answers = await self.store.renew(ops)
+        self._was_put_off = any(answer is LATER for answer in answers)
+        return answers

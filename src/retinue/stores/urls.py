@@ -11,6 +11,7 @@ from retinue.checks import check_amount, check_type, invalid
 from retinue.stores.ops import Notice
 from retinue.stores.store import Store, Timing
 
+_POSTGRES = ("postgresql", "postgres")
 _VALKEY = ("redis", "rediss", "valkey", "valkeys")
 
 
@@ -29,11 +30,19 @@ def store_for(url: str | None, retention: float, notify: Callable[[Notice], None
         from retinue.stores.valkey import ValkeyStore
 
         return ValkeyStore(base, options, timing, notify)
+    if base.partition("://")[0] in _POSTGRES:
+        try:
+            from retinue.stores.postgres.store import PostgresStore
+        except ImportError as error:
+            message = "A PostgreSQL store needs psycopg: pip install 'retinue[postgres]'"
+            raise invalid(message) from error
+        return PostgresStore(base, options, timing, notify)
     path = unquote(base.removeprefix("sqlite:///"))
     if not base.startswith("sqlite:///") or path in ("", ":memory:"):
         raise invalid(
-            "store must be a URL such as 'sqlite:///agents.db', 'sqlite:////absolute/agents.db' "
-            "or 'redis://host:6379/0'. For memory, leave it out."
+            "store must be a URL such as 'postgresql://user:password@host/db', "
+            "'sqlite:///agents.db', 'sqlite:////absolute/agents.db' or 'redis://host:6379/0'. For "
+            "memory, leave it out."
         )
     if options:
         raise invalid(f"A SQLite store has the options lease and patience, not {min(options)!r}.")

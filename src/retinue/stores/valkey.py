@@ -94,7 +94,6 @@ class ValkeyStore(Store):
             "channel": self._channel,
             "process": self.process,
             "capacity": ops.INBOX_CAPACITY,
-            "recent_agents": ops.RECENT_AGENTS,
             "batch_bytes": ops.BATCH_BYTES,
             "lease": _milliseconds(timing.lease),
             "retention": _milliseconds(timing.retention),

@@ -102,7 +102,7 @@ class ToolContext(TurnContext[Deps]):
     def report_usage(self, usage: Usage) -> None:
         """Count what this tool spent by its own means. An `ask` is counted without this."""
         check_usage(usage)
-        self._while_open(self._job.spend, usage)
+        self._while_open(lambda spent: self._job.work.spend(spent), usage)
 
     def spawn(self, actor: A) -> A:
         """Start a child that lives until this call ends. It is not restarted."""

@@ -12,14 +12,12 @@ from typing import Annotated
 import msgspec
 from starlette.responses import Response
 
-from retinue.agents.sends import Err
-from retinue.durable.formats import earlier_try, read_outcome
 from retinue.durable.names import id_in, kind_of, readable, unescaped
-from retinue.durable.transcripts import event_times, turns_of
+from retinue.durable.transcripts import event_times
 from retinue.serve.operations import Access, Operation, Parameter, Request
 from retinue.serve.responses import not_found
+from retinue.serve.stored_turns import turns_of
 from retinue.stores import ops
-from retinue.stores.store import Link
 from retinue.supervisor import hosted_kinds
 
 # With no Trusted Types policy, the browser refuses to parse any string of ours as markup.
@@ -44,7 +42,7 @@ _TYPES = {
 _FILES = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
 
 
-_READS_AT_ONCE = 200  # The page asks each second, so the other outcomes are soon read too.
+_RECENT = 2000
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _LAST = Parameter("last", "query", _Count, "How many turns to give, from the end.")
@@ -67,9 +65,7 @@ async def static(request: Request) -> Response:
 
 async def agents(request: Request) -> dict[str, object]:
     """The kinds hosted here, and the store's recent conversations."""
-    link, failures = request.hosting.link, request.hosting.root.service(_Failures)
-    recent = await failures.mark(link, await link.do(ops.Recent()))
-    listed = [_conversation(activity) for activity in recent]
+    listed = list(map(_conversation, await request.hosting.link.do(ops.ListAgents(_RECENT))))
     return {"kinds": hosted_kinds(request.supervisor), "conversations": listed}
 
 
@@ -87,42 +83,17 @@ async def times(request: Request) -> dict[str, object]:
     return {"now": time.time(), "times": found, "replays": bool(hosting.tracker.first_job(id))}
 
 
-def _conversation(activity: ops.Activity) -> dict[str, object]:
-    agent = activity.agent
-    names = {"name": readable(agent), "kind": unescaped(kind_of(agent)), "id": id_in(agent)}
-    return msgspec.structs.asdict(activity) | names
-
-
-class _Failures:
-    """Finds the conversations whose last turn ended in an `Err`, which the store lists as done.
-
-    It remembers each outcome by its handle, and reads one again only if its key may run it again.
-    """
-
-    def __init__(self) -> None:
-        self._is_err: dict[str, bool] = {}
-        self._may_change: set[str] = set()
-
-    async def mark(self, link: Link, recent: list[ops.Activity]) -> list[ops.Activity]:
-        """`recent`, with the state of each such conversation changed to failed."""
-        done = [each.latest for each in recent if each.state == "done"]
-        is_err = {id: self._is_err[id] for id in done if id in self._is_err}
-        may_change = self._may_change & set(done)
-        due = [id for id in done if id not in is_err] + [id for id in done if id in may_change]
-        reads = {id: link.submit(ops.Read(id, ops.PAST_EVERY_EVENT)) for id in due[:_READS_AT_ONCE]}
-        for id, read in reads.items():
-            status = await read.get()
-            outcome = read_outcome(status.outcome) if status and status.outcome else None
-            is_err[id] = outcome is not None and isinstance(outcome.result, Err)
-            if status and (outcome is None or earlier_try(outcome)):
-                may_change.add(id)
-            else:
-                may_change.discard(id)
-        self._is_err, self._may_change = is_err, may_change
-        return [
-            msgspec.structs.replace(each, state="failed") if is_err.get(each.latest) else each
-            for each in recent
-        ]
+def _conversation(listing: ops.Listing) -> dict[str, object]:
+    agent, is_at_rest = listing.agent, listing.condition in ("idle", "failed")
+    return {
+        "name": readable(agent),
+        "kind": unescaped(kind_of(agent)),
+        "id": id_in(agent),
+        "latest": listing.latest,
+        "running": listing.running,
+        "queued": listing.queued,
+        "state": listing.ended if is_at_rest else "queued" if listing.queued else "running",
+    }
 
 
 OPERATIONS = [

@@ -1,0 +1,107 @@
+"""Takes turns and whole conversations out of a store: by a rewind, a delete, or old age."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+import trio
+from msgspec.structs import replace
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+
+from retinue.actors.root import logger
+from retinue.actors.supervision import Tree
+from retinue.actors.tasks import start_task
+from retinue.durable.formats import abort_outcome
+from retinue.durable.handles import Tracker
+from retinue.durable.names import escaped
+from retinue.durable.residents import Residents
+from retinue.durable.transcripts import unknown_turn
+from retinue.errors import RetinueError
+from retinue.pauses import Patience
+from retinue.stores import ops
+from retinue.stores.store import Call, Link
+
+_LOOKS = 10  # A conversation outlasts `forget_after` by at most this fraction of it, or a minute.
+_LONGEST_BETWEEN_LOOKS = 60.0
+_SHORTEST_BETWEEN_LOOKS = 0.05
+
+
+class Removals:
+    def __init__(self, root: Tree, link: Link, tracker: Tracker, residents: Residents) -> None:
+        self._root = root
+        self._link = link
+        self._tracker = tracker
+        self._residents = residents
+
+    @enable_ki_protection
+    async def delete(self, agent: str) -> None:
+        await checkpoint_if_cancelled()
+        self._link.submit(ops.Abort(agent, None, abort_outcome("the conversation was deleted")))
+        running = self._link.submit(ops.Running(agent))
+        await self._apart("delete", agent, partial(self._delete, agent, running))
+
+    async def _delete(self, agent: str, running: Call[str | None]) -> None:
+        await self._let_unwind(await running.get())
+        await self._link.do(ops.Delete(agent))
+
+    @enable_ki_protection
+    async def rewind(self, agent: str, turn_id: str) -> None:
+        reason = abort_outcome("the conversation was rewound")
+        op = ops.Rewind(agent, escaped("turn_id", turn_id), reason)
+        await checkpoint_if_cancelled()
+        await self._apart(
+            "rewind", agent, partial(self._rewind, op, turn_id, self._link.submit(op))
+        )
+
+    async def _rewind(self, op: ops.Rewind, turn_id: str, first: Call[ops.Rewound | None]) -> None:
+        if (rewound := await first.get()) is None:
+            raise unknown_turn(op.agent, turn_id)
+        if rewound.running is not None:
+            await self._let_unwind(rewound.running)
+            await self._link.do(replace(op, is_forced=True))
+
+    async def _let_unwind(self, handle: str | None) -> None:
+        """Wait for an aborted turn, for as long as a lease, since its worker may be dead."""
+        if handle is not None:
+            with suppress(RetinueError), Patience(self._link.store.timing.lease):
+                await (await self._tracker.find(handle, None)).wait_until_settled()
+
+    async def _apart(self, method: str, agent: str, remove: Callable[[], Awaitable[None]]) -> None:
+        """Remove and erase in a task of its own, since that may abort the caller's turn."""
+        errors, ended = [], trio.Event()
+
+        async def run() -> None:
+            try:
+                await remove()
+                self._residents.evict(agent)
+                await self._link.store.erase()
+            except RetinueError as error:
+                errors.append(error)
+            except trio.Cancelled:
+                message = f"The supervisor ended before that was complete. Call {method}() again."
+                errors.append(RetinueError(message, code="STORE_UNAVAILABLE"))
+                raise
+            finally:
+                ended.set()
+
+        start_task(self._root.nursery, run)
+        await ended.wait()
+        if errors:
+            raise errors[0]
+
+    async def keep_forgetting(self, seconds: float) -> None:
+        """Delete the conversations that have had no work for so long, until cancelled."""
+        pause = min(max(seconds / _LOOKS, _SHORTEST_BETWEEN_LOOKS), _LONGEST_BETWEEN_LOOKS)
+        must_erase = False
+        while True:
+            try:
+                while names := await self._link.do(ops.Forget(seconds)):
+                    must_erase = True
+                    for name in names:
+                        self._residents.evict(name)
+                if must_erase:
+                    await self._link.store.erase()
+                    must_erase = False
+            except RetinueError as error:
+                logger.warning("Could not forget idle conversations: %s", error.message)
+            await trio.sleep(pause)

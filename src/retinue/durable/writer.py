@@ -1,0 +1,210 @@
+"""Stores what a hosted turn does, one write at a time, and at last folds it into the transcript.
+
+While a turn runs, its records are entries in the journal. Its settlement replaces those with one
+record of what it added. If the history did more than grow, as by a compaction, the whole of it is
+stored beside that, and the next turn reads nothing older.
+"""
+
+from msgspec.structs import replace
+
+from retinue.actors.root import logger
+from retinue.agents import records
+from retinue.agents.records import Conversation, Cut, Record
+from retinue.durable.formats import (
+    DELTAS,
+    Outcome,
+    Raised,
+    Summary,
+    earlier_try,
+    encode,
+    encode_event,
+    encode_outcome,
+    read_usage,
+    stamped,
+)
+from retinue.durable.journal import StoredJournal
+from retinue.durable.leases import LeaseLost
+from retinue.durable.packing import pack
+from retinue.durable.residents import Resident
+from retinue.durable.transcripts import as_turns
+from retinue.errors import RetinueError
+from retinue.messages.events import Event
+from retinue.messages.history import Turn, TurnStatus
+from retinue.messages.parts import Message, ToolResult
+from retinue.messages.usage import NO_USAGE, Usage
+from retinue.stores.ops import Claimed, Renew, Restart, Settlement, State, Write
+from retinue.stores.store import Link
+
+_TRIES = 3  # A write is tried this often, if the store works in between.
+_ENDED = Cut(
+    "The turn ended, and its outcome is unknown.", "The turn ended, and this call did not run."
+)
+
+
+class Unwritable(Exception):
+    """The store works, but fails on what this turn has to write."""
+
+
+class Writer:
+    """Stores a turn's records and events, one write at a time.
+
+    After any error nothing more may be written, since the journal could have a gap.
+    """
+
+    def __init__(self, link: Link, journal: StoredJournal, claimed: Claimed) -> None:
+        self.resident = Resident(claimed.lease.agent, 0)
+        self.events: list[Event] = []
+        """The job's own list, which grows."""
+        self._link = link
+        self._claimed = claimed
+        self._restart: Restart | None = None
+        self._journal = journal
+        self._events_taken = 0
+        self._writes = 0
+        self.queue: str | None = None
+        """Where the turn is to wait, once it is released."""
+
+    @property
+    def conversation(self) -> Conversation:
+        return self.resident.conversation
+
+    @property
+    def is_behind(self) -> bool:
+        return self._journal.is_dirty or self._events_taken < len(self.events)
+
+    def suspend(self) -> None:
+        """Store what has happened so far, and nothing that happens from now on."""
+        self._journal.is_suspended, self.events = True, list(self.events)
+
+    def discard(self) -> None:
+        """Leave the store as the death of the process would."""
+        self.events = []
+        self._journal.drop_as_crashed()
+
+    async def settle(self, state: State, outcome: Outcome) -> None:
+        """Make the last write."""
+        claimed, conversation = self._claimed, self.conversation
+        again = encode(tried) if (tried := earlier_try(outcome)) else None
+        summary = Summary.of(outcome, is_retry=claimed.again is not None)
+        end = Settlement(
+            state, encode_outcome(outcome), again, outcome.status(state), encode(summary),
+            usage=_total(claimed, outcome.usage),
+        )  # fmt: skip
+        if self._restart is not None:
+            end = replace(end, entry=b"[]", restart=self._restart)
+        elif conversation.last_added is not None:
+            entry, context, link = fold(conversation)
+            end = replace(end, entry=entry, context=context, link=link)
+        await self.write(end)
+        if end.entry is not None:
+            self.resident.through, self.resident.length = claimed.number, 0
+            conversation.was_replaced, conversation.last_added = False, None
+        if end.restart is not None:
+            self.resident.generation = claimed.lease.token
+
+    def reset(self, history: tuple[Message, ...]) -> None:
+        """Have the settlement replace the whole conversation."""
+        self.conversation.apply(records.Reset(history))
+        removed = RetinueError(
+            "The conversation has been reset since this send ended, which removed its outcome.",
+            code="NOT_FOUND",
+        )
+        turns = as_turns(history, self._claimed.lease.handle)
+        self._restart = Restart(turns, encode(Outcome(Raised(pack(removed)))))
+
+    async def write(self, settlement: Settlement | None = None, *, release: bool = False) -> None:
+        batch, events = self._journal.take(), self.events[self._events_taken :]
+        self._events_taken += len(events)
+        encoded = [encode_event(event) for event in events]
+        kept = [data for data, e in zip(encoded, events, strict=True) if type(e) not in DELTAS]
+        appends = batch.records and not (settlement and settlement.entry)
+        op = Write(
+            self._journal.lease,
+            entry=encode(batch.records) if appends else None,
+            note=encode(batch.notes) if batch.notes and settlement is None else None,
+            events=[stamped(data) for data in kept],
+            live=b"[%b]" % b",".join(encoded) if events else None,
+            asked=batch.asked,
+            withdrawn=batch.withdrawn,
+            absorbed=batch.absorbed,
+            settlement=settlement,
+            release=release,
+            queue=self.queue,
+            position=self.resident.length if appends else None,
+            serial=self._writes,
+        )
+        if not await self._store(op):
+            raise LeaseLost(
+                "its lease has passed to another worker, it was deleted, or the store has lost "
+                "its last writes"
+            )
+        self._writes += 1
+        self.resident.length += op.entry is not None
+        self._journal.mark_stored(batch)
+
+    async def _store(self, op: Write) -> bool:
+        """Whether the lease held. A write may have a call's result, so it outlasts any outage."""
+        for _ in range(_TRIES):
+            try:
+                return await self._link.submit(op).get()
+            except RetinueError as error:
+                fault = error
+            if not await self._is_held_after(fault):
+                return False
+        raise Unwritable(fault.message)
+
+    async def _is_held_after(self, fault: RetinueError) -> bool:
+        while not (self._journal.is_draining or self._link.is_closed):
+            try:
+                return await self._link.submit(Renew(self._journal.lease)).get() is not None
+            except RetinueError as error:
+                if (fault := error).code != "STORE_UNAVAILABLE":
+                    break
+        raise LeaseLost(fault.message)
+
+    def count_as_crash(self) -> None:
+        """Release a turn that is `Unwritable`, so that it ends at the limit on resumes."""
+        self.discard()
+        note = encode(self._journal.take().notes)
+        self._link.insist(Write(self._journal.lease, note=note, release=True))
+
+    def commit(self, record: Record) -> None:
+        """A record of the worker's own, when no turn is running to commit it."""
+        self.conversation.apply(record)
+        self._journal.append(self._journal.lease.handle, record)
+
+    def add_result(self, result: ToolResult) -> None:
+        self.commit(records.CallFinished(result))
+
+    def close_leftover(self) -> None:
+        """End a turn that `fail_unwritten` left open. Only the history will have its messages."""
+        if self.conversation.turn_id not in (None, self._journal.lease.handle):
+            self.close_turn("failed")
+            self.conversation.was_replaced, self.conversation.last_added = True, None
+
+    def close_turn(self, status: TurnStatus) -> Turn | None:
+        """End the open turn without its agent, if there is one."""
+        is_open = self.conversation.turn_id is not None
+        return records.close_turn(self, status, _ENDED) if is_open else None
+
+
+def fold(conversation: Conversation) -> tuple[bytes, bytes | None, bytes | None]:
+    """The `entry`, `context` and `link` of the turn that has just ended."""
+    messages, speaker = tuple(conversation.last_added or ()), conversation.speaker
+    entry = encode([records.Added(messages, speaker, conversation.context_tokens)])
+    context = None
+    if conversation.was_replaced:
+        context = encode([records.Reset(tuple(conversation.messages), speaker)])
+    return entry, context, None if conversation.link is None else encode([conversation.link])
+
+
+def _total(claimed: Claimed, usage: Usage) -> bytes | None:
+    return None if usage == NO_USAGE else encode(read_usage(claimed.usage) + usage)
+
+
+def fail_unwritten(link: Link, claimed: Claimed, error: Exception, usage: Usage = NO_USAGE) -> None:
+    """Fail a handle whose records cannot be read or written, and leave its journal as it is."""
+    logger.error("A turn of %s cannot go on", claimed.lease.agent, exc_info=error)
+    outcome = encode(Outcome(Raised(pack(error)), usage))
+    end = Settlement("failed", outcome, usage=_total(claimed, usage))
+    link.insist(Write(claimed.lease, settlement=end))

@@ -1,0 +1,217 @@
+"""One connection to PostgreSQL, which runs a list of statements in one round trip.
+
+Neither psycopg's async side nor asyncpg runs on trio, so this drives libpq's pipeline itself. It
+does so on a thread. A transaction holds locks that other workers need, and must go on to its commit
+however long the loop is busy or blocked.
+"""
+
+import itertools
+import selectors
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+import psycopg
+import trio
+from psycopg import pq
+from psycopg.adapt import Transformer
+
+from retinue.stores.postgres.server import Server
+from retinue.stores.sql.tables import Rows, Statement
+
+T = TypeVar("T")
+
+_TIMEOUT_SECONDS = 3.0
+
+_SYNC, _ROWS, _FAILED = (
+    pq.ExecStatus.PIPELINE_SYNC,
+    pq.ExecStatus.TUPLES_OK,
+    pq.ExecStatus.FATAL_ERROR,
+)
+
+
+class Connection:
+    """It is made on first use, and made again after any fault. One task at a time may `call` it."""
+
+    def __init__(self, server: Server, patience: float) -> None:
+        self._server = server
+        self._shortest = self.timeout = min(patience, _TIMEOUT_SECONDS)
+        self._longest = self._shortest + patience
+        self._wire: Wire | None = None
+        # The limiter is our own, so that sync tools in trio's shared pool cannot hold us up.
+        self._thread = trio.CapacityLimiter(1)
+
+    async def call(self, work: Callable[["Wire"], T]) -> T:
+        """If this is cancelled, the connection is cut, and so its transaction ends."""
+        self._wire = wire = self._wire or Wire(self._server)
+        wire.timeout = self.timeout
+        try:
+            with self._server.translated():
+                try:
+                    answer = await trio.to_thread.run_sync(
+                        wire.use, work, limiter=self._thread, abandon_on_cancel=True
+                    )
+                except TimeoutError:  # The work may be large, so the next try gets more time.
+                    self.timeout = min(2 * self.timeout, self._longest)
+                    raise
+        except BaseException:
+            self.close()
+            raise
+        self.timeout = self._shortest
+        return answer
+
+    def close(self) -> None:
+        if self._wire is not None:
+            self._wire.close()
+        self._wire = None
+
+
+class Wire:
+    """The blocking side of one connection. Only `close` may be called from another thread."""
+
+    is_pooled: bool
+    """Whether each transaction may go to another session, as through PgBouncer."""
+
+    def __init__(self, server: Server) -> None:
+        self.timeout = 0.0
+        """How many seconds the server may stay silent."""
+        self.is_new = True
+        """Whether this is its first use."""
+        self._server = server
+        self._connection: psycopg.Connection[Any] | None = None
+        self._lock = threading.Lock()
+        self._is_in_use = self._is_closed = False
+        self._prepared: dict[str, bytes] = {}
+        self._numbers = itertools.count()
+        self._loader = Transformer()
+
+    def use(self, work: Callable[["Wire"], T]) -> T:
+        with self._lock:
+            if self._is_closed:
+                raise ConnectionAbortedError
+            self._is_in_use = True
+        try:
+            if self._connection is None:
+                self._connect()
+            return work(self)
+        finally:
+            with self._lock:
+                self.is_new = self._is_in_use = False
+                if self._is_closed:
+                    self._release()
+
+    def _connect(self) -> None:
+        connection = psycopg.connect(self._server.conninfo.value, autocommit=True)
+        with self._lock:
+            self._pg = connection.pgconn
+            self.socket = socket.socket(fileno=socket.dup(self._pg.socket))
+            self._selector = selectors.DefaultSelector()
+            self._selector.register(self.socket, selectors.EVENT_READ)
+            self._connection = connection
+            if self._is_closed:
+                raise ConnectionAbortedError
+        self._pg.enter_pipeline_mode()
+        self.is_pooled = True
+        # A pooler makes up a process id of its own for each client.
+        [[(process,)]] = self.run([("SELECT pg_backend_pid()", ())])
+        self.is_pooled = process != self._pg.backend_pid
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            if not self._is_in_use:
+                self._release()
+            elif self._connection is not None:
+                with suppress(OSError):
+                    self.socket.shutdown(socket.SHUT_RDWR)  # This wakes the thread.
+
+    def _release(self) -> None:
+        if self._connection is not None:
+            self._selector.close()
+            self.socket.close()
+            self._connection.close()
+            self._connection = None
+
+    def run(self, statements: Sequence[Statement]) -> list[Rows]:
+        """As `tables.Transaction.run`. Outside a transaction, together they make one."""
+        pg, is_answer, fresh = self._pg, [], dict[str, bytes]()
+        for sql, values in statements:
+            formats: Any = [type(value) is bytes for value in values]
+            data = [_ENCODERS[type(value)](value) for value in values]
+            if self.is_pooled:  # A name would be unknown to the next session, or be another's.
+                pg.send_query_params(_in_dialect(sql), data, None, formats, pq.Format.BINARY)
+            else:
+                if (name := self._prepared.get(sql) or fresh.get(sql)) is None:
+                    name = fresh[sql] = b"retinue_%d" % next(self._numbers)
+                    pg.send_prepare(name, _in_dialect(sql))
+                    is_answer.append(False)
+                pg.send_query_prepared(name, data, formats, pq.Format.BINARY)
+            is_answer.append(True)
+        pg.pipeline_sync()
+        results = self._results()
+        if failed := next((result for result in results if result.status == _FAILED), None):
+            raise psycopg.errors.error_from_result(failed)
+        self._prepared |= fresh
+        return [self._rows(result) for result in itertools.compress(results, is_answer)]
+
+    def _results(self) -> list[Any]:
+        pg, results = self._pg, list[Any]()
+        if pg.flush():  # The server may not read on until its answers so far have been read.
+            self._selector.modify(self.socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
+            while pg.flush():
+                self._receive()
+            self._selector.modify(self.socket, selectors.EVENT_READ)
+        while True:
+            if pg.is_busy():
+                self._receive()
+            elif (result := pg.get_result()) is None:
+                if pg.status == pq.ConnStatus.BAD:
+                    raise psycopg.OperationalError(pg.get_error_message())
+            elif result.status == _SYNC:
+                return results
+            else:
+                results.append(result)
+
+    def _receive(self) -> None:
+        if not self._selector.select(self.timeout):
+            raise TimeoutError(f"it did not answer in {self.timeout:.3g} seconds")
+        self._pg.consume_input()
+
+    def _rows(self, result: Any) -> Rows:
+        if result.status != _ROWS or not result.ntuples:
+            return []
+        self._loader.set_pgresult(result)
+        return self._loader.load_rows(0, result.ntuples, tuple)
+
+    def notifications(self) -> list[str]:
+        """The payloads of those that have come. This does not block."""
+        self._pg.consume_input()
+        return [each.extra.decode() for each in iter(self._pg.notifies, None)]
+
+
+@cache
+def _in_dialect(sql: str) -> bytes:
+    """A list becomes an array, with which the planner can only look each name up."""
+    sql = sql.replace(" IN ?", " = ANY (?)").replace(" IN [", " = ANY (ARRAY(").replace("]", "))")
+    first, *rest = sql.split("?")
+    return "".join([first, *(f"${n}{text}" for n, text in enumerate(rest, 1))]).encode()
+
+
+def _as_text(value: object) -> bytes:
+    return str(value).encode()
+
+
+# Bytes go as they are, and all else as text, whose type the server works out from the statement.
+_ENCODERS: dict[type, Callable[[Any], bytes | None]] = {
+    bytes: bytes,
+    str: str.encode,
+    int: b"%d".__mod__,
+    float: _as_text,
+    bool: _as_text,
+    list: lambda names: b"{%b}" % msgspec.json.encode(names)[1:-1],
+    type(None): lambda _: None,
+}

@@ -1,0 +1,102 @@
+-- The tables of a SQLite or PostgreSQL store. Each store fills in the words that follow a dollar
+-- sign. `due` and a notice's `at` are Unix seconds, and all other times are Unix microseconds.
+
+-- There is a row for each conversation. With a `token` it is leased, and `due` is the end of the
+-- lease. Without one, `due` says since when it has waited in `queue`, and is NULL if it has no work.
+-- An index cannot hold a very long name, so `agent`, `kind` and `queue` then end in a digest.
+CREATE TABLE agents (
+    agent $text PRIMARY KEY,
+    long_name $text,
+    kind $text NOT NULL,
+    queue $text NOT NULL,
+    generation BIGINT NOT NULL,
+    since BIGINT NOT NULL,
+    state $text NOT NULL,
+    queued BIGINT NOT NULL,
+    running $text,
+    is_waiting BOOLEAN NOT NULL,
+    token BIGINT,
+    owner $text,
+    due DOUBLE PRECISION,
+    writes BIGINT NOT NULL,
+    length BIGINT NOT NULL,
+    journal_of BIGINT NOT NULL,
+    through BIGINT NOT NULL,
+    sends BIGINT NOT NULL,
+    turns BIGINT NOT NULL,
+    latest $text,
+    ended $text,
+    usage $bytes,
+    link $bytes
+) $busy;
+CREATE INDEX agents_leased ON agents (queue, due) WHERE token IS NOT NULL;
+CREATE INDEX agents_waiting ON agents (queue, due) WHERE token IS NULL AND due IS NOT NULL;
+CREATE INDEX agents_by_change ON agents (kind, since, agent);
+CREATE INDEX agents_by_state ON agents (kind, state, since, agent);
+
+-- There is a row for each send. An agent's inbox is its queued handles, in the order of `number`.
+-- A handle is settled once it has an `expires_at`. `size` is that of its payload.
+CREATE TABLE handles (
+    handle $text PRIMARY KEY,
+    agent $text NOT NULL,
+    kind $text NOT NULL,
+    number BIGINT NOT NULL,
+    fingerprint $text NOT NULL,
+    size BIGINT NOT NULL,
+    is_listed BOOLEAN NOT NULL,
+    sent_at BIGINT NOT NULL,
+    state $text NOT NULL,
+    has_failed BOOLEAN NOT NULL,
+    events BIGINT NOT NULL,
+    started_at BIGINT,
+    expires_at BIGINT,
+    outcome $bytes
+) $busy;
+CREATE INDEX handles_inbox ON handles (agent, state, number);
+CREATE INDEX handles_expiry ON handles (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX handles_queued ON handles (kind, sent_at) WHERE state = 'queued';
+CREATE INDEX handles_failed ON handles (kind, expires_at) WHERE has_failed;
+
+-- The transcripts. A row is an `ops.Turn` that has settled.
+CREATE TABLE turns (
+    agent $text NOT NULL,
+    handle $text NOT NULL,
+    status $text NOT NULL,
+    number BIGINT NOT NULL,
+    entry $bytes,
+    context $bytes,
+    input $bytes,
+    summary $bytes,
+    started_at BIGINT,
+    ended_at BIGINT,
+    is_listed BOOLEAN NOT NULL,
+    PRIMARY KEY (agent, number)
+);
+CREATE INDEX turns_by_handle ON turns (agent, handle, number);
+
+CREATE TABLE journal (
+    agent $text NOT NULL,
+    position BIGINT NOT NULL,
+    entry $bytes NOT NULL,
+    PRIMARY KEY (agent, position)
+) $busy;
+
+CREATE TABLE events (
+    handle $text NOT NULL,
+    position BIGINT NOT NULL,
+    event $bytes NOT NULL,
+    PRIMARY KEY (handle, position)
+) $busy;
+
+-- The small things that belong to a handle, each under a `tables.Role`, in the order of `serial`.
+CREATE TABLE items (
+    serial $serial,
+    handle $text NOT NULL,
+    role $text NOT NULL,
+    name $text,
+    data $bytes,
+    target $text,
+    at BIGINT,
+    UNIQUE (handle, role, name)
+) $busy;
+CREATE UNIQUE INDEX items_approvals ON items (name) WHERE role = 'approval';

@@ -1,0 +1,490 @@
+"""The tables as one process sees them in one transaction: its rows in memory, and its changes.
+
+Across a network, a statement for each step of each operation would cost more than all the rest of
+a turn. So the rows that a batch names are read together, the operations change them in memory, and
+all changes go back together. A query first sends the changes so far, and so sees them.
+
+**Locks.** To read an agent's row is to lock it until the transaction ends. That lock also guards
+the agent's handles, items, journal and turns. A batch's agents are locked in the order of their
+names. The few that are found later can close a deadlock, and then the store runs the batch anew.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from string import Template
+from typing import Any, Literal, Protocol, TypeAlias
+
+import attrs
+import msgspec
+from msgspec.structs import astuple
+
+from retinue.stores import ops
+from retinue.stores.ops import Notice, Ready
+from retinue.stores.store import Timing
+
+Statement: TypeAlias = tuple[str, Sequence[object]]
+Rows: TypeAlias = list[Any]
+
+Role: TypeAlias = Literal[
+    "payload",  # The send has the name "". An earlier try's `again` has the name "again".
+    "note",  # Notes have no name, so a handle can have many.
+    "control",  # The name is the control's id.
+    "approval",  # The name is the request's id, which is unique in the whole store.
+    "watcher",  # The name is a process that is notified of the handle.
+    "wait",  # The name is the edge's id, and the target is the awaited handle.
+    "owned",  # The name is a handle that is aborted when this one settles.
+    "again",  # Only this role outlasts the settlement. It lets a `Post` run the handle again.
+]
+_ROLES: tuple[Role, ...] = ("payload", "note", "control", "watcher", "owned", "again")
+
+KEPT_LETTERS = 160
+"""A long name's key begins with this much of it."""
+
+_LONGEST_KEY = 200
+_MOST_ROWS = 32  # One statement inserts this many, or a lower power of two.
+_CENTURY = 100 * 365 * 24 * 3600.0
+
+
+class Transaction(Protocol):
+    """An open transaction."""
+
+    now: float
+    """The store's clock in Unix seconds, known after the first `run`. It then stands still."""
+
+    leases_lapse: bool
+    """`False` while the clock is in doubt. Then no lease is taken from its owner."""
+
+    def run(self, statements: Sequence[Statement]) -> list[Rows]:
+        """Run them in order, and return the rows of each.
+
+        Each `?` stands for the next value, and after `IN` that is a list of names. A query in
+        square brackets after `IN` is to be run first, and its rows looked up one by one. A
+        statement may end in `FOR UPDATE` or `FOR UPDATE SKIP LOCKED`, which one writer can ignore.
+        """
+
+
+@attrs.define
+class Session:
+    """What one process keeps from transaction to transaction."""
+
+    process: str
+    timing: Timing
+    last_moment: int = 0
+    swept_at: float = 0.0
+    clock_followed_at: dict[str, float] = attrs.Factory(dict)
+
+
+class Agent(msgspec.Struct, gc=False):
+    """A row of `agents`."""
+
+    agent: str
+    long_name: str | None
+    kind: str
+    queue: str
+    generation: int
+    since: int
+    state: ops.Condition = "idle"
+    queued: int = 0
+    running: str | None = None
+    is_waiting: bool = False
+    token: int | None = None
+    owner: str | None = None
+    due: float | None = None
+    writes: int = 0
+    length: int = 0
+    journal_of: int = 0
+    through: int = 0
+    sends: int = 0
+    turns: int = 0
+    latest: str | None = None
+    ended: ops.State | None = None
+    usage: bytes | None = None
+    link: bytes | None = None
+
+    @property
+    def name(self) -> str:
+        return self.long_name or self.agent
+
+    @property
+    def condition(self) -> ops.Condition:
+        if self.running is not None:
+            return "waiting" if self.is_waiting else "running"
+        return "queued" if self.queued else "failed" if self.ended == "failed" else "idle"
+
+
+class Handle(msgspec.Struct, gc=False):
+    """A row of `handles`."""
+
+    handle: str
+    agent: str
+    kind: str
+    number: int
+    fingerprint: str
+    size: int
+    is_listed: bool
+    sent_at: int
+    state: ops.State = "queued"
+    has_failed: bool = False
+    events: int = 0
+    started_at: int | None = None
+    expires_at: int | None = None
+    outcome: bytes | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.expires_at is None
+
+
+AGENT, HANDLE = ", ".join(Agent.__struct_fields__), ", ".join(Handle.__struct_fields__)
+TURN = ", ".join(ops.Turn.__struct_fields__)
+
+# The first column of each table is what its rows are removed by.
+_COLUMNS = {
+    "agents": Agent.__struct_fields__,
+    "handles": Handle.__struct_fields__,
+    "turns": ("agent", *ops.Turn.__struct_fields__),
+    "journal": ("agent", "position", "entry"),
+    "events": ("handle", "position", "event"),
+    "items": ("handle", "role", "name", "data", "target", "at"),
+    "notices": ("process", "at", "notice"),
+}
+
+
+def schema(**words: str) -> list[str]:
+    """The statements that make the tables."""
+    script = Template(files(__package__).joinpath("schema.sql").read_text()).substitute(words)
+    return script.removesuffix(";\n").split(";\n")
+
+
+def key_of(name: str) -> str:
+    """What stands for an agent, kind or queue in an index. A key is its own key."""
+    if len(name) <= _LONGEST_KEY:
+        return name
+    return f"{name[:KEPT_LETTERS]}#{sha256(name.encode()).hexdigest()[:32]}"
+
+
+def new_token() -> int:
+    """It is random, so that it is new even to a server that has lost its last writes.
+
+    Every store's numbers can hold it exactly.
+    """
+    return int.from_bytes(os.urandom(8)) >> 12 or 1
+
+
+def microseconds(seconds: float) -> int:
+    return round(min(seconds, _CENTURY) * 1e6)
+
+
+class Tables:
+    """Changes to the `Agent` and `Handle` objects that it gives out are stored by themselves."""
+
+    def __init__(self, transaction: Transaction, session: Session) -> None:
+        self.transaction = transaction
+        self.session = session
+        self.process = session.process
+        self.timing = session.timing
+        self.notices: list[Notice] = []
+        """This process's own."""
+        self.notified: set[str] = set()
+        """The other processes that have notices."""
+        self.has_written = False
+        self._agents: dict[str, Agent | None] = {}
+        self._handles: dict[str, Handle | None] = {}
+        self._items: dict[tuple[str, Role], list[tuple[str | None, Any]]] = {}
+        # These are by table and key: each row as the database has it, and those that may differ.
+        self._stored: dict[tuple[str, str], tuple[Any, ...]] = {}
+        self._used: dict[tuple[str, str], Agent | Handle] = {}
+        self._in_use: dict[tuple[str, str], Agent | Handle] = {}
+        # Changes wait here. Removals go before additions, and both after the statements.
+        self._statements: list[Statement] = []
+        self._removed: defaultdict[str, list[str]] = defaultdict(list)
+        self._added: defaultdict[str, dict[str, Rows]] = defaultdict(dict)
+
+    # Time
+
+    @property
+    def now(self) -> float:
+        return self.transaction.now
+
+    @property
+    def now_exactly(self) -> int:
+        return round(self.transaction.now * 1e6)
+
+    def moment(self) -> int:
+        """Now in microseconds, or else just after the last moment that this process gave out."""
+        self.session.last_moment = max(self.session.last_moment + 1, self.now_exactly)
+        return self.session.last_moment
+
+    # Statements
+
+    def ask(self, *queries: Statement) -> list[Rows]:
+        """The rows of each query, in one round trip."""
+        changes = self.take_changes()
+        self.has_written |= any(not sql.startswith(("SELECT", "WITH")) for sql, _ in queries)
+        return self.transaction.run([*changes, *queries])[len(changes) :]
+
+    def rows(self, sql: str, *values: object) -> Rows:
+        return self.ask((sql, values))[0]
+
+    def column(self, sql: str, *values: object) -> list[Any]:
+        return [row[0] for row in self.rows(sql, *values)]
+
+    def change(self, sql: str, *values: object) -> None:
+        """A statement that must not alter a row which is in memory, unless that is `evicted`."""
+        self._write_behind()
+        self._statements.append((sql, values))
+
+    def add(self, table: str, *row: Any) -> None:
+        self._added[table].setdefault(row[0], []).append(row)
+
+    def remove(self, table: str, key: str) -> None:
+        """Remove the rows whose first column is `key`."""
+        self._added[table].pop(key, None)
+        self._removed[table].append(key)
+
+    def take_changes(self) -> list[Statement]:
+        """The statements that bring the database up to date."""
+        self._write_behind()
+        changes, self._statements = self._statements, []
+        self.has_written |= bool(changes)
+        return changes
+
+    def _write_behind(self) -> None:
+        changed: defaultdict[str, Rows] = defaultdict(list)
+        for place, row in (self._used | self._in_use).items():
+            if (values := astuple(row)) != (stored := self._stored.get(place)):
+                self._stored[place] = values
+                if stored is None:
+                    self.add(place[0], *values)
+                else:
+                    changed[place[0]].append(values)
+        self._used.clear()
+        for table, keys in self._removed.items():
+            self._statements.append(
+                (f"DELETE FROM {table} WHERE {_COLUMNS[table][0]} IN ?", [keys])
+            )
+        for table, added in self._added.items():
+            self._insert(table, [row for rows in added.values() for row in rows], replaces=False)
+        for table, rows in changed.items():
+            self._insert(table, rows, replaces=True)
+        self._removed.clear()
+        self._added.clear()
+
+    def _insert(self, table: str, rows: Rows, *, replaces: bool) -> None:
+        start = 0
+        while left := len(rows) - start:
+            count = min(_MOST_ROWS, 1 << (left.bit_length() - 1))
+            values = [value for row in rows[start : start + count] for value in row]
+            self._statements.append((_insertion(table, count, replaces), values))
+            start += count
+
+    def end_operation(self) -> None:
+        """The rows that it used may not be changed any more."""
+        for row in self._in_use.values():
+            if type(row) is Agent and (condition := row.condition) != row.state:
+                row.state, row.since = condition, self.moment()
+        self._used |= self._in_use
+        self._in_use.clear()
+
+    # Agents and handles
+
+    def load(
+        self,
+        agents: Iterable[str] = (),
+        handles: Iterable[str] = (),
+        items: Sequence[tuple[Collection[str], Sequence[Role]]] = (),
+    ) -> None:
+        """Read and lock what is not in memory yet, with the agents of those handles.
+
+        `items` pairs handles, whose agents are locked by then, with the roles to read.
+        """
+        keys = list({key for name in agents if (key := key_of(name)) not in self._agents})
+        ids = list({id for id in handles if id not in self._handles})
+        queries: list[Statement] = []
+        if ids:
+            named = "SELECT agent FROM agents WHERE agent IN ?"
+            theirs = "SELECT agent FROM handles WHERE handle IN ?"
+            queries += [
+                (_locking(f"agent IN [{named} UNION ALL {theirs}]"), [keys, ids]),
+                (f"SELECT {HANDLE} FROM handles WHERE handle IN ?", [ids]),
+            ]
+        elif keys:
+            queries += [(_locking("agent IN ?"), [keys])]
+        wanted = [(list(those), list(roles)) for those, roles in items if those]
+        sql = "SELECT handle, role, name, data FROM items WHERE handle IN ? AND role IN ?"
+        answers = self.ask(*queries, *((f"{sql} ORDER BY serial", each) for each in wanted))
+        for (those, roles), rows in zip(wanted, answers[len(queries) :], strict=True):
+            self._items |= {(handle, role): [] for handle in those for role in roles}
+            for handle, role, name, data in rows:
+                self._items[handle, role].append((name, data))
+        self._agents |= dict.fromkeys(keys)
+        if queries:
+            self._keep_agents(answers[0])
+        if ids:
+            self._keep_locked_handles(ids, answers[1])
+
+    def _keep_locked_handles(self, ids: list[str], rows: Rows) -> None:
+        """A handle that was posted between the two queries has an agent that is not locked."""
+        late = [row[0] for row in rows if self._agents.get(row[1]) is None]
+        self._handles |= dict.fromkeys(set(ids).difference(late))
+        self._keep_handles([row for row in rows if row[0] not in late])
+        if late:
+            self._agents = {key: agent for key, agent in self._agents.items() if agent}
+            self.load({row[1] for row in rows})
+            self._handles |= dict.fromkeys(late)
+            self._keep_handles(self.rows(f"SELECT {HANDLE} FROM handles WHERE handle IN ?", late))
+
+    def _keep_agents(self, rows: Rows) -> None:
+        for row in rows:
+            if self._agents.get(row[0]) is None:
+                self._agents[row[0]], self._stored["agents", row[0]] = Agent(*row), row
+
+    def _keep_handles(self, rows: Rows) -> None:
+        for row in rows:
+            if self._handles.get(row[0]) is None:
+                self._handles[row[0]], self._stored["handles", row[0]] = Handle(*row), row
+
+    def agents_in(self, rows: Rows) -> list[Agent]:
+        """For the `AGENT` columns of a query that has locked them."""
+        self._keep_agents(rows)
+        return [agent for row in rows if (agent := self.agent(row[0]))]
+
+    def handles_in(self, rows: Rows) -> list[Handle]:
+        """For the `HANDLE` columns of a query, whose agents were locked before it."""
+        self._keep_handles(rows)
+        return [handle for row in rows if (handle := self.handle(row[0]))]
+
+    def agent(self, name: str) -> Agent | None:
+        if (key := key_of(name)) not in self._agents:
+            self.load([key])
+        if agent := self._agents[key]:
+            self._in_use["agents", key] = agent
+        return agent
+
+    def handle(self, id: str) -> Handle | None:
+        if id not in self._handles:
+            self.load(handles=[id])
+        if handle := self._handles[id]:
+            self._in_use["handles", id] = handle
+        return handle
+
+    def agent_of(self, handle: Handle) -> Agent:
+        agent = self.agent(handle.agent)
+        assert agent is not None
+        return agent
+
+    def add_agent(self, name: str) -> Agent:
+        """If another process adds it too, one of them fails to commit and runs its batch anew."""
+        key, kind = key_of(name), key_of(name.partition("/")[0])
+        agent = Agent(key, None if key == name else name, kind, kind, new_token(), self.moment())
+        self._agents[key] = self._in_use["agents", key] = agent
+        return agent
+
+    def add_handle(self, handle: Handle) -> None:
+        id = handle.handle
+        self._handles[id] = self._in_use["handles", id] = handle
+        self._items |= {(id, role): [] for role in _ROLES}
+
+    def remove_agent(self, agent: Agent) -> None:
+        self._let_go("agents", agent.agent)
+        self._agents[agent.agent] = None
+        for table in ("agents", "turns", "journal"):
+            self.remove(table, agent.agent)
+
+    def remove_handle(self, id: str) -> None:
+        self._let_go("handles", id)
+        self._handles[id] = None
+        self.remove("handles", id)
+        self.remove("events", id)
+        self.drop_all(id)
+
+    def evict(self, handle: str) -> None:
+        """Forget a handle's row, after a `change` has altered it."""
+        self._let_go("handles", handle)
+        self._handles.pop(handle, None)
+
+    def _let_go(self, table: str, key: str) -> None:
+        for rows in (self._stored, self._used, self._in_use):
+            rows.pop((table, key), None)
+
+    @property
+    def has_work_for_others(self) -> bool:
+        """Whether it has announced work, and an agent that it knows of is still to be claimed."""
+        waiting = (a.token is None and a.due is not None for a in self._agents.values() if a)
+        return Ready() in self.notices and any(waiting)
+
+    # Items
+
+    def items(self, handle: str, role: Role) -> list[tuple[Any, Any]]:
+        """The name and data of each, oldest first. Approvals and waits are read by queries."""
+        self.load_items([handle], [role])
+        return self._items[handle, role]
+
+    def load_items(self, handles: Iterable[str], roles: Sequence[Role]) -> None:
+        if unread := [h for h in handles if any((h, role) not in self._items for role in roles)]:
+            self.load(items=[(unread, roles)])
+
+    def put(
+        self,
+        handle: str,
+        role: Role,
+        name: str | None,
+        data: bytes | None = None,
+        *,
+        target: str | None = None,
+        at: int | None = None,
+    ) -> None:
+        """An item that has this name already stays as it is."""
+        if (known := self._items.get((handle, role))) is not None:
+            if name is not None and any(name == other for other, _ in known):
+                return
+            known.append((name, data))
+        self.add("items", handle, role, name, data, target, at)
+
+    def drop(self, handle: str, role: Role, name: str | None = None) -> None:
+        """With no `name`, all the handle's items of this role go."""
+        if known := self._items.get((handle, role)):
+            known[:] = [item for item in known if name not in (None, item[0])]
+        sql = "DELETE FROM items WHERE handle = ? AND role = ?"
+        if name is None:
+            self.change(sql, handle, role)
+        else:
+            self.change(f"{sql} AND name = ?", handle, role, name)
+
+    def drop_all(self, handle: str) -> None:
+        self._items |= {(handle, role): [] for role in _ROLES}
+        self.remove("items", handle)
+
+    # Notices
+
+    def notify(self, process: str | None, notice: Notice) -> None:
+        """Have a process get the notice if the transaction commits."""
+        if process == self.process:
+            self.notices.append(notice)
+        elif process is not None:
+            self.add("notices", process, self.now, msgspec.msgpack.encode(notice))
+            self.notified.add(process)
+
+    def announce_work(self) -> None:
+        if not self.notices or not isinstance(self.notices[-1], Ready):
+            self.notices.append(Ready())
+
+
+def _locking(condition: str) -> str:
+    return f"SELECT {AGENT} FROM agents WHERE {condition} ORDER BY agent FOR UPDATE"
+
+
+@cache
+def _insertion(table: str, count: int, replaces: bool) -> str:
+    """A row is changed by an insert too, for which no planner can choose to read the table."""
+    key, *others = columns = _COLUMNS[table]
+    rows = ", ".join([f"({', '.join('?' * len(columns))})"] * count)
+    sql = f"INSERT INTO {table} ({', '.join(columns)}) VALUES {rows}"
+    if replaces:
+        changes = ", ".join(f"{name} = excluded.{name}" for name in others)
+        return f"{sql} ON CONFLICT ({key}) DO UPDATE SET {changes}"
+    return f"{sql} ON CONFLICT DO NOTHING" if table == "items" else sql

@@ -1,0 +1,161 @@
+"""The operations on an agent's turns: reading, rewinding and forking them."""
+
+from typing import Any, Literal
+
+from msgspec.structs import astuple, replace
+
+from retinue.stores import ops
+from retinue.stores.ops import Turn
+from retinue.stores.sql import sends
+from retinue.stores.sql.tables import HANDLE, TURN, Agent, Tables, new_token
+
+_BEFORE_ALL, _AFTER_ALL = -(2**62), 2**62
+
+_JOURNAL = "SELECT entry FROM journal WHERE agent = ? ORDER BY position"
+_OPEN = "FROM handles WHERE agent = ? AND state IN ('queued', 'running') AND is_listed"
+_LISTED = "FROM turns WHERE agent = ? AND is_listed"
+
+
+def turn_in(row: Any) -> Turn:
+    """For the `TURN` columns."""
+    return replace(turn := Turn(*row), is_listed=bool(turn.is_listed))
+
+
+def journal_of(t: Tables, agent: Agent) -> list[bytes]:
+    return t.column(_JOURNAL, agent.agent) if agent.length else []
+
+
+def empty_journal(t: Tables, agent: Agent) -> None:
+    t.remove("journal", agent.agent)
+    agent.length = agent.journal_of = 0
+
+
+def read_history(t: Tables, op: ops.ReadHistory) -> ops.Entries:
+    if (agent := t.agent(op.agent)) is None:
+        return ops.Entries(0, [])
+    later = "FROM turns WHERE agent = ? AND number > ?"
+    base = f"SELECT number - 1 {later} AND context IS NOT NULL ORDER BY number DESC LIMIT 1"
+    sql = (
+        "SELECT coalesce(context, entry) FROM turns WHERE agent = ? AND entry IS NOT NULL "
+        f"AND number > coalesce(({base}), ?) ORDER BY number"
+    )
+    key, after = agent.agent, _BEFORE_ALL if op.after is None else op.after
+    entries = t.column(sql, key, key, after, after) if agent.through else []
+    link = [] if agent.link is None else [agent.link]
+    journal = journal_of(t, agent)
+    return ops.Entries(agent.generation, [*entries, *link, *journal], len(journal))
+
+
+def read_turns(t: Tables, op: ops.ReadTurns) -> ops.Transcript | None:
+    if (agent := t.agent(op.agent)) is None:
+        return None if isinstance(op.before, str) else ops.Transcript([])
+    if (before := _number_of(t, agent, op.before)) is None:
+        return None
+    page, values = "AND number < ? ORDER BY number DESC LIMIT ?", (agent.agent, before, op.count)
+    settled, opened = t.ask(
+        (f"SELECT {TURN.replace('context', 'NULL')} {_LISTED} {page}", values),
+        (f"SELECT {HANDLE} {_OPEN} {page}", values),
+    )
+    turns, handles = [turn_in(row) for row in settled], t.handles_in(opened)
+    t.load_items([handle.handle for handle in handles], ("payload",))
+    for h in handles:
+        sent = dict(t.items(h.handle, "payload"))[""]
+        turns.append(Turn(h.handle, h.state, h.number, input=sent, started_at=h.started_at))
+    turns = sorted(turns, key=lambda turn: turn.number)[max(0, len(turns) - op.count) :]
+    if agent.running is None or not any(turn.status == "running" for turn in turns):
+        return ops.Transcript(turns)
+    notes = [note for _, note in t.items(agent.running, "note")]
+    return ops.Transcript(turns, journal_of(t, agent), notes, bool(agent.is_waiting))
+
+
+def _number_of(t: Tables, agent: Agent, turn: int | str | None) -> int | None:
+    """`None` if no listed turn has that handle."""
+    if not isinstance(turn, str):
+        return _AFTER_ALL if turn is None else turn
+    opened, settled = t.ask(
+        (f"SELECT number {_OPEN} AND handle = ?", (agent.agent, turn)),
+        (f"SELECT number {_LISTED} AND handle = ?", (agent.agent, turn)),
+    )
+    return max((number for (number,) in opened + settled), default=None)
+
+
+def rewind(t: Tables, op: ops.Rewind) -> ops.Rewound | None:
+    if (agent := t.agent(op.agent)) is None or (cut := _number_of(t, agent, op.handle)) is None:
+        return None
+    later = [handle for handle in sends.open_handles(t, agent) if handle.number >= cut]
+    running = [handle for handle in later if handle.state == "running"]
+    if running and not op.is_forced:
+        sends.abort_each(t, later, op.reason)
+        return ops.Rewound(agent.running)
+    sends.abort_each(t, later[len(running) :], op.reason)
+    sends.cut_short(t, running)
+    has_changed = _remove_turns(t, agent, cut, [handle.handle for handle in running])
+    if agent.length and agent.journal_of >= cut:
+        has_changed = True
+        empty_journal(t, agent)
+    if has_changed:
+        agent.generation, agent.link = new_token(), None
+    for id in t.column(
+        "SELECT handle FROM handles WHERE agent = ? AND number >= ?", agent.agent, cut
+    ):
+        t.remove_handle(id)
+    recount(t, agent)
+    return ops.Rewound()
+
+
+def _remove_turns(t: Tables, agent: Agent, cut: int, handles: list[str]) -> bool:
+    """Remove them with their earlier tries and those of `handles`. Says if any had an entry."""
+    sql = "DELETE FROM turns WHERE agent = ? AND {} RETURNING handle, entry IS NOT NULL"
+    removed = t.rows(sql.format("number >= ?"), agent.agent, cut)
+    handles = [*handles, *(handle for handle, _ in removed)]
+    removed += t.rows(sql.format("handle IN ? AND NOT is_listed"), agent.agent, handles)
+    return any(has_entry for _, has_entry in removed)
+
+
+def restart(t: Tables, agent: Agent, number: int, restart: ops.Restart) -> None:
+    key, now = agent.agent, t.moment()
+    t.change("DELETE FROM turns WHERE agent = ? AND number < ?", key, number)
+    for place, turn in enumerate(restart.turns, -len(restart.turns)):
+        t.add("turns", key, *astuple(replace(turn, number=place, started_at=now, ended_at=now)))
+    sql = "UPDATE handles SET outcome = ?, events = 0 WHERE agent = ? AND number < ?"
+    for id in t.column(f"{sql} RETURNING handle", restart.outcome, key, number):
+        t.evict(id)
+        t.remove("events", id)
+        t.drop_all(id)
+    recount(t, agent)
+
+
+def fork(t: Tables, op: ops.Fork) -> Literal["done", "absent", "unknown", "conflict"]:
+    if (agent := t.agent(op.agent)) is None:
+        return "absent"
+    if (before := _number_of(t, agent, op.before)) is None:
+        return "unknown"
+    if t.agent(op.copy) is not None:
+        return "conflict"
+    copy = t.add_agent(op.copy)
+    copy.sends = agent.sends
+    sql = f"INSERT INTO turns (agent, {TURN}) SELECT ?, {TURN} FROM turns"
+    t.change(f"{sql} WHERE agent = ? AND number < ?", copy.agent, agent.agent, before)
+    if op.before is not None:
+        _remove_turns(t, copy, before, [op.before])
+    recount(t, copy)
+    return "done"
+
+
+def recount(t: Tables, agent: Agent) -> None:
+    """Bring what the agent's row says of its turns up to date, after some were removed or added."""
+    last = "ORDER BY number DESC LIMIT 1"
+    sql = (
+        f"SELECT (SELECT count(*) {_LISTED}) + (SELECT count(*) {_OPEN}), "
+        f"(SELECT status {_LISTED} {last}), "
+        f"coalesce((SELECT number FROM turns WHERE agent = ? AND entry IS NOT NULL {last}), 0)"
+    )
+    [(agent.turns, agent.ended, agent.through)] = t.rows(sql, *[agent.agent] * 4)
+    agent.since = t.moment()
+    note_latest(t, agent)
+
+
+def note_latest(t: Tables, agent: Agent) -> None:
+    last = "SELECT number, handle {} ORDER BY number DESC LIMIT 1"
+    settled, opened = t.ask(*((last.format(rows), [agent.agent]) for rows in (_LISTED, _OPEN)))
+    _, agent.latest = max(settled + opened, default=(0, None))

@@ -1,0 +1,189 @@
+"""The operations that a worker makes on the turns that it runs."""
+
+from retinue.stores import ops
+from retinue.stores.ops import Changed, Claimed, Control, Lease
+from retinue.stores.sql import sends, transcripts
+from retinue.stores.sql.tables import AGENT, HANDLE, Agent, Handle, Role, Tables, key_of, new_token
+
+# A process reads the clock before it waits for a lock, so times arrive a little out of order. Only
+# a time that lies more seconds ahead than this shows that the clock has stepped back.
+_SMALLEST_STEP = 5.0
+_FOLLOW_SECONDS = 1.0
+
+_FREE = f"SELECT {AGENT} FROM agents WHERE queue = ? AND {{}} FOR UPDATE SKIP LOCKED"
+_LAPSED = _FREE.format("token IS NOT NULL AND due <= ? ORDER BY due LIMIT ?")
+_WAITING = _FREE.format("token IS NULL AND due IS NOT NULL ORDER BY due LIMIT ?")
+_LEASED_BEYOND = _FREE.format("token IS NOT NULL AND due > ?")
+_WAITING_BEYOND = _FREE.format("token IS NULL AND due > ?")
+
+_FIRST_QUEUED = (
+    "SELECT handle FROM handles WHERE agent = agents.agent AND state = 'queued' "
+    "ORDER BY number LIMIT 1"
+)
+_NEXT_TURNS = (
+    f"SELECT {HANDLE} FROM handles WHERE handle IN "
+    f"[SELECT coalesce(running, ({_FIRST_QUEUED})) FROM agents WHERE agent IN ?]"
+)
+_TO_RESUME: tuple[Role, ...] = ("payload", "note", "control")
+
+
+# Leases
+
+
+def claim(t: Tables, op: ops.Claim) -> list[Claimed]:
+    _follow_the_clock(t, queue := key_of(op.kind))
+    lapsed, waiting = t.ask((_LAPSED, (queue, t.now, op.count)), (_WAITING, (queue, op.count)))
+    agents = t.agents_in(((lapsed if t.transaction.leases_lapse else []) + waiting)[: op.count])
+    if not agents:
+        return []
+    turns = {h.agent: h for h in t.handles_in(t.rows(_NEXT_TURNS, [a.agent for a in agents]))}
+    taken, size = [], 0
+    for agent in agents:
+        taken.append((agent, handle := turns[agent.agent]))
+        if (size := size + handle.size * (agent.owner != t.process)) >= ops.BATCH_BYTES:
+            break
+    t.load_items([h.handle for agent, h in taken if agent.owner != t.process], _TO_RESUME)
+    return [_lease(t, agent, handle) for agent, handle in taken]
+
+
+def _follow_the_clock(t: Tables, queue: str) -> None:
+    """After the clock has stepped back, bring back the times that lie too far ahead."""
+    followed = t.session.clock_followed_at
+    if 0 <= t.now - followed.get(queue, 0) < _FOLLOW_SECONDS:
+        return
+    followed[queue] = t.now
+    leased, waiting = t.ask(
+        (_LEASED_BEYOND, (queue, t.now + t.timing.lease + _FOLLOW_SECONDS)),
+        (_WAITING_BEYOND, (queue, t.now + _SMALLEST_STEP)),
+    )
+    for agent in t.agents_in(leased):
+        # `Store.process` ends in the length of its leases.
+        _, is_known, length = (agent.owner or "").partition("+")
+        if is_known and agent.due is not None:
+            agent.due = min(agent.due, t.now + float(length))
+    for agent in t.agents_in(waiting):
+        agent.due = t.now
+
+
+def _lease(t: Tables, agent: Agent, handle: Handle) -> Claimed:
+    """Take an agent, and resume its running turn or else start the first in its inbox."""
+    id, crashed, agent.due = handle.handle, agent.owner is not None, t.now + t.timing.lease
+    if agent.token is not None and agent.owner == t.process:
+        own = Lease(agent.name, id, agent.token)
+        return Claimed(own, b"", False, agent.generation, agent.length, [], [], is_own=True)
+    if agent.running is None:
+        agent.queued -= 1
+        agent.running, handle.state, handle.started_at = id, "running", t.moment()
+    else:
+        t.drop(id, "wait")
+    agent.token, agent.owner, agent.writes = new_token(), t.process, 0
+    return leased_turn(t, Lease(agent.name, id, agent.token), agent, handle, crashed)
+
+
+def leased_turn(t: Tables, lease: Lease, agent: Agent, handle: Handle, crashed: bool) -> Claimed:
+    t.load_items([lease.handle], _TO_RESUME)
+    sent = dict(t.items(lease.handle, "payload"))
+    notes = [note for _, note in t.items(lease.handle, "note")]
+    return Claimed(
+        lease, sent[""], crashed, agent.generation, agent.length, notes,
+        sends.controls(t, lease.handle), sent.get("again"), False, handle.number, agent.through,
+        agent.usage,
+    )  # fmt: skip
+
+
+def backlog(t: Tables, op: ops.Backlog) -> bool:
+    if (agent := t.agent(op.agent)) and agent.queued:
+        return True
+    sql = "SELECT 1 FROM agents WHERE queue IN ? AND token IS NULL AND due IS NOT NULL LIMIT 1"
+    return bool(t.rows(sql, [key_of(queue) for queue in op.queues]))
+
+
+def leased(t: Tables, _: ops.Leased) -> bool:
+    return bool(t.rows("SELECT 1 FROM agents WHERE token IS NOT NULL AND due > ? LIMIT 1", t.now))
+
+
+def renew(t: Tables, op: ops.Renew) -> list[Control] | None:
+    if (agent := sends.holder(t, op.lease)) is None:
+        return None
+    agent.due = t.now + t.timing.lease
+    return sends.controls(t, op.lease.handle)
+
+
+def give_up(t: Tables, op: ops.GiveUp) -> None:
+    if not write(t, ops.Write(op.lease, release=True)):
+        agent = t.agent(op.lease.agent)
+        if agent and agent.running == op.lease.handle and agent.owner != t.process:
+            t.put(op.lease.handle, "note", None, op.note)
+
+
+# Writes
+
+
+def write(t: Tables, op: ops.Write) -> bool:
+    agent, id = sends.holder(t, op.lease), op.lease.handle
+    if agent is None or (handle := t.handle(id)) is None:
+        return False
+    if op.serial is not None and op.serial != agent.writes:
+        return op.serial + 1 == agent.writes
+    if op.position not in (None, agent.length):
+        return False
+    agent.writes += 1
+    if op.entry is not None:
+        t.add("journal", agent.agent, agent.length, op.entry)
+        agent.journal_of = agent.journal_of or handle.number
+        agent.length += 1
+    _write_items(t, agent, op)
+    position = handle.events
+    for event in op.events:
+        t.add("events", id, handle.events, event)
+        handle.events += 1
+    if end := op.settlement:
+        _settle(t, agent, handle, end, Changed(id, end.state, position, op.live, end.outcome))
+        return True
+    if op.release:
+        t.drop(id, "wait")
+        sends.end_lease(t, agent, None if op.queue and sends.is_aborting(t, id) else op.queue)
+    elif (agent.due or 0) < t.now + t.timing.lease / 2:
+        agent.due = t.now + t.timing.lease
+    if op.live is not None:
+        changed = Changed(id, "running", position, op.live)
+        for process, _ in t.items(id, "watcher"):
+            t.notify(process, changed)
+    return True
+
+
+def _write_items(t: Tables, agent: Agent, op: ops.Write) -> None:
+    id = op.lease.handle
+    if op.note is not None and op.settlement is None:
+        t.put(id, "note", None, op.note)
+    if op.asked and not sends.is_aborting(t, id):
+        for request in op.asked:
+            t.put(id, "approval", request.id, request.data, at=t.moment())
+    for approval in op.withdrawn:
+        t.drop(id, "approval", approval)
+    if op.asked or (op.withdrawn and agent.is_waiting):
+        sends.note_approvals(t, agent)
+    for control in op.absorbed:
+        t.drop(id, "control", control.id)
+        taken = t.handle(control.id)
+        if taken and taken.agent == agent.agent and taken.state == "queued":
+            sends.dequeue(t, taken, Changed(control.id, "done", 0, None, control.data))
+            agent.turns -= taken.is_listed
+            transcripts.note_latest(t, agent)
+
+
+def _settle(t: Tables, agent: Agent, handle: Handle, end: ops.Settlement, news: Changed) -> None:
+    token, agent.running = agent.token, None
+    sends.end_lease(t, agent)
+    sends.add_turn(t, handle, end)
+    if end.entry is not None:
+        transcripts.empty_journal(t, agent)
+        agent.through, agent.link = handle.number, end.link
+    if end.usage is not None:
+        agent.usage = end.usage
+    sends.settle(t, handle, news)
+    if end.again is not None:
+        t.put(handle.handle, "again", "", end.again)
+    if end.restart is not None and token is not None:
+        transcripts.restart(t, agent, handle.number, end.restart)
+        agent.generation = token
