@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.stores.processes import DURABLE, running
 from tests.support.valkey import Valkey
 
 
@@ -19,3 +20,24 @@ def valkey_url(server):
 @pytest.fixture
 def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path}/agents.db?patience=30"
+
+
+@pytest.fixture(params=["memory", *DURABLE])
+def url(request):
+    return None if request.param == "memory" else request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+async def one(url):
+    async with running(url) as process:
+        yield process
+
+
+@pytest.fixture
+async def two(url, one):
+    """Another process, except in memory, where there can be only one."""
+    if url is None:
+        yield one
+    else:
+        async with running(url) as process:
+            yield process

@@ -3,14 +3,18 @@
 from contextlib import asynccontextmanager
 from itertools import count
 
+import pytest
 import trio
 
 from retinue.errors import RetinueError
-from retinue.stores.ops import Claim, Post, Settlement, Write
+from retinue.stores.ops import Claim, ListAgents, Post, ReadHistory, ReadTurns, Settlement, Write
 from retinue.stores.store import Link
 from retinue.stores.urls import store_for
 
 DONE = Settlement("done", b"\xffoutcome")
+
+DURABLE = ["sqlite", "valkey"]
+durable = pytest.mark.parametrize("url", DURABLE, indirect=True)
 
 
 def post(handle, agent="a", **fields):
@@ -39,6 +43,23 @@ class Process:
     async def start(self, handle="h", agent="a"):
         await self.do(post(handle, agent))
         return (await self.claim()).lease
+
+    async def turn(self, handle, agent="a", state="done", *, is_listed=True, **ending):
+        """Runs a whole turn. Unless `ending` says otherwise, its entry is its handle."""
+        _, (claimed,) = await self.batch(post(handle, agent, is_listed=is_listed), Claim("kind", 1))
+        settlement = Settlement(state, b"outcome", **{"entry": handle.encode(), **ending})
+        assert await self.do(Write(claimed.lease, settlement=settlement))
+        return claimed
+
+    async def history(self, agent="a", after=None):
+        return (await self.do(ReadHistory(agent, after))).entries
+
+    async def transcript(self, agent="a", count=99, before=None):
+        return [turn.handle for turn in (await self.do(ReadTurns(agent, count, before))).turns]
+
+    async def listing(self, agent="a"):
+        (found,) = [each for each in await self.do(ListAgents(99)) if each.agent == agent]
+        return found
 
     async def resume(self, lease):
         await self.do(Write(lease, release=True))

@@ -1,4 +1,4 @@
-"""What `ops.py` promises, on every store."""
+"""What `ops.py` promises of sends, leases, controls and waits, on every store."""
 
 import pytest
 import trio
@@ -6,7 +6,6 @@ import trio
 from retinue.stores import ops
 from retinue.stores.ops import (
     Abort,
-    Activity,
     Changed,
     Claim,
     Control,
@@ -17,9 +16,8 @@ from retinue.stores.ops import (
     Pending,
     Posted,
     Read,
-    ReadJournal,
+    ReadHistory,
     Ready,
-    Recent,
     Renew,
     Settlement,
     Status,
@@ -30,32 +28,9 @@ from retinue.stores.ops import (
     Write,
 )
 from retinue.stores.store import MAX_BATCH
-from tests.stores.processes import DONE, post, running
-
-durable = pytest.mark.parametrize("url", ["sqlite", "valkey"], indirect=True)
+from tests.stores.processes import DONE, durable, post, running
 
 X, Y = Control("x", b"\xffx"), Control("y", b"")
-
-
-@pytest.fixture(params=["memory", "sqlite", "valkey"])
-def url(request):
-    return None if request.param == "memory" else request.getfixturevalue(f"{request.param}_url")
-
-
-@pytest.fixture
-async def one(url):
-    async with running(url) as process:
-        yield process
-
-
-@pytest.fixture
-async def two(url, one):
-    """Another process, except in memory, where there can be only one."""
-    if url is None:
-        yield one
-    else:
-        async with running(url) as process:
-            yield process
 
 
 async def test_a_handle_is_posted_once_and_conflicts_with_other_input(one, two):
@@ -118,10 +93,10 @@ async def test_a_released_turn_resumes_with_all_that_it_stored(one, two):
         Write(lease, release=True),
     )
     got = await two.claim()
-    assert (got.lease.handle, got.crashed, got.generation) == ("h", False, lease.token)
+    assert (got.lease.handle, got.crashed) == ("h", False)
     assert (got.length, got.notes, got.controls) == (2, [b"n2", b"n1"], [Y, X])
-    assert await one.batch(ReadJournal("a", 1), Read("h", 1), Pending(), Renew(lease)) == [
-        Entries(lease.token, [b""]),
+    assert await one.batch(ReadHistory("a"), Read("h", 1), Pending(), Renew(lease)) == [
+        Entries(got.generation, [b"\x00e", b""], 2),
         Status("a", "running", [b"", b"3"]),
         [Y.data],
         None,
@@ -143,7 +118,7 @@ async def test_a_lease_that_runs_out_is_taken_over_and_can_do_nothing(url, two):
         ) == [False, None, Posted("stale")]
         await trio.sleep(0.1)
         assert await brief.do(Claim("kind", 9)) == []  # the owner's lease counts, not its own
-        assert await two.batch(ReadJournal("a"), Read("c")) == [Entries(old.token, []), None]
+        assert await two.batch(ReadHistory("a"), Read("c")) == [Entries(new.generation, []), None]
 
 
 @durable
@@ -162,17 +137,6 @@ async def test_renewing_extends_a_lease(url, one):
         assert await one.batch(Renew(lease), Claim("kind", 1)) == [[], []]
 
 
-async def test_a_rewrite_replaces_the_journal_under_a_new_generation(one):
-    assert await one.do(ReadJournal("a")) == Entries(0, [])
-    first = await one.start("1")
-    await one.do(Write(first, entry=b"old", settlement=DONE))
-    second = await one.start("2")
-    assert await one.do(ReadJournal("a")) == Entries(first.token, [b"old"])
-    await one.do(Write(second, entry=b"gone", settlement=Settlement("failed", b"", b"new")))
-    await one.do(Write(await one.start("3"), entry=b"next"))
-    assert await one.do(ReadJournal("a")) == Entries(second.token, [b"new", b"next"])
-
-
 async def test_a_settled_turn_leaves_only_its_outcome_and_events(one):
     lease = await one.start()
     await one.batch(Write(lease, note=b"n", asked=[X]), Tell("a", Y), post("next"))
@@ -182,20 +146,19 @@ async def test_a_settled_turn_leaves_only_its_outcome_and_events(one):
     assert (claimed.notes, claimed.controls) == ([], [])
 
 
-async def test_a_settled_handle_expires_and_the_journal_stays(url):
+async def test_a_settled_handle_expires_and_its_turn_stays(url):
     async with running(url, retention=0.05) as one:
         lease = await one.start()
-        await one.batch(Write(lease, entry=b"e", events=[b"1"], settlement=DONE), post("open"))
+        ending = Settlement("done", b"", entry=b"e")
+        await one.batch(Write(lease, events=[b"1"], settlement=ending), post("open"))
         await trio.sleep(0.1)
         assert await one.batch(Read("h"), post("h", fingerprint="other"), Read("h")) == [
             None,
             Posted("new"),
             Status("a", "queued", []),
         ]
-        assert await one.batch(Read("open"), ReadJournal("a")) == [
-            Status("a", "queued", []),
-            Entries(lease.token, [b"e"]),
-        ]
+        status, history = await one.batch(Read("open"), ReadHistory("a"))
+        assert (status, history.entries) == (Status("a", "queued", []), [b"e"])
 
 
 @pytest.mark.parametrize("watch", [post("h"), Read("h")])
@@ -331,12 +294,13 @@ async def test_delete_aborts_and_removes_everything(one, two):
     await one.hears(Changed("queued", "aborted", 0, None, b""))
     await one.hears(Told("a"))
     assert await one.batch(Read("old"), Read("h"), Read("queued"), Renew(lease)) == [None] * 4
-    assert await one.batch(ReadJournal("a"), Pending(), Claim("kind", 1)) == [
+    assert await one.batch(ReadHistory("a"), Pending(), Claim("kind", 1)) == [
         Entries(0, []),
         [],
         [],
     ]
-    assert (await one.start()).token > lease.token
+    assert await one.batch(ops.Export("a"), ops.ListAgents(9), ops.Measure()) == [None, [], []]
+    assert (await one.start()).token != lease.token
 
 
 async def test_names_are_any_text_and_data_any_bytes(one):
@@ -348,28 +312,11 @@ async def test_names_are_any_text_and_data_any_bytes(one):
     assert (await one.do(Read(name))).events == [b"e"] * 20_000
 
 
-async def test_recent_lists_agents_by_their_last_send_until_they_are_deleted(one, two):
-    assert await two.do(Recent()) == []
-    await one.start("h1", "a")
-    await one.batch(post("h2", "b"), post("h3", "c"), post("h4", "a"), Abort("b", None, b""))
-    a, b = Activity("a", "h4", "queued", 1, "h1"), Activity("b", "h2", "aborted", 0)
-    c = Activity("c", "h3", "queued", 1)
-    assert await two.do(Recent()) == [a, c, b]
-    await one.do(Delete("c"))
-    assert await two.do(Recent()) == [a, b]
-
-
-async def test_recent_leaves_out_the_oldest_past_its_limit(one):
-    await one.batch(*(post(f"h{n}", f"a{n}") for n in range(ops.RECENT_AGENTS + 1)))
-    listed = [activity.agent for activity in await one.do(Recent())]
-    assert listed == [f"a{n}" for n in range(ops.RECENT_AGENTS, 0, -1)]
-
-
 async def test_a_write_lands_only_at_the_position_that_it_expects(one):
     lease = await one.start()
     writes = [Write(lease, entry=b"e", position=at) for at in (1, 0, 0, 1)]
     assert await one.batch(*writes) == [False, True, False, True]
-    assert (await one.do(ReadJournal("a"))).entries == [b"e", b"e"]
+    assert (await one.do(ReadHistory("a"))).entries == [b"e", b"e"]
 
 
 @durable
@@ -417,3 +364,10 @@ async def test_an_agent_waits_in_the_queue_of_its_place_until_there_is_news(one,
     assert await one.batch(Claim("kind", 1), *asked) == [[], False, True]
     await one.do(news)
     assert (await one.claim()).lease.handle == "h"
+
+
+async def test_a_write_after_a_lost_one_is_refused_and_a_repeated_one_acts_once(one):
+    lease = await one.start()
+    writes = [Write(lease, note=b"%d" % serial, serial=serial) for serial in (0, 0, 2, 1)]
+    assert await one.batch(*writes) == [True, True, False, True]
+    assert (await one.resume(lease)).notes == [b"0", b"1"]

@@ -1,4 +1,4 @@
-"""Random operations get the same answers and notices from SQLite as from Valkey."""
+"""Random operations get the same answers and notices from every store."""
 
 import random
 import re
@@ -9,35 +9,68 @@ import msgspec
 import pytest
 
 from retinue.stores import ops
-from retinue.stores.ops import Control, Edge, Lease, Ready, Settlement
-from tests.stores.processes import running
+from retinue.stores.ops import Control, Cursor, Edge, Lease, Ready, Restart, Settlement, Turn
+from tests.stores.processes import DURABLE, running
 
-AGENTS = "abcd"
+AGENTS = ["k/a", "k/u%2Fb", "k/u%2Fc", "j/d"]
+COPIES = ["k/u%2Fe", "j/f"]
+EVERYONE = AGENTS + COPIES
+TIMES = {"started_at", "ended_at", "sent_at", "expires_at", "asked_at", "oldest"}
 
 
 class Side:
-    """Makes up operations from a seed. Stores may differ in their tokens and order of claims."""
+    """Makes up operations from a seed, and makes their answers comparable.
+
+    Stores differ in their times, tokens and generations, and in the order of the agents that one
+    operation claims or changes. So what is compared is whether an agent's token, generation or
+    `since` is one that it had before, and each page of agents is checked against the whole list.
+    """
 
     def __init__(self, process, seed):
         self.process = process
         self.random = random.Random(seed)
-        self.leases = [Lease("a", "a0", 0)]
+        self.leases = [Lease("k/a", "a0", 0)]
+        self.seen = {}
+
+    def pick(self, choices):
+        return self.random.choice(choices)
+
+    def maybe(self, value, chance=0.3):
+        return value if self.random.random() < chance else None
+
+    def data(self):
+        return self.random.randbytes(self.random.randrange(3))
+
+    def settlement(self):
+        pick, maybe, data = self.pick, self.maybe, self.data
+        turns = [
+            Turn(pick("xy"), pick(["done", "failed"]), 0, maybe(data(), 0.8), maybe(data()))
+            for _ in range(pick(range(3)))
+        ]
+        return Settlement(
+            pick(["done", "failed"]),
+            data(),
+            again=maybe(data(), 0.5),
+            status=maybe(pick(["failed", "aborted"])),
+            summary=maybe(data()),
+            entry=maybe(data(), 0.7),
+            context=maybe(data(), 0.2),
+            link=maybe(data()),
+            usage=maybe(data()),
+            restart=maybe(Restart(turns, data()), 0.08),
+        )
 
     def operation(self, step):
-        pick, data = self.random.choice, self.random.randbytes(self.random.randrange(3))
-
-        def maybe(value, chance=0.3):
-            return value if self.random.random() < chance else None
-
-        agent, lease = pick(AGENTS), pick(self.leases[-5:])
-        handle = f"{agent}{step // 8 + pick(range(4))}"
+        pick, maybe, data = self.pick, self.maybe, self.data()
+        agent, lease = pick(AGENTS * 3 + COPIES), pick(self.leases[-5:])
+        handle = f"{agent[-1]}{step // 8 + pick(range(4))}"
+        past = pick([handle, f"{pick([agent, *AGENTS])[-1]}{step // 8 - pick(range(3))}", "x"])
         control, edge = Control(pick([handle, "x", "y"]), data), Edge(pick("vw"), lease)
         some = [control] * pick([0, 0, 1])
-        end = Settlement(pick(["done", "failed"]), data, maybe(data), maybe(data))
         queue = pick(["k", "k", "k@here"])
         post = ops.Post(
-            agent, queue, handle, data, pick("fffffg"), True, maybe(edge, 0.5), maybe(control),
-            pick([True, False]),
+            agent, queue, handle, data, pick("fffffg"), True, maybe(edge), maybe(control),
+            pick([True, False]), not maybe(True, 0.15),
         )  # fmt: skip
         write = ops.Write(
             lease,
@@ -48,62 +81,132 @@ class Side:
             asked=some,
             withdrawn=[pick("xyz")],
             absorbed=some * pick([0, 1]),
-            settlement=maybe(end, 0.25),
+            settlement=maybe(self.settlement(), 0.5),
             release=bool(maybe(True, 0.1)),
             queue=maybe(queue),
-            position=maybe(pick(range(3))),
+            position=maybe(pick(range(3)), 0.2),
+            serial=maybe(pick(range(2)), 0.1),
         )
-        common = [post, write, ops.Claim(queue, len(AGENTS))]
+        common = [post, write, write, ops.Claim(queue, len(EVERYONE))]
         rare = [
-            ops.Abort(pick(AGENTS), maybe(handle, 0.8), data),
+            ops.Abort(pick([agent, *AGENTS]), maybe(handle, 0.8), data),
             ops.Backlog([queue], agent),
             ops.Decide(control),
+            ops.Export(agent),
+            ops.Fork(agent, pick(COPIES), maybe(past, 0.6)),
             ops.GiveUp(lease, data),
+            ops.Leased(),
+            ops.Measure(),
             ops.Pending(maybe([pick("xyz")])),
-            ops.Read(handle, pick(range(3))),
-            ops.ReadJournal(agent, pick(range(3))),
+            ops.Read(past, pick(range(3))),
+            ops.ReadHistory(agent, maybe(pick(range(-2, 12)))),
+            ops.ReadTurns(agent, pick([1, 3, 99]), pick([None, past, pick(range(-2, 12))])),
             ops.Renew(lease),
+            ops.Rewind(agent, past, data, pick([True, False])),
             ops.Running(agent),
             ops.Tell(agent, control),
             ops.Unwait(edge),
             ops.Wait(edge, handle),
         ]
-        return maybe(ops.Delete(agent), 0.01) or pick(common * 4 + rare)
+        removal = maybe(ops.Delete(pick(COPIES * 3 + AGENTS)), 0.02) or maybe(ops.Forget(0), 0.002)
+        return removal or pick(common * 5 + rare)
 
     async def step(self, step):
         batch = [self.operation(step) for _ in range(self.random.randrange(1, 6))]
-        answers = await self.process.batch(*batch)
+        *answers, listings = await self.process.batch(*batch, ops.ListAgents(99))
         for op, answer in zip(batch, answers, strict=True):
             if isinstance(op, ops.Claim):
                 answer.sort(key=lambda claimed: claimed.lease.agent)
                 self.leases += [claimed.lease for claimed in answer]
+            elif isinstance(op, ops.Forget):
+                answer.sort()
+        await self.check_a_page(listings)
         notices = {notice for notice in self.process.notices if notice != Ready()}
         self.process.notices.clear()
-        return self.comparable(msgspec.to_builtins(answers)), notices
+        listings.sort(key=lambda listing: listing.agent)
+        pairs = zip([*batch, None], msgspec.to_builtins([*answers, listings]), strict=True)
+        return [
+            self.comparable(answer, getattr(op, "agent", None)) for op, answer in pairs
+        ], notices
 
-    def comparable(self, value, name=None):
-        if name in ("token", "generation"):
-            return [lease.token for lease in self.leases].index(value)
+    async def check_a_page(self, listings):
+        pick, maybe = self.pick, self.maybe
+        kind, condition = maybe(pick("jk")), maybe(pick(ops.Condition.__args__))
+        prefix, is_rising = pick(["", "", "u", "u%2F", "u%2Fc"]), pick([True, False])
+        assert listings == sorted(listings, key=lambda it: it.since, reverse=True)
+        order, skipped = listings[::-1] if is_rising else listings, pick(range(3))
+        cursors = [None, *(Cursor(it.since, it.agent) for it in order)]
+        skipped = min(skipped, len(order))
+        page = ops.ListAgents(2, kind, condition, prefix, cursors[skipped], is_rising)
+        wanted = [
+            it
+            for it in order[skipped:]
+            if kind in (None, it.agent[0])
+            and condition in (None, it.condition)
+            and it.agent[2:].startswith(prefix)
+        ]
+        assert await self.process.do(page) == wanted[:2]
+
+    def comparable(self, value, agent, name=None):
+        if name in TIMES:
+            return value is not None and (name == "oldest" or value > 0)
+        if name in ("token", "generation", "since"):
+            seen = self.seen.setdefault((agent, name), {0: 0})
+            return seen.setdefault(value, len(seen))
         if isinstance(value, dict):
-            return {name: self.comparable(item, name) for name, item in value.items()}
-        return [self.comparable(item) for item in value] if isinstance(value, list) else value
+            agent = value.get("lease", value).get("agent", agent)
+            return {name: self.comparable(item, agent, name) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.comparable(item, agent) for item in value]
+        return value
+
+    async def exports(self):
+        return await self.process.batch(*map(ops.Export, EVERYONE))
 
 
-@pytest.mark.parametrize("seed", range(8))
-async def test_sqlite_and_valkey_agree(valkey_url, seed):
-    async with running(None) as sqlite, running(f"{valkey_url}&lease=inf") as valkey:
-        left, right = Side(sqlite, seed), Side(valkey, seed)
-        for step in range(400):
-            assert await left.step(step) == await right.step(step), step
+async def agree(left, right, steps):
+    for step in steps:
+        assert await left.step(step) == await right.step(step), step
+    ends = [
+        side.comparable(msgspec.to_builtins(await side.exports()), None) for side in (left, right)
+    ]
+    assert ends[0] == ends[1]
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("url", [name for name in DURABLE if name != "sqlite"], indirect=True)
+async def test_a_server_agrees_with_sqlite(url, seed):
+    async with running(None) as sqlite, running(f"{url}&lease=inf") as other:
+        await agree(Side(sqlite, seed), Side(other, seed), range(300))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("is_source", [True, False], ids=["from", "to"])
+@pytest.mark.parametrize("url", DURABLE, indirect=True)
+async def test_a_copy_is_exported_unchanged_and_then_behaves_alike(url, is_source, seed):
+    async with running(None) as memory, running(f"{url}&lease=inf") as other:
+        source, target = (other, memory) if is_source else (memory, other)
+        before = Side(source, seed)
+        for step in range(80):
+            await before.step(step)
+        await source.batch(*(ops.GiveUp(lease, b"") for lease in before.leases))
+        stored = await before.exports()
+        assert all(await target.batch(*(ops.Import(each) for each in stored if each)))
+        left, right = Side(source, seed + 1), Side(target, seed + 1)
+        assert await right.exports() == stored
+        # Watchers are not copied, so the target's process reads the handles, as a new one would.
+        await target.batch(*(ops.Read(it.handle) for each in stored if each for it in each.handles))
+        source.notices.clear()
+        await agree(left, right, range(80, 140))
 
 
 async def test_valkey_keeps_nothing_of_deleted_agents(server, valkey_url):
     prefix = valkey_url.rpartition("=")[2]
     async with running(valkey_url) as process:
         side = Side(process, 0)
-        for step in range(400):
+        for step in range(300):
             await side.step(step)
-        await process.batch(*map(ops.Delete, AGENTS))
+        await process.batch(*map(ops.Delete, EVERYONE))
     batch = f"{prefix}:batch:{process.store.process}"
     assert sorted(server.command("KEYS", f"{prefix}:*").split()) == [batch, f"{prefix}:meta"]
     assert int(server.command("TTL", batch)) > 0
@@ -115,9 +218,9 @@ async def test_sqlite_scans_no_table_and_keeps_nothing_of_deleted_agents(sqlite_
         process.store._db.execute("PRAGMA synchronous = OFF")
         process.store._db.set_trace_callback(statements.add)
         side = Side(process, 0)
-        for step in range(400):
+        for step in range(300):
             await side.step(step)
-        await process.batch(*map(ops.Delete, AGENTS))
+        await process.batch(*map(ops.Delete, EVERYONE))
     with closing(sqlite3.connect(tmp_path / "agents.db")) as db:
         queries = [sql for sql in statements if re.match("SELECT|UPDATE|DELETE|INSERT", sql)]
         plans = {row[3] for sql in queries for row in db.execute(f"EXPLAIN QUERY PLAN {sql}")}
@@ -125,5 +228,5 @@ async def test_sqlite_scans_no_table_and_keeps_nothing_of_deleted_agents(sqlite_
         harmless = {"SCAN tokens", "SCAN sqlite_sequence", "SCAN items USING INDEX items_approvals"}
         assert {plan for plan in plans if plan.startswith("SCAN")} - harmless == set()
         assert len(plans) > 10
-        for table in ("agents", "handles", "journal", "events", "items"):
+        for table in ("agents", "handles", "journal", "events", "items", "turns"):
             assert db.execute(f"SELECT * FROM {table}").fetchall() == []

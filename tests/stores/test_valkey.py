@@ -13,13 +13,26 @@ import trio
 from retinue.stores.ops import (
     BATCH_BYTES,
     Claim,
+    Control,
+    Cursor,
+    Delete,
+    Export,
+    Import,
+    ListAgents,
+    Measure,
     Missed,
+    Pending,
     Post,
     Posted,
     Read,
-    ReadJournal,
+    ReadHistory,
+    ReadTurns,
     Ready,
     Renew,
+    Settlement,
+    StoredAgent,
+    Tell,
+    Turn,
     Write,
 )
 from tests.stores.processes import DONE, error_of, linked, post, refusal, running
@@ -64,20 +77,43 @@ async def proxy(server, valkey_url, nursery):
 async def test_a_retry_after_a_lost_reply_gets_the_same_answers_and_acts_once(proxy, valkey_url):
     async with running(proxy.url) as process, running(valkey_url) as other:
         lease = await process.start()
-        batch = [
-            ReadJournal("a"),
-            Write(lease, entry=b"e"),
-            post("i", "b"),
-            Claim("kind", 1),
-            ReadJournal("a"),
-        ]
+        batch = [Write(lease, entry=b"e"), post("i", "b"), Claim("kind", 1), ReadHistory("a")]
+        batch += [Renew(lease), Write(lease, settlement=DONE), Renew(lease)]
         proxy.deaf = True
         await error_of(process.store.execute(3, batch), "STORE_UNAVAILABLE")
         assert (await other.do(Read("i"))).state == "running"
         proxy.deaf = False
-        before, written, posted, (claimed,), after = await process.store.execute(3, batch)
-        assert (before.entries, written, posted, after.entries) == ([], True, Posted("new"), [b"e"])
-        assert await other.batch(Renew(claimed.lease), ReadJournal("a")) == [[], after]
+        written, posted, (claimed,), after, *rest = await process.store.execute(3, batch)
+        assert (written, posted, after.entries) == (True, Posted("new"), [b"e"])
+        assert (claimed.payload, claimed.number, rest) == (b"\xffi", 1, [[], True, None])
+        assert Missed() in process.notices
+        assert await other.batch(Renew(claimed.lease), ReadHistory("a")) == [[], after]
+
+
+async def test_a_retried_claim_leaves_out_a_turn_that_was_deleted_meanwhile(valkey_url):
+    async with running(valkey_url) as process, running(valkey_url) as other:
+        batch = [post("h"), post("i", "b"), Claim("kind", 9)]
+        *_, claims = await process.store.execute(1, batch)
+        await other.do(Delete("a"))
+        assert await process.store.execute(1, batch) == [Posted("new"), Posted("new"), claims[1:]]
+
+
+async def test_a_remembered_reply_holds_no_text(server, valkey_url):
+    secret, prefix = b"s3cret", valkey_url.rpartition("=")[2]
+    control = Control("x", secret)
+    async with running(valkey_url) as process:
+        await process.turn("old", entry=secret, usage=secret)
+        lease = await process.start()
+        await process.batch(
+            Write(lease, secret, secret, [secret], secret, [control]),
+            Tell("a", control),
+            Post("b", "kind", "i", secret, "f"),
+            *(Claim("kind", 1), Renew(lease), Pending(), Read("h"), ReadHistory("a")),
+            *(ReadTurns("a", 9), Export("a"), ListAgents(9)),
+            Write(lease, settlement=Settlement("done", secret)),
+        )
+    kept = server.command("--no-raw", "HGET", f"{prefix}:batch:{process.store.process}", "reply")
+    assert "crashed" in kept and "s3cret" not in kept
 
 
 async def test_a_reply_that_outlasts_the_timeout_comes_on_a_later_try(proxy, monkeypatch):
@@ -85,9 +121,9 @@ async def test_a_reply_that_outlasts_the_timeout_comes_on_a_later_try(proxy, mon
     async with running(f"{proxy.url}&patience=30") as process:
         await process.do(Write(await process.start(), entry=bytes(1_000_000)))
         proxy.pause = 0.05
-        assert "timed out" in await error_of(process.do(ReadJournal("a")), "STORE_UNAVAILABLE")
+        assert "timed out" in await error_of(process.do(ReadHistory("a")), "STORE_UNAVAILABLE")
         async with linked(process) as link:
-            assert (await link.do(ReadJournal("a"))).entries == [bytes(1_000_000)]
+            assert (await link.do(ReadHistory("a"))).entries == [bytes(1_000_000)]
 
 
 async def test_large_writes_are_split_into_requests_that_the_server_takes(tmp_path):
@@ -137,7 +173,7 @@ async def test_leases_and_journals_survive_a_restart_of_the_server(tmp_path):
             server.start()
             await process.hears(Missed())
             claims, journal, held = await process.batch(
-                Claim("kind", 9), ReadJournal("a"), Renew(lease)
+                Claim("kind", 9), ReadHistory("a"), Renew(lease)
             )
     assert [(it.lease.handle, it.crashed) for it in claims] == [("i", True), ("j", False)]
     assert (journal.entries, held) == ([b"e"], [])
@@ -227,14 +263,6 @@ async def test_a_server_in_cluster_mode_is_named(tmp_path, database):
         assert "cluster mode disabled" in await refusal(url, "INVALID_OPTIONS")
 
 
-async def test_a_write_after_a_lost_one_is_refused_and_a_repeated_one_acts_once(valkey_url):
-    async with running(valkey_url) as process:
-        lease = await process.start()
-        writes = [Write(lease, note=b"%d" % serial, serial=serial) for serial in (0, 0, 2, 1)]
-        assert await process.batch(*writes) == [True, True, False, True]
-        assert (await process.resume(lease)).notes == [b"0", b"1"]
-
-
 async def test_a_lease_lapses_in_its_own_length_after_the_clock_steps_back(server, valkey_url):
     prefix = valkey_url.rpartition("=")[2]
     async with running(f"{valkey_url}&lease=0.2") as dead, running(valkey_url) as alive:
@@ -272,7 +300,7 @@ async def test_a_full_server_takes_all_of_a_batch_or_none(tmp_path):
 
             assert "full" in await error_of(fill(), "STORE_UNAVAILABLE")
             server.command("CONFIG", "SET", "maxmemory", "0")
-            assert len((await process.do(ReadJournal("a"))).entries) == len(accepted) > 0
+            assert len((await process.do(ReadHistory("a"))).entries) == len(accepted) > 0
 
 
 async def test_a_replica_is_reported_as_read_only(server, tmp_path):
@@ -284,7 +312,7 @@ async def test_a_replica_is_reported_as_read_only(server, tmp_path):
 @pytest.mark.parametrize(
     ("command", "code"),
     [
-        ("HSET {}:meta format 2", "STORE_FORMAT"),
+        ("HSET {}:meta format 3", "STORE_FORMAT"),
         ("HSET {}:meta format mine", "STORE_CORRUPT"),
         ("HDEL {}:meta format", "STORE_CORRUPT"),
         ("SET {}:meta mine", "STORE_CORRUPT"),
@@ -309,15 +337,59 @@ async def test_databases_and_prefixes_share_nothing(valkey_url, change):
         assert (await stranger.do(Read("h")), stranger.notices) == (None, [])
 
 
-async def test_an_idle_agent_keeps_only_its_record_and_journal(server, valkey_url):
+async def test_an_idle_agent_keeps_only_its_record_turns_and_indexes(server, valkey_url):
     prefix = valkey_url.rpartition("=")[2]
     async with running(valkey_url, retention=0.01) as process:
         lease = await process.start()
-        await process.do(Write(lease, entry=b"e", note=b"n", events=[b"e"], settlement=DONE))
+        ending = Settlement("failed", b"", b"again", entry=b"e", link=bytes(99), usage=bytes(99))
+        await process.do(Write(lease, entry=b"e", note=b"n", events=[b"e"], settlement=ending))
         await trio.sleep(0.05)
         keys = server.command("KEYS", f"{prefix}:*").split()
-        shared = ["batch", "meta", "recent"]
-        assert sorted(key.split(":")[1] for key in keys) == sorted(["agent", "journal", *shared])
+        own, shared = ["agent", "listed", "turns"], ["agents", "batch", "kinds", "meta", "names"]
+        assert sorted(key.split(":")[1] for key in keys) == sorted(own + shared)
+        assert server.command("OBJECT", "ENCODING", f"{prefix}:agent:a") == "listpack"
+
+
+async def test_expired_handles_leave_their_indexes_under_steady_load(server, valkey_url):
+    prefix = valkey_url.rpartition("=")[2]
+    async with running(valkey_url, retention=0.01) as brief, running(valkey_url) as lasting:
+        await lasting.turn("first", state="failed")
+        await brief.turn("second", state="failed")
+        await trio.sleep(0.05)
+        await lasting.turn("third", state="failed")
+    for index in ("failed", "settled"):
+        assert server.command("ZRANGE", f"{prefix}:{index}:a", 0, -1).split() == ["first", "third"]
+
+
+async def test_the_work_of_an_operation_does_not_grow_with_the_store(server, valkey_url):
+    async def commands():
+        server.command("CONFIG", "RESETSTAT")
+        await process.turn(f"h{size}", f"kind/bo%2F{size}")
+        pages = [
+            ListAgents(3, kind, condition, prefix, Cursor(7, "kind/new-5"), is_rising=True)
+            for kind in (None, "kind")
+            for condition in (None, "idle")
+            for prefix in ("", "ann%2F", "rare", "new", "none")
+        ]
+        reads = [ReadHistory(f"long/{size}"), ReadTurns(f"long/{size}", 3, "9"), Measure()]
+        await process.batch(*pages, *reads)
+        stats = re.findall(r"cmdstat_(\S+):calls=(\d+)", server.command("INFO", "commandstats"))
+        return {name: calls for name, calls in stats if name not in ("hello", "ping")}
+
+    async with running(valkey_url) as process:
+        counts = []
+        for size in (200, 2000):
+            names = [f"{start}{n}" for start in ("ann%2F", "new-") for n in range(size)]
+            agents = [StoredAgent(f"kind/{name}", 7, 0) for name in names]
+            agents += [StoredAgent("kind/rare", 8, 0)]
+            turns = [
+                Turn(str(n), "done", n, b"e", b"c" * (n % 10 == 5) or None) for n in range(size)
+            ]
+            agents += [StoredAgent(f"long/{size}", 1, size, turns=turns[1:])]
+            await process.batch(*map(Import, agents))
+            await process.turn(f"warm{size}", "kind/warm")
+            counts.append(await commands())
+        assert counts[0] == counts[1]
 
 
 async def test_a_password_is_checked_and_never_shown(tmp_path, caplog):

@@ -1,8 +1,8 @@
 """A store in a Valkey or Redis server.
 
-The operations are in `valkey.lua`. A batch is one call of that script, which the server runs with
-nothing in between. The reply can be lost on its way back, so the script remembers each process's
-last batch, and answers a retry from that.
+The operations are one script, made of the files in `lua/`. A batch is one call of it, which the
+server runs with nothing in between. The reply can be lost on its way back, so the script remembers
+each process's last batch, and answers a retry from that. Only the reads are made again.
 
 A store keeps two connections, one for batches and one that subscribes to notices, and makes each
 again when it breaks. Pub/sub keeps nothing for a subscriber that is away, and a server that was
@@ -46,7 +46,8 @@ try:
 except ImportError as error:
     raise invalid("A Valkey or Redis store needs coredis: pip install 'retinue[valkey]'") from error
 
-_SCRIPT = files(__package__).joinpath("valkey.lua").read_bytes()
+_PARTS = ("keys", "agents", "leases", "turns", "handles", "conversations", "worker", "batch")
+_SCRIPT = b"".join((files(__package__) / "lua" / f"{part}.lua").read_bytes() for part in _PARTS)
 _SCRIPT_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
 _TIMEOUT_SECONDS = 3.0
@@ -94,6 +95,7 @@ class ValkeyStore(Store):
             "channel": self._channel,
             "process": self.process,
             "capacity": ops.INBOX_CAPACITY,
+            "forget_at_once": ops.FORGET_AT_ONCE,
             "batch_bytes": ops.BATCH_BYTES,
             "lease": _milliseconds(timing.lease),
             "retention": _milliseconds(timing.retention),

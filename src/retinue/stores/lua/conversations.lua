@@ -1,0 +1,305 @@
+-- The operations on whole agents: those that read, cut, copy, list, remove and move them.
+
+---- Transcripts -----------------------------------------------------------------------------------
+
+local function journal_of(agent)
+  return agent.journal_of and map(stream_values('journal', agent.name), bytes) or {}
+end
+
+function operations.readhistory(op)
+  local agent, entries = agent_named(op.agent), {}
+  local first = op.after and op.after + 1
+  if agent.context and agent.context >= (first or agent.context) then
+    entries[1], first = bytes(context_of(agent, { number = agent.context })), agent.context + 1
+  end
+  if agent.through and agent.through >= (first or agent.through) then
+    for _, turn in ipairs(known_from(agent, first)) do
+      if turn.number > agent.through then break end
+      if has_entry(agent, turn) then entries[#entries + 1] = bytes(turn.entry) end
+    end
+  end
+  entries[#entries + 1] = bytes((get('turns', agent.name, 'link')))
+  local journal = journal_of(agent)
+  for _, entry in ipairs(journal) do entries[#entries + 1] = entry end
+  return { generation = agent.generation or 0, entries = entries, length = #journal }
+end
+
+function operations.readturns(op)
+  local agent, before = agent_named(op.agent), op.before
+  if type(before) == 'string' then
+    before = number_of(agent, before)
+    if not before then return nil end
+  end
+  local known, transcript = last_known(agent, 'listed', op.count, before), { turns = {} }
+  for i, turn in ipairs(known) do
+    if not read_settled(agent, turn) then
+      turn = open_turn(turn.handle)
+      turn.status, turn.input = get('handle', turn.handle, 'state', 'payload')
+    end
+    if turn.status == 'running' then
+      transcript.journal, transcript.notes = journal_of(agent), list_values('notes', turn.handle)
+      transcript.is_waiting = agent.condition == 'waiting'
+    end
+    transcript.turns[#known + 1 - i] = as_answer(turn)
+  end
+  return transcript
+end
+
+-- The turns from the number `first` on, and the unlisted ones before it that share their handles.
+local function turns_cut_at(agent, first)
+  local turns, is_cut = known_from(agent, first), {}
+  for _, turn in ipairs(turns) do is_cut[turn.handle] = true end
+  for _, turn in ipairs(last_known(agent, 'unlisted', math.huge, first)) do
+    if is_cut[turn.handle] then turns[#turns + 1] = turn end
+  end
+  return turns
+end
+
+local function remove_turns_from(agent, first)
+  local turns, has_changed = turns_cut_at(agent, first), false
+  local loses_journal = agent.journal_of and agent.journal_of >= first
+  for i = #turns, 1, -1 do
+    local turn = turns[i]
+    has_changed = has_changed or has_entry(agent, turn) or has_context(agent, turn)
+    loses_journal = loses_journal or turn.number == agent.journal_of
+    drop_known(agent, turn)
+    erase_turn(agent, turn)
+  end
+  if loses_journal then empty_journal(agent) end
+  if has_changed or loses_journal then
+    unset('turns', agent.name, 'link')
+    agent.generation = new_token()
+  end
+  review_turns(agent)
+end
+
+function operations.rewind(op)
+  local agent = agent_named(op.agent)
+  local first = number_of(agent, op.handle)
+  if not first then return nil end
+  for _, handle in ipairs(open_handles(agent)) do
+    if open_turn(handle).number >= first then abort(handle, op.reason) end
+  end
+  if agent.running and open_turn(agent.running).number >= first then
+    if not op.is_forced then return { running = agent.running } end
+    cut_off(agent)
+  end
+  for _, settled in ipairs(settled_handles(agent)) do
+    if settled.number >= first then forget_handle(agent, settled.handle) end
+  end
+  remove_turns_from(agent, first)
+  return NO_FIELDS
+end
+
+function operations.fork(op)
+  local agent, copy = agent_named(op.agent), agent_named(op.copy)
+  if not exists(agent) then return 'absent' end
+  local first, is_cut = op.before and number_of(agent, op.before), {}
+  if op.before and not first then return 'unknown' end
+  if exists(copy) then return 'conflict' end
+  for _, turn in ipairs(first and turns_cut_at(agent, first) or {}) do
+    is_cut[turn.number] = true
+  end
+  create(copy, agent.sends)
+  for _, turn in ipairs(known_from(agent)) do
+    if not is_cut[turn.number] and read_settled(agent, turn) then
+      turn.context = context_of(agent, turn)
+      add_turn(copy, turn)
+    end
+  end
+  review_turns(copy)
+  return 'done'
+end
+
+---- All agents ------------------------------------------------------------------------------------
+
+local function listing(place)
+  local agent = agent_named(place.agent)
+  local latest = last_known(agent, 'listed', 1)[1]
+  return {
+    agent = agent.name,
+    condition = agent.condition,
+    since = agent.since,
+    turns = call('ZCARD', key('listed', agent.name)),
+    queued = agent.entry and call('XLEN', key('inbox', agent.name)) or 0,
+    usage = bytes((get('turns', agent.name, 'usage'))),
+    running = agent.running,
+    latest = latest and latest.handle,
+    ended = agent.ended,
+  }
+end
+
+function operations.listagents(op)
+  op.conditions, op.count = op.condition and { op.condition } or CONDITIONS, limit(op.count)
+  return map(find_agents(op), listing)
+end
+
+function operations.measure()
+  local loads = {}
+  for _, kind in ipairs(sorted(call('SMEMBERS', key('kinds')))) do
+    local sent_at = call('ZRANGE', key('queued', kind), 0, 0, 'WITHSCORES')[2]
+    local load = {
+      kind = kind,
+      queued = call('ZCARD', key('queued', kind)),
+      running = call('ZCARD', index_key('running', kind)),
+      waiting = call('ZCARD', index_key('waiting', kind)),
+      failed = call('ZCOUNT', key('failed', kind), now_ms, '+inf'),
+      oldest = sent_at and math.max(now - sent_at, 0) / 1000000,
+    }
+    if load.queued + load.running + load.waiting + load.failed > 0 then loads[#loads + 1] = load end
+  end
+  return loads
+end
+
+function operations.leased()
+  for _, kind in ipairs(call('SMEMBERS', key('kinds'))) do
+    for _, condition in ipairs({ 'running', 'waiting' }) do
+      for _, member in ipairs(call('ZRANGE', index_key(condition, kind), 0, -1)) do
+        if has_live_lease(agent_named(kind .. member:sub(17))) then return true end
+      end
+    end
+  end
+  return false
+end
+
+local function delete(agent)
+  if agent.running then cut_off(agent) end
+  for _, handle in ipairs(open_handles(agent)) do
+    call('ZREM', key('queued', kind_of(agent)), handle)
+    settle(agent, { handle = handle, state = 'aborted', position = 0, outcome = '' })
+  end
+  withdraw(agent)
+  for _, settled in ipairs(settled_handles(agent)) do forget_handle(agent, settled.handle) end
+  drop_expired(key('failed', kind_of(agent)))
+  remove(agent.name, 'agent', 'inbox', 'journal', 'settled', 'turns', 'listed', 'unlisted')
+  for _, field in ipairs(FIELDS) do agent[field] = nil end
+end
+
+function operations.delete(op)
+  delete(agent_named(op.agent))
+end
+
+function operations.forget(op)
+  local names, latest = {}, now + stamps - op.seconds * 1000000
+  local search = { conditions = { 'idle', 'failed' }, prefix = '', is_rising = true }
+  search.count = request.forget_at_once
+  for _, place in ipairs(find_agents(search)) do
+    if place.since > latest then break end
+    delete(agent_named(place.agent))
+    names[#names + 1] = place.agent
+  end
+  return names
+end
+
+---- Moves between stores --------------------------------------------------------------------------
+
+local function export_handle(handle)
+  local flat, fields = call('HGETALL', key('handle', handle)), {}
+  for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
+  return {
+    handle = handle,
+    number = tonumber(fields.number),
+    state = fields.state,
+    fingerprint = fields.fingerprint,
+    sent_at = tonumber(fields.sent_at),
+    is_listed = not fields.unlisted,
+    has_failed = fields.failed ~= nil,
+    started_at = fields.started_at and tonumber(fields.started_at),
+    expires_at = fields.expires_at and tonumber(fields.expires_at),
+    outcome = bytes(fields.outcome),
+    events = list_values('events', handle),
+    payload = bytes(fields.payload),
+    tried = bytes(fields.tried),
+    again = bytes(fields.again),
+    notes = list_values('notes', handle),
+    controls = list_items(key('controls', handle)),
+    approvals = list_approvals(call('SMEMBERS', key('asked', handle))),
+    owned = sorted(call('SMEMBERS', key('owned', handle))),
+  }
+end
+
+function operations.export(op)
+  local agent = agent_named(op.agent)
+  if not exists(agent) then return nil end
+  local handles = map(open_handles(agent), export_handle)
+  for _, settled in ipairs(settled_handles(agent)) do
+    handles[#handles + 1] = export_handle(settled.handle)
+  end
+  table.sort(handles, function(a, b) return a.number < b.number end)
+  local usage, link = get('turns', agent.name, 'usage', 'link')
+  return {
+    agent = agent.name,
+    since = agent.since,
+    sends = agent.sends,
+    queue = agent.kind,
+    usage = bytes(usage),
+    link = bytes(link),
+    ended = agent.ended,
+    turns = map(whole_turns(agent, known_from(agent)), as_answer),
+    journal = journal_of(agent),
+    journal_of = agent.journal_of,
+    handles = handles,
+  }
+end
+
+local function import_handle(agent, stored)
+  local handle = stored.handle
+  local fields = {
+    agent = agent.name,
+    state = stored.state,
+    number = stored.number,
+    fingerprint = stored.fingerprint,
+    sent_at = stored.sent_at,
+    unlisted = not stored.is_listed and 1,
+    failed = stored.has_failed and 1,
+    started_at = stored.started_at,
+    expires_at = stored.expires_at,
+    outcome = stored.outcome,
+    payload = stored.payload,
+    tried = stored.tried,
+    again = stored.again,
+  }
+  if stored.state == 'queued' then
+    join_inbox(agent, handle, fields)
+  else
+    set('handle', handle, fields)
+  end
+  if stored.state == 'running' then agent.running = handle end
+  append('events', handle, stored.events)
+  append('notes', handle, stored.notes)
+  for _, item in ipairs(stored.controls) do
+    put_item(key('controls', handle), item.id, item.data)
+  end
+  for _, item in ipairs(stored.approvals) do add_approval(handle, item, item.asked_at) end
+  for _, child in ipairs(stored.owned) do call('SADD', key('owned', handle), child) end
+  if stored.expires_at then expire(agent, handle, stored.expires_at, stored.has_failed) end
+end
+
+function operations.import(op)
+  local stored = op.stored
+  local agent, known = agent_named(stored.agent), {}
+  if exists(agent) then return false end
+  agent.sends, agent.generation = stored.sends, new_token()
+  for _, turn in ipairs(stored.turns) do
+    put_turn(agent, turn)
+    known[#known + 1] = turn
+  end
+  for _, handle in ipairs(stored.handles) do
+    import_handle(agent, handle)
+    if handle.is_listed and is_open(handle.state) then known[#known + 1] = handle end
+  end
+  table.sort(known, function(a, b) return a.number < b.number end)
+  for _, turn in ipairs(known) do add_known(agent, turn) end
+  for i, entry in ipairs(stored.journal) do
+    call('XADD', key('journal', agent.name), i, 'entry', entry)
+    agent.journal_of = stored.journal_of
+  end
+  set('turns', agent.name, { usage = stored.usage, link = stored.link })
+  if has_work(agent) then
+    offer(agent, stored.queue or kind_of(agent))
+    announce_here()
+  end
+  agent.ended, agent.since = stored.ended, stored.since
+  agent.condition = condition_of(agent)
+  return true
+end
