@@ -11,13 +11,14 @@ from retinue.stores.ops import Claim, ListAgents, Post, ReadHistory, ReadTurns, 
 from retinue.stores.store import Link
 from retinue.stores.urls import store_for
 
+A, B, C = "kind/a", "kind/b", "kind/c"
 DONE = Settlement("done", b"\xffoutcome")
 
 DURABLE = ["sqlite", "valkey"]
 durable = pytest.mark.parametrize("url", DURABLE, indirect=True)
 
 
-def post(handle, agent="a", **fields):
+def post(handle, agent=A, **fields):
     return Post(agent, "kind", handle, b"\xff" + handle.encode(), **{"fingerprint": "f", **fields})
 
 
@@ -40,24 +41,24 @@ class Process:
         (claimed,) = await self.do(Claim("kind", 1))
         return claimed
 
-    async def start(self, handle="h", agent="a"):
+    async def start(self, handle="h", agent=A):
         await self.do(post(handle, agent))
         return (await self.claim()).lease
 
-    async def turn(self, handle, agent="a", state="done", *, is_listed=True, **ending):
+    async def turn(self, handle, agent=A, state="done", *, is_listed=True, **ending):
         """Runs a whole turn. Unless `ending` says otherwise, its entry is its handle."""
         _, (claimed,) = await self.batch(post(handle, agent, is_listed=is_listed), Claim("kind", 1))
         settlement = Settlement(state, b"outcome", **{"entry": handle.encode(), **ending})
         assert await self.do(Write(claimed.lease, settlement=settlement))
         return claimed
 
-    async def history(self, agent="a", after=None):
+    async def history(self, agent=A, after=None):
         return (await self.do(ReadHistory(agent, after))).entries
 
-    async def transcript(self, agent="a", count=99, before=None):
+    async def transcript(self, agent=A, count=99, before=None):
         return [turn.handle for turn in (await self.do(ReadTurns(agent, count, before))).turns]
 
-    async def listing(self, agent="a"):
+    async def listing(self, agent=A):
         (found,) = [each for each in await self.do(ListAgents(99)) if each.agent == agent]
         return found
 

@@ -28,7 +28,7 @@ from retinue.stores.ops import (
     Write,
 )
 from retinue.stores.store import MAX_BATCH
-from tests.stores.processes import DONE, durable, post, running
+from tests.stores.processes import DONE, A, B, C, durable, post, running
 
 X, Y = Control("x", b"\xffx"), Control("y", b"")
 
@@ -36,7 +36,7 @@ X, Y = Control("x", b"\xffx"), Control("y", b"")
 async def test_a_handle_is_posted_once_and_conflicts_with_other_input(one, two):
     sends = post("h"), post("h"), post("h", fingerprint="other")
     assert await one.batch(*sends) == [Posted("new"), Posted("known"), Posted("conflict")]
-    assert await two.batch(Read("h"), Read("absent")) == [Status("a", "queued", []), None]
+    assert await two.batch(Read("h"), Read("absent")) == [Status(A, "queued", []), None]
     await two.do(Write((await two.claim()).lease, settlement=DONE))
     assert await one.batch(*sends[1:], Claim("kind", 9)) == [
         Posted("known"),
@@ -60,7 +60,7 @@ async def test_an_agent_runs_one_turn_at_a_time_in_order(one, two):
 
 
 async def test_a_claim_takes_at_most_its_count_of_its_kind(one):
-    await one.batch(*(post(name, name) for name in "abc"))
+    await one.batch(*(post(name, name) for name in (A, B, C)))
     claims = await one.batch(
         Claim("other", 9), Claim("kind", 0), Claim("kind", 2), Claim("kind", 2)
     )
@@ -70,16 +70,18 @@ async def test_a_claim_takes_at_most_its_count_of_its_kind(one):
 async def test_a_full_inbox_refuses_only_bounded_sends(one):
     for start in range(0, ops.INBOX_CAPACITY, MAX_BATCH):
         await one.batch(*(post(str(start + n)) for n in range(MAX_BATCH)))
-    answers = await one.batch(post("x"), post("0"), post("y", bounded=False), post("z", "b"))
+    answers = await one.batch(post("x"), post("0"), post("y", bounded=False), post("z", B))
     assert [posted.status for posted in answers] == ["full", "known", "new", "new"]
     assert await one.do(Read("x")) is None
 
 
 async def test_a_claim_stops_once_its_payloads_are_large(one):
     large = bytes(ops.BATCH_BYTES // 2)
-    await one.batch(*(ops.Post(name, "kind", name, large, "f") for name in "abc"), post("d", "d"))
+    await one.batch(
+        *(ops.Post(f"kind/{it}", "kind", it, large, "f") for it in "123"), post("4", "kind/4")
+    )
     claims = await one.batch(Claim("kind", 9), Claim("kind", 9))
-    assert [[it.lease.handle for it in each] for each in claims] == [["a", "b"], ["c", "d"]]
+    assert [[it.lease.handle for it in each] for each in claims] == [["1", "2"], ["3", "4"]]
     assert len({it.lease.token for each in claims for it in each}) == 4
 
 
@@ -88,16 +90,16 @@ async def test_a_released_turn_resumes_with_all_that_it_stored(one, two):
     await one.batch(
         Write(lease, entry=b"\x00e", note=b"n2", events=[b"1", b""]),
         Write(lease, entry=b"", note=b"n1", events=[b"3"], asked=[Y]),
-        Tell("a", Y),
-        Tell("a", X),
+        Tell(A, Y),
+        Tell(A, X),
         Write(lease, release=True),
     )
     got = await two.claim()
     assert (got.lease.handle, got.crashed) == ("h", False)
     assert (got.length, got.notes, got.controls) == (2, [b"n2", b"n1"], [Y, X])
-    assert await one.batch(ReadHistory("a"), Read("h", 1), Pending(), Renew(lease)) == [
+    assert await one.batch(ReadHistory(A), Read("h", 1), Pending(), Renew(lease)) == [
         Entries(got.generation, [b"\x00e", b""], 2),
-        Status("a", "running", [b"", b"3"]),
+        Status(A, "running", [b"", b"3"]),
         [Y.data],
         None,
     ]
@@ -105,7 +107,7 @@ async def test_a_released_turn_resumes_with_all_that_it_stored(one, two):
 
 @durable
 async def test_a_lease_that_runs_out_is_taken_over_and_can_do_nothing(url, two):
-    await two.batch(*(post(str(n), str(n)) for n in range(50)), Claim("kind", 50))
+    await two.batch(*(post(str(n), f"kind/{n}") for n in range(50)), Claim("kind", 50))
     async with running(f"{url}&lease=0.05") as brief:
         old = await brief.start()
         await trio.sleep(0.1)
@@ -114,17 +116,17 @@ async def test_a_lease_that_runs_out_is_taken_over_and_can_do_nothing(url, two):
         assert await brief.batch(
             Write(old, entry=b"e", settlement=DONE),
             Renew(old),
-            post("c", "c", waiter=Edge("w", old)),
+            post("child", C, waiter=Edge("w", old)),
         ) == [False, None, Posted("stale")]
         await trio.sleep(0.1)
         assert await brief.do(Claim("kind", 9)) == []  # the owner's lease counts, not its own
-        assert await two.batch(ReadHistory("a"), Read("c")) == [Entries(new.generation, []), None]
+        assert await two.batch(ReadHistory(A), Read("child")) == [Entries(new.generation, []), None]
 
 
 @durable
 async def test_a_lease_that_ran_out_is_claimed_before_any_backlog(url, two):
     async with running(f"{url}&lease=0.05") as brief:
-        await brief.batch(post("h"), Claim("kind", 1), post("i", "b"))
+        await brief.batch(post("h"), Claim("kind", 1), post("i", B))
     await trio.sleep(0.1)
     assert [(await two.claim()).lease.handle for _ in range(2)] == ["h", "i"]
 
@@ -139,9 +141,9 @@ async def test_renewing_extends_a_lease(url, one):
 
 async def test_a_settled_turn_leaves_only_its_outcome_and_events(one):
     lease = await one.start()
-    await one.batch(Write(lease, note=b"n", asked=[X]), Tell("a", Y), post("next"))
+    await one.batch(Write(lease, note=b"n", asked=[X]), Tell(A, Y), post("next"))
     await one.do(Write(lease, events=[b"e"], settlement=DONE))
-    assert await one.batch(Read("h"), Pending()) == [Status("a", "done", [b"e"], DONE.outcome), []]
+    assert await one.batch(Read("h"), Pending()) == [Status(A, "done", [b"e"], DONE.outcome), []]
     claimed = await one.claim()
     assert (claimed.notes, claimed.controls) == ([], [])
 
@@ -155,10 +157,10 @@ async def test_a_settled_handle_expires_and_its_turn_stays(url):
         assert await one.batch(Read("h"), post("h", fingerprint="other"), Read("h")) == [
             None,
             Posted("new"),
-            Status("a", "queued", []),
+            Status(A, "queued", []),
         ]
-        status, history = await one.batch(Read("open"), ReadHistory("a"))
-        assert (status, history.entries) == (Status("a", "queued", []), [b"e"])
+        status, history = await one.batch(Read("open"), ReadHistory(A))
+        assert (status, history.entries) == (Status(A, "queued", []), [b"e"])
 
 
 @pytest.mark.parametrize("watch", [post("h"), Read("h")])
@@ -182,10 +184,10 @@ async def test_every_process_hears_of_work(one, two):
 
 
 async def test_a_control_reaches_only_a_running_turn_and_only_once(one, two):
-    assert await two.batch(Tell("a", X), post("h", control=X)) == [None, Posted("new")]
+    assert await two.batch(Tell(A, X), post("h", control=X)) == [None, Posted("new")]
     lease = (await one.claim()).lease
-    assert await two.batch(Tell("a", X), Tell("a", Control("x", b"again"))) == ["h", "h"]
-    await one.hears(Told("a"))
+    assert await two.batch(Tell(A, X), Tell(A, Control("x", b"again"))) == ["h", "h"]
+    await one.hears(Told(A))
     assert await one.do(Renew(lease)) == [X]
 
 
@@ -202,13 +204,13 @@ async def test_an_abort_settles_the_queued_and_tells_the_running(one, two):
     lease = await one.start()
     await one.batch(post("2"), post("1"), post("3"), Write(lease, asked=[X]))
     assert await two.batch(
-        Abort("b", "1", b""),
-        Abort("a", "3", b"one"),
-        Abort("a", None, b"all"),
-        Abort("a", None, b""),
+        Abort(B, "1", b""),
+        Abort(A, "3", b"one"),
+        Abort(A, None, b"all"),
+        Abort(A, None, b""),
     ) == [[], ["3"], ["h", "2", "1"], []]
     await one.hears(Changed("3", "aborted", 0, None, b"one"))
-    assert await one.batch(Tell("a", X), Write(lease, asked=[Y]), Pending(), Renew(lease)) == [
+    assert await one.batch(Tell(A, X), Write(lease, asked=[Y]), Pending(), Renew(lease)) == [
         None,
         True,
         [],
@@ -217,11 +219,11 @@ async def test_an_abort_settles_the_queued_and_tells_the_running(one, two):
 
 
 async def test_an_agent_whose_only_send_is_aborted_has_no_work(one):
-    assert (await one.batch(post("h"), Abort("a", "h", b""), Claim("kind", 1)))[1:] == [["h"], []]
+    assert (await one.batch(post("h"), Abort(A, "h", b""), Claim("kind", 1)))[1:] == [["h"], []]
 
 
 async def test_a_turn_is_running_from_its_claim_until_it_settles(one):
-    running = ops.Running("a")
+    running = ops.Running(A)
     assert (await one.batch(running, post("h"), running))[::2] == [None, None]
     [claimed] = await one.do(Claim("kind", 1))
     assert await one.batch(Write(claimed.lease, release=True), running) == [True, "h"]
@@ -230,7 +232,7 @@ async def test_a_turn_is_running_from_its_claim_until_it_settles(one):
 
 
 async def test_approvals_wait_oldest_first_and_are_decided_once(one, two):
-    a, b = await one.start(), await one.start("i", "b")
+    a, b = await one.start(), await one.start("i", B)
     await one.batch(Write(b, asked=[Y]), Write(a, asked=[X, Control("w", b"w")]))
     assert await two.do(Pending()) == [Y.data, X.data, b"w"]
     some = Pending(["w", "none", "y"]), Pending([]), Pending(containing=b"w"), Pending(["x"], b"w")
@@ -242,46 +244,46 @@ async def test_approvals_wait_oldest_first_and_are_decided_once(one, two):
 
 
 async def test_a_wait_that_closes_a_cycle_is_refused_with_its_agents(one):
-    a, b, c = [Edge("w", await one.start(name, name)) for name in "abc"]
-    assert await one.batch(post("ab", "b", waiter=a), Wait(b, "c")) == [Posted("new"), []]
-    assert await one.batch(post("ca", "a", waiter=c), Wait(c, "a"), Wait(c, "c"), Read("ca")) == [
-        Posted("deadlock", ["c", "a", "b"]),
-        ["c", "a", "b"],
-        ["c"],
+    a, b, c = [Edge("w", await one.start(name, name)) for name in (A, B, C)]
+    assert await one.batch(post("ab", B, waiter=a), Wait(b, C)) == [Posted("new"), []]
+    assert await one.batch(post("ca", A, waiter=c), Wait(c, A), Wait(c, C), Read("ca")) == [
+        Posted("deadlock", [C, A, B]),
+        [C, A, B],
+        [C],
         None,
     ]
 
 
 @pytest.mark.parametrize("ending", ["unwait", "resume", "settle", "answer"])
 async def test_a_wait_ends(one, ending):
-    a, b = [Edge("w", await one.start(name, name)) for name in "ab"]
-    await one.batch(post("a2"), post("ab", "b", waiter=a))
-    assert await one.do(Wait(b, "a2")) == ["b", "a"]
+    a, b = [Edge("w", await one.start(name, name)) for name in (A, B)]
+    await one.batch(post("a2"), post("ab", B, waiter=a))
+    assert await one.do(Wait(b, "a2")) == [B, A]
     if ending == "resume":
         await one.resume(a.lease)
     else:
-        settle, answer = Write(a.lease, settlement=DONE), Abort("b", "ab", b"")
+        settle, answer = Write(a.lease, settlement=DONE), Abort(B, "ab", b"")
         await one.do({"unwait": Unwait(a), "settle": settle, "answer": answer}[ending])
     assert await one.do(Wait(b, "a2")) == []
 
 
 async def test_a_wait_ends_when_its_lease_is_given_back(one):
-    a, b = [Edge("w", await one.start(name, name)) for name in "ab"]
-    await one.batch(Wait(a, "b"), Write(a.lease, release=True))
-    assert await one.do(Wait(b, "a")) == []
+    a, b = [Edge("w", await one.start(name, name)) for name in (A, B)]
+    await one.batch(Wait(a, B), Write(a.lease, release=True))
+    assert await one.do(Wait(b, A)) == []
 
 
 async def test_a_turn_that_settles_aborts_what_it_posted_and_waited_for(one):
     lease = await one.start()
-    await one.do(post("running", "b", waiter=Edge("1", lease)))
+    await one.do(post("running", B, waiter=Edge("1", lease)))
     child = (await one.claim()).lease
-    await one.batch(post("queued", "b", waiter=Edge("2", lease)), post("other", "b"))
+    await one.batch(post("queued", B, waiter=Edge("2", lease)), post("other", B))
     await one.do(Wait(Edge("3", lease), "other"))
     await one.do(Write((await one.resume(lease)).lease, settlement=DONE))
     assert await one.batch(Renew(child), Read("queued"), Read("other")) == [
         [Control(Abort.ABORT, b"")],
-        Status("b", "aborted", [], b""),
-        Status("b", "queued", []),
+        Status(B, "aborted", [], b""),
+        Status(B, "queued", []),
     ]
 
 
@@ -289,23 +291,23 @@ async def test_delete_aborts_and_removes_everything(one, two):
     await one.do(Write(await one.start("old"), entry=b"e", settlement=DONE))
     lease = await one.start()
     await one.batch(post("queued"), Write(lease, events=[b"1"], asked=[X]))
-    await two.batch(Delete("a"), Delete("absent"))
+    await two.batch(Delete(A), Delete("absent"))
     await one.hears(Changed("h", "aborted", 1, None, b""))
     await one.hears(Changed("queued", "aborted", 0, None, b""))
-    await one.hears(Told("a"))
+    await one.hears(Told(A))
     assert await one.batch(Read("old"), Read("h"), Read("queued"), Renew(lease)) == [None] * 4
-    assert await one.batch(ReadHistory("a"), Pending(), Claim("kind", 1)) == [
+    assert await one.batch(ReadHistory(A), Pending(), Claim("kind", 1)) == [
         Entries(0, []),
         [],
         [],
     ]
-    assert await one.batch(ops.Export("a"), ops.ListAgents(9), ops.Measure()) == [None, [], []]
+    assert await one.batch(ops.Export(A), ops.ListAgents(9), ops.Measure()) == [None, [], []]
     assert (await one.start()).token != lease.token
 
 
 async def test_names_are_any_text_and_data_any_bytes(one):
     name, data = "é 😀:*\r\n\0'{x}", bytes(range(256)) * 8192
-    await one.do(ops.Post("a", name, name, data, name))
+    await one.do(ops.Post(f"{name}/a", name, name, data, name))
     (claimed,) = await one.do(Claim(name, 1))
     assert (claimed.lease.handle, claimed.payload) == (name, data)
     await one.do(Write(claimed.lease, events=[b"e"] * 20_000))
@@ -316,7 +318,7 @@ async def test_a_write_lands_only_at_the_position_that_it_expects(one):
     lease = await one.start()
     writes = [Write(lease, entry=b"e", position=at) for at in (1, 0, 0, 1)]
     assert await one.batch(*writes) == [False, True, False, True]
-    assert (await one.do(ReadHistory("a"))).entries == [b"e", b"e"]
+    assert (await one.do(ReadHistory(A))).entries == [b"e", b"e"]
 
 
 @durable
@@ -349,7 +351,7 @@ async def test_a_handle_that_may_run_again_does_so_once_and_only_if_asked(one):
     statuses = [posted.status for posted in await one.batch(post("h"), again, again)]
     assert (statuses, await one.do(Read("h"))) == (
         ["known", "again", "known"],
-        Status("a", "queued", []),
+        Status(A, "queued", []),
     )
     claimed = await one.claim()
     assert (claimed.payload, claimed.again) == (b"\xffh", b"try")
@@ -357,10 +359,10 @@ async def test_a_handle_that_may_run_again_does_so_once_and_only_if_asked(one):
     assert await one.do(again) == Posted("known")
 
 
-@pytest.mark.parametrize("news", [post("next"), Abort("a", "h", b"")])
+@pytest.mark.parametrize("news", [post("next"), Abort(A, "h", b"")])
 async def test_an_agent_waits_in_the_queue_of_its_place_until_there_is_news(one, news):
     await one.do(Write(await one.start(), release=True, queue="kind@here"))
-    asked = [ops.Backlog([queue], "b") for queue in ("kind", "kind@here")]
+    asked = [ops.Backlog([queue], B) for queue in ("kind", "kind@here")]
     assert await one.batch(Claim("kind", 1), *asked) == [[], False, True]
     await one.do(news)
     assert (await one.claim()).lease.handle == "h"

@@ -44,7 +44,7 @@ class Side:
     def settlement(self):
         pick, maybe, data = self.pick, self.maybe, self.data
         turns = [
-            Turn(pick("xy"), pick(["done", "failed"]), 0, maybe(data(), 0.8), maybe(data()))
+            Turn(pick("xy"), pick(["done", "failed"]), 0, data(), maybe(data()))
             for _ in range(pick(range(3)))
         ]
         return Settlement(
@@ -67,7 +67,8 @@ class Side:
         past = pick([handle, f"{pick([agent, *AGENTS])[-1]}{step // 8 - pick(range(3))}", "x"])
         control, edge = Control(pick([handle, "x", "y"]), data), Edge(pick("vw"), lease)
         some = [control] * pick([0, 0, 1])
-        queue = pick(["k", "k", "k@here"])
+        place = pick(["", "", "@here"])
+        queue = agent[0] + place
         post = ops.Post(
             agent, queue, handle, data, pick("fffffg"), True, maybe(edge), maybe(control),
             pick([True, False]), not maybe(True, 0.15),
@@ -83,7 +84,7 @@ class Side:
             absorbed=some * pick([0, 1]),
             settlement=maybe(self.settlement(), 0.5),
             release=bool(maybe(True, 0.1)),
-            queue=maybe(queue),
+            queue=maybe(lease.agent[0] + place),
             position=maybe(pick(range(3)), 0.2),
             serial=maybe(pick(range(2)), 0.1),
         )
@@ -108,11 +109,11 @@ class Side:
             ops.Unwait(edge),
             ops.Wait(edge, handle),
         ]
-        removal = maybe(ops.Delete(pick(COPIES * 3 + AGENTS)), 0.02) or maybe(ops.Forget(0), 0.002)
+        removal = maybe(ops.Delete(pick(COPIES * 3 + AGENTS)), 0.02) or maybe(ops.Forget(-1), 0.002)
         return removal or pick(common * 5 + rare)
 
     async def step(self, step):
-        batch = [self.operation(step) for _ in range(self.random.randrange(1, 6))]
+        self.batch = batch = [self.operation(step) for _ in range(self.random.randrange(1, 6))]
         *answers, listings = await self.process.batch(*batch, ops.ListAgents(99))
         for op, answer in zip(batch, answers, strict=True):
             if isinstance(op, ops.Claim):
@@ -164,13 +165,23 @@ class Side:
         return await self.process.batch(*map(ops.Export, EVERYONE))
 
 
+def differences(left, right, path=()):
+    if isinstance(left, dict) and isinstance(right, dict):
+        parts = [(name, left[name], right[name]) for name in left]
+    elif isinstance(left, list | tuple) and type(left) is type(right) and len(left) == len(right):
+        parts = zip(range(len(left)), left, right, strict=True)
+    else:
+        return [] if left == right else [(path, left, right)]
+    return [each for name, *pair in parts for each in differences(*pair, (*path, name))]
+
+
 async def agree(left, right, steps):
     for step in steps:
-        assert await left.step(step) == await right.step(step), step
+        assert differences(await left.step(step), await right.step(step)) == [], left.batch
     ends = [
         side.comparable(msgspec.to_builtins(await side.exports()), None) for side in (left, right)
     ]
-    assert ends[0] == ends[1]
+    assert differences(*ends) == []
 
 
 @pytest.mark.parametrize("seed", range(6))

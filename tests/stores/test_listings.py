@@ -31,7 +31,7 @@ from retinue.stores.ops import (
     Tell,
     Write,
 )
-from tests.stores.processes import DONE, post, running
+from tests.stores.processes import DONE, A, B, C, post, running
 
 X, Y = Control("x", b"x"), Control("y", b"y")
 
@@ -41,7 +41,7 @@ async def names(process, *arguments, **options):
 
 
 async def test_a_listing_follows_its_agent_and_since_moves_only_with_news(one):
-    seen = [Listing("a", "idle", 0, 0, 0)]
+    seen = [Listing(A, "idle", 0, 0, 0)]
 
     async def after(*ops):
         await one.batch(*ops)
@@ -51,41 +51,43 @@ async def test_a_listing_follows_its_agent_and_since_moves_only_with_news(one):
 
     assert await after(post("1")) == ("queued", True)
     assert await after(post("2"), post("x"), post("hidden", is_listed=False)) == ("queued", False)
-    assert replace(seen[-1], since=0) == Listing("a", "queued", 0, 3, 4, latest="x")
+    assert replace(seen[-1], since=0) == Listing(A, "queued", 0, 3, 4, latest="x")
     lease = (await one.claim()).lease
     assert await after() == ("running", True)
     lease = (await one.resume(lease)).lease
     assert await after(Write(lease, b"e", absorbed=[X]), Renew(lease)) == ("running", False)
-    assert await after(Abort("a", "hidden", b""), Tell("a", X)) == ("running", False)
+    assert await after(Abort(A, "hidden", b""), Tell(A, X)) == ("running", False)
     assert await after(Write(lease, asked=[X, Y])) == ("waiting", True)
     assert await after(Decide(X)) == ("waiting", False)
     assert await after(Write(lease, withdrawn=["y"])) == ("running", True)
-    assert await after(Abort("a", "2", b"")) == ("running", True)
-    assert replace(seen[-1], since=0) == Listing("a", "running", 0, 2, 0, None, "1", "2", "aborted")
+    assert await after(Abort(A, "2", b"")) == ("running", True)
+    assert replace(seen[-1], since=0) == Listing(A, "running", 0, 2, 0, None, "1", "2", "aborted")
     failure = Settlement("done", b"", status="failed", usage=b"u")
     assert await after(Write(lease, settlement=failure)) == ("failed", True)
-    assert replace(seen[-1], since=0) == Listing("a", "failed", 0, 2, 0, b"u", None, "2", "failed")
+    assert replace(seen[-1], since=0) == Listing(A, "failed", 0, 2, 0, b"u", None, "2", "failed")
     await one.turn("unlisted", is_listed=False)
     assert await after() == ("failed", True)
     await one.turn("3")
     await one.turn("4")
     assert await after() == ("idle", True)
-    assert await after(Fork("a", "b")) == ("idle", False)
-    assert await after(Rewind("a", "4", b"")) == ("idle", True)
-    assert replace(seen[-1], since=0) == Listing("a", "idle", 0, 3, 0, b"u", None, "3", "done")
+    assert await after(Fork(A, B)) == ("idle", False)
+    assert await after(Rewind(A, "4", b"")) == ("idle", True)
+    assert replace(seen[-1], since=0) == Listing(A, "idle", 0, 3, 0, b"u", None, "3", "done")
     assert abs(seen[-1].since / 1e6 - time.time()) < 60
 
 
 async def test_of_two_changes_in_one_batch_the_second_is_later(one):
-    await one.batch(*(post(name, name) for name in "cadb"), Abort("a", None, b""), Delete("d"))
+    await one.batch(
+        *(post(name, name) for name in (C, A, "kind/d", B)), Abort(A, None, b""), Delete("kind/d")
+    )
     listings = await one.do(ListAgents(9))
-    assert [each.agent for each in listings] == ["a", "b", "c"]
+    assert [each.agent for each in listings] == [A, B, C]
     assert len({each.since for each in listings}) == 3
 
 
 @pytest.mark.parametrize("is_rising", [False, True])
 async def test_every_mix_of_filters_is_read_in_pages_even_through_equal_times(one, is_rising):
-    ids = ["ann%2F1", "ann%2F2", "ann%2Fx%2F1", "anna%2F1", "Ann", "a_n", "an", "b", "%2F", ""]
+    ids = ["ann%2F1", "ann%2F2", "ann%2Fx%2F1", "anna%2F1", "Ann", "a_n", "an", "x", "%2F", ""]
     agents = [
         StoredAgent(f"{kind}/{id}", 1_800_000_000_000_001 + n % 3, 0, ended=ended)
         for n, (kind, id) in enumerate(itertools.product(["k", "k-2", "K"], ids))
@@ -93,7 +95,7 @@ async def test_every_mix_of_filters_is_read_in_pages_even_through_equal_times(on
     ]
     await one.batch(*map(Import, agents))
     agents.sort(key=lambda it: (it.since, it.agent), reverse=not is_rising)
-    prefixes = ["", "a", "a_", "ann%2F", "ann%2Fx", "ann%", "%2F", "b", "z"]
+    prefixes = ["", "a", "a_", "ann%2F", "ann%2Fx", "ann%", "%2F", "x", "z"]
     for kind, condition, prefix in itertools.product([None, "k"], [None, "failed"], prefixes):
         found, cursor = [], None
         while page := await one.do(ListAgents(4, kind, condition, prefix, cursor, is_rising)):
@@ -127,6 +129,7 @@ async def test_the_load_is_measured_by_kind(one):
     await one.turn("2", "b/1", status="failed")
     await one.turn("3", "b/1", state="failed", status="aborted")
     await one.turn("4", "b/2", state="failed")
+    await one.turn("no turn", "b/2", state="failed", is_listed=False)
     await one.start("5", "a/1")
     await one.do(Write(await one.start("6", "a/2"), asked=[X]))
     await one.do(post("7", "a/1"))
@@ -141,12 +144,12 @@ async def test_the_load_is_measured_by_kind(one):
 
 
 @pytest.mark.parametrize(
-    "removal", [Delete("a"), Rewind("a", "h", b""), post("h", repeats=True)], ids=type
+    "removal", [Delete(A), Rewind(A, "h", b""), post("h", repeats=True)], ids=type
 )
 async def test_a_failure_that_is_removed_or_repeated_is_not_counted(one, removal):
     await one.turn("h", state="failed", again=b"")
     before, _, after = await one.batch(Measure(), removal, Measure())
-    assert (before, sum(load.failed for load in after)) == ([Load("a", failed=1)], 0)
+    assert (before, sum(load.failed for load in after)) == ([Load("kind", failed=1)], 0)
 
 
 async def test_a_failure_that_has_expired_is_not_counted(url):

@@ -30,7 +30,7 @@ from retinue.stores.ops import (
     Turn,
     Write,
 )
-from tests.stores.processes import DONE, durable, post, running
+from tests.stores.processes import DONE, A, B, C, durable, post, running
 
 X, Y = Control("x", b"x"), Control("y", b"y")
 THEN = 1_700_000_000_123_457  # All its digits count.
@@ -67,15 +67,15 @@ def stored_agent():
 
 
 async def test_an_export_holds_all_that_lasts_of_an_agent(one):
-    assert await one.do(Export("a")) is None
+    assert await one.do(Export(A)) is None
     await one.turn("1", state="failed", again=b"try", context=b"c", link=b"l", usage=b"u")
     lease = await one.start("2")
-    await one.batch(*(post(name, "b", waiter=Edge(name, lease)) for name in ("c", "C", "b")))
-    await one.batch(Tell("a", Y), post("3", is_listed=False))
+    await one.batch(*(post(name, B, waiter=Edge(name, lease)) for name in ("y", "Y", "x")))
+    await one.batch(Tell(A, Y), post("3", is_listed=False))
     await one.do(Write(lease, b"j", b"n", [b"e"], asked=[X], release=True, queue="kind@here"))
-    stored = await one.do(Export("a"))
+    stored = await one.do(Export(A))
     assert replace(stored, turns=[], handles=[]) == StoredAgent(
-        "a", (await one.listing()).since, 3, "kind@here", b"u", b"l", "failed", [], [b"j"], 2
+        A, (await one.listing()).since, 3, "kind@here", b"u", b"l", "failed", [], [b"j"], 2
     )
     (turn,), (first, second, third) = stored.turns, stored.handles
     times = turn.started_at, turn.ended_at
@@ -95,7 +95,7 @@ async def test_an_export_holds_all_that_lasts_of_an_agent(one):
         notes=[b"n"],
         controls=[Y],
         approvals=[Approval("x", b"x", asked_at)],
-        owned=["C", "b", "c"],
+        owned=["Y", "x", "y"],
     )
     assert third == StoredHandle("3", 3, "queued", "f", third.sent_at, False, payload=b"\xff3")
     assert first.sent_at < second.sent_at < third.sent_at < asked_at < time.time() * 1e6 + 1e6
@@ -105,7 +105,7 @@ async def test_an_export_leaves_out_the_handles_that_have_expired(url):
     async with running(url, retention=0.01) as one:
         await one.turn("1")
         await trio.sleep(0.03)
-        stored = await one.do(Export("a"))
+        stored = await one.do(Export(A))
         assert (len(stored.turns), stored.handles, stored.queue) == (1, [], None)
 
 
@@ -116,7 +116,7 @@ async def test_an_import_is_exported_unchanged_and_never_replaces_an_agent(one):
 
 
 async def test_an_imported_agent_goes_on_where_it_was(one, two):
-    await one.batch(post("child", "b"), Import(stored_agent()))
+    await one.batch(post("child", B), Import(stored_agent()))
     await two.hears(Ready())
     assert await two.listing("k/a") == Listing(
         "k/a", "waiting", THEN + 7, 3, 1, b"usage", "2", "2", "failed"
@@ -140,7 +140,7 @@ async def test_an_imported_agent_goes_on_where_it_was(one, two):
     await two.do(Write(it.lease, events=[b"e3"], settlement=DONE))
     assert await two.batch(Read("2", 1), Read("child"), post("1", "k/a", repeats=True)) == [
         Status("k/a", "done", [b"", b"e3"], DONE.outcome),
-        Status("b", "aborted", [], b""),
+        Status(B, "aborted", [], b""),
         Posted("again"),
     ]
     assert await two.do(Abort("k/a", "3", b"")) == ["3"]
@@ -150,16 +150,16 @@ async def test_an_imported_agent_goes_on_where_it_was(one, two):
 
 async def test_imported_approvals_wait_in_the_order_in_which_they_were_asked(one):
     await one.do(Write(await one.start(), asked=[X]))
-    for name, asked_at in [("b", THEN + 1), ("c", THEN)]:
-        asked = [Approval(name, name.encode(), asked_at)]
+    for name, asked_at in [(B, THEN + 1), (C, THEN)]:
+        asked = [Approval(name, b"%d" % (asked_at - THEN), asked_at)]
         handle = StoredHandle(name, 1, "running", "f", THEN, payload=b"", approvals=asked)
         await one.do(Import(StoredAgent(name, THEN, 1, "kind", handles=[handle])))
-    assert await one.do(Pending()) == [b"c", b"b", b"x"]
+    assert await one.do(Pending()) == [b"0", b"1", b"x"]
 
 
 async def test_an_imported_handle_expires_at_its_own_time(one):
     handle = StoredHandle("h", 1, "failed", "f", THEN, True, True, THEN, THEN, b"", [b"e"])
-    await one.do(Import(StoredAgent("a", THEN, 1, handles=[handle])))
+    await one.do(Import(StoredAgent(A, THEN, 1, handles=[handle])))
     assert await one.batch(Read("h"), Measure(), post("h")) == [None, [], Posted("new")]
 
 

@@ -35,7 +35,7 @@ from retinue.stores.ops import (
     Turn,
     Write,
 )
-from tests.stores.processes import DONE, error_of, linked, post, refusal, running
+from tests.stores.processes import DONE, A, B, C, error_of, linked, post, refusal, running
 from tests.support.needs import missing
 from tests.support.valkey import Valkey, free_port
 
@@ -77,7 +77,7 @@ async def proxy(server, valkey_url, nursery):
 async def test_a_retry_after_a_lost_reply_gets_the_same_answers_and_acts_once(proxy, valkey_url):
     async with running(proxy.url) as process, running(valkey_url) as other:
         lease = await process.start()
-        batch = [Write(lease, entry=b"e"), post("i", "b"), Claim("kind", 1), ReadHistory("a")]
+        batch = [Write(lease, entry=b"e"), post("i", B), Claim("kind", 1), ReadHistory(A)]
         batch += [Renew(lease), Write(lease, settlement=DONE), Renew(lease)]
         proxy.deaf = True
         await error_of(process.store.execute(3, batch), "STORE_UNAVAILABLE")
@@ -87,14 +87,14 @@ async def test_a_retry_after_a_lost_reply_gets_the_same_answers_and_acts_once(pr
         assert (written, posted, after.entries) == (True, Posted("new"), [b"e"])
         assert (claimed.payload, claimed.number, rest) == (b"\xffi", 1, [[], True, None])
         assert Missed() in process.notices
-        assert await other.batch(Renew(claimed.lease), ReadHistory("a")) == [[], after]
+        assert await other.batch(Renew(claimed.lease), ReadHistory(A)) == [[], after]
 
 
 async def test_a_retried_claim_leaves_out_a_turn_that_was_deleted_meanwhile(valkey_url):
     async with running(valkey_url) as process, running(valkey_url) as other:
-        batch = [post("h"), post("i", "b"), Claim("kind", 9)]
+        batch = [post("h"), post("i", B), Claim("kind", 9)]
         *_, claims = await process.store.execute(1, batch)
-        await other.do(Delete("a"))
+        await other.do(Delete(A))
         assert await process.store.execute(1, batch) == [Posted("new"), Posted("new"), claims[1:]]
 
 
@@ -106,10 +106,10 @@ async def test_a_remembered_reply_holds_no_text(server, valkey_url):
         lease = await process.start()
         await process.batch(
             Write(lease, secret, secret, [secret], secret, [control]),
-            Tell("a", control),
-            Post("b", "kind", "i", secret, "f"),
-            *(Claim("kind", 1), Renew(lease), Pending(), Read("h"), ReadHistory("a")),
-            *(ReadTurns("a", 9), Export("a"), ListAgents(9)),
+            Tell(A, control),
+            Post(B, "kind", "i", secret, "f"),
+            *(Claim("kind", 1), Renew(lease), Pending(), Read("h"), ReadHistory(A)),
+            *(ReadTurns(A, 9), Export(A), ListAgents(9)),
             Write(lease, settlement=Settlement("done", secret)),
         )
     kept = server.command("--no-raw", "HGET", f"{prefix}:batch:{process.store.process}", "reply")
@@ -121,9 +121,9 @@ async def test_a_reply_that_outlasts_the_timeout_comes_on_a_later_try(proxy, mon
     async with running(f"{proxy.url}&patience=30") as process:
         await process.do(Write(await process.start(), entry=bytes(1_000_000)))
         proxy.pause = 0.05
-        assert "timed out" in await error_of(process.do(ReadHistory("a")), "STORE_UNAVAILABLE")
+        assert "timed out" in await error_of(process.do(ReadHistory(A)), "STORE_UNAVAILABLE")
         async with linked(process) as link:
-            assert (await link.do(ReadHistory("a"))).entries == [bytes(1_000_000)]
+            assert (await link.do(ReadHistory(A))).entries == [bytes(1_000_000)]
 
 
 async def test_large_writes_are_split_into_requests_that_the_server_takes(tmp_path):
@@ -132,7 +132,7 @@ async def test_large_writes_are_split_into_requests_that_the_server_takes(tmp_pa
         async with running(server.url) as process:
             lease = await process.start()
             async with linked(process) as link:
-                calls = [link.submit(Post("b", "kind", handle, large, "f")) for handle in "ijkl"]
+                calls = [link.submit(Post(B, "kind", handle, large, "f")) for handle in "ijkl"]
                 calls += [link.submit(Write(lease, entry=large)) for _ in range(4)]
                 assert [await call.get() for call in calls] == [Posted("new")] * 4 + [True] * 4
 
@@ -166,14 +166,14 @@ async def test_a_server_that_never_answers_is_reported_and_can_be_cancelled(prox
 async def test_leases_and_journals_survive_a_restart_of_the_server(tmp_path):
     with Valkey(tmp_path) as server:
         async with running(server.url) as process, running(f"{server.url}?lease=0.05") as brief:
-            lease, lapsed = await process.start(), await brief.start("i", "b")
-            await process.batch(Write(lease, entry=b"e"), post("j", "c"))
+            lease, lapsed = await process.start(), await brief.start("i", B)
+            await process.batch(Write(lease, entry=b"e"), post("j", C))
             server.kill()
             await error_of(process.do(Read("h")), "STORE_UNAVAILABLE")
             server.start()
             await process.hears(Missed())
             claims, journal, held = await process.batch(
-                Claim("kind", 9), ReadHistory("a"), Renew(lease)
+                Claim("kind", 9), ReadHistory(A), Renew(lease)
             )
     assert [(it.lease.handle, it.crashed) for it in claims] == [("i", True), ("j", False)]
     assert (journal.entries, held) == ([b"e"], [])
@@ -267,9 +267,9 @@ async def test_a_lease_lapses_in_its_own_length_after_the_clock_steps_back(serve
     prefix = valkey_url.rpartition("=")[2]
     async with running(f"{valkey_url}&lease=0.2") as dead, running(valkey_url) as alive:
         await dead.start()
-        await alive.start("i", "b")
+        await alive.start("i", B)
         # This is what a clock that was an hour fast would have left.
-        entry = server.command("HGET", f"{prefix}:agent:a", "entry")
+        entry = server.command("HGET", f"{prefix}:agent:{A}", "entry")
         idle = (365 * 24 - 1) * 3600 * 1000
         server.command("XCLAIM", f"{prefix}:work:kind", "workers", "any", 0, entry, "IDLE", idle)
         server.command("HINCRBY", f"{prefix}:meta", "clock:kind", 3600 * 1000)
@@ -280,7 +280,7 @@ async def test_a_lease_lapses_in_its_own_length_after_the_clock_steps_back(serve
 
 async def test_not_every_claim_searches_a_great_many_leases(server, valkey_url):
     async with running(f"{valkey_url}&lease=0.2") as dead, running(f"{valkey_url}&lease=99") as s:
-        await s.batch(*[post(str(n), str(n)) for n in range(601)])
+        await s.batch(*[post(str(n), f"kind/{n}") for n in range(601)])
         assert len(await s.do(Claim("kind", 600))) == 600
         server.command("CONFIG", "RESETSTAT")
         await dead.batch(*[Claim("kind", 1)] * 50)
@@ -300,7 +300,7 @@ async def test_a_full_server_takes_all_of_a_batch_or_none(tmp_path):
 
             assert "full" in await error_of(fill(), "STORE_UNAVAILABLE")
             server.command("CONFIG", "SET", "maxmemory", "0")
-            assert len((await process.do(ReadHistory("a"))).entries) == len(accepted) > 0
+            assert len((await process.do(ReadHistory(A))).entries) == len(accepted) > 0
 
 
 async def test_a_replica_is_reported_as_read_only(server, tmp_path):
@@ -347,7 +347,7 @@ async def test_an_idle_agent_keeps_only_its_record_turns_and_indexes(server, val
         keys = server.command("KEYS", f"{prefix}:*").split()
         own, shared = ["agent", "listed", "turns"], ["agents", "batch", "kinds", "meta", "names"]
         assert sorted(key.split(":")[1] for key in keys) == sorted(own + shared)
-        assert server.command("OBJECT", "ENCODING", f"{prefix}:agent:a") == "listpack"
+        assert server.command("OBJECT", "ENCODING", f"{prefix}:agent:{A}") == "listpack"
 
 
 async def test_expired_handles_leave_their_indexes_under_steady_load(server, valkey_url):
@@ -357,8 +357,8 @@ async def test_expired_handles_leave_their_indexes_under_steady_load(server, val
         await brief.turn("second", state="failed")
         await trio.sleep(0.05)
         await lasting.turn("third", state="failed")
-    for index in ("failed", "settled"):
-        assert server.command("ZRANGE", f"{prefix}:{index}:a", 0, -1).split() == ["first", "third"]
+    for index in ("failed:kind", f"settled:{A}"):
+        assert server.command("ZRANGE", f"{prefix}:{index}", 0, -1).split() == ["first", "third"]
 
 
 async def test_the_work_of_an_operation_does_not_grow_with_the_store(server, valkey_url):

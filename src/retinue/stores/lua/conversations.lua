@@ -60,7 +60,7 @@ local function remove_turns_from(agent, first)
   local loses_journal = agent.journal_of and agent.journal_of >= first
   for i = #turns, 1, -1 do
     local turn = turns[i]
-    has_changed = has_changed or has_entry(agent, turn) or has_context(agent, turn)
+    has_changed = has_changed or has_entry(agent, turn)
     loses_journal = loses_journal or turn.number == agent.journal_of
     drop_known(agent, turn)
     erase_turn(agent, turn)

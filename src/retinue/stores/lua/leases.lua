@@ -16,7 +16,7 @@ local function offer(agent, queue)
   announce_everywhere()
 end
 
--- End the agent's lease or its offer. Returns its queue.
+-- End the agent's lease or its offer.
 local function withdraw(agent)
   local queue = agent.kind
   if agent.entry then
@@ -24,11 +24,6 @@ local function withdraw(agent)
     remove_entry(key('work', queue), agent.entry)
   end
   agent.kind, agent.entry, agent.token, agent.owner, agent.writes = nil, nil, nil, nil, nil
-  return queue
-end
-
-local function without_place(queue)
-  return (queue:match('^[^@]*'))
 end
 
 local function has_live_lease(agent)
@@ -39,9 +34,9 @@ end
 
 -- Move an agent that has no live lease from the queue of a place to that of its kind.
 local function offer_to_all(agent)
-  if not agent.entry or agent.kind == without_place(agent.kind) then return end
-  if has_live_lease(agent) then return end
-  offer(agent, without_place(withdraw(agent)))
+  if not agent.entry or agent.kind == kind_of(agent) or has_live_lease(agent) then return end
+  withdraw(agent)
+  offer(agent, kind_of(agent))
   announce_here()
 end
 

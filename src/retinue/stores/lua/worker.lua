@@ -77,8 +77,10 @@ end
 
 local function release(agent, handle, queue)
   if agent.running then remove(handle, 'waits') end
-  local kind = without_place(withdraw(agent))
-  if has_work(agent) then offer(agent, queue and not is_aborting(handle) and queue or kind) end
+  withdraw(agent)
+  if has_work(agent) then
+    offer(agent, queue and not is_aborting(handle) and queue or kind_of(agent))
+  end
   announce_here()
 end
 
@@ -124,7 +126,7 @@ local function restart(agent, number, replacement)
   end
   agent.through, agent.context, agent.generation = nil, nil, agent.token
   for i, turn in ipairs(replacement.turns) do
-    turn.number = i - #replacement.turns - 1
+    turn.number, turn.started_at, turn.ended_at = i - #replacement.turns - 1, now, now
     add_turn(agent, turn)
   end
   for _, turn in ipairs(known) do
@@ -144,7 +146,7 @@ end
 local function end_turn(agent, ending)
   local turn, fields = open_turn(agent.running), { usage = ending.usage }
   turn.status, turn.summary = ending.status or ending.state, ending.summary or ending.outcome
-  turn.entry, turn.context = ending.entry, ending.context
+  turn.entry, turn.context = ending.entry, ending.entry and ending.context
   if ending.restart then restart(agent, turn.number, ending.restart) end
   if turn.entry then
     if agent.journal_of then empty_journal(agent) end
@@ -157,7 +159,7 @@ local function end_turn(agent, ending)
     set('turns', agent.name, fields)
   end
   agent.running, agent.may_have_moved = nil, true
-  return turn.status == 'failed'
+  return turn.is_listed and turn.status == 'failed'
 end
 
 function operations.write(op)
