@@ -1,4 +1,5 @@
 import os
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -22,9 +23,17 @@ def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path}/agents.db?patience=30"
 
 
+@pytest.fixture
+def schema_url(postgres):
+    yield (url := postgres.store_url())
+    (schema,) = parse_qs(urlsplit(url).query)["schema"]
+    postgres.query(postgres.url(), f"DROP SCHEMA IF EXISTS {schema} CASCADE")
+
+
 @pytest.fixture(params=["memory", *DURABLE])
 def url(request):
-    return None if request.param == "memory" else request.getfixturevalue(f"{request.param}_url")
+    fixtures = {"sqlite": "sqlite_url", "valkey": "valkey_url", "postgres": "schema_url"}
+    return None if request.param == "memory" else request.getfixturevalue(fixtures[request.param])
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from retinue.stores.urls import store_for
 A, B, C = "kind/a", "kind/b", "kind/c"
 DONE = Settlement("done", b"\xffoutcome")
 
-DURABLE = ["sqlite", "valkey"]
+DURABLE = ["sqlite", "valkey", "postgres"]
 durable = pytest.mark.parametrize("url", DURABLE, indirect=True)
 
 

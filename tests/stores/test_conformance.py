@@ -305,13 +305,21 @@ async def test_delete_aborts_and_removes_everything(one, two):
     assert (await one.start()).token != lease.token
 
 
-async def test_names_are_any_text_and_data_any_bytes(one):
-    name, data = "é 😀:*\r\n\0'{x}", bytes(range(256)) * 8192
-    await one.do(ops.Post(f"{name}/a", name, name, data, name))
+async def test_names_are_any_text_without_nul_and_data_any_bytes(one):
+    name, data = "é 😀:*\r\n\\\"'{x},", bytes(range(256)) * 8192
+    await one.do(ops.Post(A, name, name, data, name))
     (claimed,) = await one.do(Claim(name, 1))
     assert (claimed.lease.handle, claimed.payload) == (name, data)
     await one.do(Write(claimed.lease, events=[b"e"] * 20_000))
     assert (await one.do(Read(name))).events == [b"e"] * 20_000
+
+
+async def test_a_name_with_a_nul_finds_nothing(one):
+    await one.do(Write(await one.start(), asked=[X]))
+    handles = Read("h\0"), ops.ReadTurns(A, 1, "h\0"), ops.Rewind(A, "h\0", b"")
+    assert await one.batch(*handles, ops.Fork(A, B, "h\0")) == [None, None, None, "unknown"]
+    others = Abort(A, "h\0", b""), Pending(["x\0"]), Decide(Control("x\0", b""))
+    assert await one.batch(*others, Pending()) == [[], [], False, [X.data]]
 
 
 async def test_a_write_lands_only_at_the_position_that_it_expects(one):

@@ -177,7 +177,8 @@ def differences(left, right, path=()):
 
 async def agree(left, right, steps):
     for step in steps:
-        assert differences(await left.step(step), await right.step(step)) == [], left.batch
+        found = differences(await left.step(step), await right.step(step))
+        assert not found, f"{found} in {left.batch}"
     ends = [
         side.comparable(msgspec.to_builtins(await side.exports()), None) for side in (left, right)
     ]

@@ -121,7 +121,7 @@ async def test_an_imported_agent_goes_on_where_it_was(one, two):
     assert await two.listing("k/a") == Listing(
         "k/a", "waiting", THEN + 7, 3, 1, b"usage", "2", "2", "failed"
     )
-    _, load = await two.do(Measure())
+    load, _ = await two.do(Measure())
     assert (load.queued, load.running, load.waiting, load.failed) == (1, 0, 1, 1)
     assert abs(load.oldest - (time.time() - THEN / 1e6)) < 60
     assert await two.batch(Leased(), Claim("k", 1), Pending()) == [False, [], [b"z", b"w"]]

@@ -344,6 +344,13 @@ async def test_a_rewind_takes_the_earlier_tries_of_its_turns(one):
     assert await one.history() == [b"1", b"2"]
 
 
+async def test_a_rewind_empties_a_journal_that_an_earlier_try_began(one):
+    failure = Settlement("failed", b"", again=b"")
+    await one.do(Write(await one.start(), entry=b"j", settlement=failure))
+    await one.batch(post("h", repeats=True), Rewind(A, "h", b""))
+    assert await one.history() == []
+
+
 # Forks
 
 

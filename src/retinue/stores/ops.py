@@ -8,7 +8,7 @@ An agent's sends are numbered from 1 as they join its inbox. The running turn ap
 journal. When a send settles, it becomes a `Turn` in the agent's transcript, which does not expire,
 and the journal is emptied. So a history is what the turns add up to, followed by the journal.
 
-Times are whole microseconds of Unix time, by the store's clock.
+Times are whole microseconds of Unix time, by the store's clock. No name that is stored holds a NUL.
 
 An agent that has work waits in its kind's queue, or in `KIND@PLACE` if only some of those workers
 can run its next turn. That is only a hint, so whoever claims the turn must check. An agent with no
@@ -222,8 +222,9 @@ class Turn(_Data, frozen=True):
     """One send in a transcript.
 
     `entry` is what it added to the history. One that added nothing keeps its payload as `input`.
-    `context` stands for the whole history after it. One that is not listed is in no transcript,
-    but its `entry` and `context` count. One that has not settled has `input` and no `summary`.
+    `context` stands for the whole history after it, and is kept only with an entry. One that is not
+    listed is in no transcript, but its `entry` and `context` count. One that has not settled has
+    `input` and no `summary`.
     """
 
     handle: str
@@ -291,6 +292,7 @@ class Fork(Op[Literal["done", "absent", "unknown", "conflict"]], frozen=True):
 
     The answer says if the agent is absent, that turn is unknown, or `copy` exists, in that order.
     The copy has no handles, journal, link or usage. Its sends are numbered on from the agent's.
+    It lacks the unlisted turns that a `Rewind` to `before` would remove.
     """
 
     agent: str
@@ -302,8 +304,9 @@ class Listing(_Data, frozen=True):
     """An agent. `since` is when it last changed its condition, or had a turn end or be removed.
 
     `turns` counts the listed ones, settled or not. `latest` is the handle of the last of them, and
-    `ended` the status of the one that settled last. After a rewind or a fork, that is the status of
-    the last settled one that is left. `usage` is that of the last `Settlement` that had one.
+    `ended` the status of the one that settled last. After a rewind, a fork or a restart by an
+    unlisted send, that is the status of the last settled one that is left. `usage` is that of the
+    last `Settlement` that had one.
     """
 
     agent: str
@@ -342,8 +345,8 @@ class ListAgents(Op[list[Listing]], frozen=True):
 class Load(_Data, frozen=True):
     """One kind's sends in inboxes, its turns at work, and its failed ones that have not expired.
 
-    A turn has failed if its status says so, whatever the state of its handle. `oldest` is how many
-    seconds ago the oldest of the queued sends was posted.
+    A listed turn has failed if its status says so, whatever the state of its handle. `oldest` is
+    how many seconds ago the oldest of the queued sends was posted.
     """
 
     kind: str
@@ -508,8 +511,9 @@ class GiveUp(Op[None], frozen=True):
 class Restart(_Data, frozen=True):
     """Replaces all the turns before the one that settles with these, numbered up to -1.
 
-    The settled handles from before it lose their events and `again`, and get this `outcome`. So
-    their text is gone, and their keys stay taken. The generation becomes the lease's token.
+    They start and end now. The settled handles from before it lose their events and `again`, and
+    get this `outcome`. So their text is gone, and their keys stay taken. The generation becomes the
+    lease's token.
     """
 
     turns: list[Turn]

@@ -174,7 +174,7 @@ def _tell(t: Tables, agent: Agent | None, control: Control) -> str | None:
 
 
 def pending(t: Tables, op: ops.Pending) -> list[bytes]:
-    sql = "SELECT at, name, data FROM items WHERE role = 'approval'"
+    sql = "SELECT at, serial, data FROM items WHERE role = 'approval'"
     requests = t.rows(sql) if op.ids is None else t.rows(f"{sql} AND name IN ?", op.ids)
     return [data for _, _, data in sorted(row for row in requests if op.containing in row[2])]
 
@@ -242,15 +242,17 @@ def dequeue(t: Tables, handle: Handle, end: Changed) -> None:
 def add_turn(t: Tables, handle: Handle, end: ops.Settlement) -> None:
     """Put a send that is about to settle in its agent's transcript."""
     agent, status = t.agent_of(handle), end.status or end.state
-    agent.since, handle.has_failed = t.moment(), status == "failed" and handle.is_listed
+    handle.has_failed = status == "failed" and handle.is_listed
     if handle.is_listed:
         agent.ended = status
     elif end.entry is None:
         return
-    sent = dict(t.items(handle.handle, "payload"))[""] if end.entry is None else None
+    agent.since, context, sent = t.moment(), end.context, None
+    if end.entry is None:
+        context, sent = None, dict(t.items(handle.handle, "payload"))[""]
     summary = end.outcome if end.summary is None else end.summary
     turn = ops.Turn(
-        handle.handle, status, handle.number, end.entry, end.context, sent, summary,
+        handle.handle, status, handle.number, end.entry, context, sent, summary,
         handle.started_at, agent.since, handle.is_listed,
     )  # fmt: skip
     t.add("turns", agent.agent, *astuple(turn))

@@ -89,8 +89,9 @@ def rewind(t: Tables, op: ops.Rewind) -> ops.Rewound | None:
         return ops.Rewound(agent.running)
     sends.abort_each(t, later[len(running) :], op.reason)
     sends.cut_short(t, running)
-    has_changed = _remove_turns(t, agent, cut, [handle.handle for handle in running])
-    if agent.length and agent.journal_of >= cut:
+    removed = _remove_turns(t, agent, cut, [handle.handle for handle in running])
+    has_changed = any(removed.values())
+    if agent.length and (agent.journal_of >= cut or agent.journal_of in removed):
         has_changed = True
         empty_journal(t, agent)
     if has_changed:
@@ -103,13 +104,17 @@ def rewind(t: Tables, op: ops.Rewind) -> ops.Rewound | None:
     return ops.Rewound()
 
 
-def _remove_turns(t: Tables, agent: Agent, cut: int, handles: list[str]) -> bool:
-    """Remove them with their earlier tries and those of `handles`. Says if any had an entry."""
-    sql = "DELETE FROM turns WHERE agent = ? AND {} RETURNING handle, entry IS NOT NULL"
+def _remove_turns(t: Tables, agent: Agent, cut: int, handles: list[str]) -> dict[int, bool]:
+    """Remove them with their earlier tries and those of `handles`.
+
+    Says, by number, whether each had an entry.
+    """
+    # SQLite 3.40 gets `entry IS NOT NULL` wrong after RETURNING.
+    sql = "DELETE FROM turns WHERE agent = ? AND {} RETURNING handle, number, length(entry)"
     removed = t.rows(sql.format("number >= ?"), agent.agent, cut)
-    handles = [*handles, *(handle for handle, _ in removed)]
+    handles = [*handles, *(handle for handle, *_ in removed)]
     removed += t.rows(sql.format("handle IN ? AND NOT is_listed"), agent.agent, handles)
-    return any(has_entry for _, has_entry in removed)
+    return {number: size is not None for _, number, size in removed}
 
 
 def restart(t: Tables, agent: Agent, number: int, restart: ops.Restart) -> None:

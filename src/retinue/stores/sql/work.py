@@ -187,3 +187,5 @@ def _settle(t: Tables, agent: Agent, handle: Handle, end: ops.Settlement, news: 
     if end.restart is not None and token is not None:
         transcripts.restart(t, agent, handle.number, end.restart)
         agent.generation = token
+        if handle.is_listed:
+            agent.ended = end.status or end.state
