@@ -224,6 +224,14 @@ async def test_valkey_keeps_nothing_of_deleted_agents(server, valkey_url):
     assert int(server.command("TTL", batch)) > 0
 
 
+HARMLESS_SCANS = {
+    "SCAN items USING INDEX items_approvals",  # It holds just what `Pending` answers.
+    "SCAN agents USING INDEX agents_leased",  # `Leased` stops at the first live lease.
+    "SCAN kinds",
+    "SCAN named",  # These are a few agents that were found by name.
+}
+
+
 async def test_sqlite_scans_no_table_and_keeps_nothing_of_deleted_agents(sqlite_url, tmp_path):
     statements = set()
     async with running(sqlite_url) as process:
@@ -234,11 +242,10 @@ async def test_sqlite_scans_no_table_and_keeps_nothing_of_deleted_agents(sqlite_
             await side.step(step)
         await process.batch(*map(ops.Delete, EVERYONE))
     with closing(sqlite3.connect(tmp_path / "agents.db")) as db:
-        queries = [sql for sql in statements if re.match("SELECT|UPDATE|DELETE|INSERT", sql)]
+        queries = [sql for sql in statements if re.match("WITH|SELECT|UPDATE|DELETE|INSERT", sql)]
         plans = {row[3] for sql in queries for row in db.execute(f"EXPLAIN QUERY PLAN {sql}")}
-        # One row, one row, and an index of just what `Pending` answers.
-        harmless = {"SCAN tokens", "SCAN sqlite_sequence", "SCAN items USING INDEX items_approvals"}
-        assert {plan for plan in plans if plan.startswith("SCAN")} - harmless == set()
+        scans = {plan for plan in plans if re.match("SCAN (?!.*CONSTANT ROW|json_each)", plan)}
+        assert scans - HARMLESS_SCANS == set()
         assert len(plans) > 10
         for table in ("agents", "handles", "journal", "events", "items", "turns"):
             assert db.execute(f"SELECT * FROM {table}").fetchall() == []

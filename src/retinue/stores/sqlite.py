@@ -108,7 +108,8 @@ def _in_dialect(sql: str) -> tuple[str, bool]:
 
 
 def _as_json(names: list[str]) -> str:
-    return msgspec.json.encode(names).decode()
+    """`json_each` would end a name at a NUL, and so find another."""
+    return msgspec.json.encode([name for name in names if "\0" not in name]).decode()
 
 
 class SQLiteStore(Store):

@@ -14,7 +14,6 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
-import msgspec
 import psycopg
 import trio
 from psycopg import pq
@@ -205,13 +204,23 @@ def _as_text(value: object) -> bytes:
     return str(value).encode()
 
 
+def _as_name(name: str) -> bytes:
+    """libpq would end it at a NUL, and so find another. U+FFFF is no character, and finds none."""
+    return name.replace("\0", "\uffff").encode()
+
+
+def _as_array(names: list[str]) -> bytes:
+    quoted = ('"' + name.replace("\\", "\\\\").replace('"', '\\"') + '"' for name in names)
+    return b"{%b}" % _as_name(",".join(quoted))
+
+
 # Bytes go as they are, and all else as text, whose type the server works out from the statement.
 _ENCODERS: dict[type, Callable[[Any], bytes | None]] = {
     bytes: bytes,
-    str: str.encode,
+    str: _as_name,
     int: b"%d".__mod__,
     float: _as_text,
     bool: _as_text,
-    list: lambda names: b"{%b}" % msgspec.json.encode(names)[1:-1],
+    list: _as_array,
     type(None): lambda _: None,
 }
