@@ -17,6 +17,7 @@ from retinue.agents.budgets import Budget, checked_budget
 from retinue.agents.sends import Err, Ok, Result
 from retinue.checks import check_type, invalid, json_object, shown
 from retinue.durable.names import agent_name, escaped, readable, unescaped
+from retinue.durable.transcripts import Detailed
 from retinue.errors import RetinueError
 from retinue.messages import events
 from retinue.messages.parts import Message
@@ -93,6 +94,10 @@ class View:
     def stored_id(self, id: str) -> str:
         return id
 
+    def given_id(self, stored: str) -> str:
+        """The id by which they know one of their conversations."""
+        return stored.removeprefix(self.stored_id(""))
+
     def has_kind(self, kind: str) -> bool:
         return True
 
@@ -113,6 +118,9 @@ class View:
 
     def message(self, message: Message) -> Message:
         return message
+
+    def turn(self, read: Detailed) -> Detailed:
+        return read
 
     def approval(self, request: ApprovalRequest) -> ApprovalRequest:
         return request
@@ -161,6 +169,17 @@ class _UserView(View):
     def message(self, message: Message) -> Message:
         return masked_message(message)
 
+    def turn(self, read: Detailed) -> Detailed:
+        turn, error = read.turn, read.turn.error
+        if error is not None:
+            error = (
+                masked_error(error) if isinstance(error, RetinueError) else masked_failure(error)
+            )
+        by_agent = {self._name(name): usage for name, usage in turn.usage.by_agent.items()}
+        messages, usage = map(self.message, turn.messages), replace(turn.usage, by_agent=by_agent)
+        turn = replace(turn, messages=tuple(messages), usage=usage, error=error)
+        return replace(read, turn=turn, steers=tuple(map(self.message, read.steers)))
+
     def approval(self, request: ApprovalRequest) -> ApprovalRequest:
         return replace(request, path=self._path(request.path), context={})
 
@@ -186,7 +205,7 @@ class _UserView(View):
         """Their conversation goes by the id that they gave it, and any other by a stand-in."""
         kind, id = _address_in(name)
         if self._is_own(kind, id):
-            return readable(agent_name(kind, id.removeprefix(self._prefix)))
+            return readable(agent_name(kind, self.given_id(id)))
         digest = sha256(f"{self._prefix}{name}".encode(errors="surrogatepass")).hexdigest()
         return f"{name.partition('/')[0]}#{digest[:8]}" if "/" in name else name
 

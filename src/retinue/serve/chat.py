@@ -42,7 +42,7 @@ from retinue.serve.chat_events import (
 from retinue.serve.masks import is_rejection
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Request
 from retinue.serve.responses import Refused, Write, bad_request, checking, frame
-from retinue.serve.stored_turns import JournalTurn
+from retinue.serve.stored_turns import JournalTurn, turns_of
 from retinue.stores import ops
 
 # After one call asks the user for approval, the other calls of its step get this many seconds to
@@ -98,7 +98,7 @@ class Chat:
 
     async def turns(self) -> list[JournalTurn]:
         """The conversation, without what a turn said to its model in the user's role."""
-        turns = await self._request.turns(self._address)
+        turns = turns_of(await self._request.turns(self._address))
         for turn in turns:
             start = 1 if turn.handle else 0  # The question is the user's, whatever it says.
             turn.messages[start:] = [m for m in turn.messages[start:] if not is_rejection(m)]

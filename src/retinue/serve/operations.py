@@ -11,6 +11,7 @@ those of the caller. Each event, result and error that it takes from a handle go
 import enum
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar
 from urllib.parse import unquote
 
@@ -23,15 +24,16 @@ from starlette.types import ASGIApp
 from retinue.actors.handle import Handle
 from retinue.agents.approvals import Approvals
 from retinue.agents.sends import Result, make_send
+from retinue.checks import shown
 from retinue.durable.address import Address, send_to, steer_with
 from retinue.durable.hosting import Hosting
-from retinue.durable.names import MAX_LENGTH, readable
+from retinue.durable.names import MAX_LENGTH, agent_name, readable
+from retinue.durable.transcripts import Detailed, read_turns
 from retinue.errors import RetinueError
 from retinue.messages.text import from_json
 from retinue.messages.tools import ApprovalRequest, Decision
 from retinue.serve.callers import View
-from retinue.serve.responses import bad_request, json_response, not_found, refusal
-from retinue.serve.stored_turns import JournalTurn, turns_of
+from retinue.serve.responses import bad_request, json_response, not_found, refusal, reworded
 from retinue.supervisor import Supervisor, hosted_kinds, hosting_of, root_of
 
 T = TypeVar("T")
@@ -160,12 +162,19 @@ class Request:
         context, budget = self.view.context(None), self.view.caller.budget
         return await steer_with(address, text, interrupt, context=context, budget=budget)
 
-    async def turns(self, address: Address) -> list[JournalTurn]:
-        """A conversation turn by turn, as the caller may see it."""
-        turns = await turns_of(self.hosting.link, address.kind, address.id)
-        for turn in turns:
-            turn.messages = list(map(self.view.message, turn.messages))
-        return turns
+    async def turns(
+        self, address: Address, *, last: int | None = None, before: str | None = None
+    ) -> list[Detailed]:
+        """Like `Address.turns`, as the caller may see them."""
+        agent = agent_name(address.kind, address.id)
+        with _finding(before):
+            read = await read_turns(self.hosting.link, agent, last, before)
+        return list(map(self.view.turn, read))
+
+    async def rewind(self, address: Address, turn_id: str) -> None:
+        """Like `Address.rewind`. A turn that the conversation does not have gives 404."""
+        with _finding(turn_id):
+            await address.rewind(turn_id)
 
     async def handle(self, id: str, *, with_deltas: bool = False) -> Handle[Result[Any]]:
         """A handle in one of the caller's conversations. Another's is as unknown as a wrong id.
@@ -203,6 +212,14 @@ class Request:
         """Decide a request. `False` if it is not one of `approvals()`."""
         may = bool(await self.approvals([id]))
         return may and await self.supervisor.decide(id, decision)
+
+
+def _finding(turn_id: str | None) -> AbstractContextManager[None]:
+    """Refuse for a block that does not find this turn."""
+    unknown = not_found(f"The conversation has no turn {shown(turn_id)}. Read its turns again.")
+    if len(turn_id or "") > MAX_LENGTH:
+        raise unknown
+    return reworded(unknown)
 
 
 @attrs.frozen

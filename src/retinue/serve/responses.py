@@ -31,6 +31,7 @@ _STATUS_BY_CODE = {
     "METHOD_NOT_ALLOWED": 405,
     "REQUEST_TIMEOUT": 408,
     "ALREADY_ANSWERED": 409,
+    "CONFLICT": 409,
     "KEY_CONFLICT": 409,
     "BODY_TOO_LARGE": 413,
     "NOT_JSON": 415,
@@ -92,6 +93,10 @@ def not_found(message: str) -> RetinueError:
     return Refused(message, code="NOT_FOUND")
 
 
+def conflict(message: str) -> RetinueError:
+    return Refused(message, code="CONFLICT")
+
+
 def server_error() -> RetinueError:
     return Refused("The server failed. Its log says why.", code="SERVER_ERROR")
 
@@ -105,6 +110,15 @@ def checking(field: str) -> Iterator[None]:
         if error.code == "INVALID_OPTIONS":
             raise bad_request(field, error.message) from None
         raise
+
+
+@contextmanager
+def reworded(*refusals: RetinueError) -> Iterator[None]:
+    """Raise the refusal that has the code of this block's error, which may name a stored id."""
+    try:
+        yield
+    except RetinueError as error:
+        raise next((each for each in refusals if each.code == error.code), error) from None
 
 
 def refusal(error: RetinueError) -> Response:

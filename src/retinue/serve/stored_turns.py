@@ -2,10 +2,8 @@
 
 import msgspec
 
-from retinue.durable.names import agent_name
-from retinue.durable.transcripts import read_turns
+from retinue.durable.transcripts import Detailed
 from retinue.messages.parts import Message
-from retinue.stores.store import Link
 
 
 class JournalTurn(msgspec.Struct):
@@ -19,7 +17,7 @@ class JournalTurn(msgspec.Struct):
     is_retry: bool = False
 
 
-async def turns_of(link: Link, kind: str, id: str) -> list[JournalTurn]:
+def turns_of(read: list[Detailed]) -> list[JournalTurn]:
     return [
         JournalTurn(
             each.turn.id,
@@ -29,6 +27,6 @@ async def turns_of(link: Link, kind: str, id: str) -> list[JournalTurn]:
             each.steers,
             each.is_retry,
         )
-        for each in await read_turns(link, agent_name(kind, id))
+        for each in read
         if each.has_begun
     ]

@@ -12,8 +12,8 @@ from typing import Annotated
 import msgspec
 from starlette.responses import Response
 
-from retinue.durable.names import id_in, kind_of, readable, unescaped
-from retinue.durable.transcripts import event_times
+from retinue.durable.names import agent_name, id_in, kind_of, readable, unescaped
+from retinue.durable.transcripts import event_times, read_turns
 from retinue.serve.operations import Access, Operation, Parameter, Request
 from retinue.serve.responses import not_found
 from retinue.serve.stored_turns import turns_of
@@ -71,7 +71,8 @@ async def agents(request: Request) -> dict[str, object]:
 
 async def turns(request: Request) -> dict[str, object]:
     """The end of a conversation, and how many turns come before it."""
-    every = await turns_of(request.hosting.link, request.segment("kind"), request.segment("id"))
+    agent = agent_name(request.segment("kind"), request.segment("id"))
+    every = turns_of(await read_turns(request.hosting.link, agent))
     earlier = max(0, len(every) - (request.parameter(_LAST) or 0))
     return {"earlier": earlier, "turns": every[earlier:]}
 
