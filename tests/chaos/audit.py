@@ -20,6 +20,9 @@ async def audit(s, sent, log, paused):
         inputs = [message.parts[0].text for message in history if message.role == "user"]
         assert inputs == list(handles), "messages were lost, repeated or reordered"
         assert history == tuple(m for turn in handles for m in results[turn].turn.messages)
+        transcript = [(t.id, t.messages, t.usage) for t in await s.address("shop", id).turns()]
+        ended = [results[turn] for turn in handles]
+        assert transcript == [(r.turn.id, r.turn.messages, r.usage) for r in ended]
         for turn, handle in handles.items():
             assert results[turn].unwrap() == f"done {turn}"
             counts += check_turn(results[turn], lines[turn])

@@ -19,7 +19,7 @@ class Fleet:
         self._host_loop = host_loop
         # Forked from a process that has only made the imports, a worker starts in milliseconds.
         self._forks = multiprocessing.get_context("forkserver")
-        self._forks.set_forkserver_preload(["pytest", "retinue.testing", "coredis"])
+        self._forks.set_forkserver_preload(["pytest", "retinue.testing", "coredis", "psycopg"])
 
     async def ready(self):
         def count():

@@ -104,7 +104,7 @@ class Chaos:
 
 
 async def test_nothing_is_lost_repeated_or_reordered(url, server, log):
-    url += f"?lease={LEASE}&patience={SIZE.seconds}"
+    url += f"&lease={LEASE}&patience={SIZE.seconds}"
     with trio.fail_after(SIZE.seconds):
         async with fleet_of(url, log, *["shop"] * 3) as fleet, Supervisor(store=url) as s:
             chaos = Chaos(s, fleet, log, server)

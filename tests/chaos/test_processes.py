@@ -66,7 +66,8 @@ async def outage(url, server):
         yield
         await trio.to_thread.run_sync(server.start)
     else:
-        with closing(sqlite3.connect(url.removeprefix("sqlite:///"), timeout=60)) as db:
+        path = url.removeprefix("sqlite:///").partition("?")[0]
+        with closing(sqlite3.connect(path, timeout=60)) as db:
             db.execute("BEGIN IMMEDIATE")
             yield
 
@@ -74,7 +75,7 @@ async def outage(url, server):
 async def test_a_worker_goes_on_after_an_outage_longer_than_its_lease_and_patience(
     url, server, log
 ):
-    brief = f"{url}?lease=1&patience=2"
+    brief = f"{url}&lease=1&patience=2"
     with trio.fail_after(180):
         async with (
             fleet_of(brief, log, "shop") as fleet,

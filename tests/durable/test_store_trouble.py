@@ -11,7 +11,7 @@ import trio
 
 from retinue import Agent, MailboxFullError, Supervisor, ToolStarted
 from retinue.stores import ops
-from retinue.stores.sql import _OPERATIONS
+from retinue.stores.sql.batch import _OPERATIONS
 from retinue.stores.store import MAX_BATCH, Link
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import aborted, assert_sound, echo, guarded, lead_of, outcomes, texts
@@ -36,7 +36,7 @@ async def file(tmp_path):
 
 @pytest.mark.parametrize(
     "url",
-    ["agents.db", "sqlite://", "postgres://u:hunter2@db/x", "redis://:hunter2@127.0.0.1:port", 7],
+    ["agents.db", "sqlite://", "mysql://u:hunter2@db/x", "redis://:hunter2@127.0.0.1:port", 7],
 )
 async def test_a_bad_url_is_refused(url):
     await refusal(url, "INVALID_OPTIONS", "store")

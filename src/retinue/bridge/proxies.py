@@ -39,9 +39,11 @@ from retinue.agents.budgets import Budget
 from retinue.agents.sends import Result
 from retinue.bridge.thread import TrioThread
 from retinue.durable.address import Address, KeyedOptions
+from retinue.durable.listing import ConversationInfo
 from retinue.messages.events import Event, copy_event
 from retinue.messages.parts import Message
 from retinue.messages.usage import Usage
+from retinue.stores.ops import Condition
 from retinue.supervisor import Group, Supervisor
 
 if TYPE_CHECKING:
@@ -358,6 +360,8 @@ class AddressProxy(_TurnTakerProxy[Mode, Address]):
     stop = _AsyncMethod(Address.stop)
     clear = _AsyncMethod(Address.clear)
     history = _AsyncMethod(Address.history)
+    turns = _AsyncMethod(Address.turns)
+    rewind = _AsyncMethod(Address.rewind)
     reset = _AsyncMethod(Address.reset)
     delete = _AsyncMethod(Address.delete)
 
@@ -379,6 +383,45 @@ class AddressProxy(_TurnTakerProxy[Mode, Address]):
     ) -> HandleProxy[Blocking, Result[Any]]: ...
     def steer(self, text: str, *, interrupt: bool = False) -> Any:
         return self._handle_awaited_from(self._real.steer, text, interrupt=interrupt)
+
+    @overload
+    def fork(
+        self: AddressProxy[Async], id: str, *, before: str | None = None
+    ) -> _Pending[AddressProxy[Async]]: ...
+    @overload
+    def fork(
+        self: AddressProxy[Blocking], id: str, *, before: str | None = None
+    ) -> AddressProxy[Blocking]: ...
+    def fork(self, id: str, *, before: str | None = None) -> Any:
+        async def work() -> AddressProxy[Mode]:
+            return AddressProxy(self._mode, await self._real.fork(id, before=before))
+
+        return self._mode._wait(work)
+
+
+class _Listed:
+    """A position in the list of conversations, which is read in the trio thread."""
+
+    def __init__(self, mode: _Mode, real: AsyncIterator[ConversationInfo]) -> None:
+        self._mode = mode
+        self._real = real
+
+    async def _next(self) -> ConversationInfo | None:
+        return await anext(self._real, None)
+
+
+class _AsyncListed(_Listed, AsyncIterator[ConversationInfo]):
+    async def __anext__(self) -> ConversationInfo:
+        if (found := await self._mode._wait(self._next)) is None:
+            raise StopAsyncIteration
+        return cast(ConversationInfo, found)
+
+
+class _BlockingListed(_Listed, Iterator[ConversationInfo]):
+    def __next__(self) -> ConversationInfo:
+        if (found := self._mode._wait(self._next)) is None:
+            raise StopIteration
+        return cast(ConversationInfo, found)
 
 
 class _ParentProxy(_Proxy[Mode, Parent]):
@@ -432,6 +475,28 @@ class SupervisorProxy(_ParentProxy[Mode, Supervisor]):
 
     def address(self, kind: str, id: str) -> AddressProxy[Mode]:
         return AddressProxy(self._mode, self._call(self._real.address, kind, id))
+
+    @overload
+    def conversations(
+        self: SupervisorProxy[Async],
+        kind: str | None = None,
+        *,
+        state: Condition | None = None,
+        prefix: str | None = None,
+    ) -> AsyncIterator[ConversationInfo]: ...
+    @overload
+    def conversations(
+        self: SupervisorProxy[Blocking],
+        kind: str | None = None,
+        *,
+        state: Condition | None = None,
+        prefix: str | None = None,
+    ) -> Iterator[ConversationInfo]: ...
+    def conversations(self, kind: str | None = None, **filters: Any) -> Any:
+        real = self._call(self._real.conversations, kind, **filters)
+        return (_AsyncListed if isinstance(self._mode, Async) else _BlockingListed)(
+            self._mode, real
+        )
 
     @overload
     def handle(

@@ -511,8 +511,8 @@ class GiveUp(Op[None], frozen=True):
 class Restart(_Data, frozen=True):
     """Replaces all the turns before the one that settles with these, numbered up to -1.
 
-    They start and end now. The settled handles from before it lose their events and `again`, and
-    get this `outcome`. So their text is gone, and their keys stay taken. The generation becomes the
+    They start and end now. The settled handles from before it lose their events, and get this
+    `outcome`. So their text is gone, and their keys stay as they were. The generation becomes the
     lease's token.
     """
 

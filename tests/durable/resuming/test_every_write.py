@@ -33,6 +33,9 @@ pytestmark = posix_only("forks and signals")
 def new_store(request, tmp_path):
     if request.param == "sqlite":
         return lambda name: f"sqlite:///{tmp_path}/{name}.db?lease=3"
+    if request.param == "postgres":
+        postgres = request.getfixturevalue("postgres")
+        return lambda name: f"{postgres.store_url()}&lease=3"
     server, run = request.getfixturevalue("valkey"), os.urandom(4).hex()
     return lambda name: f"{server.url}?lease=3&prefix=killed-{run}-{name}"
 
@@ -40,7 +43,7 @@ def new_store(request, tmp_path):
 def is_killed(url, log, tried, host_loop):
     """Whether a worker found a new place to die. Forks of one process spare each the imports."""
     forks = multiprocessing.get_context("forkserver")
-    stores = ["retinue.stores.sqlite", "retinue.stores.valkey"]
+    stores = ["retinue.stores.sqlite", "retinue.stores.valkey", "retinue.stores.postgres.store"]
     hosts = ["retinue.actors.guest", "anyio._backends._asyncio", "anyio._backends._trio"]
     forks.set_forkserver_preload(["pytest", shop.__name__, *stores, *hosts])
     process = forks.Process(target=shop.serve_until_killed, args=(url, log, tried, host_loop))
@@ -62,6 +65,11 @@ async def resume(url, log, is_lax):
             assert_sound(result.turn.messages)
             assert_sound(history := await customer.history())
             assert [message.role for message in history] == ["user", "assistant"]
+            [turn] = await customer.turns()
+            assert (turn.messages, turn.usage) == (result.turn.messages, result.usage)
+            assert (
+                sum(each.requests for each in turn.usage.by_agent.values()) == turn.usage.requests
+            )
             assert (await customer.ask("Who is there?")).unwrap() == "Billing is done."
     check_events(events, result)
     return check_effects(events, [line.split() for line in log.read_text().splitlines()])
@@ -113,6 +121,7 @@ def check_effects(events, effects):
     [
         *product(["sqlite", "valkey"], ["same code", "code that has changed"], ["trio"]),
         ("sqlite", "same code", "asyncio"),
+        ("postgres", "same code", "trio"),
     ],
     indirect=["new_store"],
 )

@@ -172,15 +172,15 @@ async def test_a_settled_turn_leaves_only_its_history_result_and_events(crashes)
     stall = Stall()
     agent = lead_of(scripted(["private", call("stall")], "ok", name="child", tools=[stall.tool]))
     await crashes.finish(agent, await crashes.begin(agent, stall.reached))
-    assert sql(crashes, "SELECT * FROM items") == []
-    assert "private" not in repr(sql(crashes, "SELECT * FROM journal, handles"))
+    assert sql(crashes, "SELECT * FROM items") == sql(crashes, "SELECT * FROM journal") == []
+    assert "private" not in repr(sql(crashes, "SELECT * FROM turns, handles"))
     assert "private" in dump(crashes)  # in the events
-    sql(crashes, "UPDATE handles SET expires = 0")
+    sql(crashes, "UPDATE handles SET expires_at = 0")
     assert len(await crashes.history()) == 4
     assert "private" not in dump(crashes)
 
 
-async def test_what_a_compaction_replaced_leaves_the_journal_even_after_a_resume(crashes):
+async def test_what_a_compaction_replaced_is_not_loaded_again_even_after_a_resume(crashes):
     stall = Stall()
 
     async def forget(messages):
@@ -192,7 +192,8 @@ async def test_what_a_compaction_replaced_leaves_the_journal_even_after_a_resume
     handle_id = await crashes.begin(agent, stall.reached, "ancient " * 1000)
     async with crashes.worker(agent) as s:
         assert Compacted in map(type, await events_of(await s.handle(handle_id)))
-    assert "ancient" not in repr(sql(crashes, "SELECT * FROM journal"))
+    [(context,)] = sql(crashes, "SELECT context FROM turns")
+    assert b"summary" in context and b"ancient" not in context
     assert texts(await crashes.history()) == ["summary"]
 
 
@@ -237,7 +238,7 @@ async def test_a_worker_leaves_a_newer_format_untouched(crashes):
         async with Site(crashes.url).worker(gate.agent()) as s:
             s.address("agent", "1").send("hold")
             await gate.reached.wait()
-            sql(crashes, "PRAGMA user_version = 2")
+            sql(crashes, "PRAGMA user_version = 3")
             before = dump(crashes)
             gate.opened.set()
             await trio.sleep_forever()

@@ -135,7 +135,6 @@ local function restart(agent, number, replacement)
   for _, settled in ipairs(settled_handles(agent)) do
     if settled.number < number then
       set('handle', settled.handle, { outcome = replacement.outcome })
-      unset('handle', settled.handle, 'again')
       remove(settled.handle, 'events')
     end
   end

@@ -126,7 +126,6 @@ def restart(t: Tables, agent: Agent, number: int, restart: ops.Restart) -> None:
     for id in t.column(f"{sql} RETURNING handle", restart.outcome, key, number):
         t.evict(id)
         t.remove("events", id)
-        t.drop_all(id)
     recount(t, agent)
 
 
