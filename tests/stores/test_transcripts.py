@@ -239,7 +239,7 @@ async def test_a_restart_replaces_the_turns_before_it(one):
     first, *_ = (await one.do(ReadTurns(A, 9))).turns
     assert abs(first.started_at / 1e6 - time.time()) < 60 and first.ended_at == first.started_at
     assert ([it.number for it in turns[2:]], (await one.listing()).turns) == ([4, 5], 4)
-    assert await one.batch(*map(Read, ["1", "2", "reset", "4"]), post("2", repeats=True)) == [
+    assert await one.batch(*map(Read, ["1", "2", "reset", "4"]), post("1", repeats=True)) == [
         Status(A, "done", [], b"gone"),
         Status(A, "failed", [], b"gone"),
         Status(A, "done", [b"e"], b"ok"),

@@ -130,7 +130,7 @@ async def test_usage_is_given_by_agent(s):
         peer(s.address("billing", "1"), name="billing", description="Ask."),
         handoff(sales, description="Pass on."),
     ]
-    asks = [call("clerk", task="a"), call("clerk", task="b"), call("billing", message="c")]
+    asks = [call("clerk", task="a"), call("clerk", task="b"), call("billing", task="c")]
     s.host("billing", lambda id: Agent(ScriptedModel(["paid"])))
     s.host("a", lambda id: scripted(asks, call("transfer_to_sales"), name="desk", tools=tools))
     result = await s.address("a", "1").ask("go")
