@@ -1,6 +1,8 @@
 """Valkey servers, URLs and networks that are not as they should be."""
 
+import itertools
 import logging
+import random
 import re
 import shutil
 import subprocess
@@ -345,7 +347,10 @@ async def test_an_idle_agent_keeps_only_its_record_turns_and_indexes(server, val
         await process.do(Write(lease, entry=b"e", note=b"n", events=[b"e"], settlement=ending))
         await trio.sleep(0.05)
         keys = server.command("KEYS", f"{prefix}:*").split()
-        own, shared = ["agent", "listed", "turns"], ["agents", "batch", "kinds", "meta", "names"]
+        own, shared = (
+            ["agent", "listed", "turns"],
+            ["agents", "batch", "kinds", "meta", "shelf", "sizes"],
+        )
         assert sorted(key.split(":")[1] for key in keys) == sorted(own + shared)
         assert server.command("OBJECT", "ENCODING", f"{prefix}:agent:{A}") == "listpack"
 
@@ -361,35 +366,52 @@ async def test_expired_handles_leave_their_indexes_under_steady_load(server, val
         assert server.command("ZRANGE", f"{prefix}:{index}", 0, -1).split() == ["first", "third"]
 
 
-async def test_the_work_of_an_operation_does_not_grow_with_the_store(server, valkey_url):
-    async def commands():
-        server.command("CONFIG", "RESETSTAT")
-        await process.turn(f"h{size}", f"kind/bo%2F{size}")
-        pages = [
-            ListAgents(3, kind, condition, prefix, Cursor(7, "kind/new-5"), is_rising=True)
-            for kind in (None, "kind")
-            for condition in (None, "idle")
-            for prefix in ("", "ann%2F", "rare", "new", "none")
-        ]
-        reads = [ReadHistory(f"long/{size}"), ReadTurns(f"long/{size}", 3, "9"), Measure()]
-        await process.batch(*pages, *reads)
-        stats = re.findall(r"cmdstat_(\S+):calls=(\d+)", server.command("INFO", "commandstats"))
-        return {name: calls for name, calls in stats if name not in ("hello", "ping")}
+async def commands_for(server, work):
+    server.command("CONFIG", "RESETSTAT")
+    await work
+    stats = re.findall(r"cmdstat_(\S+):calls=(\d+)", server.command("INFO", "commandstats"))
+    return sum(int(calls) for name, calls in stats if name not in ("hello", "ping"))
 
-    async with running(valkey_url) as process:
-        counts = []
-        for size in (200, 2000):
-            names = [f"{start}{n}" for start in ("ann%2F", "new-") for n in range(size)]
-            agents = [StoredAgent(f"kind/{name}", 7, 0) for name in names]
-            agents += [StoredAgent("kind/rare", 8, 0)]
-            turns = [
-                Turn(str(n), "done", n, b"e", b"c" * (n % 10 == 5) or None) for n in range(size)
-            ]
-            agents += [StoredAgent(f"long/{size}", 1, size, turns=turns[1:])]
+
+async def test_the_work_of_an_operation_does_not_grow_with_the_store(server, valkey_url):
+    counts = []
+    for size in (1000, 10_000):
+        agents = [StoredAgent(f"kind/new-{n}", 8, 0) for n in range(size)]
+        agents += [StoredAgent(f"kind/ann%2F{n}", 7, 0) for n in range(9)]
+        turns = [Turn(str(n), "done", n, b"e", b"c" if n % 10 == 5 else None) for n in range(size)]
+        agents += [StoredAgent("long/1", 1, size, turns=turns[1:])]
+        reads = [ReadHistory("long/1"), ReadTurns("long/1", 3, "9"), Measure(), ListAgents(3)]
+        reads += [ListAgents(3, "kind", "idle", cursor=Cursor(8, "kind/new-5"))]
+        async with running(f"{valkey_url}{size}") as process:
             await process.batch(*map(Import, agents))
-            await process.turn(f"warm{size}", "kind/warm")
-            counts.append(await commands())
-        assert counts[0] == counts[1]
+            counts += [await commands_for(server, process.turn("h"))]
+            counts += [await commands_for(server, process.batch(*reads))]
+            for prefix in ("ann%2F", "an", "none"):  # They read no more than one shelf.
+                assert await commands_for(server, process.do(ListAgents(3, prefix=prefix))) < 60
+    assert counts[:2] == counts[2:]
+
+
+async def test_prefixes_are_found_while_shelves_split_and_merge(server, valkey_url):
+    prefix, chance = valkey_url.rpartition("=")[2], random.Random(0)
+    agents = [
+        StoredAgent(f"k/{n}", chance.randrange(50), 0, ended=chance.choice(["done", "failed"]))
+        for n in chance.sample(range(4000), 4000)
+    ]
+    async with running(valkey_url) as process:
+        await process.batch(*map(Import, agents))
+        for left, shelves in [(4000, range(3, 9)), (300, range(2)), (0, [0])]:
+            await process.batch(*(Delete(it.agent) for it in agents[left:]))
+            assert int(server.command("ZCARD", f"{prefix}:shelves:k")) in shelves
+            for start, ended in itertools.product(["1", "2", "3", "25", "9"], [None, "failed"]):
+                found = await process.do(ListAgents(700, "k", ended, start, Cursor(40, "k/2")))
+                wanted = [
+                    (it.since, it.agent)
+                    for it in agents[:left]
+                    if it.agent[2:].startswith(start) and ended in (None, it.ended)
+                ]
+                beyond = sorted((place for place in wanted if place < (40, "k/2")), reverse=True)
+                assert [(it.since, it.agent) for it in found] == beyond[:700]
+    assert len(server.command("KEYS", f"{prefix}:*").split()) == 2
 
 
 async def test_a_password_is_checked_and_never_shown(tmp_path, caplog):

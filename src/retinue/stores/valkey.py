@@ -46,7 +46,9 @@ try:
 except ImportError as error:
     raise invalid("A Valkey or Redis store needs coredis: pip install 'retinue[valkey]'") from error
 
-_PARTS = ("keys", "agents", "leases", "turns", "handles", "conversations", "worker", "batch")
+_PARTS = (
+    "keys", "indexes", "agents", "leases", "turns", "handles", "conversations", "worker", "batch",
+)  # fmt: skip
 _SCRIPT = b"".join((files(__package__) / "lua" / f"{part}.lua").read_bytes() for part in _PARTS)
 _SCRIPT_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 

@@ -113,8 +113,8 @@ end
 
 ---- All agents ------------------------------------------------------------------------------------
 
-local function listing(place)
-  local agent = agent_named(place.agent)
+local function listing(name)
+  local agent = agent_named(name)
   local latest = last_known(agent, 'listed', 1)[1]
   return {
     agent = agent.name,
@@ -130,7 +130,7 @@ local function listing(place)
 end
 
 function operations.listagents(op)
-  op.conditions, op.count = op.condition and { op.condition } or CONDITIONS, limit(op.count)
+  op.conditions = op.condition and { op.condition } or CONDITIONS
   return map(find_agents(op), listing)
 end
 
@@ -141,8 +141,8 @@ function operations.measure()
     local load = {
       kind = kind,
       queued = call('ZCARD', key('queued', kind)),
-      running = call('ZCARD', index_key('running', kind)),
-      waiting = call('ZCARD', index_key('waiting', kind)),
+      running = call('ZCARD', kind_index('running', kind)),
+      waiting = call('ZCARD', kind_index('waiting', kind)),
       failed = call('ZCOUNT', key('failed', kind), now_ms, '+inf'),
       oldest = sent_at and math.max(now - sent_at, 0) / 1000000,
     }
@@ -154,8 +154,8 @@ end
 function operations.leased()
   for _, kind in ipairs(call('SMEMBERS', key('kinds'))) do
     for _, condition in ipairs({ 'running', 'waiting' }) do
-      for _, member in ipairs(call('ZRANGE', index_key(condition, kind), 0, -1)) do
-        if has_live_lease(agent_named(kind .. member:sub(17))) then return true end
+      for _, member in ipairs(call('ZRANGE', kind_index(condition, kind), 0, -1)) do
+        if has_live_lease(agent_named(kind .. rest_of(member))) then return true end
       end
     end
   end
@@ -183,10 +183,10 @@ function operations.forget(op)
   local names, latest = {}, now + stamps - op.seconds * 1000000
   local search = { conditions = { 'idle', 'failed' }, prefix = '', is_rising = true }
   search.count = request.forget_at_once
-  for _, place in ipairs(find_agents(search)) do
-    if place.since > latest then break end
-    delete(agent_named(place.agent))
-    names[#names + 1] = place.agent
+  for _, name in ipairs(find_agents(search)) do
+    if agent_named(name).since > latest then break end
+    delete(agent_named(name))
+    names[#names + 1] = name
   end
   return names
 end

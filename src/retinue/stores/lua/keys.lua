@@ -12,8 +12,10 @@
 --                          searched:KIND (when no lease had lapsed)
 -- work:KIND        stream  one entry for each agent that has work; see leases.lua
 -- agent:AGENT      hash    see agents.lua
--- agents:CONDITION:SCOPE   zset  the agents in that condition, by time; see agents.lua
--- names            zset    all agents, by name
+-- agents:CONDITION:KIND       zset  the kind's agents in that condition, by time; see indexes.lua
+-- shelf:CONDITION:KIND/START  zset  the same for one shelf
+-- shelves:KIND     zset    where its shelves start
+-- sizes:KIND       hash    the number of agents on each of those
 -- kinds            set     the kinds that have an agent
 -- inbox:AGENT      stream  its queued handles
 -- journal:AGENT    stream  the entry at position N has the id N+1
