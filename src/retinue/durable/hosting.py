@@ -145,6 +145,8 @@ class Hosting:
             is_listed=isinstance(send, StoredSend),
         )  # fmt: skip
         self.tracker.post(job, op)
+        if hosted:
+            self.worker.scheduler.nudge()  # Its claim can then go in the same batch.
 
     async def ask(self, job: RemoteJob, send: Queued) -> Any:
         """Post a send and wait for it. To wait for room is to queue, so no bound applies."""

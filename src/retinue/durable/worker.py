@@ -4,6 +4,7 @@ Each claimed turn gets a task of its own, in which a `Runner` takes it to its en
 """
 
 import math
+from itertools import zip_longest
 
 import trio
 
@@ -17,7 +18,7 @@ from retinue.durable.slots import Scheduler
 from retinue.durable.writer import fail_unwritten
 from retinue.errors import RetinueError
 from retinue.pauses import Patience
-from retinue.stores.ops import Claim, Claimed, Lease, Write
+from retinue.stores.ops import BATCH_BYTES, Claim, Claimed, Lease, Write
 from retinue.stores.store import Call, Link
 
 _CLAIMS_AT_ONCE = 128
@@ -34,6 +35,7 @@ class Worker:
         self._shared = Shared(root, link, tracker, self.residents, scheduler)
         self._runners: dict[str, Runner] = {}
         self._closing = False
+        self._was_full = False  # If so, the last look for work may have left some for lack of room.
         self._told: set[str | None] = set()  # `read_controls` got these during a claim.
 
     def host(self, kind: Kind) -> None:
@@ -53,21 +55,26 @@ class Worker:
         while True:
             self.scheduler.is_nudged = False
             began = trio.current_time()
-            for kind in list(self.kinds.values()):
-                await self._find_work(kind)
+            await self._find_work(list(self.kinds.values()))
             probes = [each.next_probe_at for each in self.scheduler.outages.values() if each.is_on]
             wake_at = min([trio.current_time() + pause, *(at for at in probes if at > began)])
             with trio.move_on_at(wake_at):
                 while not self.scheduler.is_nudged:
                     await self.scheduler.changed.wait()
 
-    async def _find_work(self, kind: Kind) -> None:
-        outage = self.scheduler.outages[kind.name]
-        for queue in kind.queues:
-            if count := self._claimable(kind):
-                await self._claim(kind, queue, count)
-        if outage.held and self._claimable(kind):
-            outage.probe_with(next(iter(outage.held)))
+    async def _find_work(self, kinds: list[Kind]) -> None:
+        """All kinds claim in one batch. The queues of one kind share its slots, so take turns."""
+        self._was_full = False
+        for queues in zip_longest(*(kind.queues for kind in kinds)):
+            wanted = [
+                (kind, q, self._claimable(kind)) for kind, q in zip(kinds, queues, strict=True) if q
+            ]
+            self._was_full |= not all(count for *_, count in wanted)
+            if claims := [(kind, Claim(queue, count)) for kind, queue, count in wanted if count]:
+                await self._claim(claims)
+        for kind in kinds:
+            if (outage := self.scheduler.outages[kind.name]).held and self._claimable(kind):
+                outage.probe_with(next(iter(outage.held)))
 
     def _claimable(self, kind: Kind) -> int:
         if not self.root.open or self._closing or self.root.has_failed:
@@ -77,24 +84,33 @@ class Worker:
             most = int(outage.next_probe_at <= trio.current_time())
         return min(self.scheduler.free_for(kind), most)
 
-    async def _claim(self, kind: Kind, queue: str, count: int) -> None:
+    async def _claim(self, claims: list[tuple[Kind, Claim]]) -> None:
         self.scheduler.is_claiming = True
         try:
-            call = self.link.submit(Claim(queue, count))
-            for claimed in await call.get():
-                if claimed.is_own:
-                    self._release_if_stray(claimed.lease)
-                else:
-                    self._start(kind, claimed, call)
-                self.scheduler.nudge()  # The rest are claimed next.
+            for kind, claim, call in [(*each, self.link.submit(each[1])) for each in claims]:
+                await self._start_all(kind, claim, call)
         except RetinueError as error:
-            if error.code != "STORE_UNAVAILABLE":
-                self.root.fail(error)
+            self.root.fail(error)
         finally:
             self.scheduler.is_claiming = False
             while self._told:  # News of a control can overtake the claim of its turn.
                 self.read_controls(self._told.pop())
             self.scheduler.changed.notify()
+
+    async def _start_all(self, kind: Kind, claim: Claim, call: Call[list[Claimed]]) -> None:
+        try:
+            found = await call.get()
+        except RetinueError as error:
+            if error.code != "STORE_UNAVAILABLE":
+                raise
+            return
+        for claimed in found:
+            if claimed.is_own:
+                self._release_if_stray(claimed.lease)
+            else:
+                self._start(kind, claimed, call)
+        if len(found) == claim.count or sum(len(each.payload) for each in found) >= BATCH_BYTES:
+            self.scheduler.nudge()  # The rest are claimed next.
 
     def _release_if_stray(self, lease: Lease) -> None:
         """A lease of ours has no runner if the answer to its claim was lost."""
@@ -134,8 +150,10 @@ class Worker:
                 del self._runners[runner.lease.agent]
             self.scheduler.leave(runner)
             self.scheduler.set_suspect(runner, False)
-            self.scheduler.outages[runner.kind.name].forget(runner)
-            self.scheduler.nudge()
+            (outage := self.scheduler.outages[runner.kind.name]).forget(runner)
+            self.scheduler.changed.notify()
+            if self._was_full or outage.is_on:
+                self.scheduler.nudge()
 
     async def _renew_and_evict(self) -> None:
         while True:

@@ -272,6 +272,7 @@ class Link:
         for number in count(1):
             while not (self._queue or self._renewals):
                 await self._work.wait()
+                await trio.lowlevel.checkpoint()  # Tasks that woke with us may add to the batch.
             self._batch = batch = self._take()
             try:
                 with Patience(self._time_left()) as self._attempts:

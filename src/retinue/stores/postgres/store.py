@@ -131,7 +131,7 @@ class PostgresStore(Store):
         if number > self._answered + 1:
             t.notices.append(Missed())
         self._answered = number
-        self._listener.ring(t.notified, has_work=t.has_work_for_others)
+        self._listener.ring(t.notified, has_work=t.has_new_work)
         for notice in t.notices:
             self.notify(notice)
         return answers

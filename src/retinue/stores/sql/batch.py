@@ -60,6 +60,8 @@ def run_batch(t: Tables, batch: Sequence[Op[Any]]) -> list[Any]:
             break
     if abs(t.now - t.session.swept_at) >= _SWEEP_SECONDS:
         _sweep(t)
+    if t.has_new_work:
+        t.notices.append(ops.Ready())
     return answers
 
 
@@ -81,7 +83,6 @@ def _read_ahead(t: Tables, batch: Sequence[Op[Any]]) -> None:
         match op:
             case ops.Write(lease) | ops.Renew(lease) | ops.GiveUp(lease):
                 agents.append(lease.agent)
-                handles.append(lease.handle)
                 (ending if getattr(op, "settlement", None) else leased).add(lease.handle)
             case ops.Post(agent, handle=handle):
                 agents += [agent, op.waiter.lease.agent] if op.waiter else [agent]
@@ -99,7 +100,12 @@ def _read_ahead(t: Tables, batch: Sequence[Op[Any]]) -> None:
                 agents.append(stored.agent)
             case _ if name := getattr(op, "agent", None):
                 agents.append(name)
-    t.load(agents, handles, [(leased, ("watcher", "control")), (ending, ("watcher", "owned"))])
+    t.load(
+        agents,
+        [*handles, *ending],
+        [(leased, ("watcher", "control")), (ending, ("watcher", "owned"))],
+        has_their_agents=not any(isinstance(op, ops.Read | ops.Wait) for op in batch),
+    )
 
 
 def _sweep(t: Tables) -> None:

@@ -74,6 +74,7 @@ def import_(t: Tables, op: ops.Import) -> bool:
         agent.queued += handle.state == "queued"
         if handle.state == "running":
             agent.running, agent.is_waiting = handle.handle, bool(handle.approvals)
+            agent.number, agent.events = handle.number, len(handle.events)
     if agent.queued or agent.running:
         agent.queue, agent.due = key_of(stored.queue or agent.kind), min(t.now, stored.since / 1e6)
         t.announce_work()
@@ -91,7 +92,7 @@ def _import_handle(t: Tables, agent: str, kind: str, h: StoredHandle) -> None:
     t.add_handle(
         Handle(
             id := h.handle, agent, kind, h.number, h.fingerprint, len(h.payload or b""),
-            h.is_listed, h.sent_at, h.state, h.has_failed, len(h.events), h.started_at,
+            h.is_listed, h.sent_at, h.state, h.has_failed, h.started_at,
             h.expires_at, h.outcome,
         )
     )  # fmt: skip

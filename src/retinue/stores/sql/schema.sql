@@ -3,6 +3,7 @@
 
 -- There is a row for each conversation. With a `token` it is leased, and `due` is the end of the
 -- lease. Without one, `due` says since when it has waited in `queue`, and is NULL if it has no work.
+-- `number` and `events` are those of its running turn, whose writes then need no other row.
 -- An index cannot hold a very long name, so `agent`, `kind` and `queue` then end in a digest.
 CREATE TABLE agents (
     agent $text PRIMARY KEY,
@@ -19,6 +20,8 @@ CREATE TABLE agents (
     owner $text,
     due DOUBLE PRECISION,
     writes BIGINT NOT NULL,
+    number BIGINT NOT NULL,
+    events BIGINT NOT NULL,
     length BIGINT NOT NULL,
     journal_of BIGINT NOT NULL,
     through BIGINT NOT NULL,
@@ -47,7 +50,6 @@ CREATE TABLE handles (
     sent_at BIGINT NOT NULL,
     state $text NOT NULL,
     has_failed BOOLEAN NOT NULL,
-    events BIGINT NOT NULL,
     started_at BIGINT,
     expires_at BIGINT,
     outcome $bytes

@@ -85,7 +85,7 @@ def read(t: Tables, op: ops.Read) -> ops.Status | None:
     if handle.is_open:
         t.put(op.handle, "watcher", t.process)
     sql = "SELECT event FROM events WHERE handle = ? AND position >= ? ORDER BY position"
-    events = t.column(sql, op.handle, op.since) if op.since < handle.events else []
+    events = t.column(sql, op.handle, op.since) if op.since < ops.PAST_EVERY_EVENT else []
     return ops.Status(t.agent_of(handle).name, handle.state, events, handle.outcome)
 
 
@@ -277,7 +277,9 @@ def cut_short(t: Tables, handles: list[Handle]) -> None:
     """Settle open handles at once, as aborted and with no turn, before they are removed."""
     t.load_items([handle.handle for handle in handles], ("watcher", "owned"))
     for handle in handles:
-        end, agent = Changed(handle.handle, "aborted", handle.events, None, b""), t.agent_of(handle)
+        agent = t.agent_of(handle)
+        events = agent.events if handle.state == "running" else 0
+        end = Changed(handle.handle, "aborted", events, None, b"")
         if handle.state == "queued":
             dequeue(t, handle, end)
         elif handle.state == "running":

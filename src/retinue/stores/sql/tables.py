@@ -23,7 +23,7 @@ import msgspec
 from msgspec.structs import astuple
 
 from retinue.stores import ops
-from retinue.stores.ops import Notice, Ready
+from retinue.stores.ops import Notice
 from retinue.stores.store import Timing
 
 Statement: TypeAlias = tuple[str, Sequence[object]]
@@ -95,6 +95,8 @@ class Agent(msgspec.Struct, gc=False):
     owner: str | None = None
     due: float | None = None
     writes: int = 0
+    number: int = 0
+    events: int = 0
     length: int = 0
     journal_of: int = 0
     through: int = 0
@@ -129,7 +131,6 @@ class Handle(msgspec.Struct, gc=False):
     sent_at: int
     state: ops.State = "queued"
     has_failed: bool = False
-    events: int = 0
     started_at: int | None = None
     expires_at: int | None = None
     outcome: bytes | None = None
@@ -191,7 +192,7 @@ class Tables:
         """This process's own."""
         self.notified: set[str] = set()
         """The other processes that have notices."""
-        self.has_written = False
+        self.has_written = self._has_announced = False
         self._agents: dict[str, Agent | None] = {}
         self._handles: dict[str, Handle | None] = {}
         self._items: dict[tuple[str, Role], list[tuple[str | None, Any]]] = {}
@@ -226,6 +227,12 @@ class Tables:
         changes = self.take_changes()
         self.has_written |= any(not sql.startswith(("SELECT", "WITH")) for sql, _ in queries)
         return self.transaction.run([*changes, *queries])[len(changes) :]
+
+    def glance(self, *queries: Statement) -> list[Rows]:
+        """Like `ask`, but the answers may lack the changes to rows that are in memory."""
+        if self._statements or "agents" in self._removed:
+            return self.ask(*queries)
+        return self.transaction.run(queries)
 
     def rows(self, sql: str, *values: object) -> Rows:
         return self.ask((sql, values))[0]
@@ -297,23 +304,25 @@ class Tables:
         agents: Iterable[str] = (),
         handles: Iterable[str] = (),
         items: Sequence[tuple[Collection[str], Sequence[Role]]] = (),
+        *,
+        has_their_agents: bool = False,
     ) -> None:
         """Read and lock what is not in memory yet, with the agents of those handles.
 
+        It takes less with `has_their_agents`, if that proves right.
         `items` pairs handles, whose agents are locked by then, with the roles to read.
         """
         keys = list({key for name in agents if (key := key_of(name)) not in self._agents})
         ids = list({id for id in handles if id not in self._handles})
         queries: list[Statement] = []
-        if ids:
+        if ids and not has_their_agents:
             named = "SELECT agent FROM agents WHERE agent IN ?"
             theirs = "SELECT agent FROM handles WHERE handle IN ?"
-            queries += [
-                (_locking(f"agent IN [{named} UNION ALL {theirs}]"), [keys, ids]),
-                (f"SELECT {HANDLE} FROM handles WHERE handle IN ?", [ids]),
-            ]
-        elif keys:
-            queries += [(_locking("agent IN ?"), [keys])]
+            queries.append((_locking(f"agent IN [{named} UNION ALL {theirs}]"), [keys, ids]))
+        elif keys or ids:
+            queries.append((_locking("agent IN ?"), [keys]))
+        if ids:
+            queries.append((f"SELECT {HANDLE} FROM handles WHERE handle IN ?", [ids]))
         wanted = [(list(those), list(roles)) for those, roles in items if those]
         sql = "SELECT handle, role, name, data FROM items WHERE handle IN ? AND role IN ?"
         answers = self.ask(*queries, *((f"{sql} ORDER BY serial", each) for each in wanted))
@@ -323,12 +332,12 @@ class Tables:
                 self._items[handle, role].append((name, data))
         self._agents |= dict.fromkeys(keys)
         if queries:
-            self._keep_agents(answers[0])
+            self.keep_agents(answers[0])
         if ids:
             self._keep_locked_handles(ids, answers[1])
 
     def _keep_locked_handles(self, ids: list[str], rows: Rows) -> None:
-        """A handle that was posted between the two queries has an agent that is not locked."""
+        """A handle whose agent was not locked, as if posted between the queries, is read again."""
         late = [row[0] for row in rows if self._agents.get(row[1]) is None]
         self._handles |= dict.fromkeys(set(ids).difference(late))
         self._keep_handles([row for row in rows if row[0] not in late])
@@ -338,7 +347,7 @@ class Tables:
             self._handles |= dict.fromkeys(late)
             self._keep_handles(self.rows(f"SELECT {HANDLE} FROM handles WHERE handle IN ?", late))
 
-    def _keep_agents(self, rows: Rows) -> None:
+    def keep_agents(self, rows: Rows) -> None:
         for row in rows:
             if self._agents.get(row[0]) is None:
                 self._agents[row[0]], self._stored["agents", row[0]] = Agent(*row), row
@@ -350,13 +359,20 @@ class Tables:
 
     def agents_in(self, rows: Rows) -> list[Agent]:
         """For the `AGENT` columns of a query that has locked them."""
-        self._keep_agents(rows)
+        self.keep_agents(rows)
         return [agent for row in rows if (agent := self.agent(row[0]))]
 
     def handles_in(self, rows: Rows) -> list[Handle]:
         """For the `HANDLE` columns of a query, whose agents were locked before it."""
         self._keep_handles(rows)
         return [handle for row in rows if (handle := self.handle(row[0]))]
+
+    def known_agents(self) -> list[Agent]:
+        """Those in memory, to look at. One that is to be changed must come from `agent`."""
+        return [agent for agent in self._agents.values() if agent]
+
+    def known_handles(self) -> list[Handle]:
+        return [handle for handle in self._handles.values() if handle]
 
     def agent(self, name: str) -> Agent | None:
         if (key := key_of(name)) not in self._agents:
@@ -411,12 +427,6 @@ class Tables:
         for rows in (self._stored, self._used, self._in_use):
             rows.pop((table, key), None)
 
-    @property
-    def has_work_for_others(self) -> bool:
-        """Whether it has announced work, and an agent that it knows of is still to be claimed."""
-        waiting = (a.token is None and a.due is not None for a in self._agents.values() if a)
-        return Ready() in self.notices and any(waiting)
-
     # Items
 
     def items(self, handle: str, role: Role) -> list[tuple[Any, Any]]:
@@ -470,8 +480,13 @@ class Tables:
             self.notified.add(process)
 
     def announce_work(self) -> None:
-        if not self.notices or not isinstance(self.notices[-1], Ready):
-            self.notices.append(Ready())
+        self._has_announced = True
+
+    @property
+    def has_new_work(self) -> bool:
+        """Whether it has announced work, and an agent in memory is still to be claimed."""
+        waiting = (agent.token is None and agent.due is not None for agent in self.known_agents())
+        return self._has_announced and any(waiting)
 
 
 def _locking(condition: str) -> str:

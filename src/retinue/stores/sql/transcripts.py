@@ -122,7 +122,7 @@ def restart(t: Tables, agent: Agent, number: int, restart: ops.Restart) -> None:
     t.change("DELETE FROM turns WHERE agent = ? AND number < ?", key, number)
     for place, turn in enumerate(restart.turns, -len(restart.turns)):
         t.add("turns", key, *astuple(replace(turn, number=place, started_at=now, ended_at=now)))
-    sql = "UPDATE handles SET outcome = ?, events = 0 WHERE agent = ? AND number < ?"
+    sql = "UPDATE handles SET outcome = ? WHERE agent = ? AND number < ?"
     for id in t.column(f"{sql} RETURNING handle", restart.outcome, key, number):
         t.evict(id)
         t.remove("events", id)

@@ -1,5 +1,8 @@
 """The operations that a worker makes on the turns that it runs."""
 
+import math
+from collections import defaultdict
+
 from retinue.stores import ops
 from retinue.stores.ops import Changed, Claimed, Control, Lease
 from retinue.stores.sql import sends, transcripts
@@ -32,11 +35,8 @@ _TO_RESUME: tuple[Role, ...] = ("payload", "note", "control")
 
 def claim(t: Tables, op: ops.Claim) -> list[Claimed]:
     _follow_the_clock(t, queue := key_of(op.kind))
-    lapsed, waiting = t.ask((_LAPSED, (queue, t.now, op.count)), (_WAITING, (queue, op.count)))
-    agents = t.agents_in(((lapsed if t.transaction.leases_lapse else []) + waiting)[: op.count])
-    if not agents:
-        return []
-    turns = {h.agent: h for h in t.handles_in(t.rows(_NEXT_TURNS, [a.agent for a in agents]))}
+    agents = _claimable(t, queue, op.count)
+    turns = _next_turns(t, agents)
     taken, size = [], 0
     for agent in agents:
         taken.append((agent, handle := turns[agent.agent]))
@@ -44,6 +44,38 @@ def claim(t: Tables, op: ops.Claim) -> list[Claimed]:
             break
     t.load_items([h.handle for agent, h in taken if agent.owner != t.process], _TO_RESUME)
     return [_lease(t, agent, handle) for agent, handle in taken]
+
+
+def _claimable(t: Tables, queue: str, count: int) -> list[Agent]:
+    """Those in memory are judged as they are there, so a send can be claimed in its own batch."""
+    most = count + sum(agent.queue == queue for agent in t.known_agents())
+    for rows in t.glance((_LAPSED, (queue, t.now, most)), (_WAITING, (queue, most))):
+        t.keep_agents(rows)
+    lapsed_by = t.now if t.transaction.leases_lapse else -math.inf
+    free = [
+        (agent.token is None, agent.due, agent.since, agent.agent)
+        for agent in t.known_agents()
+        if agent.queue == queue and agent.due is not None
+        if agent.token is None or agent.due <= lapsed_by
+    ]
+    return [agent for *_, key in sorted(free)[:count] if (agent := t.agent(key))]
+
+
+def _next_turns(t: Tables, agents: list[Agent]) -> dict[str, Handle]:
+    """The running turn of each, or else the first in its inbox."""
+    inboxes: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
+    for handle in t.known_handles():
+        if handle.state == "queued":
+            inboxes[handle.agent].append((handle.number, handle.handle))
+    turns, unknown = list[Handle | None](), []
+    for agent in agents:
+        if agent.running is None and len(inbox := inboxes[agent.agent]) == agent.queued:
+            turns.append(t.handle(min(inbox)[1]))
+        else:
+            unknown.append(agent.agent)
+    if unknown:
+        turns += t.handles_in(t.rows(_NEXT_TURNS, unknown))
+    return {handle.agent: handle for handle in turns if handle}
 
 
 def _follow_the_clock(t: Tables, queue: str) -> None:
@@ -74,6 +106,7 @@ def _lease(t: Tables, agent: Agent, handle: Handle) -> Claimed:
     if agent.running is None:
         agent.queued -= 1
         agent.running, handle.state, handle.started_at = id, "running", t.moment()
+        agent.number, agent.events = handle.number, 0
     else:
         t.drop(id, "wait")
     agent.token, agent.owner, agent.writes = new_token(), t.process, 0
@@ -121,7 +154,7 @@ def give_up(t: Tables, op: ops.GiveUp) -> None:
 
 def write(t: Tables, op: ops.Write) -> bool:
     agent, id = sends.holder(t, op.lease), op.lease.handle
-    if agent is None or (handle := t.handle(id)) is None:
+    if agent is None:
         return False
     if op.serial is not None and op.serial != agent.writes:
         return op.serial + 1 == agent.writes
@@ -130,14 +163,14 @@ def write(t: Tables, op: ops.Write) -> bool:
     agent.writes += 1
     if op.entry is not None:
         t.add("journal", agent.agent, agent.length, op.entry)
-        agent.journal_of = agent.journal_of or handle.number
+        agent.journal_of = agent.journal_of or agent.number
         agent.length += 1
     _write_items(t, agent, op)
-    position = handle.events
+    position = agent.events
     for event in op.events:
-        t.add("events", id, handle.events, event)
-        handle.events += 1
-    if end := op.settlement:
+        t.add("events", id, agent.events, event)
+        agent.events += 1
+    if (end := op.settlement) and (handle := t.handle(id)):
         _settle(t, agent, handle, end, Changed(id, end.state, position, op.live, end.outcome))
         return True
     if op.release:
