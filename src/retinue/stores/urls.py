@@ -4,6 +4,7 @@ A store's module is imported only when it is asked for, since its driver may be 
 not installed.
 """
 
+import re
 from collections.abc import Callable
 from urllib.parse import parse_qsl, unquote
 
@@ -36,7 +37,9 @@ def store_for(url: str | None, retention: float, notify: Callable[[Notice], None
         except ImportError as error:
             message = "A PostgreSQL store needs psycopg: pip install 'retinue[postgres]'"
             raise invalid(message) from error
-        return PostgresStore(base, options, timing, notify)
+        return PostgresStore(url, timing, notify)
+    if driver := re.match(r"postgres(?:ql)?(\+\w+)://", base):
+        raise invalid(f"The store's URL names no driver. Leave out {driver[1]!r}.")
     path = unquote(base.removeprefix("sqlite:///"))
     if not base.startswith("sqlite:///") or path in ("", ":memory:"):
         raise invalid(

@@ -9,6 +9,7 @@ import itertools
 import selectors
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -47,17 +48,16 @@ class Connection:
     async def call(self, work: Callable[["Wire"], T]) -> T:
         """If this is cancelled, the connection is cut, and so its transaction ends."""
         self._wire = wire = self._wire or Wire(self._server)
-        wire.timeout = self.timeout
+        wire.timeout, started_at = self.timeout, time.monotonic()
         try:
             with self._server.translated():
-                try:
-                    answer = await trio.to_thread.run_sync(
-                        wire.use, work, limiter=self._thread, abandon_on_cancel=True
-                    )
-                except TimeoutError:  # The work may be large, so the next try gets more time.
-                    self.timeout = min(2 * self.timeout, self._longest)
-                    raise
+                answer = await trio.to_thread.run_sync(
+                    wire.use, work, limiter=self._thread, abandon_on_cancel=True
+                )
         except BaseException:
+            # Either side may have run out of time. The work may be large, so a retry gets more.
+            if time.monotonic() - started_at >= self.timeout:
+                self.timeout = min(2 * self.timeout, self._longest)
             self.close()
             raise
         self.timeout = self._shortest
@@ -81,7 +81,7 @@ class Wire:
         self.is_new = True
         """Whether this is its first use."""
         self._server = server
-        self._connection: psycopg.Connection[Any] | None = None
+        self._is_connected = False
         self._lock = threading.Lock()
         self._is_in_use = self._is_closed = False
         self._prepared: dict[str, bytes] = {}
@@ -94,7 +94,7 @@ class Wire:
                 raise ConnectionAbortedError
             self._is_in_use = True
         try:
-            if self._connection is None:
+            if not self._is_connected:
                 self._connect()
             return work(self)
         finally:
@@ -104,13 +104,12 @@ class Wire:
                     self._release()
 
     def _connect(self) -> None:
-        connection = psycopg.connect(self._server.conninfo.value, autocommit=True)
+        self._pg = self._server.connect(lambda: not self._is_closed)
         with self._lock:
-            self._pg = connection.pgconn
             self.socket = socket.socket(fileno=socket.dup(self._pg.socket))
             self._selector = selectors.DefaultSelector()
             self._selector.register(self.socket, selectors.EVENT_READ)
-            self._connection = connection
+            self._is_connected = True
             if self._is_closed:
                 raise ConnectionAbortedError
         self._pg.enter_pipeline_mode()
@@ -118,22 +117,24 @@ class Wire:
         # A pooler makes up a process id of its own for each client.
         [[(process,)]] = self.run([("SELECT pg_backend_pid()", ())])
         self.is_pooled = process != self._pg.backend_pid
+        if not self.is_pooled:
+            self.run([("SET idle_session_timeout = 0", ())])
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
             if not self._is_in_use:
                 self._release()
-            elif self._connection is not None:
+            elif self._is_connected:
                 with suppress(OSError):
                     self.socket.shutdown(socket.SHUT_RDWR)  # This wakes the thread.
 
     def _release(self) -> None:
-        if self._connection is not None:
+        if self._is_connected:
             self._selector.close()
             self.socket.close()
-            self._connection.close()
-            self._connection = None
+            self._pg.finish()
+            self._is_connected = False
 
     def run(self, statements: Sequence[Statement]) -> list[Rows]:
         """As `tables.Transaction.run`. Outside a transaction, together they make one."""

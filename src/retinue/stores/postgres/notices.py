@@ -12,24 +12,23 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from hashlib import sha256
 
 import trio
 
 from retinue.errors import RetinueError
 from retinue.stores.ops import Missed, Notice, Ready
+from retinue.stores.postgres import arrivals, settings
 from retinue.stores.postgres.connection import Connection, Wire
 from retinue.stores.postgres.server import Server
 from retinue.stores.sql.batch import NOTICE_SECONDS
-from retinue.stores.sql.tables import Statement
 from retinue.stores.store import read_notice
 
 _LOOK_SECONDS = 1.0
 _POOLED_LOOK_SECONDS = 0.05
 _RECONNECT_SECONDS = 0.2
-_GATHER_SECONDS = 0.002  # Rings that come within this time go out together.
+_GATHER_SECONDS = 0.005  # After an exchange, the rings of this long share the next.
 
-_WORK = "work from "  # Any other ring is the name of a process that has notices.
+WORK = "work from "  # Any other ring is the name of a process that has notices.
 
 
 class Listener:
@@ -40,28 +39,28 @@ class Listener:
         self._server = server
         self._process = process
         self._notify = notify
-        self._channel = f"retinue_{sha256(server.schema.encode()).hexdigest()[:32]}"
         self._rings: set[str] = set()
         self._waiting = trio.CancelScope()
         self._announcements: int | None = None
         self._looked_at = time.time()
 
     def ring(self, processes: set[str], *, has_work: bool) -> None:
-        self._rings |= processes | ({_WORK + self._process} if has_work else set())
+        self._rings |= processes | ({WORK + self._process} if has_work else set())
         if self._rings:
             self._waiting.cancel()
 
-    async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        try:
-            wire = await self._exchange()
-            task_status.started()
-            while True:
-                with suppress(RetinueError):  # The next batch reports it.
-                    await self._listen(wire)
-                wire = await self._reconnect()
-                self._notify(Missed())
-        finally:
-            self._connection.close()
+    async def open(self) -> None:
+        self._wire = await self._exchange()
+
+    async def run(self) -> None:
+        while True:
+            with suppress(RetinueError):  # The next batch reports it.
+                await self._listen(self._wire)
+            self._wire = await self._reconnect()
+            self._notify(Missed())
+
+    def close(self) -> None:
+        self._connection.close()
 
     async def _reconnect(self) -> Wire:
         self._connection.close()
@@ -73,17 +72,18 @@ class Listener:
     async def _listen(self, wire: Wire) -> None:
         while True:
             pause = _POOLED_LOOK_SECONDS if wire.is_pooled else _LOOK_SECONDS
+            earliest = trio.current_time() + _GATHER_SECONDS
             with trio.move_on_after(pause) as self._waiting:
                 while not (self._hears_of_notices(wire) or self._rings):
                     await trio.lowlevel.wait_readable(wire.socket)
-            if self._rings:
-                await trio.sleep(_GATHER_SECONDS)
+            await trio.sleep_until(earliest)
+            self._hears_of_notices(wire)  # This exchange answers the rings that came meanwhile too.
             await self._exchange()
 
     def _hears_of_notices(self, wire: Wire) -> bool:
         with self._server.translated():
-            heard = set(wire.notifications()) - {_WORK + self._process}
-        if any(ring.startswith(_WORK) for ring in heard):
+            heard = set(wire.notifications()) - {WORK + self._process}
+        if any(ring.startswith(WORK) for ring in heard):
             self._notify(Ready())
         return self._process in heard
 
@@ -96,27 +96,27 @@ class Listener:
         return wire
 
     def _ring_and_take(self, rings: set[str], wire: Wire) -> tuple[Wire, list[Notice]]:
-        schema, statements = self._server.quoted_schema, list[Statement]()
+        statements = settings.begin(self._server, wire.timeout, wire.timeout)
         if wire.is_new and not wire.is_pooled:
-            statements.append((f"LISTEN {self._channel}", ()))
+            statements.append((f"LISTEN {self._server.channel}", ()))
         statements += [
-            ("SELECT set_config('search_path', ?, true)", [schema]),
             ("SELECT set_config('synchronous_commit', 'off', true)", ()),
-            *(("SELECT pg_notify(?, ?)::text", [self._channel, ring]) for ring in rings),
+            *(("SELECT pg_notify(?, ?)::text", [self._server.channel, ring]) for ring in rings),
         ]
-        if _WORK + self._process in rings:
+        if WORK + self._process in rings:
             statements.append(("SELECT nextval('announcements')", ()))
-        *_, [(announcements,)], rows = wire.run(
+        *_, [(announcements, arrival)], rows, _ = wire.run(
             [
                 *statements,
-                ("SELECT last_value + is_called::int FROM announcements", ()),
+                (f"SELECT last_value + is_called::int, {arrivals.LAST} FROM announcements", ()),
                 ("DELETE FROM notices WHERE process = ? RETURNING id, notice", [self._process]),
+                ("COMMIT", ()),
             ]
         )
         notices = [read_notice(data) for _, data in sorted(rows)]
         before, self._announcements = self._announcements, announcements
-        if wire.is_pooled and before != announcements:
-            notices.append(Ready())
+        if arrival is not None or (wire.is_pooled and before != announcements):
+            notices.append(Ready())  # A worker's next claim posts the arrivals.
         looked_at, self._looked_at = self._looked_at, time.time()
         if self._looked_at - looked_at > NOTICE_SECONDS / 2:  # Some may have been swept away.
             notices.append(Missed())

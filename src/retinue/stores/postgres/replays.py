@@ -15,7 +15,7 @@ from retinue.stores.ops import Claimed, Op
 from retinue.stores.sql import sends, work
 from retinue.stores.sql.batch import run_one
 from retinue.stores.sql.tables import Statement, Tables
-from retinue.stores.store import answer_decoder
+from retinue.stores.store import LATE_SECONDS, answer_decoder
 
 _READS = (
     ops.Read, ops.ReadHistory, ops.ReadTurns, ops.Pending, ops.ListAgents, ops.Measure, ops.Export,
@@ -23,15 +23,22 @@ _READS = (
 )  # fmt: skip
 
 LAST_BATCH = "SELECT number, answers FROM batches WHERE process = ?"
+FORGET = (
+    "DELETE FROM batches WHERE process IN "
+    "[SELECT process FROM batches WHERE kept_until < ? FOR UPDATE SKIP LOCKED]"
+)
+"""Each process runs this as it starts, so the rows go as fast as they come."""
+
 _REMEMBER = (
     "INSERT INTO batches VALUES (?, ?, ?, ?) ON CONFLICT (process) DO UPDATE "
-    "SET number = excluded.number, at = excluded.at, answers = excluded.answers"
+    "SET number = excluded.number, kept_until = excluded.kept_until, answers = excluded.answers"
 )
 
 
 def remember(t: Tables, number: int, batch: Sequence[Op[Any]], answers: list[Any]) -> Statement:
     kept = [_without_text(op, answer) for op, answer in zip(batch, answers, strict=False)]
-    return _REMEMBER, (t.process, number, t.now, msgspec.msgpack.encode(kept))
+    until = t.now + t.timing.patience + 2 * LATE_SECONDS
+    return _REMEMBER, (t.process, number, until, msgspec.msgpack.encode(kept))
 
 
 def _without_text(op: Op[Any], answer: Any) -> Any:

@@ -1,4 +1,4 @@
--- What a PostgreSQL store has beside the tables of `sql/schema.sql`. An empty line ends a statement.
+-- What a PostgreSQL store has beside the tables of `sql/schema.sql`.
 
 CREATE TABLE retinue_format (format BIGINT PRIMARY KEY);
 
@@ -9,7 +9,7 @@ ALTER TABLE items REPLICA IDENTITY FULL;
 CREATE TABLE batches (
     process TEXT COLLATE "C" PRIMARY KEY,
     number BIGINT NOT NULL,
-    at DOUBLE PRECISION NOT NULL,
+    kept_until DOUBLE PRECISION NOT NULL,
     answers BYTEA NOT NULL
 );
 
@@ -26,4 +26,4 @@ CREATE INDEX notices_by_process ON notices (process);
 CREATE INDEX notices_age ON notices (at);
 
 -- This counts the announcements of work, for the processes that cannot listen.
-CREATE SEQUENCE announcements
+CREATE SEQUENCE announcements;

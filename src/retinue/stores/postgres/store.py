@@ -13,47 +13,30 @@ server ends the transaction of a process that has gone silent, so that its locks
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
 import trio
 
 from retinue.stores.ops import Missed, Notice, Op, Renew
-from retinue.stores.postgres import replays
+from retinue.stores.postgres import arrivals, replays, schema, settings
 from retinue.stores.postgres.connection import Connection, Wire
 from retinue.stores.postgres.notices import Listener
-from retinue.stores.postgres.schema import prepare
-from retinue.stores.postgres.server import Server
+from retinue.stores.postgres.server import MISSING, Server
 from retinue.stores.sql.batch import adds_waits, run_batch, run_one
 from retinue.stores.sql.tables import AGENT, Rows, Session, Statement, Tables, key_of
-from retinue.stores.store import FORMAT, LATE_SECONDS, LATER, Store, Timing, too_new, unavailable
+from retinue.stores.store import LATER, Store, Timing, unavailable
+
+T = TypeVar("T")
 
 _CLASHES = (psycopg.errors.DeadlockDetected, psycopg.errors.UniqueViolation)
-_TRIES = (
-    5  # A batch that clashes with another process's is run this often before it counts as a fault.
-)
+_TRIES = 5  # A transaction that clashes with another is run this often before that is a fault.
 _LONGEST_LOCK_WAIT = 1.5
 
-# A statement is planned once, perhaps while its table is empty. These leave the planner nothing but
-# to look rows up by an index, which is right at any size.
-_PLANNER = {
-    "plan_cache_mode": "force_generic_plan",
-    "enable_seqscan": "off",
-    "enable_bitmapscan": "off",
-    "enable_hashjoin": "off",
-    "enable_mergejoin": "off",
-    "jit": "off",
-}
-_SETTINGS = "SELECT " + ", ".join(
-    [
-        "set_config('search_path', ?, true)",
-        "set_config('lock_timeout', ?, true)",
-        "set_config('idle_in_transaction_session_timeout', ?, true)",
-        *(f"set_config('{name}', '{value}', true)" for name, value in _PLANNER.items()),
-    ]
+_CLOCK = (
+    f"SELECT format, date_part('epoch', clock_timestamp()), {settings.UNSAFE_SETTING}, "
+    f"{arrivals.LAST} FROM retinue_format"
 )
-_CLOCK = "SELECT format, date_part('epoch', clock_timestamp()) FROM retinue_format"
-_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended(?, 0))::text"
 
 
 class _Transaction:
@@ -62,15 +45,17 @@ class _Transaction:
     now: float
     leases_lapse = True
 
-    def __init__(self, wire: Wire, server: Server, timing: Timing, locks: list[str]) -> None:
+    def __init__(
+        self, wire: Wire, server: Server, timing: Timing, locks: Sequence[str], yields: bool
+    ) -> None:
+        """One that `yields` stops if there are arrivals."""
+        self._yields = yields
         self._wire = wire
         self._server = server
         lock_wait = min(_LONGEST_LOCK_WAIT, wire.timeout / 2, timing.lease / 2)
-        limits = (f"{max(1, seconds * 1000):.0f}" for seconds in (lock_wait, wire.timeout))
         self._opening: list[Statement] = [
-            ("BEGIN ISOLATION LEVEL READ COMMITTED", ()),
-            (_SETTINGS, (server.quoted_schema, *limits)),
-            *((_LOCK, [name]) for name in locks),
+            *settings.begin(server, lock_wait, wire.timeout),
+            *((schema.LOCK, [name]) for name in locks),
             (_CLOCK, ()),
         ]
 
@@ -79,9 +64,11 @@ class _Transaction:
         if not opening:
             return self._wire.run(statements) if statements else []
         answers = self._wire.run([*opening, *statements])
-        [(version, self.now)] = answers[len(opening) - 1]
-        if version != FORMAT:
-            raise too_new(self._server.name, version)
+        schema.check_format(self._server, clock := answers[len(opening) - 1])
+        [(_, self.now, unsafe_setting, arrival)] = clock
+        settings.check_safety(self._server, unsafe_setting)
+        if arrival is not None and self._yields:
+            raise arrivals.ArrivalsFirstError(arrival)
         return answers[len(opening) :]
 
 
@@ -89,16 +76,11 @@ class PostgresStore(Store):
     """The tables in one schema, which any number of processes may share."""
 
     renews_apart = True
+    max_send_mib = schema.MAX_SEND_MIB
 
-    def __init__(
-        self,
-        base_url: str,
-        options: dict[str, str],
-        timing: Timing,
-        notify: Callable[[Notice], None],
-    ) -> None:
+    def __init__(self, url: str, timing: Timing, notify: Callable[[Notice], None]) -> None:
         super().__init__(timing, notify)
-        self._server = server = Server(base_url, options)
+        self._server = server = Server(url)
         self._batches = Connection(server, timing.patience)
         self._renewals = Connection(server, timing.patience)
         self._listener = Listener(server, timing.patience, self.process, notify)
@@ -108,49 +90,75 @@ class PostgresStore(Store):
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         try:
             await self._batches.call(self._open)
-            await self._listener.run(task_status)
+            await self._listener.open()
+            self._server.has_been_open = True
+            task_status.started()
+            await self._listener.run()
         finally:
             self._batches.close()
             self._renewals.close()
+            self._listener.close()
 
     def _open(self, wire: Wire) -> None:
-        prepare(wire, self._server)
-        (t := self._begin(wire)).load()
-        forgotten = t.now - self.timing.patience - 2 * LATE_SECONDS
-        t.ask(("DELETE FROM batches WHERE at < ?", [forgotten]), ("COMMIT", ()))
+        schema.prepare(wire, self._server, self.timing.patience)
+        self._transact(wire, _forget_batches)
 
-    def _begin(self, wire: Wire, *locks: str) -> Tables:
-        return Tables(_Transaction(wire, self._server, self.timing, list(locks)), self._session)
+    def _transact(
+        self, wire: Wire, work: Callable[[Tables], T], *locks: str, yields: bool = False
+    ) -> tuple[T, Tables]:
+        """`work` ends the transaction. It is run anew if it clashes with another process's."""
+        tries = 0
+        while True:
+            t = Tables(_Transaction(wire, self._server, self.timing, locks, yields), self._session)
+            try:
+                return work(t), t
+            except _CLASHES:
+                if (tries := tries + 1) == _TRIES:
+                    raise
+                wire.run([("ROLLBACK", ())])
+            except MISSING:
+                schema.explain_missing(wire, self._server)
+                raise
 
     # Batches
 
     async def execute(self, number: int, ops: Sequence[Op[Any]]) -> list[Any]:
         is_retry, self._tried = number <= self._tried, max(number, self._tried)
-        answers, t = await self._batches.call(partial(self._execute, number, ops, is_retry))
+        answers, done = await self._batches.call(partial(self._execute, number, ops, is_retry))
         # A batch that was given up may have had notices for us.
         if number > self._answered + 1:
-            t.notices.append(Missed())
+            done[-1].notices.append(Missed())
         self._answered = number
-        self._listener.ring(t.notified, has_work=t.has_new_work)
-        for notice in t.notices:
-            self.notify(notice)
+        for t in done:
+            self._listener.ring(t.notified, has_work=t.has_new_work)
+            for notice in t.notices:
+                self.notify(notice)
         return answers
 
     def _execute(
         self, number: int, batch: Sequence[Op[Any]], is_retry: bool, wire: Wire
-    ) -> tuple[list[Any], Tables]:
+    ) -> tuple[list[Any], list[Tables]]:
+        """Also returns the transactions whose notices are to be passed on."""
         locks = [self.process, *([f"{self._server.schema} waits"] if adds_waits(batch) else [])]
-        tries = 0
-        while True:
-            t = self._begin(wire, *locks)
-            if wire.is_new:  # A server that was replaced may have lost its last writes.
-                t.notices.append(Missed())
-            try:
-                return self._commit(t, number, batch, is_retry), t
-            except _CLASHES:
-                if (tries := tries + 1) == _TRIES:
-                    raise
-                wire.run([("ROLLBACK", ())])
+        work, done = partial(self._commit, number=number, batch=batch, is_retry=is_retry), []
+        try:
+            answers, t = self._transact(wire, work, *locks, yields=True)
+        except arrivals.ArrivalsFirstError as found:
+            wire.run([("ROLLBACK", ())])
+            done = self._post_arrivals(wire, found.last)
+            answers, t = self._transact(wire, work, *locks)
+        if wire.is_new:  # A server that was replaced may have lost its last writes.
+            t.notices.insert(0, Missed())
+        return answers, [*done, t]
+
+    def _post_arrivals(self, wire: Wire, last: int) -> list[Tables]:
+        """Only one transaction that has work for others is kept, since each holds its payloads."""
+        work, done, are_left = partial(arrivals.post_some, last=last), list[Tables](), True
+        while are_left:
+            are_left, t = self._transact(wire, work, f"{self._server.schema} arrivals")
+            if t.has_new_work or not done:
+                done = [t]
+        return done
 
     def _commit(
         self, t: Tables, number: int, batch: Sequence[Op[Any]], is_retry: bool
@@ -162,6 +170,7 @@ class PostgresStore(Store):
         if last == number:
             answers = replays.recall(t, batch, remembered)
             t.notices.append(Missed())
+            t.has_written = True  # The first commit may not have reached a synchronous replica.
         else:
             answers = run_batch(t, batch)
         changes = t.take_changes()
@@ -176,10 +185,11 @@ class PostgresStore(Store):
     # Renewals
 
     async def renew(self, ops: Sequence[Renew]) -> list[Any]:
-        return await self._renewals.call(partial(self._renew, ops))
+        work = partial(self._renew, ops)
+        return await self._renewals.call(lambda wire: self._transact(wire, work)[0])
 
-    def _renew(self, ops: Sequence[Renew], wire: Wire) -> list[Any]:
-        t, keys = self._begin(wire), [key_of(op.lease.agent) for op in ops]
+    def _renew(self, ops: Sequence[Renew], t: Tables) -> list[Any]:
+        keys = [key_of(op.lease.agent) for op in ops]
         free, seen = t.ask(
             (f"SELECT {AGENT} FROM agents WHERE agent IN ? FOR UPDATE SKIP LOCKED", [keys]),
             ("SELECT agent, token FROM agents WHERE agent IN ?", [keys]),
@@ -192,3 +202,8 @@ class PostgresStore(Store):
         ]
         t.ask(("COMMIT", ()))
         return answers
+
+
+def _forget_batches(t: Tables) -> None:
+    t.load()
+    t.ask((replays.FORGET, [t.now]), ("COMMIT", ()))

@@ -9,7 +9,7 @@ from retinue.stores.sql.tables import HANDLE, Agent, Handle, Tables, key_of, mic
 # Posting and reading
 
 
-def post(t: Tables, op: ops.Post) -> Posted:
+def post(t: Tables, op: ops.Post, *, is_watched: bool = True) -> Posted:
     if op.waiter and not holder(t, op.waiter.lease):
         return Posted("stale")
     known = _unexpired(t, op.handle)
@@ -29,7 +29,8 @@ def post(t: Tables, op: ops.Post) -> Posted:
         if known:
             _take_back(t, known)
         _enqueue(t, agent := agent or t.add_agent(op.agent), op, again)
-    t.put(op.handle, "watcher", t.process)
+    if is_watched:
+        t.put(op.handle, "watcher", t.process)
     if op.waiter:
         t.put(op.waiter.lease.handle, "wait", op.waiter.id, target=op.handle)
         t.put(op.waiter.lease.handle, "owned", op.handle)

@@ -44,7 +44,7 @@ _ROLES: tuple[Role, ...] = ("payload", "note", "control", "watcher", "owned", "a
 KEPT_LETTERS = 160
 """A long name's key begins with this much of it."""
 
-_LONGEST_KEY = 200
+LONGEST_KEY = 200
 _MOST_ROWS = 32  # One statement inserts this many, or a lower power of two.
 _CENTURY = 100 * 365 * 24 * 3600.0
 
@@ -163,7 +163,7 @@ def schema(**words: str) -> list[str]:
 
 def key_of(name: str) -> str:
     """What stands for an agent, kind or queue in an index. A key is its own key."""
-    if len(name) <= _LONGEST_KEY:
+    if len(name) <= LONGEST_KEY:
         return name
     return f"{name[:KEPT_LETTERS]}#{sha256(name.encode()).hexdigest()[:32]}"
 
