@@ -1,7 +1,7 @@
 """How any process reaches a hosted agent."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, Unpack, final, overload
 
 from msgspec.structs import replace
@@ -214,6 +214,24 @@ def send_to(
         stored = replace(stored, is_untrusted=True)
     job = hosting.tracker.new_job(address._agent, send.output, key)
     hosting.post(job, stored)
+    return Handle(job)
+
+
+async def send_as(
+    address: Address, send: Send, id: str, replacing: Sequence[str]
+) -> Handle[Result[Any]]:
+    """Send under an id that acts as a key, in the place of the last turns if any are given.
+
+    Nothing is removed for a send that is refused. It takes a removed turn's room in the inbox.
+    """
+    hosting = address._hosting
+    job = hosting.tracker.new_job(address._agent, send.output, id=id)
+    job.is_keyed = True
+    post = hosting.post_for(job, _stored(send), bounded=not replacing)
+    if replacing:
+        await hosting.removals.replace(replacing, job, post)
+    else:
+        hosting.tracker.post(job, post)
     return Handle(job)
 
 

@@ -130,6 +130,19 @@ class Hosting:
         control: ops.Control | None = None,
     ) -> None:
         """Put a send in its inbox. `ops.Post` says what the options mean."""
+        self.tracker.post(job, self.post_for(job, send, bounded, waiter, control))
+        if kind_of(job.agent) in self.worker.kinds:
+            self.worker.scheduler.nudge()  # Its claim can then go in the same batch.
+
+    def post_for(
+        self,
+        job: RemoteJob,
+        send: Queued,
+        bounded: bool,
+        waiter: ops.Edge | None = None,
+        control: ops.Control | None = None,
+    ) -> ops.Post:
+        """The operation that posts a send. It raises if the send could never be run."""
         kind = queue = kind_of(job.agent)
         self._check_reachable(kind)
         hosted = self.worker.kinds.get(kind)
@@ -140,13 +153,10 @@ class Hosting:
             raise invalid(f"A send to this store may have {limit} MiB. Send less at once.")
         content = encode(send.message) if isinstance(send, StoredSend) else b""
         fingerprint = sha256(content).hexdigest()[:32]
-        op = ops.Post(
+        return ops.Post(
             job.agent, queue, job.id, payload, fingerprint, bounded, waiter, control, job.is_keyed,
             is_listed=isinstance(send, StoredSend),
         )  # fmt: skip
-        self.tracker.post(job, op)
-        if hosted:
-            self.worker.scheduler.nudge()  # Its claim can then go in the same batch.
 
     async def ask(self, job: RemoteJob, send: Queued) -> Any:
         """Post a send and wait for it. To wait for room is to queue, so no bound applies."""

@@ -1,6 +1,6 @@
 """Takes turns and whole conversations out of a store: by a rewind, a delete, or old age."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -12,7 +12,7 @@ from retinue.actors.root import logger
 from retinue.actors.supervision import Tree
 from retinue.actors.tasks import start_task
 from retinue.durable.formats import abort_outcome
-from retinue.durable.handles import Tracker
+from retinue.durable.handles import RemoteJob, Tracker
 from retinue.durable.names import escaped
 from retinue.durable.residents import Residents
 from retinue.durable.transcripts import unknown_turn
@@ -24,6 +24,7 @@ from retinue.stores.store import Call, Link
 _LOOKS = 10  # A conversation outlasts `forget_after` by at most this fraction of it, or a minute.
 _LONGEST_BETWEEN_LOOKS = 60.0
 _SHORTEST_BETWEEN_LOOKS = 0.05
+_REWOUND = "the conversation was rewound"
 
 
 class Removals:
@@ -46,8 +47,7 @@ class Removals:
 
     @enable_ki_protection
     async def rewind(self, agent: str, turn_id: str) -> None:
-        reason = abort_outcome("the conversation was rewound")
-        op = ops.Rewind(agent, escaped("turn_id", turn_id), reason)
+        op = ops.Rewind(agent, escaped("turn_id", turn_id), abort_outcome(_REWOUND))
         await checkpoint_if_cancelled()
         await self._apart(
             "rewind", agent, partial(self._rewind, op, turn_id, self._link.submit(op))
@@ -59,6 +59,33 @@ class Removals:
         if rewound.running is not None:
             await self._let_unwind(rewound.running)
             await self._link.do(replace(op, is_forced=True))
+
+    @enable_ki_protection
+    async def replace(self, turn_ids: Sequence[str], job: RemoteJob, post: ops.Post) -> None:
+        """Rewind past these turns, which are the last, and post a send in their place.
+
+        The two go to the store side by side, so that a reader or a crash does not come between.
+        It raises `NOT_FOUND` if another send turns out to have come first.
+        """
+        await checkpoint_if_cancelled()
+        await self._apart("rewind", job.agent, partial(self._replace, turn_ids, job, post))
+
+    async def _replace(self, turn_ids: Sequence[str], job: RemoteJob, post: ops.Post) -> None:
+        link, agent, reason = self._link, job.agent, abort_outcome(_REWOUND)
+        if (running := await link.do(ops.Running(agent))) in turn_ids:
+            for id in reversed(turn_ids[turn_ids.index(running) :]):
+                link.submit(ops.Abort(agent, id, reason))
+            await self._let_unwind(running)
+            last = await link.do(ops.ReadTurns(agent, 1))
+            if last and any(turn.handle not in (*turn_ids, job.id) for turn in last.turns):
+                raise unknown_turn(agent, turn_ids[0])
+        rewinding = link.submit(ops.Rewind(agent, turn_ids[0], reason, is_forced=True))
+        self._tracker.post(job, post)
+        was_there = await rewinding.get() is not None
+        await job.accepted()
+        if job.is_first and not was_there:
+            await link.do(ops.Rewind(agent, job.id, reason, is_forced=True))
+            raise unknown_turn(agent, turn_ids[0])
 
     async def _let_unwind(self, handle: str | None) -> None:
         """Wait for an aborted turn, for as long as a lease, since its worker may be dead."""

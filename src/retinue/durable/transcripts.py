@@ -77,6 +77,8 @@ class Detailed(msgspec.Struct, frozen=True):
     """Whether its key ran it again, so that its handle once told of another try."""
     steers: tuple[Message, ...] = ()
     """Those that the model has yet to hear."""
+    number: int = 0
+    """A later turn has a higher one, even after a rewind."""
 
 
 async def read_turns(
@@ -128,7 +130,7 @@ def _detailed(agent: str, stored: ops.Turn, transcript: ops.Transcript) -> Detai
     shown = (decode(stored.input or b"", StoredSend).message,) if messages is None else messages
     usage, error = _usage_in(summary, agent), _error_in(summary)
     turn = TranscriptTurn(stored.handle, status, shown, usage, error, *times)
-    return Detailed(turn, messages is not None, summary.is_retry, steers)
+    return Detailed(turn, messages is not None, summary.is_retry, steers, stored.number)
 
 
 def _added_by(entry: list[Record]) -> tuple[Message, ...]:

@@ -1,16 +1,20 @@
 """The AG-UI route, by version 1.0 of the protocol, for ready-made chat front ends.
 
 A thread is a `Chat`, and a run is one request. `ag_ui_events.py` makes the events that it sends.
+
+A client that has dropped an answer posts the same messages as one that never got it. But it keeps
+its state, so a note there of what it was sent tells a regenerate from a retry, on any server.
 """
 
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, Literal
 
 import msgspec
 import trio
+from msgspec.structs import asdict, replace
 from starlette.types import Receive, Scope, Send
 
-from retinue.actors.handle import Handle
 from retinue.actors.root import logger
 from retinue.agents.journal import request_id
 from retinue.agents.sends import Ok
@@ -25,11 +29,11 @@ from retinue.serve.ag_ui_events import (
     stored_messages,
     token_usage,
 )
-from retinue.serve.chat import SEND_REFUSALS, Camel, Chat, Id, Question, flush
-from retinue.serve.chat_events import STORED_PREFIX, Json, Seen, without_nulls
+from retinue.serve.chat import SEND_REFUSALS, Asked, Camel, Chat, Id, flush
+from retinue.serve.chat_events import Json, Seen, without_nulls
+from retinue.serve.chat_turns import STORED_PREFIX, ChatTurn, Question, is_steer
 from retinue.serve.operations import Operation, Request
 from retinue.serve.responses import EVENT_STREAM, EventStream, Write, bad_request
-from retinue.serve.stored_turns import JournalTurn
 from retinue.supervisor import root_of
 
 _VERSION = "1.0"
@@ -37,6 +41,7 @@ _YES = {"yes", "approve", "approved", "accept", "accepted", "allow", "confirm", 
 _NO = {"no", "deny", "denied", "reject", "rejected", "decline", "declined", "cancel", "cancelled"}
 _FLAGS = ("approved", "accepted", "confirmed")
 _MAX_QUOTED = 1000
+_NOTE = "retinue"  # This is the key of the server's note in a client's state.
 
 
 # What a front end posts
@@ -106,6 +111,13 @@ class RunCancelled(Camel, frozen=True, tag_field="status", tag="cancelled"):
         return Deny("the user dismissed the request.")
 
 
+class Note(msgspec.Struct, frozen=True):
+    """The ids of the last turn that a client has heard of, and of the last that it had whole."""
+
+    latest: str | None = None
+    answered: str | None = None
+
+
 class RunAgentInput(Camel, frozen=True):
     """AG-UI's request. Of `messages`, only the last one from the user goes to the agent."""
 
@@ -135,6 +147,21 @@ class RunAgentInput(Camel, frozen=True):
         props = self.forwarded_props
         return isinstance(props, dict) and "__copilotkitRequestId" in props
 
+    def note(self) -> Note:
+        with suppress(msgspec.ValidationError):
+            if isinstance(self.state, dict):
+                return msgspec.convert(self.state.get(_NOTE), Note)
+        return Note()
+
+    def question_ids(self) -> list[str]:
+        return [each.id for each in self.messages if each.role == "user"]
+
+    def shows_another(self, question: RunMessage, turn_id: str) -> bool:
+        """Whether what follows the question is of a turn that this one has replaced."""
+        later = self.messages[self.messages.index(question) :]
+        steps = [each.id for each in later if each.role == "assistant"]
+        return bool(steps) and not any(id.startswith(turn_id) for id in steps)
+
     def question(self, message: RunMessage) -> Question:
         field, content = f"messages[{self.messages.index(message)}].content", message.content
         parts = [RunPart("text", content)] if isinstance(content, str) else content
@@ -142,10 +169,21 @@ class RunAgentInput(Camel, frozen=True):
             raise bad_request(field, "A user's message holds text, or a list of parts.")
         text = "\n".join(part.text for part in parts if part.type == "text")
         files = [_file(p, f"{field}[{n}].source") for n, p in enumerate(parts) if p.type != "text"]
-        given = {"context": self.context or [], "state": self.state}
-        context = {"ag_ui": given | {"forwardedProps": self.forwarded_props}}
-        declines = bool(self.resume) or self.is_from_copilotkit()
-        return Question(message.id, text, files, context, declines)
+        state, note, is_copilotkit = self.state, self.note(), self.is_from_copilotkit()
+        if isinstance(state, dict):
+            state = {key: value for key, value in state.items() if key != _NOTE}
+        given = {"context": self.context or [], "state": state}
+        return Question(
+            message.id,
+            text,
+            files,
+            {"ag_ui": given | {"forwardedProps": self.forwarded_props}},
+            earlier=self.question_ids()[:-1],
+            declines=bool(self.resume) or is_copilotkit,
+            may_regenerate=is_copilotkit,
+            had_answer=lambda turn: turn.id == note.answered,
+            latest=note.latest,
+        )
 
     def decisions(self) -> dict[str, Decision]:
         """The user's answers since their last message, by request id."""
@@ -193,32 +231,40 @@ def _file(part: RunPart, field: str) -> File:
 async def ag_ui(request: Request) -> "_Run":
     """Run a turn by the AG-UI protocol, 1.0. The thread's id is the conversation's."""
     kind, body = request.kind(), await request.body(RunAgentInput)
-    chat = Chat(request, request.address(body.thread_id), "ag-ui", aborts_on_leaving=True)
+    chat = Chat(request, request.address(body.thread_id), aborts_on_leaving=True)
     if body.tools:
         root_of(request.supervisor).service(_UnofferedTools).report(kind, body.tools)
     try:
         return _Run(request, chat, body, await _turn_for(chat, body))
     except RetinueError as error:
-        if error.code != "ALREADY_ANSWERED":
+        if error.code != "CONFLICT":
             raise
-        # The front end has dropped messages that the agent remembers, so it is sent them again.
+        # The front end is out of date, or has dropped messages that stay, so it is sent them.
         return _Run(request, chat, body, None, refusal=error)
 
 
-async def _turn_for(chat: Chat, body: RunAgentInput) -> Handle[Any] | None:
+async def _turn_for(chat: Chat, body: RunAgentInput) -> Asked | None:
     """The turn that the run is about, or `None` if it asks for the thread."""
     if (message := body.last_question()) is None:
         return None
     is_last, is_stored = message is body.last_said(), message.id.startswith(STORED_PREFIX)
-    if body.resume or not is_last:
+    # A client must dismiss its interrupts before it can run, even to replace their turn.
+    is_answer = any(isinstance(entry, RunResolved) for entry in body.resume or ())
+    if is_answer or not is_last or (is_steer(message.id) and not body.is_from_copilotkit()):
         if is_stored and not body.decisions():
             return None
-        handle = await chat.find(chat.turn_id(message.id))
-        if handle or is_stored or not is_last:
-            return handle
+        turn = await chat.turn_of(message.id)
+        if turn and not body.shows_another(message, turn.id):
+            return Asked(handle) if (handle := await chat.find(turn.id)) else None
+        if turn or is_stored or not is_last:
+            return None
         if any(body.decisions().values()):
             raise bad_request("resume", "A run cannot both approve a call and bring a new message.")
-    return await (chat.ask_again if body.is_from_copilotkit() else chat.ask)(body.question(message))
+    asked = await chat.ask(body.question(message))
+    if isinstance(asked, ChatTurn):
+        return None
+    is_loaded = is_stored and asked.is_repeat and not body.resume
+    return None if is_loaded else asked
 
 
 class _UnofferedTools:
@@ -242,7 +288,7 @@ class _UnofferedTools:
 
 
 class _Run:
-    """The response to a run. With no `handle`, it sends the stored thread and then any open turn.
+    """The response to a run. With nothing `asked`, it sends the thread and then any open turn.
 
     A run owns its turn if it named the turn or answers its interrupts, and aborts it if the client
     leaves. A run that only loads the thread owns nothing.
@@ -253,17 +299,19 @@ class _Run:
         request: Request,
         chat: Chat,
         body: RunAgentInput,
-        handle: Handle[Any] | None,
+        asked: Asked | None,
         refusal: RetinueError | None = None,
     ) -> None:
         self._view = request.view
         self._chat = chat
         self._body = body
-        self._handle = handle
+        self._handle = asked.handle if asked else None
+        self._is_behind = asked is None or asked.is_behind
+        self._note = body.note()
         self._refusal = refusal
         self._ids = {"threadId": body.thread_id, "runId": body.run_id}
         self._decisions = body.decisions()
-        self._owns_turn = handle is not None or bool(self._decisions)
+        self._owns_turn = asked is not None or (bool(self._decisions) and not refusal)
         self._events: Events | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -300,13 +348,17 @@ class _Run:
 
     async def _run(self, write: Write) -> Json:
         """Send the run's events, and return the one that ends it."""
-        messages = self._body.messages if self._handle else await self._load_thread(write)
+        messages = await self._load_thread(write) if self._is_behind else self._body.messages
         if self._refusal:
             raise self._refusal
         if (handle := self._handle) is None:
             return self._finished({"type": "success"})
         events = self._events = Events(handle.id, _seen_in(messages))
+        if not self._is_behind:
+            await self._update_note(write, latest=handle.id)
         ending = await self._chat.follow(handle, events, self._decisions, write)
+        if isinstance(ending, list) or handle.state not in ("queued", "running"):
+            await self._update_note(write, answered=handle.id)
         if events.needs_snapshot:
             await flush(write, events, self._snapshot(await self._chat.turns()))
         last = self._body.last_said()
@@ -318,17 +370,33 @@ class _Run:
         return self._last_event(ending) | {"usage": token_usage(handle.usage)}
 
     async def _load_thread(self, write: Write) -> list[RunMessage]:
-        """Send the stored thread, and take up its last turn if that is still open."""
+        """Send the stored thread, and take up its open turn unless the run has one."""
         turns = await self._chat.turns()
         # The client keeps its activities unless it is told not to, and a wait may be long over.
         metadata = {"@ag-ui/client": {"authoritativeActivityTypes": [APPROVAL_ACTIVITY]}}
-        await flush(write, None, snapshot := self._snapshot(turns) | {"metadata": metadata})
-        self._handle = await self._chat.open_turn(turns)
-        return msgspec.convert(snapshot["messages"], list[RunMessage])
+        snapshot: Json = self._snapshot(turns) | {"metadata": metadata}
+        # It also puts the messages that it lacks last, so it must first drop any that follow them.
+        has, messages = {message.id for message in self._body.messages}, snapshot["messages"]
+        shared = list(takewhile(lambda message: message["id"] in has, messages))
+        if any(message["id"] in has for message in messages[len(shared) :]):
+            await flush(write, None, snapshot | {"messages": shared})
+        await flush(write, None, snapshot)
+        if turns:
+            answered = (turn.id for turn in reversed(turns) if turn.messages[1:])
+            await self._update_note(write, latest=turns[-1].id, answered=next(answered, None))
+        if self._handle is None and (first := next((t for t in turns if t.is_open), None)):
+            self._handle = await self._chat.find(first.id)
+        return msgspec.convert(messages, list[RunMessage])
 
-    def _snapshot(self, turns: list[JournalTurn]) -> Json:
-        ids = {self._chat.turn_id(m.id): m.id for m in self._body.messages if m.role == "user"}
+    def _snapshot(self, turns: list[ChatTurn]) -> Json:
+        ids = self._chat.names_of(id for id in self._body.question_ids() if not is_steer(id))
         return {"type": "MESSAGES_SNAPSHOT", "messages": stored_messages(turns, ids)}
+
+    async def _update_note(self, write: Write, **ids: str | None) -> None:
+        note, self._note = self._note, replace(self._note, **ids)
+        if note != self._note and isinstance(self._body.state, dict):
+            patch = [{"op": "add", "path": f"/{_NOTE}", "value": asdict(self._note)}]
+            await flush(write, self._events, {"type": "STATE_DELTA", "delta": patch})
 
     def _last_event(self, ending: Ok[Any] | RetinueError) -> Json:
         if isinstance(ending, AbortError):

@@ -1,24 +1,21 @@
 """AG-UI's words for what a chat shows, and its messages for a stored conversation. No I/O."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from retinue.messages.parts import Message, ToolCall, ToolResult
 from retinue.messages.text import to_json
 from retinue.messages.usage import Usage
 from retinue.serve.chat_events import (
-    STORED_PREFIX,
     Ask,
     Channel,
     Json,
     Seen,
     Speaker,
     Translator,
-    by_id,
-    question_text,
     step_id,
     without_nulls,
 )
-from retinue.serve.stored_turns import JournalTurn
+from retinue.serve.chat_turns import ChatTurn, question_text, stored_ids
 
 APPROVAL_ACTIVITY = "approval"  # An activity of this type shows a call waiting for an operator.
 
@@ -137,30 +134,32 @@ def _interrupt(ask: Ask) -> Json:
     )
 
 
-def stored_messages(turns: list[JournalTurn], question_ids: Mapping[str, str]) -> list[Json]:
+def stored_messages(turns: list[ChatTurn], question_ids: Mapping[str, str]) -> list[Json]:
     """A conversation, as the messages of a snapshot.
 
-    `question_ids` has the front end's id for the message that began a turn, by the turn's id. The
+    `question_ids` has the front end's id for the message that began a turn, by the turn's name. The
     message keeps that id, and so keeps its place on the screen.
     """
     messages: list[Json] = []
-    for turn_id, turn in by_id(turns).items():
-        converted = list(_messages_of(turn, turn_id))
-        if converted and converted[0]["role"] == "user":
-            converted[0]["id"] = question_ids.get(turn_id, STORED_PREFIX + turn_id)
+    id_of = stored_ids(turns)
+    for turn in turns:
+        converted = list(_messages_of(turn, id_of))
+        if turn.has_question and turn.name in question_ids:
+            converted[0]["id"] = question_ids[turn.name]
         messages += converted
     return messages
 
 
-def _messages_of(turn: JournalTurn, turn_id: str) -> Iterator[Json]:
+def _messages_of(turn: ChatTurn, id_of: Callable[[ChatTurn, int], str]) -> Iterator[Json]:
     steps = 0
     for position, message in enumerate(turn.messages):
         if message.role == "user":
-            id = f"{STORED_PREFIX}{turn_id}-{position}"
+            # A snapshot keeps a message in its place only under an id that the front end has.
+            id = id_of(turn, position).partition("@")[0] if position else id_of(turn, 0)
             yield {"id": id, "role": "user", "content": question_text(message)}
         elif message.role == "assistant":
             steps += 1
-            yield from _step_messages(message, step_id(turn_id, steps))
+            yield from _step_messages(message, step_id(turn.id, steps))
         for result in message.results:
             yield without_nulls(id=result_id(result.call_id), role="tool", **_result_fields(result))
 

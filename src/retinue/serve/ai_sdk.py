@@ -9,26 +9,32 @@ after the last two. So hanging up never ends a turn here, and stopping has a rou
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any, Literal
 from urllib.parse import unquote_to_bytes
 
+import attrs
 import msgspec
 from starlette.responses import Response
 
 from retinue.actors.handle import Handle
+from retinue.agents.sends import Ok
 from retinue.errors import RetinueError
 from retinue.messages.parts import File
 from retinue.messages.tools import Decision, Deny
 from retinue.serve.ai_sdk_events import Chunks, stored_messages
-from retinue.serve.chat import SEND_REFUSALS, Camel, Chat, Id, Question, flush
-from retinue.serve.chat_events import STORED_PREFIX, Channel, Json, Seen
+from retinue.serve.chat import SEND_REFUSALS, Camel, Chat, Id, flush
+from retinue.serve.chat_events import Channel, Json, Seen
+from retinue.serve.chat_turns import ChatTurn, Question
 from retinue.serve.operations import UNKNOWN_KIND, Operation, Request
 from retinue.serve.responses import EVENT_STREAM, EventStream, Write, bad_request, frame, not_found
+from retinue.supervisor import root_of
 
 _HEADERS = ((b"x-vercel-ai-ui-message-stream", b"v1"),)
 _DATA_URL = re.compile(r"data:(?P<type>[^,;]*)[^,]*?(?P<base64>;base64)?,", re.IGNORECASE)
 _PROTOCOL_FIELDS = {"id", "messages", "message", "trigger", "messageId"}
 _STOPPED = "the user stopped it"
+_MAX_DELIVERED = 10_000
 
 
 # What a front end posts
@@ -140,6 +146,22 @@ class ChatRequest(Camel, frozen=True):
         number, message = next((each for each in said if each[1].id == self.message_id), said[-1])
         return f"messages[{number}]", message
 
+    def placed(self, question: Question, delivered: "_Delivered") -> Question:
+        """The question, with what the rest of the request says about it."""
+        ids = (each.id for each in self.messages if each.role == "user")
+        earlier = list(takewhile(lambda id: id != question.id, ids))
+        is_regenerate = self.trigger == "regenerate-message"
+        is_named = self.message_id == question.id
+        answer = self.message_id if is_regenerate and not is_named else None
+        return attrs.evolve(
+            question,
+            earlier=earlier,
+            is_named=is_named,
+            answer=answer and answer.partition("~")[0],
+            may_regenerate=is_regenerate,
+            had_answer=lambda t: is_regenerate and (t.status == "aborted" or t.id in delivered),
+        )
+
 
 class StoppedMessage(Camel, frozen=True):
     """The assistant's message that was streaming."""
@@ -159,6 +181,32 @@ class Stopped(msgspec.Struct, frozen=True):
     stopped: bool
 
 
+class _Delivered:
+    """The latest turns whose answer, or question for the user, this server has sent to its end.
+
+    A bare `regenerate()` is also how pages try again after a lost response, and the request is the
+    same. So it runs a turn's calls again only if the turn is here, and else sends the turn again.
+    """
+
+    def __init__(self) -> None:
+        self._ids: dict[str, None] = {}
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._ids
+
+    def add(self, id: str) -> None:
+        self._ids[id] = None
+        if len(self._ids) > _MAX_DELIVERED:
+            del self._ids[next(iter(self._ids))]
+
+    def discard(self, id: str) -> None:
+        self._ids.pop(id, None)
+
+
+def _delivered(request: Request) -> _Delivered:
+    return root_of(request.supervisor).service(_Delivered)
+
+
 # The routes
 
 
@@ -176,32 +224,27 @@ async def ai_sdk(request: Request) -> EventStream:
     question = message.question(
         field, {k: v for k, v in fields.items() if k not in _PROTOCOL_FIELDS}
     )
-    is_again = is_regenerate or body.message_id or message.id.startswith(STORED_PREFIX)
-    refusal = None
-    try:
-        handle = await (chat.ask_again if is_again else chat.ask)(question)
-    except RetinueError as error:
-        # The front end has dropped an answer that the agent remembers, so it is sent that again.
-        has_dropped = is_regenerate and error.code == "ALREADY_ANSWERED"
-        if not (has_dropped and (handle := await chat.find(chat.turn_id(message.id)))):
-            raise
-        refusal = error
-    assert handle is not None
-    request.hosting.tracker.hold(handle.id)  # A resume here then has the text so far.
-    return _stream(request, chat, handle, Chunks(handle.id, Seen()), {}, refusal)
+    asked = await chat.ask(body.placed(question, _delivered(request)))
+    if isinstance(asked, ChatTurn):
+        return _replay(request, asked)
+    request.hosting.tracker.hold(asked.handle.id)  # A resume here then has the text so far.
+    return _stream(request, chat, asked.handle, Chunks(asked.handle.id, Seen()), {})
 
 
 async def ai_sdk_resume(request: Request) -> EventStream | Response:
     """Send the open turn from its start, and follow it."""
     chat = _chat(request)
-    if handle := await chat.open_turn(await chat.turns()):
+    if handle := await chat.open_turn():
         return _stream(request, chat, handle, Chunks(handle.id, Seen()), {})
     return Response(status_code=204, headers={"Cache-Control": "no-store"})
 
 
 async def ai_sdk_messages(request: Request) -> list[Json]:
     """Read the conversation as the messages that `useChat` starts with."""
-    return stored_messages(await _chat(request).turns())
+    turns = await _chat(request).turns()
+    if turns and turns[-1].status == "done":
+        _delivered(request).add(turns[-1].id)
+    return stored_messages(turns)
 
 
 async def ai_sdk_stop(request: Request) -> Stopped:
@@ -214,7 +257,7 @@ async def ai_sdk_stop(request: Request) -> Stopped:
 
 
 def _chat(request: Request, id: str | None = None) -> Chat:
-    return Chat(request, request.address(id), "ai-sdk", aborts_on_leaving=False)
+    return Chat(request, request.address(id), aborts_on_leaving=False)
 
 
 def _stream(
@@ -223,9 +266,9 @@ def _stream(
     handle: Handle[Any],
     chunks: Chunks,
     decisions: Mapping[str, Decision],
-    refusal: RetinueError | None = None,
 ) -> EventStream:
-    """The response that follows a turn. A `refusal` takes the place of the turn's outcome."""
+    """The response that follows a turn."""
+    _delivered(request).discard(handle.id)
 
     async def produce(write: Write) -> None:
         try:
@@ -234,7 +277,7 @@ def _stream(
         except RetinueError as error:
             ending = request.view.error(error)
         if not isinstance(ending, list):
-            chunks.finish(refusal or ending)
+            chunks.finish(ending)
         else:
             chunks.ask(ending)
             if any(ask.call.id in chunks.seen.results for ask in ending):
@@ -242,6 +285,21 @@ def _stream(
                 chunks.finish(bad_request("messages", message))
         await flush(write, chunks)
         await write(frame(b"[DONE]"))
+        if isinstance(ending, list | Ok):
+            _delivered(request).add(handle.id)
+
+    return EventStream(produce, _HEADERS)
+
+
+def _replay(request: Request, turn: ChatTurn) -> EventStream:
+    """The response that sends a turn from the transcript."""
+
+    async def produce(write: Write) -> None:
+        (chunks := Chunks(turn.id, Seen())).finish_replay(turn)
+        await flush(write, chunks)
+        await write(frame(b"[DONE]"))
+        if turn.status == "done":
+            _delivered(request).add(turn.id)
 
     return EventStream(produce, _HEADERS)
 

@@ -4,7 +4,7 @@ A turn is one assistant message, with the turn's id. Its parts have no ids that 
 each names its step in its provider metadata, which the client posts back.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,19 +14,16 @@ from retinue.errors import AbortError, RetinueError
 from retinue.messages.parts import Message, ToolCall, ToolResult
 from retinue.messages.text import from_json
 from retinue.serve.chat_events import (
-    STORED_PREFIX,
     Ask,
     Channel,
     Json,
     Seen,
     Speaker,
     Translator,
-    by_id,
-    question_text,
     step_id,
     without_nulls,
 )
-from retinue.serve.stored_turns import JournalTurn
+from retinue.serve.chat_turns import ChatTurn, question_text, stored_ids
 
 
 class Chunks(Translator):
@@ -82,6 +79,17 @@ class Chunks(Translator):
             self.outbox.append({"type": "abort", "reason": message})
         else:
             self.outbox.append({"type": "error", "errorText": f"{ending.code}: {message}"})
+
+    def finish_replay(self, turn: ChatTurn) -> None:
+        """Send all of a turn whose outcome has expired."""
+        self.replay(turn.messages)
+        if turn.status == "done":
+            self._end_step()
+            self._emit("finish", finishReason="stop")
+        elif turn.status == "aborted":
+            self.finish(AbortError("Aborted"))
+        else:
+            self.finish(RetinueError("The turn failed. Send a new message."))
 
     # A subagent's text is left out, since the page would show it as the assistant's own.
 
@@ -156,27 +164,24 @@ class Chunks(Translator):
         self.outbox.append({"type": type, **fields})
 
 
-def stored_messages(turns: list[JournalTurn]) -> list[Json]:
+def stored_messages(turns: list[ChatTurn]) -> list[Json]:
     """A conversation as UI messages. Of an open turn, a resume sends all but the question."""
-    return [
-        message
-        for turn_id, turn in by_id(turns).items()
-        for message in _messages_of(turn.messages if turn.status else turn.messages[:1], turn_id)
-    ]
+    id_of = stored_ids(turns)
+    return [message for turn in turns for message in _messages_of(turn, id_of)]
 
 
-def _messages_of(messages: list[Message], turn_id: str) -> list[Json]:
+def _messages_of(turn: ChatTurn, id_of: Callable[[ChatTurn, int], str]) -> list[Json]:
+    turn_id, messages = turn.id, turn.messages[:1] if turn.is_open else turn.messages
     results = {result.call_id: result for message in messages for result in message.results}
     converted: list[Json] = []
     steps = 0
     for position, message in enumerate(messages):
         if message.role == "user":
-            id = STORED_PREFIX + turn_id + (f"-{position}" if position else "")
             parts = [{"type": "text", "text": question_text(message)}]
-            converted.append({"id": id, "role": "user", "parts": parts})
+            converted.append({"id": id_of(turn, position), "role": "user", "parts": parts})
         elif message.role == "assistant":
             if not converted or converted[-1]["role"] == "user":
-                id = f"{turn_id}-{position}" if steps else turn_id
+                id = f"{turn_id}~{position}" if steps else turn_id
                 converted.append({"id": id, "role": "assistant", "parts": []})
             steps += 1
             converted[-1]["parts"] += _parts_of(message, step_id(turn_id, steps), results)

@@ -1,17 +1,17 @@
 """What the chat protocols share: sending a message, finding its turn again, and following it.
 
-A chat is a conversation, and its stored history is the truth. A request starts a turn, or finds the
+A chat is a conversation, and its transcript is the truth. A request starts a turn, or finds the
 turn that an earlier request started, and streams that turn's events until it ends or has a question
-for the user. One turn may thus take several requests, each on any server. The id of the user's
-message is the send's key, which is how a later request finds the turn.
+for the user. One turn may thus take several requests, each on any server. `chat_turns.py` says
+how a later request finds the turn, and when it replaces it.
 
 `ag_ui.py` and `ai_sdk.py` read their protocols' requests, and leave the rest to a `Chat`.
 """
 
 import math
-from collections.abc import Mapping
-from hashlib import sha256
-from typing import Annotated, Any, TypeAlias
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import attrs
 import msgspec
@@ -23,26 +23,15 @@ from retinue.agents.sends import Ok
 from retinue.durable.address import Address
 from retinue.durable.formats import DELTAS
 from retinue.durable.handles import RemoteJob
-from retinue.durable.names import MAX_LENGTH, agent_name, handle_for
+from retinue.durable.names import MAX_LENGTH, agent_name
 from retinue.errors import RetinueError
 from retinue.messages.events import ApprovalRequested, Event, StepCompleted
-from retinue.messages.parts import File
 from retinue.messages.text import to_json
 from retinue.messages.tools import ApprovalRequest, Decision
-from retinue.serve.chat_events import (
-    STORED_PREFIX,
-    Ask,
-    Json,
-    Place,
-    Translator,
-    by_id,
-    place_of,
-    question_text,
-)
-from retinue.serve.masks import is_rejection
+from retinue.serve.chat_events import Ask, Json, Place, Translator, place_of
+from retinue.serve.chat_turns import ChatTurn, Plan, Question, names_of, plan
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Request
-from retinue.serve.responses import Refused, Write, bad_request, checking, frame
-from retinue.serve.stored_turns import JournalTurn, turns_of
+from retinue.serve.responses import Refused, Write, bad_request, checking, conflict, frame
 from retinue.stores import ops
 
 # After one call asks the user for approval, the other calls of its step get this many seconds to
@@ -54,8 +43,16 @@ _FIRST_LOOK = 0.5
 _LONGEST_BETWEEN_LOOKS = 15.0
 _DECLINED = "the user sent a new message instead of approving"
 
+# A search reads this many turns at first, and then ever more. That for a message that comes alone,
+# with no sign that it was sent before, gives up after `_RECENT`.
+_FIRST_READ = 2
+_RECENT = 32
+_LARGEST_READ = 128
+
 SEND_REFUSALS = (
-    UNKNOWN_KIND | FULL_INBOX | {409: "The request would edit a message, or answer it anew."}
+    UNKNOWN_KIND
+    | FULL_INBOX
+    | {409: "The page is out of date, or has given a message's id to another."}
 )
 
 Id: TypeAlias = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_LENGTH)]
@@ -67,16 +64,14 @@ class Camel(msgspec.Struct, frozen=True, rename="camel"):
     """A part of what a front end posts. Fields that are not named are ignored."""
 
 
-@attrs.frozen
-class Question:
-    """The user's last message, under the front end's id for it."""
+class Asked(NamedTuple):
+    """The turn that answers a question."""
 
-    id: str
-    text: str
-    files: list[File]
-    context: Json
-    declines: bool = True
-    """Whether it withdraws a turn that waits for the user's approval, or is refused then."""
+    handle: Handle[Any]
+    is_behind: bool = False
+    """Whether the page lacks turns that come before it."""
+    is_repeat: bool = False
+    """Whether an earlier request began it."""
 
 
 @attrs.frozen
@@ -85,24 +80,39 @@ class Chat:
 
     _request: Request
     _address: Address
-    _protocol: str
     _aborts_on_leaving: bool
 
     # Finding turns
 
-    def turn_id(self, question_id: str) -> str:
-        """The id of the handle, and so of the turn, that a user's message starts."""
-        if question_id.startswith(STORED_PREFIX):
-            return question_id.removeprefix(STORED_PREFIX)
-        return handle_for(self._agent, self._key(question_id))
+    async def turns(self, last: int | None = None, before: str | None = None) -> list[ChatTurn]:
+        read = await self._request.turns(self._address, last=last, before=before)
+        return list(map(ChatTurn.of, read))
 
-    async def turns(self) -> list[JournalTurn]:
-        """The conversation, without what a turn said to its model in the user's role."""
-        turns = turns_of(await self._request.turns(self._address))
-        for turn in turns:
-            start = 1 if turn.handle else 0  # The question is the user's, whatever it says.
-            turn.messages[start:] = [m for m in turn.messages[start:] if not is_rejection(m)]
-        return [turn for turn in turns if turn.messages]
+    async def turn_of(self, message_id: str) -> ChatTurn | None:
+        """The turn that a user's message began."""
+        names = self.names_of([message_id])
+        return next((turn for turn in await self._back_to(names) if turn.name in names), None)
+
+    def names_of(self, message_ids: Iterable[str]) -> dict[str, str]:
+        return names_of(message_ids, self._agent)
+
+    async def _back_to(
+        self, names: Collection[str], *, is_unlikely: bool = False
+    ) -> list[ChatTurn]:
+        """The last turn that has one of these names and all after it, or else nothing."""
+        turns: list[ChatTurn] = []
+        count = _FIRST_READ
+        while True:
+            with _unless_rewound():
+                page = await self.turns(count, turns[0].id if turns else None)
+            turns = page + turns
+            if found := [number for number, turn in enumerate(page) if turn.name in names]:
+                return turns[found[-1] :]
+            # Where pages send all their messages, one that comes alone may be the very first.
+            is_enough = is_unlikely and len(turns) >= _RECENT
+            if len(page) < count or (is_enough and not any(t.follows_others for t in turns)):
+                return []
+            count = min(15 * count, _LARGEST_READ)
 
     async def find(self, turn_id: str) -> Handle[Any] | None:
         """The handle of one of this chat's turns, unless it has expired."""
@@ -114,54 +124,31 @@ class Chat:
             return None
         return handle if _job_of(handle).agent == self._agent else None
 
-    async def open_turn(self, turns: list[JournalTurn]) -> Handle[Any] | None:
-        """The handle of the last of `turns`, if that had not ended."""
-        if turns and turns[-1].handle and turns[-1].status is None:
-            return await self.find(turns[-1].handle)
-        return None
+    async def open_turn(self) -> Handle[Any] | None:
+        """The handle of the first turn that has not ended."""
+        running = await self._request.hosting.link.do(ops.Running(self._agent))
+        if running is None and any(turn.is_open for turn in await self.turns(1)):
+            running = next((turn.id for turn in await self.turns(_RECENT) if turn.is_open), None)
+        return await self.find(running) if running else None
 
     @property
     def _agent(self) -> str:
         return agent_name(self._address.kind, self._address.id)
 
-    def _key(self, question_id: str) -> str:
-        # A request's id would not do, because a client that tries again makes up another.
-        return f"{self._protocol}:{sha256(question_id.encode()).hexdigest()}"
-
     # Starting and stopping them
 
-    async def ask(self, question: Question) -> Handle[Any] | None:
-        """Start the question's turn, or rejoin it. `None` if the question came out of the store."""
-        if not question.id.startswith(STORED_PREFIX):
-            return await self._send(question)
-        turn = by_id(await self.turns()).get(self.turn_id(question.id))
-        if turn and (question.files or question.text != question_text(turn.messages[0])):
-            raise _cannot_edit()
-        return None
+    async def ask(self, question: Question) -> Asked | ChatTurn:
+        """Start the question's turn, in the place of any that it replaces, or rejoin it.
 
-    async def ask_again(self, question: Question) -> Handle[Any]:
-        """Like `ask`, for a front end that may have dropped an answer in order to get another.
-
-        That takes rewinding the conversation, so it is refused. A question that never arrived, is
-        still being answered or met a failure needs no rewind.
+        The answer is the turn itself if the request repeats it and its handle has expired.
         """
-        turn_id = self.turn_id(question.id)
-        if earlier := await self.find(turn_id):
-            is_over = earlier.state == "aborted" or (
-                earlier.state == "done" and (await earlier.result()).ok
-            )
-        else:  # Its key may have expired, and to send it would then ask twice.
-            is_over = turn_id in by_id(await self.turns())
-        if not is_over:
-            if handle := await self.ask(question):
-                return handle
-            if earlier and earlier.state in ("queued", "running"):
-                return earlier
-        raise Refused(
-            "This message has had its turn, and the server cannot regenerate an answer or edit a "
-            "message. Send a new message instead.",
-            code="ALREADY_ANSWERED",
-        )
+        names = self.names_of([*question.earlier, question.id])
+        turns = await self._back_to(names, is_unlikely=question.is_plain and not question.earlier)
+        planned = plan(question, turns, self._agent)
+        if isinstance(planned, Plan):
+            return Asked(await self._send(planned), planned.is_behind)
+        handle = await self.find(planned.id)
+        return Asked(handle, is_repeat=True) if handle else planned
 
     async def abort(self, handle: Handle[Any], reason: str) -> bool:
         """Abort a turn, and wait until that is stored. `False` if it had ended."""
@@ -169,8 +156,9 @@ class Chat:
             await self._request.handle(handle.id)  # The store takes this read after the abort.
         return was_open
 
-    async def _send(self, question: Question) -> Handle[Any]:
-        ahead, waiting = await self._waiting_before(self.turn_id(question.id))
+    async def _send(self, planned: Plan) -> Handle[Any]:
+        question, removed = planned.question, [turn.id for turn in planned.removed]
+        ahead, waiting = await self._waiting_before([planned.turn_id, *removed])
         # The message would queue, unseen, for as long as the operator takes.
         if theirs := [each.tool for each in waiting if each.approver != "user"]:
             raise bad_request(
@@ -184,7 +172,7 @@ class Chat:
                 f"The thread waits for the approval {waiting[0].id!r}. Answer it in `resume` "
                 "first. A run with no messages shows it again.",
             )
-        handle = await self._post(question)
+        handle = await self._post(question, planned.turn_id, removed)
         if ahead and handle.state == "queued":
             await self.abort(ahead, _DECLINED)
         return handle
@@ -199,34 +187,29 @@ class Chat:
             with trio.move_on_after(patience):
                 await anext(handle.events(), None)
                 return
-            ahead, waiting = await self._waiting_before(handle.id)
+            ahead, waiting = await self._waiting_before([handle.id])
             if ahead and handle.state == "queued" and any(r.approver == "user" for r in waiting):
                 await self.abort(ahead, _DECLINED)
             patience = min(2 * patience, _LONGEST_BETWEEN_LOOKS)
 
     async def _waiting_before(
-        self, turn_id: str
+        self, turn_ids: Collection[str]
     ) -> tuple[Handle[Any] | None, list[ApprovalRequest]]:
         """Another turn of this chat that waits for approvals, if there is one, and those."""
         running = await self._request.hosting.link.do(ops.Running(self._agent))
-        if running is None or running == turn_id or not (ahead := await self.find(running)):
+        if running is None or running in turn_ids or not (ahead := await self.find(running)):
             return None, []
         asked = {e.request.id for e in _job_of(ahead).events if isinstance(e, ApprovalRequested)}
         waiting = await self._request.waiting(list(asked))
         return (ahead if waiting else None), waiting
 
-    async def _post(self, question: Question) -> Handle[Any]:
+    async def _post(self, question: Question, id: str, removed: list[str]) -> Handle[Any]:
         prompt = Instruct(question.text, files=question.files, vars="optional")
-        key, context = self._key(question.id), question.context
-        with checking("body"):
-            sent = self._request.send(self._address, prompt, key=key, context=context)
+        with checking("body"), _unless_rewound():
+            sent = await self._request.send_as(self._address, prompt, question.context, id, removed)
         try:
             await sent.accepted()
             return await self._request.handle(sent.id, with_deltas=True)
-        except RetinueError as error:
-            if error.code == "KEY_CONFLICT":
-                raise _cannot_edit() from None
-            raise
         except trio.Cancelled:
             if self._aborts_on_leaving:
                 sent.cancel("its client left")
@@ -338,9 +321,14 @@ def _job_of(handle: Handle[Any]) -> RemoteJob:
     return job
 
 
-def _cannot_edit() -> RetinueError:
-    return Refused(
-        "A message with this id was sent with other content, and the server cannot edit a message. "
-        "Send a new message instead.",
-        code="KEY_CONFLICT",
-    )
+@contextmanager
+def _unless_rewound() -> Iterator[None]:
+    """Refuse for a block that misses a turn which was there a moment ago."""
+    try:
+        yield
+    except RetinueError as error:
+        if error.code != "NOT_FOUND":
+            raise
+        raise conflict(
+            "Another request has just rewound the conversation. Load it again."
+        ) from None

@@ -14,14 +14,11 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 
 from retinue.messages import events
-from retinue.messages.parts import File, Message, Thinking, ToolCall, ToolResult
+from retinue.messages.parts import Message, Thinking, ToolCall, ToolResult
 from retinue.messages.tools import ApprovalRequest
-from retinue.serve.stored_turns import JournalTurn
 
 Json: TypeAlias = dict[str, Any]
 Place: TypeAlias = tuple[tuple[str, ...], str | None]
-
-STORED_PREFIX = "retinue:"  # This begins the id of a user's message that came out of the store.
 
 
 def without_nulls(**fields: object) -> Json:
@@ -51,17 +48,6 @@ class Channel(enum.Enum):
         if self is Channel.TEXT:
             return message.text
         return "".join(part.text for part in message.parts if type(part) is Thinking)
-
-
-def question_text(message: Message) -> str:
-    """A stored message of the user's. Its files are only named, since they may be large."""
-    files = [f"[Attached: {p.name or p.media_type}]" for p in message.parts if type(p) is File]
-    return "\n".join([message.text, *files])
-
-
-def by_id(turns: list[JournalTurn]) -> dict[str, JournalTurn]:
-    """A stored conversation's turns. One that has lost its handle goes by its position."""
-    return {turn.handle or f"earlier-{number}": turn for number, turn in enumerate(turns)}
 
 
 @attrs.define
@@ -152,6 +138,15 @@ class Translator(ABC):
                 speaker.name = name
             case events.TurnEnded(status=status):
                 self._end(self.speakers.pop(place_of(event)), status)
+
+    def replay(self, messages: list[Message]) -> None:
+        """Show a turn from its messages, because its events have expired."""
+        speaker = Speaker(self.turn_id, "", None, None)
+        for message in messages:
+            if message.role == "assistant":
+                self._step(speaker, message)
+            for result in message.results:
+                self._result(speaker, result)
 
     def pause(self) -> None:
         """End the texts that are streaming, since the response ends before the turn does."""

@@ -10,7 +10,7 @@ those of the caller. Each event, result and error that it takes from a handle go
 
 import enum
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar
 from urllib.parse import unquote
@@ -25,7 +25,7 @@ from retinue.actors.handle import Handle
 from retinue.agents.approvals import Approvals
 from retinue.agents.sends import Result, make_send
 from retinue.checks import shown
-from retinue.durable.address import Address, send_to, steer_with
+from retinue.durable.address import Address, send_as, send_to, steer_with
 from retinue.durable.hosting import Hosting
 from retinue.durable.names import MAX_LENGTH, agent_name, readable
 from retinue.durable.transcripts import Detailed, read_turns
@@ -157,6 +157,14 @@ class Request:
         caller = self.view.caller
         send = make_send(input, output, context=self.view.context(context), budget=caller.budget)
         return send_to(address, send, key, is_trusted=caller.operator)
+
+    async def send_as(
+        self, address: Address, input: object, context: Any, id: str, replacing: Sequence[str]
+    ) -> Handle[Result[Any]]:
+        """Like `send`, under the handle `id`, and in the place of the last turns, `replacing`."""
+        own, budget = self.view.context(context), self.view.caller.budget
+        send = make_send(input, None, context=own, budget=budget)
+        return await send_as(address, send, id, replacing)
 
     async def steer(self, address: Address, text: str, interrupt: bool) -> Handle[Result[Any]]:
         context, budget = self.view.context(None), self.view.caller.budget

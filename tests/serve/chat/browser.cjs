@@ -6,9 +6,10 @@ const tabs = new Map();
 let warnings = [];
 console.warn = (...words) => warnings.push(words.join(" "));
 
-async function runAgent({ tab, url, headers, threadId, say, stopAt, parameters }) {
+async function runAgent({ tab, url, headers, threadId, code, say, stopAt, parameters }) {
   if (!tabs.has(tab)) tabs.set(tab, new HttpAgent({ url, headers, threadId }));
   const agent = tabs.get(tab);
+  if (code) new Function("agent", code)(agent);
   if (say) agent.addMessage({ role: "user", ...say });
   const events = [];
   const onEvent = ({ event }) => {

@@ -70,9 +70,9 @@ def new_tab(node, client):
         tab = {"tab": next(TABS), "url": url, "headers": BEARER, "threadId": thread}
         ids = (f"{tab['tab']}-{n}" for n in itertools.count())
 
-        async def run(content=None, *, stop_at=None, **parameters):
+        async def run(content=None, *, code=None, stop_at=None, **parameters):
             say = content and {"id": next(ids), "content": content}
-            seen = await node(**tab, say=say, stopAt=stop_at, parameters=parameters)
+            seen = await node(**tab, code=code, say=say, stopAt=stop_at, parameters=parameters)
             assert (seen.error, seen.warnings) == (None, [])
             seen.last = seen.events[-1]
             seen.of = lambda type: [event for event in seen.events if event["type"] == type]

@@ -1,5 +1,7 @@
 """Agents for the chat protocols' tests."""
 
+import itertools
+
 import trio
 
 from retinue import Agent, Hooks, parallelize, peer, subagent, tool
@@ -62,3 +64,31 @@ class Streaming(Model):
 
     async def respond(self, request, stream):
         return await self.speak(request, stream)
+
+
+def numbering():
+    """A script that counts its replies, and answers "A" with "A 1". To "Pay" it calls `refund`."""
+    numbers = itertools.count(1)
+
+    def reply(request):
+        last = request.messages[-1]
+        if last.role == "user" and last.text == "Pay":
+            return call("refund", order=next(numbers))
+        question = next(m for m in reversed(request.messages) if m.role == "user")
+        return f"{question.text} {next(numbers)}"
+
+    return reply
+
+
+def paying(paid):
+    async def refund(order: int) -> None:
+        paid.append(order)
+
+    return refund
+
+
+async def stored_texts(address):
+    """What the transcript holds, which must also be what the model would see."""
+    messages = [message for turn in await address.turns() for message in turn.messages]
+    assert tuple(messages) == await address.history()
+    return [message.text for message in messages if message.text]

@@ -44,7 +44,8 @@ exports.useChat = async ({ url: api, headers, id, load, lastOnly }) => {
   const { useChat } = require("@ai-sdk/react");
   const ai = require("ai");
   const messages = load ? await (await fetch(`${api}/${id}/messages`, { headers })).json() : [];
-  const onlyTheLast = ({ id, messages }) => ({ body: { id, message: messages.at(-1) } });
+  const onlyTheLast = ({ id, messages, trigger, messageId }) =>
+    ({ body: { id, trigger, messageId, message: messages.at(-1) } });
   const page = {
     posts: 0,
     localCalls: 0,

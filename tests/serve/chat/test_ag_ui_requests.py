@@ -165,14 +165,6 @@ async def test_a_front_ends_own_tools_and_results_are_not_passed_over_in_silence
     assert ["confetti" in record.getMessage() for record in caplog.records] == [True]
 
 
-async def test_a_loaded_message_cannot_be_edited(s, client):
-    s.host("lead", lambda id: Agent(ScriptedModel(["Done."])))
-    handle = s.address("lead", "t").send("Go.")
-    await handle.result()
-    response = await client.post("/ag-ui/lead", json=asking("Stay.", f"retinue:{handle.id}"))
-    assert (response.status_code, response.json()["error"]["code"]) == (409, "KEY_CONFLICT")
-
-
 async def test_an_interrupt_outlasts_its_server(tmp_path):
     paid, store = [], f"sqlite:///{tmp_path}/agents.db"
     async with Supervisor(store=store) as s, serving(s) as client:

@@ -274,20 +274,6 @@ async def test_a_retry_repeats_no_call_and_the_chat_goes_on(s, open_page):
     assert (screen(await page(f"await {GO}"))[-1], ran) == (["Done."], [True])
 
 
-@pytest.mark.parametrize("load", [False, True])
-async def test_regenerate_and_edit_are_refused_and_change_nothing(s, open_page, load):
-    model = host(s, ["Done."])
-    page = await open_page("useChat")
-    await page(f"await {GO}")
-    page = await open_page("useChat", load=True) if load else page
-    again = await page("await chat.regenerate()")
-    assert screen(again) == [["Go."], ["Done."]]
-    assert again.error.startswith("ALREADY_ANSWERED: ")
-    edited = await page("await chat.sendMessage({text: 'Stay.', messageId: chat.messages[0].id})")
-    assert json.loads(edited.error)["error"]["code"] == "ALREADY_ANSWERED"
-    assert (len(model.requests), len(await s.address("lead", "t").history())) == (1, 2)
-
-
 async def test_the_pages_own_output_for_a_call_is_refused(s, open_page):
     host(s, [REFUND, "Done."], tools=[refunding(paid := [])], hooks=DEFER)
     page = await open_page("useChat")

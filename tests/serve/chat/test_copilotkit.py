@@ -4,11 +4,10 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from retinue import Agent, Hooks, ModelFailure, Supervisor, subagent, tool
+from retinue import Agent, Hooks, ModelFailure, subagent, tool
 from retinue.serve.chat import GATHER_TIME
 from retinue.testing import ScriptedModel, call
 from tests.serve.chat.kit import DEFER, host, refunding
-from tests.serve.kit import serving
 
 REFUND = call("refund", order=1)
 
@@ -107,17 +106,6 @@ async def test_a_new_message_declines_what_was_asked(s, open_page):
 
 
 REGENERATE = "agent.setMessages(agent.messages.slice(0, 1)); await run()"
-
-
-@pytest.mark.parametrize("retention", [3600, 0.01])
-async def test_regenerate_is_refused_and_the_dropped_messages_come_back(open_page, retention):
-    async with Supervisor(retention=retention) as s, serving(s) as server:
-        model = host(s, ["One.", "Two."])
-        page = await open_page("copilotKit", server=server)
-        before = await page("await say('A'); await say('B')")
-        after = await page(REGENERATE)
-    assert (said(after), len(model.requests)) == (said(before), 2)
-    assert ["cannot regenerate" in error for error in after.errors] == [True]
 
 
 async def test_regenerate_tries_again_if_the_model_was_down(s, open_page):

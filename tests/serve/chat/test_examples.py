@@ -3,10 +3,10 @@
 import pytest
 import trio
 
-from retinue import AbortError, tool
+from retinue import AbortError, ModelFailure, tool
 from retinue.testing import call
 from tests.manual.kit import block
-from tests.serve.chat.kit import DEFER, host
+from tests.serve.chat.kit import DEFER, host, stored_texts
 
 WRITE = call("write_file", path="note", content="7")
 
@@ -36,6 +36,16 @@ async def test_the_ai_sdks_page_approves_after_a_reload_and_stops(s, open_page):
     await page("press('Stop')", until="!button('Stop')")
     with trio.fail_after(60), pytest.raises(AbortError, match="the user stopped it"):
         await handle.result()
+
+
+async def test_the_ai_sdks_page_retries_and_regenerates(s, open_page):
+    host(s, [ModelFailure("Down.", retryable=True), "One.", "Two."])
+    page = await open_page("example", jsx=block("chat.md", "jsx", "useChat"))
+    await page("type('Go.')", until="button('Retry')")
+    await page("press('Retry')", until="button('Regenerate')")
+    seen = await page("press('Regenerate')", until="text().includes('Two.') && !button('Stop')")
+    assert "One." not in seen.text
+    assert await stored_texts(s.address("lead", "t")) == ["Go.", "Two."]
 
 
 @pytest.mark.parametrize(("label", "paths"), [("Allow", ["note"]), ("Deny", [])])
