@@ -34,7 +34,8 @@ STORED_PREFIX = "retinue:"  # This begins the id of a user's message that came o
 
 _TURN_ID = re.compile(r"(?P<name>\w{12})_(?P<page>\w{8})_(?P<content>\w{8})_\w{20}")
 _STORED_ID = re.compile(
-    STORED_PREFIX + r"(?P<turn>[^~@]*)(?P<steer>~\d+)?(?:@(?P<load>(?P<reach>-?\d{1,19})\.\w+))?"
+    STORED_PREFIX + r"(?P<turn>[^~@]*)(?P<steer>~\d+)?"
+    r"(?:@(?P<load>(?P<reach>-?\d{1,19})\.\w+)(?P<last>\.last)?)?"
 )
 
 
@@ -112,7 +113,13 @@ def is_steer(message_id: str) -> bool:
 def stored_ids(turns: Sequence[ChatTurn]) -> Callable[[ChatTurn, int], str]:
     """For one load of these turns, the id of the user's message at a position in one of them."""
     load = f"{turns[-1].number if turns else 0}.{os.urandom(4).hex()}"
-    return lambda turn, place: f"{STORED_PREFIX}{turn.id}{f'~{place}' if place else ''}@{load}"
+    last = next((turn for turn in reversed(turns) if turn.has_question), None)
+
+    def id_of(turn: ChatTurn, position: int) -> str:
+        steer, end = f"~{position}" if position else "", ".last" if turn is last else ""
+        return f"{STORED_PREFIX}{turn.id}{steer}@{load}{end}"
+
+    return id_of
 
 
 def question_text(message: Message) -> str:
@@ -223,6 +230,9 @@ def plan(question: Question, turns: Sequence[ChatTurn], agent: str) -> Plan | Ch
     lacking = list(dropwhile(lambda turn: not turn.has_question, turns[1:])) if is_anchored else []
     if question.latest is None:
         removed = list(dropwhile(lambda t: not (t.has_question and question.has_seen(t)), lacking))
+        # A page that has just what it loaded may have come out of a cache, and dropped nothing.
+        if removed and (before := _STORED_ID.fullmatch(question.earlier[-1])) and before["last"]:
+            raise _stale()
     else:
         removed = lacking if any(turn.id == question.latest for turn in lacking) else []
     if removed and not _has_seen_all(question, removed):

@@ -121,6 +121,15 @@ async def test_messages_that_come_alone_remove_nothing_unless_they_say_so(s, cli
     assert await stored_texts(s.address("lead", "t")) == ["A", "A 1", "B", "B 2"]
 
 
+async def test_a_page_that_comes_back_from_a_cache_removes_nothing(s, client):
+    host(s, numbering())
+    await post(client, said("A"))
+    cached = await load(client)
+    await post(client, *cached, said("B"))
+    assert await post(client, *cached, said("C")) == "CONFLICT"
+    assert await stored_texts(s.address("lead", "t")) == ["A", "A 1", "B", "B 2"]
+
+
 async def test_a_retry_after_the_handle_expired_is_answered_from_the_transcript():
     async with Supervisor(retention=0.01) as s, serving(s) as client:
         host(s, numbering(), tools=[paying(paid := [])])
