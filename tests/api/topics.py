@@ -17,6 +17,7 @@ TOPICS = {
         "actors durability team-files",
         "Supervisor Group Handle Actor Restart TreeNode Address Team",
     ),
+    "Conversations": ("conversations", "ConversationInfo TranscriptTurn TurnUsage"),
     "Events": (
         "agents actors",
         "Event TurnStarted TurnEnded TextDelta ThinkingDelta RequestRetried StepCompleted "
@@ -48,5 +49,6 @@ NAMES = [name for _, names in TOPICS.values() for name in names.split()]
 # Only Retinue makes these, and events and proxies, so their constructors are no promise.
 MADE_BY_RETINUE = {
     "Address", "ApprovalRequest", "Async", "Blocking", "Err", "Group", "Handle", "ModelStream",
-    "Ok", "Team", "Tool", "ToolContext", "TreeNode", "Turn", "TurnContext",
+    "Ok", "Team", "Tool", "ToolContext", "TreeNode", "Turn", "TurnContext", "ConversationInfo",
+    "TranscriptTurn", "TurnUsage",
 }  # fmt: skip

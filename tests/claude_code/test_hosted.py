@@ -97,6 +97,17 @@ async def test_a_killed_workers_turn_raises_and_its_conversation_goes_on(store, 
     assert [m.text for m in checked(history) if m.text] == ["One", "Plum.", "Pay", "Three", "Back."]
 
 
+async def test_after_a_rewind_the_real_program_knows_just_the_turns_that_are_left(store, tmp_path):
+    async with serve(says("Plum."), says("Regret."), says("Again.")) as api, worker(store) as s:
+        address = coder(s, options(tmp_path, api))
+        await address.ask("One")
+        await address.rewind((await address.ask("Two")).turn.id)
+        assert (await address.ask("Three")).unwrap() == "Again."
+        assert [message.text for message in await address.history()][2] == "Three"
+    sent = json.dumps(api.requests[2].json)
+    assert "Plum." in sent and "Regret." not in sent
+
+
 async def test_each_address_has_its_own_session_until_it_is_reset(fake, store, tmp_path):
     settings = fake(*[ANSWERS] * 4)
     async with worker(store) as s:

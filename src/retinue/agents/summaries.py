@@ -57,7 +57,7 @@ class PromptCompactor(ModelCompactor):
         older, kept = messages[:cut], messages[cut:]
         if all(map(_is_summary, older)):
             return tuple(messages)
-        summary = await self._summarise("\n".join(_transcript(older)), _MAX_HALVINGS)
+        summary = await self._summarise("\n".join(transcript_lines(older)), _MAX_HALVINGS)
         return (Message("user", (Text(_SUMMARY + summary), *self._appendix(older))), *kept)
 
     def _cut(self, messages: Sequence[Message]) -> int:
@@ -119,7 +119,7 @@ def _user_texts(message: Message) -> list[Text]:
     return [part for part in parts if isinstance(part, Text)]
 
 
-def _transcript(messages: Sequence[Message]) -> Iterator[str]:
+def transcript_lines(messages: Sequence[Message]) -> Iterator[str]:
     for message in messages:
         for part in message.parts:
             if isinstance(part, Text):

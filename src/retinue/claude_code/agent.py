@@ -204,7 +204,7 @@ class ClaudeCode(BaseAgent):
             )
             self._process = await Process.start(command, self._options, self._nursery)
             self._setup, initialize = setup, initialize_frame(self._options.system, schema)
-        prompt = prompt_frame(turn.conversation.messages[-1], schema)
+        prompt = prompt_frame(session.next_message(), schema)
         run = Run(self._process, turn, toolset, session, prompt)
         return run, await run.complete(initialize)
 

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from retinue.agents import records
 from retinue.agents.budgets import take_tool_call
 from retinue.agents.records import Linked
+from retinue.agents.summaries import transcript_lines
 from retinue.agents.turn import ActiveTurn
 from retinue.claude_code.frames import (
     PREFIX,
@@ -42,6 +43,8 @@ _ID = re.compile(r"[ -~]{1,1000}")
 # The program gives the model this tool, to hand in a typed output.
 _OUTPUT_TOOL = "StructuredOutput"
 
+_MOST_RETOLD = 200_000
+_RETELLING = "This is our conversation so far:\n\n{}\n\nNow it goes on:"
 _TOKENS = (
     "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens",
 )  # fmt: skip
@@ -75,6 +78,19 @@ class Session:
         if self._origin is None:
             return []
         return [f"--resume={self._origin}", *(["--fork-session"] if self._shared else [])]
+
+    def next_message(self) -> Message:
+        """The history's last message. After a rewind, a fork or a reset, it retells the rest.
+
+        The program's old session holds what was removed, so a new one begins, which knows nothing.
+        """
+        messages = self._turn.conversation.messages
+        if self._turn.conversation.link or not self._turn.journal.is_stored:
+            return messages[-1]
+        if not any(message.role == "assistant" for message in messages):
+            return messages[-1]
+        retold = "\n".join(transcript_lines(messages[:-1]))[-_MOST_RETOLD:]
+        return Message("user", (Text(_RETELLING.format(retold)), *messages[-1].parts))
 
     def adopt(self, id: str) -> None:
         """Take the id that the program has announced."""
