@@ -381,3 +381,10 @@ async def test_a_write_after_a_lost_one_is_refused_and_a_repeated_one_acts_once(
     writes = [Write(lease, note=b"%d" % serial, serial=serial) for serial in (0, 0, 2, 1)]
     assert await one.batch(*writes) == [True, True, False, True]
     assert (await one.resume(lease)).notes == [b"0", b"1"]
+
+
+async def test_a_turn_that_settles_is_no_news_to_a_child_that_has_settled(one):
+    lease = await one.start()
+    await one.batch(post("child", B, waiter=Edge("w", lease)), Abort(B, "child", b""))
+    await one.do(Write(await one.start("i", B), release=True, queue="kind@here"))
+    assert await one.batch(Write(lease, settlement=DONE), Claim("kind", 1)) == [True, []]

@@ -137,7 +137,9 @@ local function settle(agent, changed, again, has_failed)
   drop_approvals(agent, handle)
   remove(handle, 'notes', 'controls', 'waits', 'watchers', 'owned')
   expire(agent, handle, expires_at, has_failed)
-  for _, child in ipairs(owned) do abort(child, '') end
+  for _, child in ipairs(owned) do
+    if is_open(get('handle', child, 'state')) then abort(child, '') end
+  end
 end
 
 -- What an open handle says of its turn.
@@ -175,7 +177,6 @@ end
 
 function abort(handle, reason)
   local name, state = get('handle', handle, 'agent', 'state')
-  if not name then return false end
   local agent = agent_named(name)
   offer_to_all(agent)
   if state == 'queued' then
