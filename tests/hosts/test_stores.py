@@ -6,13 +6,14 @@ import pytest
 
 from retinue import AbortError, Hooks, Supervisor, tool
 from tests.hosts.kit import on_each_loop, relaying, until
-from tests.stores.conftest import server, sqlite_url, valkey_url  # noqa: F401
+from tests.stores.conftest import schema_url, server, sqlite_url, valkey_url  # noqa: F401
 from tests.support.valkey import Valkey
 
 
-@pytest.fixture(params=["memory", "sqlite", "valkey"])
+@pytest.fixture(params=["memory", "sqlite", "valkey", "postgres"])
 def store(request):
-    return None if request.param == "memory" else request.getfixturevalue(f"{request.param}_url")
+    name = "schema" if request.param == "postgres" else request.param
+    return None if name == "memory" else request.getfixturevalue(f"{name}_url")
 
 
 class Desk:
@@ -54,7 +55,7 @@ async def test_an_address_does_all_that_it_does_under_trio(store):
         assert await address.history() == ()
 
 
-@pytest.mark.parametrize("store", ["sqlite", "valkey"], indirect=True)
+@pytest.mark.parametrize("store", ["sqlite", "valkey", "postgres"], indirect=True)
 @on_each_loop
 async def test_a_waiting_turn_passes_to_another_supervisor_on_the_same_loop(store):
     desk = Desk()

@@ -45,7 +45,9 @@ async def answer(client, input, to="desk/1", **fields):
 async def all_of(client, handle, to):
     """All that the client can read of a turn, as text."""
     status, stream = await settled(client, handle), await follow(client, handle)
-    return json.dumps([status, stream, (await client.get(f"/agents/{to}/messages")).json()])
+    stored = [(await client.get(f"/agents/{to}/{part}")).json() for part in ("messages", "turns")]
+    assert stored[1]["turns"]
+    return json.dumps([status, stream, stored])
 
 
 # Names and ids
@@ -367,9 +369,12 @@ async def test_the_providers_reason_to_refuse_their_own_file_is_not_shown(s):
     await address.ask("Never mind.")
     assert SECRET in repr(await address.history())
     async with site(s) as (_, ada, _):
-        for path in ("/agents/desk/1/messages", "/ai-sdk/desk/1/messages"):
+        seen = (await ada.get("/agents/desk/1/messages")).text
+        assert ("was left out" in seen, SECRET in seen) == (True, False)
+        # The transcript keeps the file, and so has no notice of it.
+        for path in ("/agents/desk/1/turns", "/ai-sdk/desk/1/messages"):
             seen = (await ada.get(path)).text
-            assert ("was left out" in seen, SECRET in seen) == (True, False)
+            assert ("image/png" in seen, SECRET in seen) == (True, False)
 
 
 async def test_a_result_holds_no_rejected_text(clients):

@@ -1,4 +1,4 @@
-"""`/healthz`, over a real Valkey that fails in each way."""
+"""`/healthz` and `/metrics`, over real servers that fail in each way."""
 
 import os
 import signal
@@ -8,10 +8,13 @@ import pytest
 import trio
 
 from retinue import Supervisor
+from retinue.serve import metrics
 from retinue.serve.rest import PROBE_INTERVAL
 from tests.durable.conftest import store, valkey  # noqa: F401
+from tests.serve.crew import echo
 from tests.serve.kit import serving
 from tests.support.needs import posix_only
+from tests.support.postgres import Postgres
 from tests.support.valkey import Valkey
 
 PASSWORD = "made-up-password"
@@ -80,6 +83,21 @@ async def test_it_follows_the_store_down_and_up_and_tells_nothing_else(server, f
             error = (await health_once(client, 503))["error"]
             assert {key: value for key, value in error.items() if value} == UNREACHED
         assert await health_once(client, 200) == {"ok": True}
+
+
+async def test_health_and_metrics_follow_postgresql_down_and_up(monkeypatch):
+    with Postgres() as server:
+        async with Supervisor(store=server.store_url(), drain_timeout=0) as s, serving(s) as client:
+            s.host("echo", echo)
+            assert await health_once(client, 200) == {"ok": True}
+            with killed(server), monkeypatch.context() as patch:
+                patch.setattr(metrics, "TIMEOUT", 0.2)
+                response = await client.get("/metrics")
+                assert (response.status_code, "retinue_" in response.text) == (503, False)
+                error = (await health_once(client, 503))["error"]
+                assert {key: value for key, value in error.items() if value} == UNREACHED
+            assert await health_once(client, 200) == {"ok": True}
+            assert 'retinue_turns{kind="echo"' in (await client.get("/metrics")).text
 
 
 @posix_only("SIGSTOP")

@@ -40,16 +40,31 @@ def ai_sdk_stop(thread, handle, approval):
     return [{}, {"assistantMessage": {"id": handle}}]
 
 
+def rewind(thread, handle, approval):
+    return [{"turn": each} for each in (handle, thread)]
+
+
+def fork(thread, handle, approval):
+    return [{"id": f"{thread}!", "before": handle}, {"id": "ada/1"}, {"id": f"{thread}!"}]
+
+
 def body(fixed):
     return lambda *_: [fixed]
 
 
 # Each route has the statuses that Bob may get, and a function that makes the bodies to try.
 VISITS = {
+    "GET /conversations": ({200}, body(None)),  # Later, he has some that are named after her ids.
     "POST /agents/{kind}/{id}/messages": ({202}, body({"input": "Hi", "key": "k"})),
     "GET /agents/{kind}/{id}/messages": ({200}, body(None)),
     "POST /agents/{kind}/{id}/clear": ({200}, body({})),
     "POST /agents/{kind}/{id}/steer": ({200}, body({"text": "Stop.", "interrupt": True})),
+    "GET /agents/{kind}/{id}/turns": ({200}, body(None)),
+    "POST /agents/{kind}/{id}/rewind": ({404}, rewind),
+    "POST /agents/{kind}/{id}/fork": ({201, 404, 409}, fork),
+    "POST /agents/{kind}/{id}/reset": ({403}, body({"history": []})),
+    "DELETE /agents/{kind}/{id}": ({200}, body(None)),
+    "GET /metrics": ({403}, body(None)),
     "GET /handles/{id}": ({404}, body(None)),
     "DELETE /handles/{id}": ({404}, body(None)),
     "GET /handles/{id}/events": ({404}, body(None)),
@@ -73,6 +88,7 @@ OTHER_VISITS = {
     "GET /console/api/agents": ({403}, body(None)),
     "GET /console/api/turns/{kind}/{id}": ({403}, body(None)),
     "GET /console/api/times/{id}": ({403}, body(None)),
+    "GET /console/api/owner/{id}": ({403}, body(None)),
 }
 
 
@@ -104,10 +120,11 @@ async def test_a_second_user_can_neither_read_nor_change_anything(s, clinic):
     _, ada, bob, handles = clinic
 
     async def state():
-        reads = ["/approvals", "/agents/desk/1/messages", *(f"/handles/{id}" for id in handles)]
+        reads = ["/approvals", "/conversations", "/agents/desk/1/messages", "/agents/desk/1/turns"]
+        reads += [f"/handles/{id}" for id in handles]
         return [(await ada.get(path)).json() for path in reads]
 
-    [approval], _, _, _ = before = await state()
+    [approval], *_ = before = await state()
     assert PRIVATE in str(before)
     for method, path, statuses, bodies in await routes_of(bob):
         for id in [*THREADS, *handles, approval["id"]]:
@@ -143,7 +160,7 @@ async def test_anothers_handle_or_approval_is_like_one_that_never_was(clinic):
         if statuses == {404}:
             for id in (*handles, approval["id"]):
                 real, unknown = [
-                    await bob.request(method, url(path, each), json=bodies()[0])
+                    await bob.request(method, url(path, each), json=bodies(each, each, each)[0])
                     for each in (id, "unknown")
                 ]
                 assert real.text.replace(id, "unknown") == unknown.text
@@ -164,9 +181,10 @@ async def test_a_form_on_another_site_changes_nothing(clinic, media_type):
     operator, ada, _, handles = clinic
     del ada.headers["Content-Type"]
     headers = {"Content-Type": media_type} if media_type else {}
-    for method, path, _, _ in await routes_of(ada):
+    for method, path, statuses, _ in await routes_of(ada):
         if method != "GET" and (method, path) != ("DELETE", "/mcp"):
-            for client, content in (ada, b""), (ada, b'{"allow": true}'), (operator, b""):
+            hers = [] if 403 in statuses else [(ada, b""), (ada, b'{"allow": true}')]
+            for client, content in [*hers, (operator, b"")]:
                 id = handles[1] if "handles" in path else "1"
                 got = await client.request(method, url(path, id), content=content, headers=headers)
                 assert (got.status_code, got.json()["error"]["code"]) == (415, "NOT_JSON"), path

@@ -20,6 +20,17 @@ parameters = { "path.id" = "HANDLE" }
 [[operations]]
 include-name = ["POST /agents/{kind}/{id}/messages", "POST /ag-ui/{kind}", "POST /ai-sdk/{kind}"]
 checks.positive_data_acceptance.expected-statuses = ["2xx", "400", "404", "409"]
+
+# Nor does it say what makes a cursor or a history valid.
+[[operations]]
+include-name = ["GET /conversations", "POST /agents/{kind}/{id}/reset"]
+checks.positive_data_acceptance.expected-statuses = ["2xx", "400", "409"]
+generation.max-examples = 5
+
+# To cover each field of each kind of part would take as long as all the rest.
+[[operations]]
+include-name = "POST /agents/{kind}/{id}/reset"
+phases.coverage.enabled = false
 """
 
 
@@ -56,5 +67,6 @@ async def test_real_turns_fit_the_document(team):
             check(event, schema_of("/handles/{id}/events")["properties"]["data"]["contentSchema"])
     history = (await team.get("/agents/echo/1/messages")).json()
     check(history, schema_of("/agents/{kind}/{id}/messages"))
-    for path in ("/approvals", "/tree"):
+    check((await team.get("/agents/echo/1/turns")).json(), schema_of("/agents/{kind}/{id}/turns"))
+    for path in ("/approvals", "/tree", "/conversations"):
         check((await team.get(path)).json(), schema_of(path))

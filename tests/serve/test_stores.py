@@ -71,7 +71,7 @@ async def test_the_console_is_told_whose_last_turn_failed(store):  # noqa: F811
 
         for to, text in ("echo/1", "Hi"), ("echo/2", "explode"), ("down/1", "Hi"):
             await settled(client, await send(client, text, to))
-        expected = {"echo/1": "done", "echo/2": "failed", "down/1": "failed"}
+        expected = {"echo/1": "idle", "echo/2": "failed", "down/1": "failed"}
         assert await states() == await states() == expected
         await settled(client, await send(client, "Hi", "echo/2"))
-        assert (await states())["echo/2"] == "done"
+        assert (await states())["echo/2"] == "idle"

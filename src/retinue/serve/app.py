@@ -1,8 +1,8 @@
 """The ASGI app: every group of routes, behind one gate.
 
 A request passes the gate (`gate.py`), is matched to an operation (`operations.py`), and is answered
-by a handler in `rest.py`, `ag_ui.py`, `ai_sdk.py`, `mcp.py` or `console`. To add a route, add an
-`Operation` to its group. That puts it behind the gate and into the OpenAPI document.
+by a handler in one of the groups that are listed at the end. To add a route, add an `Operation` to
+its group. That puts it behind the gate and into the OpenAPI document.
 """
 
 import functools
@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from retinue.checks import check_type, invalid, shown
-from retinue.serve import ag_ui, ai_sdk, console, mcp, rest
+from retinue.serve import ag_ui, ai_sdk, console, conversations, mcp, metrics, rest
 from retinue.serve.gate import PREFIX, Authorize, Gate, Origins, Token
 from retinue.serve.openapi import Json, document_for
 from retinue.serve.operations import Operation, Request, Route
@@ -70,6 +70,8 @@ def _document() -> Json:
 
 OPERATIONS = [
     *rest.OPERATIONS,
+    *conversations.OPERATIONS,
+    *metrics.OPERATIONS,
     *ag_ui.OPERATIONS,
     *ai_sdk.OPERATIONS,
     *mcp.OPERATIONS,

@@ -9,6 +9,7 @@ those of the caller. Each event, result and error that it takes from a handle go
 """
 
 import enum
+import logging
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -33,7 +34,17 @@ from retinue.errors import RetinueError
 from retinue.messages.text import from_json
 from retinue.messages.tools import ApprovalRequest, Decision
 from retinue.serve.callers import View
-from retinue.serve.responses import bad_request, json_response, not_found, refusal, reworded
+from retinue.serve.pages import Page, read_page
+from retinue.serve.responses import (
+    bad_request,
+    conflict,
+    json_response,
+    not_found,
+    refusal,
+    reworded,
+)
+from retinue.serve.transcript_checks import calls_from, check_fork
+from retinue.stores import ops
 from retinue.supervisor import Supervisor, hosted_kinds, hosting_of, root_of
 
 T = TypeVar("T")
@@ -45,6 +56,8 @@ FULL_INBOX = {429: "The inbox is full."}
 
 # This finds the field that one of msgspec's errors is about.
 _FIELD = re.compile(r"(?:field `(?P<name>.*?)`)?(?: - at `\$\.?(?P<path>.*)`)?$", re.DOTALL)
+
+_logger = logging.getLogger("retinue.serve")
 
 
 class Access(enum.Enum):
@@ -182,7 +195,48 @@ class Request:
     async def rewind(self, address: Address, turn_id: str) -> None:
         """Like `Address.rewind`. A turn that the conversation does not have gives 404."""
         with _finding(turn_id):
+            await self._log_calls(address, turn_id)
             await address.rewind(turn_id)
+
+    async def delete(self, address: Address) -> None:
+        await self._log_calls(address, None)
+        await address.delete()
+
+    async def _log_calls(self, address: Address, first: str | None) -> None:
+        """What a call did outlasts its turn, so a user cannot remove its record without a trace."""
+        caller, agent = self.view.caller, agent_name(address.kind, address.id)
+        if not caller.operator and (calls := await calls_from(self.hosting.link, agent, first)):
+            message = "The caller %r is removing turns of %s that called these tools: %r"
+            _logger.warning(message, caller.name, readable(agent), dict(calls))
+
+    async def fork(self, address: Address, id: str, *, before: str | None = None) -> None:
+        """Like `Address.fork`, to another of the caller's ids."""
+        copy, agent = self.address(id, kind=address.kind), agent_name(address.kind, address.id)
+        absent = not_found("There is no such conversation to fork.")
+        in_use = conflict(f"The id {shown(id)} is in use. Fork to another.")
+        with reworded(in_use), reworded(absent) if before is None else _finding(before):
+            if not self.view.caller.operator:
+                await check_fork(self.hosting.link, agent, before)
+            await address.fork(copy.id, before=before)
+
+    async def conversations(
+        self,
+        kind: str | None,
+        *,
+        state: ops.Condition | None,
+        prefix: str,
+        limit: int,
+        cursor: str | None,
+    ) -> Page:
+        """A page of the caller's conversations. An operator's may be of any stored kind."""
+        if self.view.caller.operator:
+            kinds = None if kind is None else [kind]
+        else:
+            kinds = self.kinds() if kind is None else [self.kind(kind)]
+        link, view = self.hosting.link, self.view
+        return await read_page(
+            link, view, kinds, state=state, prefix=prefix, limit=limit, cursor=cursor
+        )
 
     async def handle(self, id: str, *, with_deltas: bool = False) -> Handle[Result[Any]]:
         """A handle in one of the caller's conversations. Another's is as unknown as a wrong id.

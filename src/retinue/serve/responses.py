@@ -112,12 +112,14 @@ def checking(field: str) -> Iterator[None]:
 
 
 @contextmanager
-def reworded(*refusals: RetinueError) -> Iterator[None]:
-    """Raise the refusal that has the code of this block's error, which may name a stored id."""
+def reworded(refused: RetinueError) -> Iterator[None]:
+    """Raise `refused` for this block's error with the same code, which may name a stored id."""
     try:
         yield
     except RetinueError as error:
-        raise next((each for each in refusals if each.code == error.code), error) from None
+        if error.code == refused.code:
+            raise refused from None
+        raise
 
 
 def refusal(error: RetinueError) -> Response:

@@ -1,4 +1,4 @@
-"""The REST routes: conversations, handles, approvals, and the supervisor's tree and health.
+"""The REST routes: sends, handles, approvals, and the supervisor's tree and health.
 
 The table of routes is at the end. The names and docstrings of the handlers, and of the bodies that
 they read and write, are published in the OpenAPI document.
@@ -45,7 +45,7 @@ _MAX_WAIT = 600
 _UNKNOWN_HANDLE = {404: "The handle has expired, never existed, or is another caller's."}
 
 
-# Conversations
+# Sends
 
 
 class Send(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -122,7 +122,8 @@ def test_clear_aborts_the_running_turn_and_the_queue(page):
     expect(page.locator("#notice")).to_have_text("Aborted 2 sends.")
     expect(page.locator(".turn[data-state=aborted]")).to_have_count(2)
     write(page, "again")
-    expect(turn(page, 2)).to_contain_text("Echo: again")
+    expect(turn(page, 3)).to_contain_text("Echo: again")
+    expect(turn(page, 2)).to_contain_text(re.compile("aborted.*later"))
 
 
 def test_each_way_to_fail_shows_its_cause(site, page):
@@ -358,6 +359,46 @@ def test_a_send_that_its_key_runs_again_shows_once_and_as_it_now_is(site, blank,
         blank.goto(site.url + "#flaky/ana")
     expect(row(blank, "ana")).to_contain_text("error")
     assert ask().ok
-    texts = [*(message.text for message in history), "pay", "Paid."]
-    expect(blank.get_by_role("article").locator(".text")).to_have_text(texts)
+    # The history that a factory gives is no turn, so it is not in the transcript.
+    expect(blank.get_by_role("article").locator(".text")).to_have_text(["pay", "Paid."])
     expect(row(blank, "ana")).not_to_contain_text("error")
+
+
+def test_it_follows_a_rewind_a_fork_a_reset_and_a_delete(site, page):
+    def shows(*texts):
+        expect(page.locator(".turn > .text")).to_have_text([f"Echo: {text}" for text in texts])
+
+    ana = site.call(site.s.address, "desk", "ana")
+    one, two = [site.run(lambda text=text: ana.ask(text, key=text)).turn.id for text in "12"]
+    shows("1", "2")
+    site.run(ana.fork, "copy")
+    site.run(ana.rewind, two)
+    shows("1")
+    site.run(ana.rewind, one)
+    site.run(lambda: ana.ask("other", key="1"))  # It has the handle of the copy's first turn.
+    shows("other")
+
+    with page.expect_response(f"**/owner/{one}"):
+        row(page, "copy").click()
+    write(page, "3")
+    shows("1", "2", "3")
+    expect(page.locator("#heading")).to_contain_text("$0.0600")
+    expect(button(page, "Timeline")).to_have_count(1)
+
+    copy = site.call(site.s.address, "desk", "copy")
+    site.run(copy.reset, [Message("user", (Text("a"),)), Message("assistant", (Text("Echo: a"),))])
+    shows("a")
+    site.run(copy.delete)
+    expect(page.get_by_text("No turns yet")).to_be_visible()
+
+
+def test_a_long_queue_hides_no_running_turn_and_a_quiet_page_reads_no_turns(site, page):
+    for text in ["wait never", *["later"] * 25]:
+        site.send("desk", "ana", text)
+    expect(page.locator(".turn[data-state=queued]")).to_have_count(25)
+    expect(turn(page).locator(".call")).to_contain_text("running")
+    for _ in range(2):  # The first round lets the reads that are under way end.
+        site.requests.clear()
+        for _ in range(2):
+            page.wait_for_event("response", lambda response: response.url.endswith("/agents"))
+    assert [path for path in site.requests if "/turns/" in path] == []

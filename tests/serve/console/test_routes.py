@@ -2,9 +2,12 @@
 
 import pytest
 
+from retinue import Message, Text
+from retinue.stores import ops
+from retinue.supervisor import hosting_of
 from tests.serve.kit import client_for
 
-READS = ["agents", "turns/echo/1?last=1", "times/none"]
+READS = ["agents", "turns/echo/1?last=1", "times/none", "owner/none"]
 
 
 @pytest.mark.parametrize(
@@ -36,3 +39,20 @@ async def test_the_reads_need_the_token(client, read):
 async def test_a_bad_count_is_refused_by_name(client):
     response = await client.get("/console/api/times/none?since=-1")
     assert (response.status_code, response.json()["error"]["details"]) == (400, {"field": "since"})
+
+
+async def test_the_turns_before_the_last_are_counted_and_not_read(s, team, monkeypatch):
+    async def earlier():
+        page = (await team.get("/console/api/turns/echo/1?last=2")).json()
+        assert [turn["messages"][0]["parts"][0]["text"] for turn in page["turns"]] == ["3", "4"]
+        return page["earlier"]
+
+    await s.address("echo", "1").reset([Message("user", (Text(str(n)),)) for n in range(5)])
+    link, asked = hosting_of(s).link, []
+    submit = link.submit
+    monkeypatch.setattr(link, "submit", lambda op: asked.append(op) or submit(op))
+    assert await earlier() == 3
+    assert [op.count for op in asked if isinstance(op, ops.ReadTurns)] == [2]
+    for n in range(200):  # These push it off the page of the ids that begin with its own.
+        await s.address("echo", "1").fork(f"1{n}")
+    assert await earlier() == 3

@@ -10,13 +10,15 @@ from pathlib import PurePath
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import asdict
 from starlette.responses import Response
 
-from retinue.durable.names import agent_name, id_in, kind_of, readable, unescaped
-from retinue.durable.transcripts import event_times, read_turns
+from retinue.durable.listing import first_page
+from retinue.durable.names import agent_name, escaped, id_in, kind_of, readable, unescaped
+from retinue.durable.transcripts import Detailed, event_times, read_turns
+from retinue.serve.conversations import stored_turn
 from retinue.serve.operations import Access, Operation, Parameter, Request
 from retinue.serve.responses import not_found
-from retinue.serve.stored_turns import turns_of
 from retinue.stores import ops
 from retinue.supervisor import hosted_kinds
 
@@ -71,10 +73,15 @@ async def agents(request: Request) -> dict[str, object]:
 
 async def turns(request: Request) -> dict[str, object]:
     """The end of a conversation, and how many turns come before it."""
-    agent = agent_name(request.segment("kind"), request.segment("id"))
-    every = turns_of(await read_turns(request.hosting.link, agent))
-    earlier = max(0, len(every) - (request.parameter(_LAST) or 0))
-    return {"earlier": earlier, "turns": every[earlier:]}
+    kind, id, last = request.segment("kind"), request.segment("id"), request.parameter(_LAST) or 0
+    link, agent = request.hosting.link, agent_name(kind, id)
+    alike = link.submit(first_page(kind, None, id))  # It joins the batch that reads the turns.
+    read, earlier = await read_turns(link, agent, last), 0
+    totals = [each.turns for each in await alike.get() if each.agent == agent]
+    if len(read) == last:
+        # The list misses it only if a page of others, whose ids begin with its id, changed later.
+        earlier = max(0, (totals[0] if totals else len(await read_turns(link, agent))) - last)
+    return {"earlier": earlier, "turns": list(map(_turn, read))}
 
 
 async def times(request: Request) -> dict[str, object]:
@@ -84,17 +91,31 @@ async def times(request: Request) -> dict[str, object]:
     return {"now": time.time(), "times": found, "replays": bool(hosting.tracker.first_job(id))}
 
 
+async def owner(request: Request) -> dict[str, str] | None:
+    """The conversation of a handle that has not expired. A fork's turns are another's handles."""
+    read = ops.Read(escaped("id", request.segment("id")), ops.PAST_EVERY_EVENT)
+    status = await request.hosting.link.do(read)
+    return _address(status.agent) if status else None
+
+
+def _address(agent: str) -> dict[str, str]:
+    return {"kind": unescaped(kind_of(agent)), "id": id_in(agent)}
+
+
 def _conversation(listing: ops.Listing) -> dict[str, object]:
-    agent, is_at_rest = listing.agent, listing.condition in ("idle", "failed")
     return {
-        "name": readable(agent),
-        "kind": unescaped(kind_of(agent)),
-        "id": id_in(agent),
-        "latest": listing.latest,
+        **_address(listing.agent),
+        "name": readable(listing.agent),
+        "state": listing.condition,
+        "since": listing.since,
+        "turns": listing.turns,
         "running": listing.running,
         "queued": listing.queued,
-        "state": listing.ended if is_at_rest else "queued" if listing.queued else "running",
     }
+
+
+def _turn(read: Detailed) -> dict[str, object]:
+    return {**asdict(stored_turn(read.turn)), "steers": read.steers}
 
 
 OPERATIONS = [
@@ -105,4 +126,5 @@ OPERATIONS = [
         "GET", "/console/api/turns/{kind}/{id}", turns, access=Access.OPERATOR, is_documented=False
     ),
     Operation("GET", "/console/api/times/{id}", times, access=Access.OPERATOR, is_documented=False),
+    Operation("GET", "/console/api/owner/{id}", owner, access=Access.OPERATOR, is_documented=False),
 ]

@@ -14,7 +14,7 @@ const draftOf = (text) => ({ text, key: crypto.getRandomValues(new Uint32Array(4
 
 export function drawComposer() {
   const { conversation } = state;
-  const isRunning = Boolean(conversation?.turns.some((turn) => turn.state === "running"));
+  const isRunning = Boolean(conversation?.isRunning);
   byId("composer").hidden = !conversation || conversation.isElsewhere;
   byId("elsewhere").hidden = !conversation?.isElsewhere;
   byId("steer").disabled = !isRunning;
@@ -43,7 +43,7 @@ async function submit(deliver) {
 
 async function send(conversation, { text, key }) {
   const answer = await act(`agents/${conversation.address}/messages`, { input: text, key });
-  if (answer) conversation.sent(answer.handle, text);
+  if (answer) conversation.refresh();
   return answer;
 }
 

@@ -6,19 +6,19 @@ import { isSettled, Turn } from "./turn.js";
 import { add, NO_USAGE } from "./usage.js";
 
 const PAGE = 20; // turns
+const MOST_QUEUED = 100;
 
 export class Conversation {
   earlier = 0;
   isLoaded = false;
   problem = null;
-  #begun = []; // the turns in the journal
-  #unbegun = []; // sends that are queued, or that ended before their turn began
+  turns = [];
   #last = PAGE;
   #seen = null;
-  #isStale = false;
+  #stale = null;
   #isLoading = false;
   #backlog = Promise.resolve();
-  #closing = new AbortController();
+  #isClosed = false;
 
   constructor({ kind, id }) {
     Object.assign(this, { kind, id, address: addressOf({ kind, id }) });
@@ -38,18 +38,19 @@ export class Conversation {
     return this.listing?.name ?? `${this.kind}/${this.id}`;
   }
 
-  /** Of a send that never began, we show what we wrote ourselves, or how it failed. */
-  get turns() {
-    const isTelling = (t) => t.state === "failed" || (t.state !== "done" && t.messages.length > 0);
-    return [...this.#begun, ...this.#unbegun.filter(isTelling)];
+  /** The listing lags, so it counts only for a running turn that the page does not reach. */
+  get isRunning() {
+    const isQueueAll = this.earlier > 0 && this.turns[0]?.state === "queued";
+    return isQueueAll ? this.listing?.running : this.turns.some((t) => t.state === "running");
   }
 
   get usage() {
-    return this.turns.map((turn) => turn.story.usage).reduce(add, NO_USAGE);
+    return this.turns.map((turn) => turn.usage).reduce(add, NO_USAGE);
   }
 
   close() {
-    this.#closing.abort();
+    for (const turn of this.turns) turn.close();
+    this.#isClosed = true;
   }
 
   showEarlier() {
@@ -57,73 +58,78 @@ export class Conversation {
     this.refresh();
   }
 
-  /** Show a send of ours at once, although the journal will have it only when it begins. */
-  sent(handle, text) {
-    const turn = this.#expect(handle);
-    if (!turn.messages.length) turn.messages = [{ role: "user", parts: [{ type: "text", text }] }];
-    this.#follow();
-    this.refresh();
-  }
-
-  /** Called after each poll. */
+  /** Called after each poll. The turns are read again only if the listing has changed. */
   keepUp() {
-    const { latest, running, queued, state: status } = this.listing ?? {};
-    const seen = JSON.stringify([latest, running, queued, status]);
-    const isAhead = running && !this.#begun.some((turn) => turn.handle === running);
-    if (seen === this.#seen && !isAhead && !this.problem) return;
+    const seen = JSON.stringify(this.listing ?? null);
+    if (seen === this.#seen && !this.problem) return;
     this.#seen = seen;
     this.refresh();
   }
 
-  async refresh() {
-    this.#isStale = true;
+  /** `part` is "all", or "open" to read only from the first turn that has not ended. */
+  async refresh(part = "all") {
+    this.#stale = this.#stale === "all" || this.problem ? "all" : part;
     if (this.#isLoading) return;
     this.#isLoading = true;
-    while (this.#isStale && !this.#closing.signal.aborted) {
-      this.#isStale = false;
-      this.problem = await this.#load().then(() => null, (error) => error);
+    while (this.#stale && !this.#isClosed) {
+      const loading = this.#stale === "open" ? this.#loadOpen() : this.#loadAll();
+      this.#stale = null;
+      this.problem = await loading.then(() => null, (error) => error);
       changed();
     }
     this.#isLoading = false;
   }
 
-  #expect(handle) {
-    const known = [...this.#begun, ...this.#unbegun].find((turn) => turn.handle === handle);
-    if (!known) this.#unbegun.push(new Turn(handle));
-    return known ?? this.#unbegun.at(-1);
+  #read(last) {
+    return get(`console/api/turns/${this.address}?last=${last}`);
   }
 
-  async #load() {
-    const { earlier, turns } = await get(`console/api/turns/${this.address}?last=${this.#last}`);
-    const known = new Map([...this.#begun, ...this.#unbegun].map((turn) => [turn.handle, turn]));
-    const hasMovedOn = turns.at(-1)?.handle !== this.#begun.at(-1)?.handle;
-    this.#begun = turns.map((each) => {
-      const turn = each.handle && known.get(each.handle);
-      // What was read of a handle before its key ran it again tells of the earlier try.
-      const isSame = turn && (!each.is_retry || turn.at === each.at);
-      return Object.assign(isSame ? turn : new Turn(each.handle), each);
-    });
-    this.#unbegun = this.#unbegun.filter((turn) => {
-      return !this.#begun.includes(turn) && !(hasMovedOn && isSettled(turn.state));
-    });
-    if (this.listing && !this.listing.queued) this.#expect(this.listing.latest);
+  /** A long queue must not push the running turn off the page. */
+  async #loadAll() {
+    const queued = Math.min(this.listing?.queued ?? 0, MOST_QUEUED);
+    const { earlier, turns } = await this.#read(this.#last + queued);
+    this.#take(0, turns);
     Object.assign(this, { earlier, isLoaded: true });
+  }
+
+  async #loadOpen() {
+    const first = this.turns.findIndex((turn) => !turn.stored.ended_at);
+    if (first < 0) return;
+    const { earlier, turns } = await this.#read(this.turns.length - first);
+    const isInPlace = earlier === this.earlier + first && turns[0]?.id === this.turns[first].handle;
+    if (isInPlace) this.#take(first, turns);
+    else await this.#loadAll();
+  }
+
+  /** Put what the store has in place of our turns from `first` on. */
+  #take(first, stored) {
+    if (this.#isClosed) return;
+    const old = Map.groupBy(this.turns.slice(first), (turn) => turn.handle);
+    const fresh = stored.map((each) => {
+      const alike = old.get(each.id) ?? [];
+      const place = alike.findIndex((turn) => turn.isSameTry(each));
+      const [turn] = place < 0 ? [new Turn(each.id)] : alike.splice(place, 1);
+      return Object.assign(turn, { stored: each });
+    });
+    for (const turn of [...old.values()].flat()) turn.close();
+    this.turns = [...this.turns.slice(0, first), ...fresh];
     this.#follow();
   }
 
   // A browser opens six connections to a server, so at most three turns are read at once: the
   // running one, the next in the queue, and one of those that have ended.
   #follow() {
-    const { signal } = this.#closing;
-    const isLive = (turn) => !isSettled(turn.state);
-    const live = [this.#begun.find(isLive), this.#unbegun.find(isLive)];
-    for (const turn of live.filter((each) => each && !each.isFollowed)) {
+    const live = this.turns.filter((turn) => !isSettled(turn.state)).slice(0, 2);
+    for (const turn of live.filter((each) => !each.isFollowed)) {
       turn.isFollowed = true;
-      turn.follow(signal, () => this.refresh()).then(() => this.refresh());
+      turn.follow(() => this.refresh("open")).then(() => this.refresh("open"));
     }
-    for (const turn of this.#begun.toReversed().filter((each) => each.handle && !each.isFollowed)) {
+    // A key that is used again after its handle has expired gives a later turn the same handle.
+    const latest = new Map(this.turns.map((turn) => [turn.handle, turn]));
+    for (const turn of [...latest.values()].reverse()) {
+      if (turn.isFollowed || !turn.stored.ended_at || !turn.stored.started_at) continue;
       turn.isFollowed = true;
-      this.#backlog = this.#backlog.then(() => turn.follow(signal));
+      this.#backlog = this.#backlog.then(() => turn.recall(this.address));
     }
   }
 }

@@ -84,10 +84,10 @@ function turnsView(conversation) {
 }
 
 function turnView(turn, ordinal) {
-  const run = (turn.story.top ? turn.story : Story.fromMessages(turn.messages)).top;
+  const run = (turn.story.top ? turn.story : Story.fromMessages(turn.stored.messages)).top;
   const said = saidBeforeEachStep(turn);
   const before = (step) => said.get(step);
-  const { usage } = turn.story;
+  const { usage } = turn;
   const inspect = () => {
     state.turn = turn.handle;
     showPane("details");
@@ -105,13 +105,13 @@ function turnView(turn, ordinal) {
       turn.story.top && h("button.link", { onclick: inspect }, "Timeline"),
     ),
     run ? runView(turn, { ...run, key: ordinal }, before) : before(0),
-    turn.steers.map((message, n) => userView(message, `${ordinal} ${n}`, "Not yet heard")),
+    turn.stored.steers.map((message, n) => userView(message, `${ordinal} ${n}`, "Not yet heard")),
     turn.outcome && outcomeView(turn.outcome),
   );
 }
 
 /** The user's messages, by how many of the agent's steps came before them. */
-function saidBeforeEachStep({ handle, messages }) {
+function saidBeforeEachStep({ handle, stored: { messages } }) {
   const said = new Map();
   let steps = 0;
   messages.forEach((message, n) => {

@@ -1,7 +1,7 @@
-// One send: its messages from the journal, and its events, times and outcome from its handle.
+// One send: what the transcript has of it, and its events, times and outcome from its handle.
 
 import { get, serverSentEvents } from "./api.js";
-import { changed } from "./state.js";
+import { addressOf, changed } from "./state.js";
 import { Story } from "./story.js";
 
 const RETRY_MILLISECONDS = 1000;
@@ -13,12 +13,12 @@ const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, mil
 export const isSettled = (status) => ["done", "failed", "aborted"].includes(status);
 
 export class Turn {
-  messages = [];
-  steers = [];
+  stored = null; // the turn in the transcript, as last read
   story = new Story();
-  outcome = null; // the handle's state, and its result or error
   times = [];
   isFollowed = false;
+  #outcome = null; // the handle's state, and its result or error
+  #closing = new AbortController();
   #id; // the handle, as in a URL
   #skew = 0; // how far the server's clock is ahead of ours
   #joinedAt = 0;
@@ -31,9 +31,34 @@ export class Turn {
   }
 
   get state() {
-    if (this.status) return this.status;
-    if (isSettled(this.outcome?.state)) return this.outcome.state;
-    return this.at || this.story.top ? "running" : "queued";
+    if (this.stored.ended_at) return this.stored.status;
+    if (isSettled(this.#outcome?.state)) return this.#outcome.state;
+    return this.stored.started_at || this.story.top ? "running" : "queued";
+  }
+
+  get at() {
+    return this.stored.started_at && Date.parse(this.stored.started_at) / 1000;
+  }
+
+  get usage() {
+    return this.story.top && !this.stored.ended_at ? this.story.usage : this.stored.usage;
+  }
+
+  /** Only the handle knows why a turn stopped early, and only the transcript outlasts it. */
+  get outcome() {
+    const { error, failure } = this.stored;
+    if (error || failure) return { error, result: { ok: false, error: failure } };
+    return this.stored.ended_at ? { result: this.#outcome?.result } : this.#outcome;
+  }
+
+  /** A key can run its handle again, and then what was read of it tells of the earlier try. */
+  isSameTry(stored) {
+    const times = ["started_at", "ended_at"];
+    return times.every((time) => !this.stored[time] || this.stored[time] === stored[time]);
+  }
+
+  close() {
+    this.#closing.abort();
   }
 
   /** On the server's clock. Now, for an event that has not happened or has no time yet. */
@@ -51,18 +76,25 @@ export class Turn {
     return Boolean(this.times[0] && this.story.top);
   }
 
+  /** Read the events of a turn that has ended, unless they have expired or are another's. */
+  async recall(address) {
+    while (!this.#closing.signal.aborted) {
+      const owner = await get(`console/api/owner/${this.#id}`).catch(() => undefined);
+      if (owner !== undefined) return owner && addressOf(owner) === address && this.follow();
+      await pause(RETRY_MILLISECONDS);
+    }
+  }
+
   /** Read its events until it settles, through any outage. `onStep` marks the top agent's steps. */
-  async follow(signal, onStep) {
+  async follow(onStep) {
+    const { signal } = this.#closing;
     while (!signal.aborted) {
       try {
         await this.#read(signal, onStep);
-        this.outcome = await get(`handles/${this.#id}`);
-        if (isSettled(this.outcome.state)) break;
+        this.#outcome = await get(`handles/${this.#id}`);
+        if (isSettled(this.#outcome.state)) break;
       } catch (error) {
-        if (error.status === 404) {
-          this.outcome = { state: "done" }; // expired: only its messages are left
-          break;
-        }
+        if (error.status === 404) break; // it has expired, or has been removed
       }
       await pause(RETRY_MILLISECONDS);
     }
