@@ -1,5 +1,7 @@
 """The real clients regenerate and edit, and then show what is stored and what the model sees."""
 
+import json
+
 import pytest
 import trio
 
@@ -85,6 +87,16 @@ async def test_the_ai_sdk_edits_by_setting_its_messages(s, address, open_page, l
     first = "{...all[0], parts: [{type: 'text', text: 'E'}]}"
     edited = await page(f"chat.setMessages((all) => [{first}]); await chat.regenerate()")
     await check(address, edited, "E | E 5")
+
+
+async def test_a_page_takes_its_own_messages_to_a_fork(s, address, open_page):
+    host(s, numbering())
+    messages = (await (await open_page("useChat"))(ABC)).messages
+    fork, page = await address.fork("u"), await open_page("useChat", thread="u")
+    await page(f"chat.setMessages({json.dumps(messages)})", until="shows('C 3')")
+    seen = await page("await chat.regenerate({messageId: chat.messages[3].id})")
+    await check(fork, seen, "A | A 1 | B | B 4")
+    assert len(await address.turns()) == 3
 
 
 async def test_a_stale_tab_of_the_ai_sdk_removes_nothing(s, address, open_page):
@@ -203,11 +215,13 @@ async def test_a_stale_tab_of_ag_ui_is_brought_up_to_date(s, address, new_tab):
 
 async def test_ag_ui_regenerates_a_turn_that_waits_for_its_user(s, new_tab):
     host(s, numbering(), tools=[refunding(paid := [])], hooks=DEFER)
-    run = new_tab()
+    run, stale = new_tab(), new_tab()
     [first] = (await run("Pay")).interrupts
+    await stale()
     again = await run(code=keep(1), resume=[{"interruptId": first["id"], "status": "cancelled"}])
     assert [each["metadata"]["arguments"] for each in again.interrupts] == [{"order": 2}]
-    assert (paid, len(await s.approvals())) == ([], 1)
+    late = await stale(resume=[{"interruptId": first["id"], "status": "resolved", "payload": True}])
+    assert (late.interrupts, paid, len(await s.approvals())) == (again.interrupts, [], 1)
 
 
 async def test_copilotkit_regenerates_and_edits_after_the_handles_expired(open_page):
