@@ -253,7 +253,7 @@ async def ai_sdk_stop(request: Request) -> Stopped:
     if body.assistant_message is None:
         return Stopped(await request.address().clear(_STOPPED) > 0)
     handle = await chat.find(body.assistant_message.id)
-    return Stopped(handle is not None and await chat.abort(handle, _STOPPED))
+    return Stopped(handle is not None and await request.cancel(handle, _STOPPED))
 
 
 def _chat(request: Request, id: str | None = None) -> Chat:

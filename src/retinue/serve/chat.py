@@ -150,12 +150,6 @@ class Chat:
         handle = await self.find(planned.id)
         return Asked(handle, is_repeat=True) if handle else planned
 
-    async def abort(self, handle: Handle[Any], reason: str) -> bool:
-        """Abort a turn, and wait until that is stored. `False` if it had ended."""
-        if was_open := handle.cancel(reason):
-            await self._request.handle(handle.id)  # The store takes this read after the abort.
-        return was_open
-
     async def _send(self, planned: Plan) -> Handle[Any]:
         question, removed = planned.question, [turn.id for turn in planned.removed]
         ahead, waiting = await self._waiting_before([planned.turn_id, *removed])
@@ -174,7 +168,7 @@ class Chat:
             )
         handle = await self._post(question, planned.turn_id, removed)
         if ahead and handle.state == "queued":
-            await self.abort(ahead, _DECLINED)
+            await self._request.cancel(ahead, _DECLINED)
         return handle
 
     async def make_way(self, handle: Handle[Any]) -> None:
@@ -189,7 +183,7 @@ class Chat:
                 return
             ahead, waiting = await self._waiting_before([handle.id])
             if ahead and handle.state == "queued" and any(r.approver == "user" for r in waiting):
-                await self.abort(ahead, _DECLINED)
+                await self._request.cancel(ahead, _DECLINED)
             patience = min(2 * patience, _LONGEST_BETWEEN_LOOKS)
 
     async def _waiting_before(

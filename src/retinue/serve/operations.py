@@ -253,6 +253,12 @@ class Request:
             raise not_found(f"There is no handle {id!r}: it has expired, or it never existed.")
         return Handle(job)
 
+    async def cancel(self, handle: Handle[Any], reason: str | None = None) -> bool:
+        """Abort a turn, and wait until that is stored. `False` if it had ended."""
+        if was_open := handle.cancel(reason):
+            await self.handle(handle.id)  # The store takes this read after the abort.
+        return was_open
+
     # Approvals
 
     async def waiting(self, ids: list[str] | None = None) -> list[ApprovalRequest]:

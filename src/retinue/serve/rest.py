@@ -173,10 +173,7 @@ async def status(request: Request) -> Status:
 async def cancel(request: Request) -> Cancelled:
     """Ask to abort a handle. The first outcome that is stored wins."""
     handle = await request.handle(request.segment("id"))
-    if cancelled := handle.cancel():
-        # The store takes this read after the cancel, so the cancel is stored once it returns.
-        await request.handle(handle.id)
-    return Cancelled(cancelled)
+    return Cancelled(await request.cancel(handle))
 
 
 async def events(request: Request) -> EventStream:
