@@ -73,7 +73,7 @@ class CallStarted(_Record, frozen=True, omit_defaults=True, tag="call_started"):
     returned: bool = False
     """Whether the tool has ended, and its result waits for `after_tool`."""
     rerun: str | None = None
-    """How the tool that was started may be run again. The first release did not record it."""
+    """How the tool that was started may be run again. Format 1 may lack it."""
     never_ran: bool = False
     """Takes the start back: the worker stopped the call before the tool was entered."""
 

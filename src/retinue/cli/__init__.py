@@ -22,6 +22,7 @@ _COMMANDS = {
     "batch": "Give a team each row of a table.",
     "worker": "Run a team for the other processes that share a store.",
     "serve": "Serve a team over HTTP, with a live console.",
+    "store": "Copy a stopped store to another.",
 }
 
 

@@ -5,7 +5,6 @@ A store carries only data, so an `Asker` does that by hand: it adds to the send 
 inherit, and passes events and usage back up, once each even across a resume (G5).
 """
 
-import itertools
 import math
 from hashlib import sha256
 
@@ -15,14 +14,16 @@ from retinue.actors.mailbox import Caller
 from retinue.agents.budgets import Budget, Meters
 from retinue.agents.records import CallStarted
 from retinue.agents.turn import ActiveTurn, above
+from retinue.durable.format_1 import asks
 from retinue.durable.formats import Charged, Outcome, StoredSend, encode
 from retinue.durable.journal import Account, StoredJournal, journal_above
 from retinue.errors import RetinueError
 from retinue.messages.events import Event
-from retinue.stores.ops import PAST_EVERY_EVENT, Read, State
+from retinue.stores.ops import State
 from retinue.stores.store import Link
 
-_PAGE = 32
+# A send's id starts with that of its caller's turn, and an index cannot hold a very long one.
+_LONGEST_ID = 500
 
 
 class _Unstored:
@@ -56,20 +57,19 @@ class Asker:
         journal = self._journal
         if not isinstance(journal, StoredJournal) or (started := self._stored_call()) is None:
             return None
-        if started.rerun is None and (id := await self._id_by_position(journal, agent, link)):
+        call_id = self._caller.call_id
+        if started.rerun is None and (id := await asks.by_position(link, journal, call_id, agent)):
             return id
         self._is_named = True
-        # The first release looks for a call's sends by their numbers, and may share the store.
-        numbered = (f"{id}-{journal.nonce}" for id in iter(self._caller.next_id, None))
         if started.rerun is not None and started.rerun.startswith("address"):
-            return next(numbered)  # A peer asks only once.
-        form = send.type_name or send.schema  # A deploy may change a type, and not its name.
-        what = sha256(encode([agent, send.message, form, send.context])).hexdigest()
-        id = journal.name_ask(started.call_id, what[:16])
-        if started.rerun == "repeating" and self._caller.call_id == started.call_id:
-            id = journal.name_child(id, numbered)
-            await journal.written()
-        return id
+            id = f"{self._caller.next_id()}-{journal.nonce}"  # A peer asks only once.
+        else:
+            form = send.type_name or send.schema  # A deploy may change a type, and not its name.
+            what = sha256(encode([agent, send.message, form, send.context])).hexdigest()
+            id = asks.by_note(journal, journal.name_ask(started.call_id, what[:16]))
+        if len(id) <= _LONGEST_ID or await asks.was_sent(link, journal, id):
+            return id
+        return sha256(id.encode()).hexdigest()[:32]
 
     def _stored_call(self) -> CallStarted | None:
         """The call on record that the caller works for, perhaps through actors of its own."""
@@ -78,24 +78,6 @@ class Asker:
             if isinstance(turn := job.work, ActiveTurn) and turn.journal.is_stored:
                 return turn.progress.running.get(call_id) if call_id else None
             call_id = job.call_id
-        return None
-
-    async def _id_by_position(self, journal: StoredJournal, agent: str, link: Link) -> str | None:
-        """A call that the first release started has numbered its sends. Take the next to `agent`.
-
-        The numbers have gaps, so they are read a page at a time.
-        """
-        call_id, nonce, taken = self._caller.call_id, journal.nonce, journal.rejoined
-        for first in itertools.count(1, _PAGE):
-            ids = [f"{call_id}-{number}-{nonce}" for number in range(first, first + _PAGE)]
-            calls = [link.submit(Read(id, PAST_EVERY_EVENT)) for id in ids]
-            found = [await call.get() for call in calls]
-            for id, status in zip(ids, found, strict=True):
-                if status is not None and status.agent == agent and id not in taken:
-                    taken.add(id)
-                    return id
-            if not any(found):
-                break
         return None
 
     def outcome_of(self, handle: str) -> Charged | None:

@@ -178,8 +178,7 @@ class ChildRecord(_Stored, frozen=True, tag="child"):
 class Named(_Stored, frozen=True, tag="named"):
     """The name of the subagent that works for this call.
 
-    It has two more uses. If `call_id` is the turn's own id, `name` is the turn's place. If it is
-    the name of an ask, `name` is the id of that send.
+    If `call_id` is the turn's own id, `name` is the turn's place.
     """
 
     call_id: str

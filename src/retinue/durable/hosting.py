@@ -18,6 +18,7 @@ from retinue.actors.tasks import start_task
 from retinue.agents.output import Output
 from retinue.agents.records import Conversation
 from retinue.checks import check_count, check_type, invalid
+from retinue.durable.format_1.conversations import upgrade
 from retinue.durable.formats import Decided, Queued, StoredSend, decode, encode
 from retinue.durable.handles import RemoteJob, Tracker
 from retinue.durable.names import escaped, kind_of, unescaped
@@ -40,6 +41,7 @@ class Hosting:
         self, root: Tree, url: str | None, retention: float, forget_after: float | None
     ) -> None:
         self.link = Link(store_for(url, retention, self._notice))
+        self.link.store.upgrade = upgrade
         self.root = root
         self.tracker = Tracker(root, self.link, lambda agent: self.worker.cell_of(agent))
         self.worker: Worker = Worker(root, self.link, self.tracker)

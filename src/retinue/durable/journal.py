@@ -288,6 +288,10 @@ class StoredJournal(Journal):
         self._asks[call_id, what] += 1
         return f"{call_id}-{what}-{self._asks[call_id, what]}-{self.nonce}"
 
+    @property
+    def notes(self) -> Notes:
+        return self._notes
+
     def outcome_of(self, handle: str) -> Charged | None:
         """How a send had ended before a resume. By now the store may have forgotten it."""
         return self._notes.outcomes.pop(handle, None)

@@ -174,17 +174,22 @@ def _error_in(summary: Summary) -> Failure | RetinueError | None:
     return None
 
 
-def as_turns(history: Iterable[Message], handle: str) -> list[ops.Turn]:
-    """A history from outside as turns, each from one user message to the next."""
+def cut_at_inputs(history: Iterable[Message]) -> list[list[Message]]:
+    """Each part goes from one user message to the next."""
     parts: list[list[Message]] = []
     for message in history:
         if message.role == "user" or not parts:
             parts.append([])
         parts[-1].append(message)
+    return parts
+
+
+def as_turns(history: Iterable[Message], handle: str) -> list[ops.Turn]:
+    """A history from outside as turns."""
     summary = encode(Summary())
     return [
         ops.Turn(f"{handle}-{number}", "done", entry=_entry(part), summary=summary)
-        for number, part in enumerate(parts, 1)
+        for number, part in enumerate(cut_at_inputs(history), 1)
     ]
 
 

@@ -24,8 +24,8 @@ import sqlite3
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -35,8 +35,10 @@ import trio
 from retinue.errors import RetinueError
 from retinue.pauses import awake_time, noticing_pauses
 from retinue.store_files import APPLICATION_ID, close_unless_kept, identity_of, kept_closed
-from retinue.stores.ops import Changed, Missed, Notice, Op, Ready, Told
-from retinue.stores.sql.batch import run_batch
+from retinue.stores.format_1 import sqlite as format_1
+from retinue.stores.format_1.reading import OldWorkers, Reader
+from retinue.stores.ops import Changed, Import, Missed, Notice, Op, Ready, StoredAgent, Told
+from retinue.stores.sql.batch import run_batch, run_one
 from retinue.stores.sql.tables import Rows, Session, Statement, Tables, key_of, schema
 from retinue.stores.store import (
     FORMAT,
@@ -54,6 +56,7 @@ _MEMORY = ":memory:"
 
 _BUSY_SECONDS = 2.0
 _POLL_SECONDS = 0.02
+_WAL_PAGES = 1000  # By default, SQLite makes a checkpoint after this many.
 _JUMP_SECONDS = 0.5  # A clock that gains more than this between two batches has jumped.
 
 _HEARING_SECONDS = 10 * _POLL_SECONDS  # Others get this long to read a notice before it is erased.
@@ -145,21 +148,65 @@ class SQLiteStore(Store):
                     await self._call(self._close)
 
     async def _open(self) -> None:
-        """Processes that start together, or beside a busy one, have to wait for the lock."""
-        give_up = awake_time() + self.timing.patience
+        """Processes that start together, or beside a busy one, have to wait for the lock.
+
+        For as long as its holder is seen to write, as in a migration, that takes no patience.
+        """
+        give_up, written_at = awake_time() + self.timing.patience, _written_at(self._path)
+        workers = OldWorkers(repr(self._path), self.timing.patience)
         while True:
             try:
                 return await self._call(self._connect)
+            except format_1.LeasedError as error:
+                await workers.wait(error.leases)
             except RetinueError as error:
+                if written_at != (written_at := _written_at(self._path)):
+                    give_up = awake_time() + self.timing.patience
                 if not _is_locked(error) or awake_time() > give_up:
                     raise
             await trio.sleep(_POLL_SECONDS)
 
     def _connect(self) -> None:
-        self._db = self._closing.enter_context(_connected(self._path))
+        self._db = self._closing.enter_context(_connected(self._path, self._migrate))
         if self._path != _MEMORY:
             self._eraser = _Eraser(self._db, self._path)
         self._last_notice = self._newest_notice()
+
+    def _migrate(self, db: sqlite3.Connection) -> None:
+        """Replace the tables of format 1, and commit."""
+
+        def add(agents: list[StoredAgent]) -> None:
+            tables = Tables(_Transaction(db, self._now(), leases_lapse=True), self._session)
+            tables.load(stored.agent for stored in agents)
+            for stored in agents:
+                run_one(tables, Import(stored))
+            tables.transaction.run(tables.take_changes())
+
+        if self.upgrade is None:
+            raise unreadable(repr(self._path), "it has format 1")
+        with format_1.showing_life(db, os.path.realpath(self._path)):
+            format_1.set_aside(db)
+            _create_tables(db)
+            format_1.move(db, self.upgrade, add)
+            db.execute("PRAGMA wal_autocheckpoint = 0")  # Others would start work meanwhile.
+            db.commit()
+            # The first erasure would need this, and by then there are leases to lose.
+            with suppress(sqlite3.OperationalError):
+                _vacuum(db)
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            db.execute(f"PRAGMA wal_autocheckpoint = {_WAL_PAGES}")
+
+    async def exists(self) -> bool:
+        await trio.lowlevel.checkpoint()
+        if not os.path.exists(self._path):
+            return False
+        with _translated(self._path), _opened(self._path) as db:
+            return _format_of(db, self._path) is not None
+
+    @asynccontextmanager
+    async def as_format_1(self) -> AsyncIterator[Reader | None]:
+        with _translated(self._path), _opened(self._path) as db:
+            yield format_1.SQLiteReader(db) if _format_of(db, self._path) == 1 else None
 
     def _close(self) -> None:
         self._closing.close()
@@ -320,41 +367,58 @@ class MemoryStore(SQLiteStore):
 
 
 @contextmanager
-def _connected(path: str) -> Iterator[sqlite3.Connection]:
-    """Open the file with our settings, and make the tables if it is new."""
+def _opened(path: str) -> Iterator[sqlite3.Connection]:
     with ExitStack() as guards:
         if path != _MEMORY:
             guards.enter_context(kept_closed(path))
-        with closing(
-            sqlite3.connect(
-                path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
-            )
-        ) as db:
-            _is_new(db, path)  # Someone else's file is refused before anything in it is changed.
-            db.execute("PRAGMA journal_mode = WAL")
-            db.execute("PRAGMA synchronous = FULL")
-            db.execute("PRAGMA secure_delete = ON")
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                if _is_new(db, path):
-                    _create_tables(db)
-            if path != _MEMORY:
-                for suffix in ("-wal", "-shm"):
-                    guards.enter_context(kept_closed(os.path.realpath(path) + suffix))
-            yield db
+        db = sqlite3.connect(
+            path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        yield guards.enter_context(closing(db))
 
 
-def _is_new(db: sqlite3.Connection, path: str) -> bool:
-    """Raises unless the file is empty, or is ours and of our format."""
+@contextmanager
+def _connected(
+    path: str, migrate: Callable[[sqlite3.Connection], None]
+) -> Iterator[sqlite3.Connection]:
+    """Open the file with our settings, and make the tables if it is new."""
+    with ExitStack() as guards, _opened(path) as db:
+        _format_of(db, path)  # Someone else's file is refused before anything in it is changed.
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = FULL")
+        db.execute("PRAGMA secure_delete = ON")
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            if (found := _format_of(db, path)) is None:
+                _create_tables(db)
+            elif found != FORMAT:
+                migrate(db)
+        if path != _MEMORY:
+            for suffix in ("-wal", "-shm"):
+                guards.enter_context(kept_closed(os.path.realpath(path) + suffix))
+        yield db
+
+
+def _format_of(db: sqlite3.Connection, path: str) -> int | None:
+    """`None` if the file is empty. Raises unless it is ours, and of a format that we know."""
     application, version, tables = db.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) "
         "FROM pragma_application_id, pragma_user_version"
     ).fetchone()
     if application == APPLICATION_ID and version > FORMAT:
         raise too_new(repr(path), version)
-    if tables and (application, version) != (APPLICATION_ID, FORMAT):
+    if tables and (application != APPLICATION_ID or version < 1):
         raise unreadable(repr(path), "it holds other tables")
-    return not tables
+    return version if tables else None
+
+
+def _written_at(path: str) -> list[int]:
+    """When the file and its WAL were last written. This opens neither."""
+    times = []
+    for suffix in ("", "-wal"):
+        with suppress(OSError):
+            times.append(os.stat(os.path.realpath(path) + suffix).st_mtime_ns)
+    return times
 
 
 def _create_tables(db: sqlite3.Connection) -> None:
@@ -393,6 +457,12 @@ def _begin_counting_erasures(db: sqlite3.Connection) -> None:
     db.execute("CREATE TABLE IF NOT EXISTS erasures AS SELECT 0 AS count")
 
 
+def _vacuum(db: sqlite3.Connection) -> None:
+    """Remove what was freed with `secure_delete` off."""
+    db.execute("VACUUM")
+    _begin_counting_erasures(db)
+
+
 # These are the erasers' descriptors. To close one would drop SQLite's locks, so it stays open until
 # nothing uses its file. The key has the process's id too, since a forked child would otherwise
 # share its parent's position in the file.
@@ -420,8 +490,7 @@ class _Eraser:
         """Bring the main file up to date, and say whether other connections allowed that."""
         db = self._db
         if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'erasures'").fetchall():
-            db.execute("VACUUM")  # This removes what was freed with `secure_delete` off.
-            _begin_counting_erasures(db)
+            _vacuum(db)
         (self._page_size,) = db.execute("PRAGMA page_size").fetchone()
         return self._empty_wal()
 

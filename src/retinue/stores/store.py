@@ -34,6 +34,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import cache
 from itertools import count
 from typing import Any, Generic, TypeVar, cast, get_args
@@ -46,6 +47,7 @@ from retinue.actors.root import logger
 from retinue.actors.tasks import Signal, start_task
 from retinue.errors import NotRunningError, RetinueError
 from retinue.pauses import Patience, awake_time, noticing_pauses
+from retinue.stores.format_1.reading import Reader, Upgrade
 from retinue.stores.ops import BATCH_BYTES, Missed, Notice, Op, Renew
 
 R = TypeVar("R")
@@ -90,6 +92,9 @@ class Store(ABC):
     max_send_mib = 200
     """The size of the largest send that it takes."""
 
+    upgrade: Upgrade | None = None
+    """With this, `run` migrates a store of format 1."""
+
     def __init__(self, timing: Timing, notify: Callable[[Notice], None]) -> None:
         self.timing = timing
         self.notify = notify
@@ -102,6 +107,14 @@ class Store(ABC):
 
         Then pass on other processes' notices through any outage, and close when cancelled.
         """
+
+    @abstractmethod
+    async def exists(self) -> bool:
+        """Whether `run` would find something there, and not make a new store."""
+
+    def as_format_1(self) -> AbstractAsyncContextManager[Reader | None]:
+        """In place of `run`, read a store that exists, if it has format 1."""
+        return nullcontext()
 
     @abstractmethod
     async def execute(self, number: int, ops: Sequence[Op[Any]]) -> list[Any]:

@@ -12,8 +12,8 @@ restarted may have lost its last writes. So each new connection is followed by a
 import hashlib
 import re
 import ssl
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import cache
 from importlib.resources import files
 from typing import Any, cast, get_args
@@ -27,6 +27,8 @@ from retinue.errors import RetinueError
 from retinue.messages.secrets import REDACTED, Secret
 from retinue.pauses import Patience
 from retinue.stores import ops
+from retinue.stores.format_1 import valkey as format_1
+from retinue.stores.format_1.reading import OldWorkers, Reader
 from retinue.stores.ops import Missed, Notice, Op, Ready
 from retinue.stores.store import (
     FORMAT,
@@ -46,10 +48,9 @@ try:
 except ImportError as error:
     raise invalid("A Valkey or Redis store needs coredis: pip install 'retinue[valkey]'") from error
 
-_PARTS = (
-    "keys", "indexes", "agents", "leases", "turns", "handles", "conversations", "worker", "batch",
-)  # fmt: skip
-_SCRIPT = b"".join((files(__package__) / "lua" / f"{part}.lua").read_bytes() for part in _PARTS)
+_PARTS = ("keys", "indexes", "agents", "leases", "turns", "handles", "conversations", "worker")
+_OPERATIONS = b"".join((files(__package__) / "lua" / f"{part}.lua").read_bytes() for part in _PARTS)
+_SCRIPT = _OPERATIONS + (files(__package__) / "lua" / "batch.lua").read_bytes()
 _SCRIPT_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
 _TIMEOUT_SECONDS = 3.0
@@ -107,7 +108,7 @@ class ValkeyStore(Store):
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as self._nursery:
             try:
-                await self.execute(0, [])
+                await self._open()
                 subscription = await self._subscribe()
             except RetinueError as error:
                 refusal = error  # It is raised outside, where no exception group wraps it.
@@ -118,8 +119,59 @@ class ValkeyStore(Store):
                 await self._listen(subscription)
         raise refusal
 
+    async def _open(self) -> None:
+        try:
+            await self.execute(0, [])
+        except RetinueError as error:
+            if error.code != "STORE_CORRUPT" or self.upgrade is None:
+                raise
+            workers = OldWorkers(self._server.name, self.timing.patience)
+            async with self._reader() as reader:
+                await format_1.migrate(reader, self.upgrade, workers)
+            await self.execute(0, [])
+
+    async def exists(self) -> bool:
+        async with self._reader() as reader:
+            return (await reader.version()).format is not None
+
+    @asynccontextmanager
+    async def as_format_1(self) -> AsyncIterator[Reader | None]:
+        async with self._reader() as reader:
+            yield reader if (await reader.version()).format == "1" else None
+
+    @asynccontextmanager
+    async def _reader(self) -> AsyncIterator[format_1.ValkeyReader]:
+        """It has a connection of its own, which is not made again."""
+        script = _OPERATIONS + format_1.STEPS
+        digest = hashlib.sha1(script, usedforsecurity=False).hexdigest()
+
+        async def call(fields: dict[str, object]) -> bytes:
+            request, send = _encode_request(self._header | fields), connection.create_request
+            seconds = max(self.timing.patience, _TIMEOUT_SECONDS)
+            with (
+                self._server.translated(),
+                _within(seconds + len(request) / _SLOWEST_BYTES_A_SECOND),
+            ):
+                try:
+                    reply = await send(b"EVALSHA", digest, 0, request)
+                except exceptions.NoScriptError:
+                    reply = await send(b"EVAL", script, 0, request)
+            return cast(bytes, reply)
+
+        async with trio.open_nursery() as nursery:
+            try:
+                with self._server.translated():
+                    connection = await self._server.connect(nursery)
+                yield format_1.ValkeyReader(call)
+                return
+            except Exception as error:
+                failure = error  # It is raised outside, where no exception group wraps it.
+            finally:
+                nursery.cancel_scope.cancel()
+        raise failure
+
     async def execute(self, number: int, ops: Sequence[Op[Any]]) -> list[Any]:
-        request = _encode_request(self._header | {"number": number}, ops)
+        request = _encode_request(self._header | {"number": number, "ops": list(ops)})
         try:
             with self._server.translated():
                 reply = await self._call(request)
@@ -227,9 +279,9 @@ def _milliseconds(seconds: float) -> int:
 # What goes into the script, and what comes out
 
 
-def _encode_request(header: dict[str, object], ops: Sequence[Op[Any]]) -> bytes:
-    plain = msgspec.to_builtins(list(ops), builtin_types=(bytes,))
-    return msgspec.msgpack.encode(header | {"ops": _bytes_as_text(plain)})
+def _encode_request(request: dict[str, object]) -> bytes:
+    plain = msgspec.to_builtins(request, builtin_types=(bytes,))
+    return msgspec.msgpack.encode(_bytes_as_text(plain))
 
 
 def _bytes_as_text(value: object) -> object:

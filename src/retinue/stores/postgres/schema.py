@@ -27,6 +27,10 @@ _TABLES = (
 )
 
 
+def exists(wire: Wire, server: Server) -> bool:
+    return bool(wire.run([(_TABLES, [server.schema])])[0])
+
+
 def prepare(wire: Wire, server: Server, patience: float) -> None:
     """Processes that start together take turns, and all but the first find the tables there."""
     opening = settings.begin(server, patience, wire.timeout)

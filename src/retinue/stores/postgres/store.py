@@ -99,6 +99,12 @@ class PostgresStore(Store):
             self._renewals.close()
             self._listener.close()
 
+    async def exists(self) -> bool:
+        try:
+            return await self._batches.call(partial(schema.exists, server=self._server))
+        finally:
+            self._batches.close()
+
     def _open(self, wire: Wire) -> None:
         schema.prepare(wire, self._server, self.timing.patience)
         self._transact(wire, _forget_batches)
