@@ -41,7 +41,7 @@ def _contents():
         [_section(title), ", ".join(map(link, names.split()))]
         for title, (_, names) in TOPICS.items()
     ]
-    rows.append([_section("The command"), listing(main.commands)])
+    rows.append([_section("The command"), listing(name for name, _ in _leaves(main))])
     return _table(["Topic", "Names"], [*rows, [_section("HTTP routes"), ""]])
 
 
@@ -55,16 +55,25 @@ def _see(pages):
 
 def _commands():
     yield f"`retinue` itself takes {listing(each.opts[0] for each in main.params)}."
-    for name in main.commands:
-        _, command, _ = main.resolve_command(click.Context(main), [name])
+    for name, command in _leaves(main):
         arguments = [each for each in command.params if isinstance(each, click.Argument)]
         usage = [
-            each.name.upper() if each.required else f"[{each.name.upper()}]" for each in arguments
+            each.metavar or (each.name.upper() if each.required else f"[{each.name.upper()}]")
+            for each in arguments
         ]
         yield f"### `{' '.join(['retinue', name, *usage])}`"
         yield command.help.splitlines()[0]
         options = [each for each in command.params if each not in arguments]
         yield _table(["Flag", "Default", "Meaning"], map(_option, options))
+
+
+def _leaves(group):
+    for name in group.commands:
+        _, command, _ = group.resolve_command(click.Context(group), [name])
+        if isinstance(command, click.Group):
+            yield from ((f"{name} {inner}", leaf) for inner, leaf in _leaves(command))
+        else:
+            yield name, command
 
 
 def _option(option):

@@ -327,9 +327,8 @@ async def test_text_that_the_last_release_freed_is_erased_too(path):
         db.execute("INSERT INTO items VALUES ('h', 'payload', '', ?)", ["<mark 1>" * 50_000])
         db.commit()
         db.executescript("DELETE FROM items WHERE handle = 'h'")
+    assert marks_in(path) == {1}
     async with Supervisor(store=f"sqlite:///{path}") as s:
-        assert marks_in(path) == {1}
-        await s.address("agent", "ben").delete()
         assert marks_in(path) == set()
         assert (await s.address("agent", "ana").history())[0].text == "Hello."
 

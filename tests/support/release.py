@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 RELEASE = "2085d23"
+LAST_OF_FORMAT_1 = "24ffd67"
 
 
 def _git(*arguments):
@@ -19,10 +20,10 @@ def _git(*arguments):
     return None if ran.returncode else ran.stdout
 
 
-def released(folder, *paths):
+def released(folder, *paths, commit=RELEASE):
     """Unpack these paths of it under `folder`, and return the root of that copy."""
-    if (archive := _git("archive", "--format=zip", RELEASE, *paths)) is None:
-        pytest.skip(f"needs git, and a clone that has the commit {RELEASE}")
+    if (archive := _git("archive", "--format=zip", commit, *paths)) is None:
+        pytest.skip(f"needs git, and a clone that has the commit {commit}")
     zipfile.ZipFile(io.BytesIO(archive)).extractall(folder / "released")
     return folder / "released"
 
@@ -33,6 +34,6 @@ def released_pages(text):
     return found.decode().replace(f"{RELEASE}:", "").split()
 
 
-def released_source(folder):
+def released_source(folder, commit=RELEASE):
     """Unpack it under `folder`, and return the path from which `retinue` can be imported."""
-    return released(folder, "src") / "src"
+    return released(folder, "src", commit=commit) / "src"

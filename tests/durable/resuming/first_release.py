@@ -144,12 +144,6 @@ def unfinished_agent(s, id, wait, reply):
     return agent(id, work, refund, child, ask)
 
 
-def protocol_names():
-    """The tags of the operations and the notices, which msgspec makes from their class names."""
-    classes = *ops.Op.__subclasses__(), *ops.Notice.__args__
-    return sorted(each.__struct_config__.tag for each in classes)
-
-
 # The first release's side.
 
 
@@ -324,7 +318,7 @@ def storable_names():
 
 
 def main(url):
-    report = {"storable": storable_names(), "protocol": protocol_names()}
+    report = {"storable": storable_names()}
     report["settled"] = trio.run(store_settled, url)
     report["steer"] = trio.run(store_unfinished, url)
     try:

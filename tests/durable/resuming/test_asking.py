@@ -7,12 +7,12 @@ import sys
 import pytest
 import trio
 
-from retinue import Actor, Agent, ModelFailure, ToolContext, peer, tool
+from retinue import Actor, Agent, Limits, ToolContext, peer, tool
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import counts, outcomes, requests, scripted
 from tests.durable.kit import until
 from tests.durable.resuming.kit import Site
-from tests.support.release import released_source
+from tests.support.release import LAST_OF_FORMAT_1, RELEASE, released_source
 
 QUESTIONS = {
     "two addresses": [("x", "price?", None), ("y", "price?", None)],
@@ -91,9 +91,9 @@ async def test_an_answer_outlasts_the_retention_of_its_handle(site):
     assert (answers[1], len(set(answers[0])), len(asked)) == (answers[0], 2, 2)
 
 
-FIRST_RELEASE = """
+FORMAT_1 = """
 import sys, trio
-from retinue import Agent, Supervisor, tool
+from retinue import Agent, Supervisor, peer, tool
 from retinue.testing import ScriptedModel, call
 
 async def main():
@@ -101,84 +101,87 @@ async def main():
     async def compare() -> str:
         await s.address("callee", "x").ask("price?")
         await s.address("callee", "y").ask("price?")
-        asked.set()
-        await trio.sleep_forever()
+        await s.address("callee", "slow").ask("price?")
 
-    asked = trio.Event()
+    async def reply(id):
+        if id in ("slow", "peer"):
+            asked.append(id)
+            await trio.sleep_forever()
+        return f"{id} said so"
+
+    asked = []
     async with Supervisor(store=sys.argv[1], drain_timeout=0) as s:
-        s.host("callee", lambda id: Agent(ScriptedModel([f"{id} said so"])))
-        s.host("lead", lambda id: Agent(ScriptedModel([call(compare)]), tools=[compare]))
+        tools = [compare, peer(s.address("callee", "peer"), description="Ask.")]
+        calls = [call(compare), call("callee", task="price?")]
+        s.host("callee", lambda id: Agent(ScriptedModel(lambda _: reply(id))))
+        s.host("lead", lambda id: Agent(ScriptedModel([calls]), tools=tools))
         s.address("lead", "1").send("go", key="k")
-        await asked.wait()
+        while len(asked) < 2:
+            await trio.sleep(0.005)
 
 trio.run(main)
 """
 
 
-def run_released(tmp_path, program, url):
-    program = f"import sys; sys.path.insert(0, {str(released_source(tmp_path))!r})\n{program}"
-    return subprocess.check_output([sys.executable, "-c", program, url], text=True, timeout=120)
-
-
-async def test_a_call_that_the_first_release_started_finds_its_sends(durable, tmp_path):
-    run_released(tmp_path, FIRST_RELEASE, durable)
+@pytest.mark.parametrize(
+    ("durable", "commit", "longest_id"),
+    [
+        ("sqlite", RELEASE, 500),
+        ("valkey", RELEASE, 500),
+        ("valkey", LAST_OF_FORMAT_1, 500),
+        ("sqlite", LAST_OF_FORMAT_1, 10),
+    ],
+    indirect=["durable"],
+)
+async def test_calls_that_format_1_left_half_done_find_their_sends(
+    durable, tmp_path, monkeypatch, commit, longest_id
+):
+    monkeypatch.setattr("retinue.durable.asker._LONGEST_ID", longest_id)
+    source = str(released_source(tmp_path, commit))
+    program = f"import sys; sys.path.insert(0, {source!r})\n{FORMAT_1}"
+    subprocess.run([sys.executable, "-c", program, durable], check=True, timeout=120)
 
     @tool(idempotent=True)
     async def compare() -> list[str]:
-        return [(await s.address("callee", id).ask("price?")).unwrap() for id in "yx"]
+        return [(await s.address("callee", id).ask("price?")).unwrap() for id in ("slow", "y", "x")]
 
     async with Site(durable).worker() as s:
         host_callee(s, asked := [])
-        s.host("lead", lambda id: scripted(call(compare), "done", tools=[compare]))
-        result = await s.address("lead", "1").send("go", key="k").result()
-    ((content, _),) = outcomes(result.turn.messages)
-    assert (json.loads(content), asked) == (["y said so", "x said so"], [])
-
-
-TAKES_OVER = """
-import sys, trio
-from retinue import Agent, Supervisor, peer, tool
-from retinue.testing import ScriptedModel
-
-async def main():
-    @tool(idempotent=True)
-    async def ask_y() -> str:
-        return (await s.address("callee", "y").ask("pay")).unwrap()
-
-    async with Supervisor(store=sys.argv[1]) as s:
-        tools = [peer(s.address("callee", "x"), description="Ask."), ask_y]
-        s.host("callee", lambda id: Agent(ScriptedModel(lambda _: print(id) or "paid")))
+        tools = [compare, peer(s.address("callee", "peer"), description="Ask.")]
         s.host("lead", lambda id: Agent(ScriptedModel(["done"]), tools=tools))
-        (await s.address("lead", "1").ask("go", key="k")).unwrap()
+        result = await s.address("lead", "1").send("go", key="k").result()
+        sends = [len(await s.address("callee", id).turns()) for id in ("x", "y", "slow", "peer")]
+    (compared, _), (answer, _) = outcomes(result.turn.messages)
+    assert json.loads(compared) == ["slow price? None", "y said so", "x said so"]
+    assert (sorted(asked), sends) == ([answer, "slow price? None"], [1, 1, 1, 1])
 
-trio.run(main)
-"""
 
+@pytest.mark.parametrize("durable", ["postgres"], indirect=True)
+async def test_ids_stay_short_down_a_long_chain_of_addresses(durable):
+    """PostgreSQL cannot index one of a few thousand bytes."""
+    waiting, ids = [], []
 
-async def test_the_first_release_finds_the_sends_of_a_call_that_it_takes_over(durable, tmp_path):
-    @tool(idempotent=True)
-    async def ask_y() -> str:
-        return (await s.address("callee", "y").ask("pay")).unwrap()
+    def host(s, is_resumed):
+        def make(id):
+            @tool(idempotent=True)
+            async def go_on(ctx: ToolContext) -> str:
+                ids.append(ctx.call_id)
+                if id == "24":
+                    waiting.append(id)
+                    return "end" if is_resumed else await trio.sleep_forever()
+                return (await s.address("link", str(int(id) + 1)).ask("go")).unwrap()
 
-    asked = []
+            def reply(request):
+                return call(go_on) if request.messages[-1].role == "user" else "done"
+
+            return Agent(ScriptedModel(reply), tools=[go_on], limits=Limits(max_depth=100))
+
+        s.host("link", make)
+        return s.address("link", "1").send("go", key="k")
+
     async with Site(durable).worker() as s:
-        tools = [peer(s.address("callee", "x"), description="Ask."), ask_y]
-        model = ScriptedModel(lambda request: asked.append(request) or trio.sleep_forever())
-        s.host("callee", lambda id: Agent(model))
-        s.host("lead", lambda id: scripted([call("callee", task="pay"), call(ask_y)], tools=tools))
-        s.address("lead", "1").send("go", key="k")
-        await until(lambda: len(asked) == 2)
-    assert sorted(run_released(tmp_path, TAKES_OVER, durable).split()) == ["x", "y"]
-
-
-async def test_a_key_holds_once_the_first_release_has_finished_its_second_try(durable, tmp_path):
-    model = ScriptedModel(lambda _: ModelFailure("down", status=503))
+        host(s, False)
+        await until(lambda: waiting)
     async with Site(durable).worker() as s:
-        s.host("lead", lambda id: Agent(model))
-        assert not (await s.address("lead", "1").ask("go", key="k")).ok
-    async with Site(durable).worker() as s:
-        await s.address("lead", "1").send("go", key="k").accepted()
-    run_released(tmp_path, TAKES_OVER, durable)
-    async with Site(durable).worker() as s:
-        s.host("lead", lambda id: Agent(model))
-        assert (await s.address("lead", "1").ask("go", key="k")).unwrap() == "done"
+        assert (await host(s, True).result()).usage.requests == 48
+    assert (len(set(ids)), max(map(len, ids)) < 600) == (24, True)

@@ -1,4 +1,4 @@
-"""What format 1 stored must open in every later release, so `format_1/` never changes.
+"""What format 1 stored must migrate in every later release, so `format_1/` never changes.
 
 Its two dumps are what a crash left of the same three conversations:
 
@@ -9,6 +9,7 @@ Its two dumps are what a crash left of the same three conversations:
 - `cy` has a running turn `order`, which was cancelled after the crash.
 """
 
+import re
 import socket
 import sqlite3
 import typing
@@ -33,7 +34,6 @@ from retinue import (
 )
 from retinue.agents.records import Record
 from retinue.durable import formats
-from retinue.stores.store import FORMAT
 from retinue.testing import ScriptedModel
 from tests.agents.kit import aborted, assert_sound, counts, delegate, requests, results, texts
 from tests.durable.kit import events_of
@@ -47,26 +47,6 @@ FIRST_NAMES = {
     "Failing": "Doomed",
     "CallFinished": "CallAnswered",
 }
-# These fields came later. Each has a default, so what was stored without it still opens.
-ADDED = [
-    "    approver: 'operator' | 'user' = 'operator'",
-    "    returned: bool = False",
-    "    allowed: bool = False",
-    "    denial: none | str = None",
-    "    left_out: [str] = ()",
-    "    retryable: bool = False",
-    "    repeats: none | tuple = None",
-    "    rerun: none | str = None",
-    "    never_ran: bool = False",
-    "    place: none | str = None",
-    "    type_name: any = None",
-    "    wants_text: bool = False",
-    "    is_untrusted: bool = False",
-    "    excused: int = 0",
-    "    state: 'aborted' | 'done' | 'failed' | 'queued' | 'running' = 'done'",
-    "    outcome: Outcome | none = None",
-    "    anew: bool = False",
-]
 
 
 @pytest.fixture(params=["sqlite", "valkey"])
@@ -145,7 +125,7 @@ async def test_its_results_errors_events_and_controls_are_whole(site):
 
 
 def shapes():
-    """A line for each class that is stored, with its tag and its fields."""
+    """Each class that is stored, with its tag, and then a line for each of its fields."""
     controls = formats.Steer | formats.Stop | formats.Decided
     stored = Record, formats.Queued, formats.Note, formats.Outcome, formats.AnyEvent, controls
     lines = {}
@@ -185,9 +165,14 @@ def shapes():
     return "".join(sorted(lines.values()))
 
 
-def test_the_stored_tags_and_fields_are_those_of_format_1():
-    """If this fails, raise `FORMAT`, keep format 1 readable, and add a folder for the new one."""
-    lines = shapes().splitlines()
-    for line in ADDED:
-        lines.remove(line)
-    assert (FORMAT, lines) == (1, (FOLDER / "shapes.txt").read_text().splitlines())
+def fields_by_class(text):
+    blocks = (block.splitlines() for block in re.split(r"\n(?=\S)", text))
+    return {name: fields for name, *fields in blocks}
+
+
+def test_the_tags_and_fields_of_format_1_are_still_read():
+    """The migration carries most values over as they are. So a new field needs a default."""
+    now = fields_by_class(shapes().replace("record: Added | ", "record: "))
+    for name, then in fields_by_class((FOLDER / "shapes.txt").read_text()).items():
+        assert [field for field in now[name] if field in then] == then, name
+        assert all(" = " in field or field.endswith("?") for field in {*now[name]} - {*then}), name

@@ -1,8 +1,7 @@
 """Every tag and error name that the first release could store keeps its meaning.
 
-That release's own code fills a store, by `first_release.py`, and today's code reads it and finishes
-its turns. A class with an explicit tag may be renamed. One whose name is stored may not: the
-errors, the operations and the notices.
+That release's own code fills a store, by `first_release.py`, and today's code migrates it, reads it
+and finishes its turns. A class with an explicit tag may be renamed. An error's name is stored.
 """
 
 import json
@@ -153,12 +152,6 @@ async def test_unfinished_turns_go_on_from_their_records_notes_and_controls(old)
     assert list(asked["reset"][0].messages[:-1]) == [NOTE, REPLY]
 
 
-@needs_sh
-def test_operations_and_notices_keep_their_names(old):
-    """Valkey's script finds an operation by its name, and old and new workers trade notices."""
-    assert set(old.protocol) <= set(first_release.protocol_names())
-
-
 BATCH = """
 import sys
 from retinue import ModelFailure, RefusalFailure
@@ -182,3 +175,36 @@ def test_a_batch_keeps_old_results_and_names_its_errors_as_it_did(tmp_path):
     now = run_python(sys.path, tmp_path, "-c", BATCH, "New.").splitlines()
     assert [json.loads(line)["ok"] for line in then] == [True, False, False]
     assert [json.loads(line) for line in now] == [json.loads(line) for line in then]
+
+
+STOPPED_BATCH = """
+import os, signal, sys, trio
+from retinue.cli import main
+from retinue.testing import ScriptedModel, call, override
+
+async def reply(request):
+    if request.messages[-1].role == "user":
+        return call("write_file", path=sys.argv[1], content="Written.")
+    if sys.argv[1] == "old.txt":
+        os.kill(os.getpid(), signal.SIGTERM)
+        await trio.sleep_forever()
+    return "Done."
+
+arguments = ["team.yaml", "rows.csv", "--prompt", "{{text}}", "--out", "out.jsonl", "--yes"]
+with override(ScriptedModel(reply)):
+    try:
+        main(["batch", *arguments, "--model", "chat:any", "--store", "sqlite:///rows.db"])
+    except SystemExit:
+        pass
+"""
+
+
+@posix_only("the batch is stopped by a signal")
+def test_a_batch_rejoins_a_row_that_the_first_release_left_half_done(tmp_path):
+    (tmp_path / "team.yaml").write_text("version: 1\nagents:\n  clerk:\n    tools: [write_file]\n")
+    (tmp_path / "rows.csv").write_text("text\nwrite\n")
+    run_python([released_source(tmp_path)], tmp_path, "-c", STOPPED_BATCH, "old.txt")
+    assert (tmp_path / "out.jsonl").read_text() == ""
+    run_python(sys.path, tmp_path, "-c", STOPPED_BATCH, "new.txt")
+    assert json.loads((tmp_path / "out.jsonl").read_text())["ok"]
+    assert [path.name for path in tmp_path.glob("*.txt")] == ["old.txt"]
