@@ -1,150 +1,129 @@
-"""Whether a step or a send costs more with a long history, or in a store that holds a great deal.
+"""Whether anything costs more in a store of 1,000,000 conversations than in one of 10,000.
 
-Run `python -m tests.benchmarks.durability.growth [CONVERSATIONS]` on Linux, with
-RETINUE_VALKEY_SERVER set. Each case has a store of its own, filled by real turns. The cases then
-take one turn each, round after round, so that they share the machine's noise.
+Run `python -m tests.benchmarks.durability.growth` on Linux, with RETINUE_POSTGRES_BIN and
+RETINUE_VALKEY_SERVER set. `population.py` says what the stores hold. The two take each step in
+turn, round after round, so that they share the machine's noise, and the median wall time counts.
+Each round picks another conversation, caller and depth at random.
 """
 
-import re
+import argparse
+import logging
+import random
+import secrets
 import statistics
-import sys
-import tempfile
 import time
-from contextlib import AsyncExitStack, contextmanager
-from pathlib import Path
+from collections import defaultdict
+from contextlib import AsyncExitStack
 
 import trio
 
 from retinue import Supervisor
-from tests.benchmarks.durability import workload
-from tests.benchmarks.durability.workload import KIND, MESSAGES, STEPS, check, converse
-from tests.support.valkey import Valkey
+from retinue.durable.names import id_in, kind_of
+from retinue.stores import ops
+from retinue.stores.store import RETENTION
+from tests.benchmarks.durability import population
+from tests.benchmarks.durability.stores import STORES, add_choice_of_stores
+from tests.benchmarks.durability.tables import print_table
+from tests.benchmarks.durability.workload import KIND, MESSAGES, converse, host
+from tests.stores.processes import running
 
-LONG_TURNS = 1000
-ROUNDS = 200
-AT_ONCE = 200
-
-
-def field(name, report):
-    return float(re.search(rf"^{name}:\s*(\S+)", report, re.MULTILINE)[1])
-
-
-class OnSQLite:
-    def __init__(self, folder):
-        self.folder = Path(folder)
-        self.url = f"sqlite:///{folder}/bench.db"
-
-    def written(self):
-        """All that this process has passed to write(): the log, and its checkpoints."""
-        return field("wchar", Path("/proc/self/io").read_text())
-
-    def size(self):
-        return (self.folder / "bench.db").stat().st_size
-
-    def server_seconds(self):
-        return 0
+FEW = 10_000
+ROUNDS = 50
+PAGE = 200  # `Supervisor.conversations` reads this many at once.
 
 
-class OnValkey(Valkey):
-    def written(self):
-        return field("aof_current_size", self.command("INFO"))
+class Subject:
+    """A filled store, and the milliseconds that each step took there."""
 
-    def size(self):
-        return field("used_memory", self.command("INFO"))
+    def __init__(self, store, copies):
+        self.store = store
+        self.costs = defaultdict(list)
+        usual = copies[population.DORMANT_HAS :]
+        done = [copy for copy in usual if copy.original == f"{KIND}/done"]
+        self.unused = random.sample(done, 2 * ROUNDS)
+        self.depths = random.sample(usual[: len(usual) // 2], ROUNDS)
 
-    def server_seconds(self):
-        report = self.command("INFO")
-        return field("used_cpu_user", report) + field("used_cpu_sys", report)
+    async def timed(self, step, work):
+        began = time.perf_counter()
+        answer = await work
+        self.costs[step].append(1000 * (time.perf_counter() - began))
+        return answer
 
+    async def operations(self, process):
+        def do(step, op):
+            return self.timed(step, process.do(op))
 
-@contextmanager
-def sqlite():
-    with tempfile.TemporaryDirectory() as folder:
-        yield OnSQLite(folder)
+        agent, depth = self.unused.pop().agent, self.depths.pop()
+        post = ops.Post(agent, KIND, secrets.token_hex(12), bytes(100), "fingerprint")
+        assert (await do("A send", post)).status == "new"
+        loads = await do("The metrics", ops.Measure())
+        assert sum(load.queued for load in loads) == 1
+        (claimed,) = await do("A claim", ops.Claim(KIND, 128))
+        assert await process.do(ops.Write(claimed.lease, settlement=ops.Settlement("done", b"")))
+        assert not await do("A claim that finds nothing", ops.Claim(KIND, 128))
+        assert not await do("Forgetting that finds nothing", ops.Forget(100 * RETENTION))
+        pages = {
+            "A page of the list": {},
+            "A page of one kind": {"kind": KIND},
+            "A page of one state": {"condition": "failed"},
+            "A deep page": {"cursor": ops.Cursor(depth.since, depth.agent)},
+            f"A page of a caller's {population.DORMANT_HAS:,}": {"prefix": "dormant%2F"},
+        }
+        for step, filters in pages.items():
+            assert len(await do(step, ops.ListAgents(PAGE, **filters))) == PAGE
+        prefix = f"{id_in(agent).partition('/')[0]}%2F"
+        own = await do("A page of a usual caller's", ops.ListAgents(PAGE, prefix=prefix))
+        assert own[0].agent == agent
 
-
-@contextmanager
-def valkey():
-    never_rewrite = ("--auto-aof-rewrite-percentage", 0)  # so that the log's size counts writes
-    with tempfile.TemporaryDirectory() as folder, OnValkey(folder, *never_rewrite) as server:
-        yield server
-
-
-async def fill(store, conversations, turns):
-    """Runs the turns, and says what each cost."""
-
-    async def converse_with_each(ids):
-        for id in ids:
-            await converse(s.address(KIND, str(id)), turns)
-
-    def gauges():
-        return time.perf_counter(), time.process_time(), store.server_seconds(), store.size()
-
-    async with Supervisor(store=store.url) as s:
-        workload.host(s)
-        before, ids = gauges(), iter(range(conversations))
-        async with trio.open_nursery() as nursery:
-            for _ in range(AT_ONCE):
-                nursery.start_soon(converse_with_each, ids)
-    spent = [
-        (now - was) / (conversations * turns) for now, was in zip(gauges(), before, strict=True)
-    ]
-    seconds, cpu, server, size = spent
-    print(
-        f"  filled {conversations:,} x {turns:,} turns at {1 / seconds:,.0f} a second. Each: "
-        f"{size:,.0f} bytes kept, {1000 * cpu:.2f} ms of CPU, {1000 * server:.2f} on the server"
-    )
-
-
-async def one_turn(store, address):
-    """Bytes written for each step, and milliseconds until accepted and until answered."""
-    written, began = store.written(), time.perf_counter()
-    handle = address.send("7")
-    await handle.accepted()
-    accepted = time.perf_counter()
-    await check(handle, 7)
-    answered = time.perf_counter()
-    return (store.written() - written) / STEPS, 1000 * (accepted - began), 1000 * (answered - began)
+    async def turns(self, s):
+        agent = self.unused.pop().agent
+        old, new = s.address(kind_of(agent), id_in(agent)), s.address(KIND, secrets.token_hex(8))
+        await self.timed("A turn in a new conversation", converse(new, 1))
+        await self.timed("A turn in a stored conversation", converse(old, 1))
+        assert len(await old.history()) == 2 * MESSAGES
 
 
-async def measure(open_store, stored):
-    """Prints a table, and returns the most that a case costs beside the first."""
-    cases = {
-        "1 conversation": (1, 1),
-        f"{MESSAGES * LONG_TURNS:,} messages": (1, LONG_TURNS),
-        f"{stored:,} conversations": (stored, 1),
-    }
+async def filled(store, count):
+    began = time.perf_counter()
+    await population.fill(store, copies := population.copies(count))
+    seconds, mib = time.perf_counter() - began, store.size() / 2**20
+    print(f"{count:,} conversations take {mib:,.0f} MiB. Filled in {seconds:.0f} s.", flush=True)
+    return Subject(store, copies)
+
+
+async def compare(open_store, many):
+    """Prints a table, and returns the highest ratio."""
     async with AsyncExitStack() as stack:
-        stores = {name: stack.enter_context(open_store()) for name in cases}
-        addresses, rounds = {}, {name: [] for name in cases}
-        for name, store in stores.items():
-            await fill(store, *cases[name])
-        for name, store in stores.items():
-            s = await stack.enter_async_context(Supervisor(store=store.url))
-            workload.host(s)
-            addresses[name] = s.address(KIND, "0")
-        for _ in range(1 + ROUNDS):
-            for name, store in stores.items():
-                rounds[name].append(await one_turn(store, addresses[name]))
-        for name, (_, turns) in cases.items():
-            assert len(await addresses[name].history()) == MESSAGES * (turns + 1 + ROUNDS)
-
-    print(f"  {'':22}{'bytes/step':>11}{'send ms':>9}{'turn ms':>9}{'first turn ms':>15}")
-    costs = []
-    for name, (first, *rest) in rounds.items():
-        written, sends, turns = zip(*rest, strict=True)
-        costs.append((statistics.mean(written), statistics.median(sends), statistics.median(turns)))
-        print("  {:22}{:11,.0f}{:9.2f}{:9.2f}{:15.1f}".format(name, *costs[-1], first[-1]))
-    return max(cost / base for row in costs[1:] for cost, base in zip(row, costs[0], strict=True))
+        subjects = [await filled(stack.enter_context(open_store()), n) for n in (FEW, many)]
+        processes = [await stack.enter_async_context(running(it.store.url)) for it in subjects]
+        for _ in range(ROUNDS):
+            for subject, process in zip(subjects, processes, strict=True):
+                await subject.operations(process)
+        hosts = [await stack.enter_async_context(Supervisor(store=it.store.url)) for it in subjects]
+        for s in hosts:
+            host(s)
+        for _ in range(ROUNDS):
+            for subject, s in zip(subjects, hosts, strict=True):
+                await subject.turns(s)
+    rows = []
+    for step in subjects[0].costs:
+        small, large = (statistics.median(subject.costs[step]) for subject in subjects)
+        rows.append((step, small, large, large / small))
+    print_table(["", f"With {FEW:,}, ms", f"With {many:,}, ms", "Ratio"], rows)
+    return max(ratio for *_, ratio in rows)
 
 
-def main(stored=100_000):
-    worst = 0
-    for open_store in (sqlite, valkey):
-        print(open_store.__name__)
-        worst = max(worst, trio.run(measure, open_store, int(stored)))
-    print(f"At most {worst:.2f} times the first row")
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("conversations", nargs="?", type=int, default=1_000_000)
+    add_choice_of_stores(parser)
+    options, ratios = parser.parse_args(), []
+    logging.getLogger("retinue").setLevel(logging.CRITICAL)  # Some turns are meant to fail.
+    for name in options.stores:
+        print(f"## {name}\n", flush=True)
+        ratios.append(trio.run(compare, STORES[name], options.conversations))
+    print(f"The highest ratio is {max(ratios):.2f}.")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,19 +1,24 @@
 """What a turn with some text in it costs, and what one costs while it only waits.
 
-Run `python -m tests.benchmarks.durability.sizing` on Linux, with RETINUE_VALKEY_SERVER set.
+Run `python -m tests.benchmarks.durability.sizing` on Linux, with RETINUE_POSTGRES_BIN and
+RETINUE_VALKEY_SERVER set. Each measure has a new process and a new store.
 """
 
+import argparse
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import trio
 
 from retinue import Agent, Supervisor
 from retinue.testing import ScriptedModel, call
-from tests.benchmarks.durability.growth import field, sqlite, valkey
+from tests.benchmarks.durability.stores import STORES, add_choice_of_stores, field
 from tests.benchmarks.durability.workload import KIND, host
 
-QUESTION, RESULT, ANSWER = "q" * 500, "r" * 2500, "a" * 1000
+# PostgreSQL compresses long values, so the text is real prose.
+PROSE = (Path(__file__).parents[3] / "docs/durability.md").read_text()
+QUESTION, RESULT, ANSWER = PROSE[:500], PROSE[500:3000], PROSE[3000:4000]
 CONVERSATIONS = 200
 TURNS = 20
 WAITING = 2000
@@ -63,13 +68,16 @@ async def working(store):
         )
 
 
-async def expired(server):
-    before = gauges(server)
-    await work(server, retention=1)
-    await trio.sleep(2)
-    assert not server.command("KEYS", "retinue:handle:*")
-    server.command("SCAN", 0, "COUNT", 10**6)  # a key that has expired is freed when it is read
-    _, _, size, _ = since(before, server, CONVERSATIONS * TURNS)
+async def expired(store):
+    await work(store, turns=0)
+    before = store.size_when_packed()
+    await work(store, retention=1)
+    async with Supervisor(store=store.url) as s:
+        host(s)  # A worker sweeps as it looks for work.
+        with trio.fail_after(60):
+            while {"handles", "handle"} & {name for name, n in store.contents()[0].items() if n}:
+                await trio.sleep(0.5)
+    size = (store.size_when_packed() - before) / (CONVERSATIONS * TURNS)
     print(f"A turn whose handle has expired: {size:,.0f} bytes kept")
 
 
@@ -77,8 +85,8 @@ def resident_kib():
     return field("VmRSS", Path("/proc/self/status").read_text())
 
 
-async def waiting(server):
-    async with Supervisor(store=server.url, drain_timeout=0) as s:
+async def waiting(store):
+    async with Supervisor(store=store.url, drain_timeout=0) as s:
         host(s, latency=3600, max_running=WAITING)
         empty = resident_kib()
         handles = [s.address(KIND, str(id)).send("7") for id in range(WAITING)]
@@ -86,9 +94,9 @@ async def waiting(server):
             while handle.state == "queued":
                 await trio.sleep(0.1)
         await trio.sleep(2)  # for their first writes
-        before = gauges(server)
+        before = gauges(store)
         await trio.sleep(SECONDS)
-        cpu, on_server, *_ = since(before, server, WAITING * SECONDS)
+        cpu, on_server, *_ = since(before, store, WAITING * SECONDS)
         assert {handle.state for handle in handles} == {"running"}
         print(
             f"A waiting turn: {(resident_kib() - empty) / WAITING:.0f} KiB, and each second "
@@ -96,10 +104,15 @@ async def waiting(server):
         )
 
 
+def run(name, measure):
+    with STORES[name]() as store:
+        trio.run(measure, store)
+
+
 if __name__ == "__main__":
-    # `waiting` comes first, while no freed memory can hide what it takes.
-    for open_store, measures in ((valkey, (waiting, working, expired)), (sqlite, (working,))):
-        print(open_store.__name__)
-        for measure in measures:
-            with open_store() as store:
-                trio.run(measure, store)
+    add_choice_of_stores(parser := argparse.ArgumentParser(description=__doc__))
+    for name in parser.parse_args().stores:
+        print(name, flush=True)
+        for measure in (waiting, working, expired):
+            with ProcessPoolExecutor(1) as apart:  # Freed memory would hide what a turn takes.
+                apart.submit(run, name, measure).result()

@@ -2,7 +2,7 @@
 
 import trio
 
-from retinue import Agent
+from retinue import Agent, tool
 from retinue.testing import ScriptedModel, call
 
 KIND = "support"
@@ -15,15 +15,18 @@ async def look_up(order: int) -> str:
     return f"Order {order} has shipped."
 
 
-def host(s, *, latency=0.0, **options):
-    async def reply(request):
-        if latency:
-            await trio.sleep(latency)
-        last = request.messages[-1]
-        return last.results[0].content if last.results else call(look_up, order=int(last.text))
+def reply(request):
+    last = request.messages[-1]
+    return last.results[0].content if last.results else call(look_up, order=int(last.text))
 
-    model = ScriptedModel(reply, record=False)
-    s.host(KIND, lambda id: Agent(model, tools=[look_up]), **options)
+
+def host(s, *, kind=KIND, latency=0.0, **options):
+    async def reply_late(request):
+        await trio.sleep(latency)
+        return reply(request)
+
+    model, tools = ScriptedModel(reply_late if latency else reply, record=False), [tool(look_up)]
+    s.host(kind, lambda id: Agent(model, tools=tools), **options)
 
 
 async def check(handle, order):
