@@ -229,6 +229,7 @@ HARMLESS_SCANS = {
     "SCAN agents USING INDEX agents_leased",  # `Leased` stops at the first live lease.
     "SCAN kinds",
     "SCAN named",  # These are a few agents that were found by name.
+    "SCAN nearest",  # These are a limited number of the latest.
 }
 
 

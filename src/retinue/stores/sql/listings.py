@@ -3,39 +3,36 @@
 Their indexes begin with the kind. A store has few kinds, so each is asked about by itself.
 """
 
+from msgspec.structs import replace
+
 from retinue.stores import ops
 from retinue.stores.sql.sends import delete
 from retinue.stores.sql.tables import (
     AGENT,
     KEPT_LETTERS,
     Agent,
+    Rows,
     Statement,
     Tables,
     key_of,
     microseconds,
 )
 
-# Up to this many agents with one prefix are found by name and sorted. With more, they are common
-# enough to be picked out of the kind's agents in order.
+# Up to this many agents with one prefix are found by name and sorted, with no look at the others.
 _FEW = 5000
 
 _KINDS = (
-    "WITH RECURSIVE kinds (kind) AS (SELECT min(kind) FROM agents UNION ALL "
+    "WITH RECURSIVE kinds (kind) AS (SELECT min(kind) FROM agents WHERE kind IS NOT NULL UNION ALL "
     "SELECT (SELECT min(kind) FROM agents WHERE agents.kind > kinds.kind) FROM kinds "
     "WHERE kind IS NOT NULL) SELECT kind FROM kinds WHERE kind IS NOT NULL"
 )
 _NAME = "coalesce(long_name, agent)"
-_BY_NAME = f"(SELECT {{}} FROM agents WHERE agent >= ? AND agent < ? LIMIT {_FEW}) AS named"
+_BY_NAME = "(SELECT {} FROM agents WHERE agent >= ? AND agent < ? LIMIT ?) AS named"
 
 
 def list_agents(t: Tables, op: ops.ListAgents) -> list[ops.Listing]:
     kinds = t.column(_KINDS) if op.kind is None else [key_of(op.kind)]
-    are_few = [False] * len(kinds)
-    if op.prefix:
-        sql = f"SELECT count(*) FROM {_BY_NAME.format('agent')}"
-        counts = t.ask(*((sql, _range(kind, op.prefix)) for kind in kinds))
-        are_few = [count < _FEW for [(count,)] in counts]
-    pages = t.ask(*(_page(op, *each) for each in zip(kinds, are_few, strict=True)))
+    pages = _pages_with_prefix(t, op, kinds) if op.prefix else _pages(t, op, kinds)
     agents = [Agent(*row) for page in pages for row in page]
     agents.sort(key=lambda agent: (agent.since, agent.agent), reverse=not op.is_rising)
     return [
@@ -46,15 +43,56 @@ def list_agents(t: Tables, op: ops.ListAgents) -> list[ops.Listing]:
     ]
 
 
-def _range(kind: str, prefix: str) -> list[object]:
-    start = f"{kind}/{prefix}"[:KEPT_LETTERS]
-    return [start, f"{start}\x7f"]
+def _pages(t: Tables, op: ops.ListAgents, kinds: list[str]) -> list[Rows]:
+    """A page for each kind. The index says where they can end, so few rows are read in vain."""
+    times = t.ask(*(_page(op, kind, columns="since") for kind in kinds)) if len(kinds) > 1 else []
+    ends = sorted((since for page in times for (since,) in page), reverse=not op.is_rising)
+    if 0 < op.count < len(ends):
+        pages = t.ask(*(_page(op, kind, end=ends[op.count - 1]) for kind in kinds))
+        if sum(map(len, pages)) >= op.count:  # Otherwise some have changed in between.
+            return pages
+    return t.ask(*(_page(op, kind) for kind in kinds))
 
 
-def _page(op: ops.ListAgents, kind: str, are_few: bool) -> Statement:
-    source = _BY_NAME.format(AGENT) if are_few else "agents"
-    tests, values = ["kind = ?"], [*(_range(kind, op.prefix) if are_few else ()), kind]
-    if op.condition is not None:
+def _pages_with_prefix(t: Tables, op: ops.ListAgents, kinds: list[str]) -> list[Rows]:
+    """A page for each kind.
+
+    No index has both the names and the order. A rare prefix is quick to find by name, and a common
+    one among the next agents in order. Both are tried, ever further, so the cost is bounded by the
+    number of agents that have the prefix, however many others lie before them.
+    """
+    pages, most, start = list[Rows](), _FEW, {k: f"{k}/{op.prefix}"[:KEPT_LETTERS] for k in kinds}
+    while kinds:
+        ranges = {kind: [start[kind], f"{start[kind]}\x7f", most] for kind in kinds}
+        sql = f"SELECT count(*) FROM {_BY_NAME.format('agent')}"
+        counts = t.ask(*((sql, each) for each in ranges.values()))
+        rare = [kind for kind, [(count,)] in zip(kinds, counts, strict=True) if count < most]
+        pages += t.ask(*(_page(op, kind, (_BY_NAME.format(AGENT), ranges[kind])) for kind in rare))
+        common, kinds = [kind for kind in kinds if kind not in rare], []
+        for kind in common:
+            sql, values = _page(replace(op, prefix="", count=most // 4), kind)
+            [page] = t.ask(_page(op, kind, (f"({sql}) AS nearest", values)))
+            counting = f"SELECT count(*) FROM ({sql}) AS nearest"
+            if len(page) < op.count and t.column(counting, *values) == [most // 4]:
+                kinds.append(kind)
+            else:
+                pages.append(page)
+        most *= 4
+    return pages
+
+
+def _page(
+    op: ops.ListAgents,
+    kind: str,
+    among: Statement = ("agents", ()),
+    *,
+    columns: str = AGENT,
+    end: int | None = None,
+) -> Statement:
+    source, tests, values = among[0], ["kind = ?"], [*among[1], kind]
+    if op.condition is None:
+        tests.append("generation >= 0")  # This is always so, and allows `agents_by_change`.
+    else:
         tests.append("state = ?")
         values.append(op.condition)
     if op.prefix:  # A name has only one slash.
@@ -63,8 +101,11 @@ def _page(op: ops.ListAgents, kind: str, are_few: bool) -> Statement:
     if op.cursor is not None:
         tests.append(f"(since, agent) {'>' if op.is_rising else '<'} (?, ?)")
         values += op.cursor.since, key_of(op.cursor.agent)
+    if end is not None:
+        tests.append("since <= ?" if op.is_rising else "since >= ?")
+        values.append(end)
     order = "since, agent" if op.is_rising else "since DESC, agent DESC"
-    sql = f"SELECT {AGENT} FROM {source} WHERE {' AND '.join(tests)} ORDER BY {order} LIMIT ?"
+    sql = f"SELECT {columns} FROM {source} WHERE {' AND '.join(tests)} ORDER BY {order} LIMIT ?"
     return sql, [*values, op.count]
 
 

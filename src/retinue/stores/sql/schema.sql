@@ -1,5 +1,9 @@
 -- The tables of a SQLite or PostgreSQL store. Each store fills in the words that follow a dollar
 -- sign. `due` and a notice's `at` are Unix seconds, and all other times are Unix microseconds.
+--
+-- A planner that last saw an index empty, or one value in a column, would read a whole index to find
+-- a row. So some indexes have a condition that every row meets, and serve only the queries that
+-- imply it. A column that one tests for NULL has no NOT NULL, or SQLite would drop the test.
 
 -- There is a row for each conversation. With a `token` it is leased, and `due` is the end of the
 -- lease. Without one, `due` says since when it has waited in `queue`, and is NULL if it has no work.
@@ -8,7 +12,7 @@
 CREATE TABLE agents (
     agent $text PRIMARY KEY,
     long_name $text,
-    kind $text NOT NULL,
+    kind $text,
     queue $text NOT NULL,
     generation BIGINT NOT NULL,
     since BIGINT NOT NULL,
@@ -34,15 +38,15 @@ CREATE TABLE agents (
 ) $busy;
 CREATE INDEX agents_leased ON agents (queue, due) WHERE token IS NOT NULL;
 CREATE INDEX agents_waiting ON agents (queue, due) WHERE token IS NULL AND due IS NOT NULL;
-CREATE INDEX agents_by_change ON agents (kind, since, agent);
-CREATE INDEX agents_by_state ON agents (kind, state, since, agent);
+CREATE INDEX agents_by_change ON agents (kind, since, agent) WHERE generation >= 0;
+CREATE INDEX agents_by_state ON agents (kind, state, since, agent) WHERE kind IS NOT NULL;
 
 -- There is a row for each send. An agent's inbox is its queued handles, in the order of `number`.
 -- A handle is settled once it has an `expires_at`. `size` is that of its payload.
 CREATE TABLE handles (
     handle $text PRIMARY KEY,
     agent $text NOT NULL,
-    kind $text NOT NULL,
+    kind $text,
     number BIGINT NOT NULL,
     fingerprint $text NOT NULL,
     size BIGINT NOT NULL,
@@ -56,13 +60,13 @@ CREATE TABLE handles (
 ) $busy;
 CREATE INDEX handles_inbox ON handles (agent, state, number);
 CREATE INDEX handles_expiry ON handles (expires_at) WHERE expires_at IS NOT NULL;
-CREATE INDEX handles_queued ON handles (kind, sent_at) WHERE state = 'queued';
+CREATE INDEX handles_queued ON handles (kind, sent_at) WHERE state = 'queued' AND kind IS NOT NULL;
 CREATE INDEX handles_failed ON handles (kind, expires_at) WHERE has_failed;
 
 -- The transcripts. A row is an `ops.Turn` that has settled.
 CREATE TABLE turns (
     agent $text NOT NULL,
-    handle $text NOT NULL,
+    handle $text,
     status $text NOT NULL,
     number BIGINT NOT NULL,
     entry $bytes,
@@ -74,7 +78,7 @@ CREATE TABLE turns (
     is_listed BOOLEAN NOT NULL,
     PRIMARY KEY (agent, number)
 );
-CREATE INDEX turns_by_handle ON turns (agent, handle, number);
+CREATE INDEX turns_by_handle ON turns (agent, handle, number) WHERE handle IS NOT NULL;
 
 CREATE TABLE journal (
     agent $text NOT NULL,
@@ -101,4 +105,4 @@ CREATE TABLE items (
     at BIGINT,
     UNIQUE (handle, role, name)
 ) $busy;
-CREATE UNIQUE INDEX items_approvals ON items (name) WHERE role = 'approval';
+CREATE UNIQUE INDEX items_approvals ON items (name) WHERE role = 'approval' AND name IS NOT NULL;

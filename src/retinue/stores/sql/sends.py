@@ -133,10 +133,10 @@ def _cycle(t: Tables, waiter: str, target: str) -> list[str]:
     This locks no agent. It is enough that no other transaction adds a wait meanwhile.
     """
     sql = (
-        "SELECT coalesce(needed.long_name, needed.agent) FROM agents "
-        "JOIN items ON items.handle = agents.running AND role = 'wait' "
-        "JOIN handles ON handles.handle = target AND expires_at IS NULL "
-        "JOIN agents AS needed ON needed.agent = handles.agent WHERE agents.agent = ?"
+        "SELECT coalesce(long_name, agent) FROM agents WHERE agent IN "
+        "[SELECT agent FROM handles WHERE expires_at IS NULL AND handle IN "
+        "[SELECT target FROM items WHERE role = 'wait' AND handle = "
+        "(SELECT running FROM agents WHERE agent = ?)]]"
     )
     first = t.agent(target)
     paths = {target: [waiter]}
@@ -175,7 +175,7 @@ def _tell(t: Tables, agent: Agent | None, control: Control) -> str | None:
 
 
 def pending(t: Tables, op: ops.Pending) -> list[bytes]:
-    sql = "SELECT at, serial, data FROM items WHERE role = 'approval'"
+    sql = "SELECT at, serial, data FROM items WHERE role = 'approval' AND name IS NOT NULL"
     requests = t.rows(sql) if op.ids is None else t.rows(f"{sql} AND name IN ?", op.ids)
     return [data for _, _, data in sorted(row for row in requests if op.containing in row[2])]
 
