@@ -274,6 +274,15 @@ async def test_the_calls_that_a_user_removes_are_logged(clients, caplog):
     ]
 
 
+async def test_so_are_those_that_a_chat_regenerates(clients, caplog):
+    _, ada, _ = clients
+    asked = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "who"}]}
+    for trigger in ("submit-message", "regenerate-message"):
+        assert caplog.messages == []
+        await ada.post("/ai-sdk/desk", json={"id": "1", "messages": [asked], "trigger": trigger})
+    assert [message.endswith("{'who': 1}") for message in caplog.messages] == [True]
+
+
 async def test_a_user_can_neither_write_a_history_nor_remove_the_factorys(s):
     seed = [Message("user", (Text("The rules."),))]
     s.host("desk", lambda id: desk(history=seed))

@@ -177,6 +177,8 @@ class Request:
         """Like `send`, under the handle `id`, and in the place of the last turns, `replacing`."""
         own, budget = self.view.context(context), self.view.caller.budget
         send = make_send(input, None, context=own, budget=budget)
+        if replacing:
+            await self._log_calls(address, replacing[0])
         return await send_as(address, send, id, replacing)
 
     async def steer(self, address: Address, text: str, interrupt: bool) -> Handle[Result[Any]]:

@@ -402,3 +402,14 @@ def test_a_long_queue_hides_no_running_turn_and_a_quiet_page_reads_no_turns(site
         for _ in range(2):
             page.wait_for_event("response", lambda response: response.url.endswith("/agents"))
     assert [path for path in site.requests if "/turns/" in path] == []
+
+
+def test_a_long_list_is_kept_up_by_its_changes_and_loses_what_was_deleted(site, page):
+    site.run(site.send("desk", "a", "hello").result)
+    first = site.call(site.s.address, "desk", "a")
+    for n in range(110):
+        site.run(first.fork, f"copy {n}")
+    page.wait_for_event("response", lambda response: "/agents?after=" in response.url)
+    site.run(first.delete)
+    site.send("desk", "b", "overload")
+    expect(page.locator("#totals")).to_contain_text(re.compile("^111 conversations.*1 error"))

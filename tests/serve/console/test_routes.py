@@ -5,7 +5,7 @@ import pytest
 from retinue import Message, Text
 from retinue.stores import ops
 from retinue.supervisor import hosting_of
-from tests.serve.kit import client_for
+from tests.serve.kit import client_for, send, settled, until
 
 READS = ["agents", "turns/echo/1?last=1", "times/none", "owner/none"]
 
@@ -56,3 +56,17 @@ async def test_the_turns_before_the_last_are_counted_and_not_read(s, team, monke
     for n in range(200):  # These push it off the page of the ids that begin with its own.
         await s.address("echo", "1").fork(f"1{n}")
     assert await earlier() == 3
+
+
+async def test_a_poll_can_leave_out_what_has_been_at_rest(team):
+    async def listed(**query):
+        found = (await team.get("/console/api/agents", params=query)).json()["conversations"]
+        return {each["id"]: each for each in found}
+
+    await until(team, await send(team, "hold", "echo/busy"), "tool_started")
+    await settled(team, await send(team, "Hi", "echo/old"))
+    after = (await listed())["old"]["since"] + 1
+    await settled(team, await send(team, "Hi", "echo/new"))
+    await send(team, "later", "echo/busy")
+    changed = await listed(after=after)
+    assert {id: each["queued"] for id, each in changed.items()} == {"busy": 1, "new": 0}

@@ -45,9 +45,12 @@ _FILES = {file.name: file.read_bytes() for file in (files(__package__) / "static
 
 
 _RECENT = 2000
+_AT_WORK: tuple[ops.Condition, ...] = ("queued", "running", "waiting")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _LAST = Parameter("last", "query", _Count, "How many turns to give, from the end.")
+_Time = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+_AFTER = Parameter("after", "query", _Time, "Leave out what has been at rest since this time.")
 _SINCE = Parameter("since", "query", _Count, "How many events to pass over.")
 
 
@@ -66,8 +69,15 @@ async def static(request: Request) -> Response:
 
 
 async def agents(request: Request) -> dict[str, object]:
-    """The kinds hosted here, and the store's recent conversations."""
-    listed = list(map(_conversation, await request.hosting.link.do(ops.ListAgents(_RECENT))))
+    """The kinds hosted here, and the recent conversations, or only those that may have changed."""
+    reads = [ops.ListAgents(_RECENT)]
+    if (after := request.parameter(_AFTER)) is not None:
+        reads = [ops.ListAgents(_RECENT, cursor=ops.Cursor(after), is_rising=True)]
+        # The inbox of one that has work can change while its `since` does not.
+        reads += [ops.ListAgents(_RECENT, condition=condition) for condition in _AT_WORK]
+    calls = [request.hosting.link.submit(read) for read in reads]
+    found = {each.agent: each for call in calls for each in await call.get()}
+    listed = list(map(_conversation, found.values()))
     return {"kinds": hosted_kinds(request.supervisor), "conversations": listed}
 
 

@@ -19,7 +19,7 @@ export function targetOf(name) {
 }
 
 /** Each has a tree node's fields, a `key` and a `label`, and a `kind` or `target` if hosted. */
-export function nodesOf(tree, { kinds, conversations }, approvals) {
+export function nodesOf(tree, kinds, conversations, approvals) {
   const groups = new Map(kinds.map((kind) => [kind, null]));
   const spawned = [];
   for (const child of tree.children) {
