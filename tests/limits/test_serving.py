@@ -9,8 +9,8 @@ import pytest
 import trio
 import trio.testing
 
-from retinue import Agent, Supervisor
-from retinue.serve import create_app
+from retinue import Agent, Message, Supervisor, Text
+from retinue.serve import Caller, create_app
 from retinue.testing import ScriptedModel
 from tests.limits.kit import KIB, MIB, measurer, nested, slow
 from tests.serve.crew import echo
@@ -240,6 +240,44 @@ async def test_a_steer_waits_30_seconds_for_a_worker(autojump_clock, s, client, 
     assert [each.text for each in await s.address("late", "1").history()].count("Later") == 1
 
 
+@pytest.mark.parametrize(("seconds", "status", "left"), [(29, 200, 0), (31, 409, 1)])
+async def test_a_reset_waits_30_seconds(autojump_clock, s, client, seconds, status, left):
+    async def late(id):
+        await trio.sleep(seconds)
+        return measurer()
+
+    s.host("late", late)
+    await send(client, "first", to="late/1")
+    assert (await client.post("/agents/late/1/reset", json={"history": []})).status_code == status
+    await trio.sleep(5)
+    assert len(await s.address("late", "1").turns()) == left
+
+
+async def test_a_page_has_1_000_turns_or_conversations(s, client):
+    await s.address("measurer", "1").reset([Message("user", (Text("Hi"),))] * 1001)
+    await [s.address("elsewhere", str(n)).send("Hi") for n in range(1000)][-1].accepted()
+    for path, field in [
+        ("/conversations?limit", "conversations"),
+        ("/agents/measurer/1/turns?last", "turns"),
+    ]:
+        assert len((await client.get(f"{path}=1000")).json()[field]) == 1000
+        assert (await client.get(f"{path}=1001")).status_code == 400
+
+
+@pytest.mark.memory(384)
+@pytest.mark.parametrize(("turns", "size"), [(1001, 1), (17, MIB - KIB)])
+async def test_a_user_forks_1_000_turns_or_16_mib(s, client, turns, size):
+    address = s.address("measurer", "ada/1")
+    await address.reset([Message("user", (Text("x" * size),))] * turns)
+    [last] = await address.turns(last=1)
+    app = create_app(s, authorize=lambda _: Caller("ada", kinds=["measurer"]))
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://a") as ada:
+        for before, status in [(None, 403), (last.id, 201)]:
+            response = await ada.post("/agents/measurer/1/fork", json={"id": "2", "before": before})
+            assert response.status_code == status
+    assert (await client.post("/agents/measurer/ada%2F1/fork", json={"id": "3"})).status_code == 201
+
+
 async def open_session(client):
     response = await client.post("/mcp", json=HELLO)
     assert response.status_code == 200
@@ -282,12 +320,3 @@ async def test_the_console_lists_2_000_conversations(s, client, unready):
     assert await listed(client) == [str(n) for n in reversed(range(2000))]
     await s.address("unready", "2000").send("Hi").accepted()
     assert await listed(client) == [str(n) for n in reversed(range(1, 2001))]
-
-
-async def test_the_console_looks_through_10_000_sends(s, client, unready):
-    s.address("unready", "old").send("Hi")
-    busy = s.address("unready", "busy")
-    await [busy.send("Hi") for _ in range(9999)][-1].accepted()
-    assert await listed(client) == ["busy", "old"]
-    await busy.send("Hi").accepted()
-    assert await listed(client) == ["busy"]

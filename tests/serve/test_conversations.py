@@ -5,17 +5,15 @@ from datetime import datetime
 from itertools import chain
 
 import pytest
-import trio
 from msgspec.structs import replace
 
 from retinue import Agent, Message, ModelFailure, Supervisor, Text, peer, subagent
-from retinue.serve import conversations, transcript_checks
 from retinue.stores import ops
 from retinue.supervisor import hosting_of
 from retinue.testing import ScriptedModel, call
 from tests.durable.conftest import store, valkey  # noqa: F401
 from tests.serve.crew import echo
-from tests.serve.kit import send, serving, settled, until
+from tests.serve.kit import send, settled, until
 from tests.serve.users import desk, site
 
 
@@ -247,16 +245,6 @@ async def test_a_forks_id_is_in_the_users_own_space(clients):
     assert await inputs(ada, "desk/1") == ["Ada's"]
 
 
-@pytest.mark.parametrize("limit", [("MAX_FORK_TURNS", 2), ("MAX_FORK_BYTES", 5000)])
-async def test_only_an_operator_forks_past_the_limits(clients, monkeypatch, limit):
-    operator, ada, _ = clients
-    monkeypatch.setattr(transcript_checks, *limit)
-    *_, third = await say(ada, "desk/1", *["x" * 1000] * 3)
-    assert await post(ada, "desk/1/fork", id="2") == 403
-    assert await post(ada, "desk/1/fork", id="2", before=third) == 201
-    assert await post(operator, "desk/ada%2F1/fork", id="3") == 201
-
-
 async def test_the_calls_that_a_user_removes_are_logged(clients, caplog):
     operator, ada, _ = clients
     _, second, *_, plain = await say(ada, "desk/1", "who", "snoop", *["Hi"] * 22, "snoop", "Hi")
@@ -306,15 +294,3 @@ async def test_a_history_that_was_read_can_be_written_back(team):
         response = await team.post("/agents/echo/1/reset", json=body)
         assert response.json()["error"]["details"] == {"field": "history"}
     assert (await team.get("/agents/echo/1/messages")).json() == history
-
-
-async def test_a_reset_behind_a_turn_that_does_not_end_is_withdrawn(s, monkeypatch):
-    monkeypatch.setattr(conversations, "RESET_TIMEOUT", 0.05)
-    s.host("desk", desk)
-    async with serving(s) as client:
-        await until(client, await send(client, "pay", "desk/1"), "approval_requested")
-        with trio.fail_after(20):
-            assert await post(client, "desk/1/reset", history=[]) == 409
-        await client.post("/agents/desk/1/clear")
-        await say(client, "desk/1", "Hi")
-        assert await inputs(client, "desk/1") == ["pay", "Hi"]
