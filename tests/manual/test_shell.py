@@ -62,6 +62,13 @@ async def test_the_demo_runs_on_its_script_and_on_a_model(provider):
     assert {request.json["model"] for request in provider.requests} == {"qwen3"}
 
 
+async def test_a_store_is_copied():
+    async with Supervisor(store="sqlite:///agents.db") as s:
+        await s.address("support", "ana").send("Hello.").accepted()
+    said = await output_of(block("command.md", "sh", "retinue store copy"))
+    assert said == "Copied and checked 1 conversation.\n"
+
+
 async def test_a_worker_answers_through_a_server_with_the_manuals_settings(provider):
     settings = [f"--{line}".split() for line in block("operations.md", "ini").splitlines()]
     with Valkey("valkey", *(word for setting in settings for word in setting)) as server:

@@ -184,7 +184,7 @@ class SQLiteStore(Store):
 
         if self.upgrade is None:
             raise unreadable(repr(self._path), "it has format 1")
-        with format_1.showing_life(db, os.path.realpath(self._path)):
+        with format_1.showing_life(os.path.realpath(self._path)):
             format_1.set_aside(db)
             _create_tables(db)
             format_1.move(db, self.upgrade, add)

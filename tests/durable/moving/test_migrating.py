@@ -181,6 +181,18 @@ async def test_an_idle_old_process_writes_nothing_afterwards(old):
     assert await everything(place.url) == before
 
 
+async def test_a_kill_before_the_vacuum_leaves_no_text_for_a_delete_to_miss(
+    written_by, monkeypatch
+):
+    place = written_by("sqlite", RELEASE).clone()
+    with monkeypatch.context() as patch:
+        patch.setattr("retinue.stores.sqlite._vacuum", lambda db: None)
+        await everything(place.url)
+    async with Supervisor(store=place.url) as s:
+        await s.address("shop", "compacted").delete()
+    assert b"Summary." not in place.path.read_bytes()
+
+
 @posix_only("the processes are forked")
 async def test_a_kill_at_any_stage_loses_nothing(old):
     expected, places = (
@@ -225,8 +237,6 @@ async def test_a_long_migration_does_not_use_up_the_patience_of_another(written_
 
     monkeypatch.setattr("retinue.durable.hosting.upgrade", slowly)
     monkeypatch.setattr("retinue.stores.sqlite._BUSY_SECONDS", 0.05)
-    monkeypatch.setattr("retinue.stores.format_1.sqlite.PAGE", 1)
-    monkeypatch.setattr("retinue.stores.format_1.sqlite._STEPS", 10)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(everything, place.url)
         while not has_begun:

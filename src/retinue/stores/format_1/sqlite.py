@@ -7,6 +7,7 @@ format in each of its transactions, and so writes nothing afterwards.
 
 import os
 import sqlite3
+import threading
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -20,7 +21,7 @@ from retinue.stores.ops import Approval, Control, StoredAgent, StoredHandle
 
 _TABLES = ("agents", "handles", "journal", "events", "items", "tokens")
 _INDEXES = ("agents_leased", "agents_waiting", "handles_inbox", "handles_expiry", "items_approvals")
-_STEPS = 20_000  # SQLite takes this many between two signs of life.
+_TOUCH_SECONDS = 0.1
 
 
 class LeasedError(Exception):
@@ -146,22 +147,26 @@ def move(
         page = tables.read(names)
         add([upgrade(old) for old in page if old])
         last = names[len(page) - 1]
+    # Without `erasures`, the eraser knows that freed pages may hold text. Format 1 left such too.
+    db.execute("DROP TABLE IF EXISTS erasures")
+    db.execute("PRAGMA secure_delete = OFF")
     for table in _TABLES:
         db.execute(f"DROP TABLE old_{table}")
-    # Format 1 did not always overwrite what it freed. Without this table, the eraser knows that.
-    db.execute("DROP TABLE IF EXISTS erasures")
+    db.execute("PRAGMA secure_delete = ON")
 
 
 @contextmanager
-def showing_life(db: sqlite3.Connection, path: str) -> Iterator[None]:
+def showing_life(path: str) -> Iterator[None]:
     """Keep the time of the WAL fresh, so that other processes go on waiting for the lock."""
 
     def touch() -> None:
-        with suppress(OSError):
-            os.utime(f"{path}-wal")
+        while not has_ended.wait(_TOUCH_SECONDS):
+            with suppress(OSError):
+                os.utime(f"{path}-wal")
 
-    db.set_progress_handler(touch, _STEPS)
+    has_ended = threading.Event()
+    threading.Thread(target=touch, daemon=True).start()
     try:
         yield
     finally:
-        db.set_progress_handler(None, 0)
+        has_ended.set()

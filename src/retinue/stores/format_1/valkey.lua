@@ -10,7 +10,7 @@ local steps = {}
 
 function steps.state()
   local order = get('meta', nil, 'order')
-  return { format = format or nil, token = tonumber(last_token), order = tonumber(order) }
+  return { format = format or nil, token = tonumber(last_token), order = tonumber(order) or 0 }
 end
 
 -- A name with a colon belongs to a store whose prefix starts like these keys.

@@ -38,7 +38,8 @@ class ValkeyReader:
         return msgspec.msgpack.decode(await self._call({"step": name, **fields}), type=answer)
 
     async def version(self) -> _State:
-        return await self.step("state", _State | list[None]) or _State()
+        state: _State = await self.step("state", _State)
+        return state
 
     async def scan(self, role: str, type: str) -> AsyncGenerator[list[str]]:
         cursor = None

@@ -90,9 +90,8 @@ def _follow_the_clock(t: Tables, queue: str) -> None:
     )
     for agent in t.agents_in(leased):
         # `Store.process` ends in the length of its leases.
-        _, is_known, length = (agent.owner or "").partition("+")
-        if is_known and agent.due is not None:
-            agent.due = min(agent.due, t.now + float(length))
+        if agent.owner is not None and agent.due is not None:
+            agent.due = min(agent.due, t.now + float(agent.owner.partition("+")[2]))
     for agent in t.agents_in(waiting):
         agent.due = t.now
 
