@@ -41,6 +41,10 @@ class Journal:
         """What a subagent had recorded before the turn was resumed."""
         return ()
 
+    def stem(self, turn_id: str) -> str:
+        """What the ids of a turn's calls begin with."""
+        return turn_id
+
     def name_child(self, call_id: str, fresh: Iterator[str]) -> str:
         """The name that the call's subagent had before a resume, or else one that none had."""
         return next(fresh)

@@ -166,9 +166,8 @@ async def _respond(
 def _take_response(
     turn: ActiveTurn, response: ModelOutcome, stream: RequestTracker, usage: Usage
 ) -> Failure | None:
-    job = turn.job
     if isinstance(response, ModelResponse):
-        message = as_message(response, f"{job.id}.{turn.progress.steps + 1}")
+        message = as_message(response, turn.step_id(turn.progress.steps + 1))
         if recovery := turn.conversation.recovery:
             _adopt_trial(turn, recovery)
         if not stream.has_shown and (text := message.text):

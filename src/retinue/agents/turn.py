@@ -249,6 +249,10 @@ class ActiveTurn(Work):
 
     # Steps
 
+    def step_id(self, number: int) -> str:
+        """What the ids of a step's calls begin with."""
+        return f"{self.journal.stem(self.job.id)}.{number}"
+
     def spend(self, usage: Usage) -> None:
         self.job.spend(usage, self.conversation.speaker or self._name)
 

@@ -275,7 +275,7 @@ class _Answerer:
         """The calls of the program's own subagents are in no step, so they get their ids here."""
         if known is not None:
             return ToolCall(known.id, name, arguments, known.wire_id)
-        step_id = f"{self._turn.job.id}.{self._turn.progress.steps}"
+        step_id = self._turn.step_id(self._turn.progress.steps)
         return ToolCall(f"{step_id}.0.{next(self._call_numbers)}", name, arguments)
 
 

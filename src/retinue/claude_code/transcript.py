@@ -263,11 +263,11 @@ class Transcript:
         )
 
     def _commit(self, written: Message, message_id: str) -> None:
-        turn, job = self._turn, self._turn.job
+        turn = self._turn
         turn.cut_calls("Claude Code went on")
         if turn.is_checked and any(call.name == _OUTPUT_TOOL for call in written.calls):
             written = _without_output(written)
-        step_id = f"{job.id}.{turn.progress.steps + 1}"
+        step_id = turn.step_id(turn.progress.steps + 1)
         ids = (f"{step_id}.{n}" for n in range(1, len(written.parts) + 1))
         parts = [
             replace(part, id=next(ids), name=part.name.removeprefix(PREFIX))

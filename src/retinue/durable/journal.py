@@ -101,6 +101,7 @@ class StoredJournal(Journal):
         self.steps = 0
         """How many responses the hosted agent has had under this lease."""
         self._host = host
+        self._number = claimed.number
         self._wake = host.wake
         self._notes = Notes(claimed.notes, claimed.lease.handle)
         self._taken_names = set(self._notes.names.values())
@@ -175,6 +176,14 @@ class StoredJournal(Journal):
 
     def replay(self, turn_id: str) -> Iterable[Record]:
         return self._notes.children.pop(turn_id, ())
+
+    def stem(self, turn_id: str) -> str:
+        """After a rewind, a key gives a handle the same id again. Its calls must not repeat theirs.
+
+        A payment service would take them for repeats, and an old approval would apply to them.
+        """
+        is_first = turn_id != self.lease.handle or self._number <= 1
+        return turn_id if is_first else f"{turn_id}-{self._number}"
 
     def name_child(self, call_id: str, fresh: Iterator[str]) -> str:
         if (name := self._notes.names.get(call_id)) is None:

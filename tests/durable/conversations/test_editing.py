@@ -5,12 +5,12 @@ import random
 import pytest
 import trio
 
-from retinue import Agent, Budget, Supervisor, handoff
+from retinue import Agent, ApprovalRequested, Budget, Hooks, Supervisor, handoff
 from retinue.bridge import Bridge
 from retinue.testing import ScriptedModel, call
-from tests.agents.kit import aborted, scripted
+from tests.agents.kit import aborted, guarded, scripted
 from tests.durable.conversations.kit import LONG, counting, listed, said, texts, transcript
-from tests.durable.kit import Gate, raises_code
+from tests.durable.kit import Gate, first, raises_code
 
 
 async def test_to_regenerate_is_to_rewind_and_send_with_the_same_key(s, client):
@@ -27,6 +27,16 @@ async def test_to_regenerate_is_to_rewind_and_send_with_the_same_key(s, client):
     assert texts(model.requests[-1].messages) == ["hi", "hello", "why not?"]
     [info] = [each async for each in client.conversations()]
     assert (info.turns, info.usage.requests) == (2, 4)
+
+
+async def test_an_approval_from_before_a_rewind_decides_nothing_after_it(s):
+    s.host("a", lambda id: scripted(call("pay"), tools=[guarded([])], hooks=Hooks(approve="defer")))
+    chat = s.address("a", "1")
+    old = await first(ApprovalRequested, handle := chat.send("Pay Ana.", key="k"))
+    await chat.rewind(handle.id)
+    await first(ApprovalRequested, chat.send("Pay Ben.", key="k"))
+    assert not await s.decide(old.request.id, True)
+    assert len(await s.approvals()) == 1
 
 
 async def test_a_rewind_aborts_the_turns_that_it_removes_and_waits_for_them(s, client):
@@ -204,8 +214,8 @@ async def test_random_edits_give_the_history_that_stood_before_each_turn(s, seed
                 chats[(await chat.fork(f"{step}", before=before)).id] = turns[:cut]
             case "reset":
                 await chat.reset(said(*"abcd"), if_last=turns[-1][0])
-                first, second = await chat.turns()
-                turns[:] = (first.id, [*"ab"], [*"ab"]), (second.id, [*"cd"], [*"abcd"])
+                one, two = await chat.turns()
+                turns[:] = (one.id, [*"ab"], [*"ab"]), (two.id, [*"cd"], [*"abcd"])
     for id, turns in chats.items():
         chat = s.address("a", id)
         assert [(t.id, texts(t.messages)) for t in await chat.turns()] == [t[:2] for t in turns]
