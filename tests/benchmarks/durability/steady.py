@@ -25,11 +25,9 @@ from retinue.stores import ops
 from tests.benchmarks.durability.stores import STORES, OnPostgres, OnValkey, add_choice_of_stores
 from tests.benchmarks.durability.tables import print_table
 from tests.benchmarks.durability.workload import KIND, converse, host
-from tests.stores.processes import running
+from tests.stores.processes import linked, running
 
 WORKERS = 2
-AT_ONCE = 200
-TURNS_EACH = 1
 RETENTION, FORGET_AFTER = 3, 6
 PERIODS = ("Load", "Load", "Held", "Load", "Load")
 SAMPLES = 2  # Each period has this many.
@@ -45,22 +43,22 @@ PAGES = (
 )
 
 
-async def work(url):
+async def work(url, at_once):
     """Answers each line of input with its count of turns. The line `stop` ends the sending."""
     turns, is_sending = 0, True
 
     async def keep_sending():
         nonlocal turns
         while is_sending:
-            await converse(s.address(KIND, secrets.token_hex(12)), TURNS_EACH)
-            turns += TURNS_EACH
+            await converse(s.address(KIND, secrets.token_hex(12)), 1)
+            turns += 1
 
     async with (
         Supervisor(store=url, retention=RETENTION, forget_after=FORGET_AFTER) as s,
         trio.open_nursery() as nursery,
     ):
         host(s)
-        for _ in range(AT_ONCE):
+        for _ in range(at_once):
             nursery.start_soon(keep_sending)
         while line := await trio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True):
             is_sending = line != "stop\n"
@@ -86,13 +84,14 @@ def held_open(store):
         yield
 
 
-async def claim_ms(process, seconds):
+async def claim_ms(link, seconds):
     costs, end = [], trio.current_time() + seconds
     while trio.current_time() < end:
         began = time.perf_counter()
-        claims = await process.do(ops.Claim(KIND, 1))
+        claims = await link.do(ops.Claim(KIND, 1))
         costs.append(1000 * (time.perf_counter() - began))
-        await process.batch(*(ops.Write(claimed.lease, release=True) for claimed in claims))
+        for claimed in claims:
+            await link.do(ops.Write(claimed.lease, release=True))
         await trio.sleep(0.5)
     return statistics.median(costs)
 
@@ -112,9 +111,9 @@ def contents(store):
     return counts | {f"{name}, MiB": round(size / 2**20, 1) for name, size in sizes.items()}
 
 
-async def sample(store, workers, process, seconds):
+async def sample(store, workers, link, seconds):
     before = counters(store, workers)
-    claim = await claim_ms(process, seconds)
+    claim = await claim_ms(link, seconds)
     after = counters(store, workers)
     elapsed, turns, *pages = (now - was for now, was in zip(after, before, strict=True))
     figures = {"Turns a second": turns / elapsed, "A claim, wall ms": claim}
@@ -136,11 +135,11 @@ async def drain(store, workers):
     print(f"{turns:,} turns ran. The last was gone {time.perf_counter() - began:.0f} s after them.")
 
 
-async def watch(store, seconds):
+async def watch(store, seconds, at_once):
     samples = {}
-    async with running(store.url) as process:
+    async with running(store.url) as process, linked(process) as link:
         with ExitStack() as stack:
-            command = [sys.executable, "-m", __spec__.name, "--worker"]
+            command = [sys.executable, "-m", __spec__.name, "--worker", f"--at-once={at_once}"]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             workers = [
                 stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(WORKERS)
@@ -153,7 +152,7 @@ async def watch(store, seconds):
             for period in PERIODS:
                 with held_open(store) if period == "Held" else ExitStack():
                     for _ in range(SAMPLES):
-                        figures = await sample(store, workers, process, seconds / SAMPLES)
+                        figures = await sample(store, workers, link, seconds / SAMPLES)
                         samples[f"{period}, {time.perf_counter() - began:.0f} s"] = figures
             try:
                 await drain(store, workers)
@@ -164,23 +163,25 @@ async def watch(store, seconds):
 def print_samples(samples):
     names = dict.fromkeys(name for figures in samples.values() for name in figures)
     rows = [[name, *(figures.get(name) for figures in samples.values())] for name in names]
-    print_table(["", *samples], rows)
+    print_table(["", *samples], [row for row in rows if len(set(row[1:])) > 1])
+    print("What never changed is left out.\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=40, help="the length of a period")
+    parser.add_argument("--at-once", type=int, default=200, help="each process's open turns")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     add_choice_of_stores(parser)
     options = parser.parse_args()
     if options.worker:
-        trio.run(work, input())
+        trio.run(work, input(), options.at_once)
         return
     stores = STORES | {"postgres": partial(STORES["postgres"], autovacuum_naptime=10)}
     for name in options.stores:
         print(f"## {name}\n", flush=True)
         with stores[name]() as store:
-            trio.run(watch, store, options.seconds)
+            trio.run(watch, store, options.seconds, options.at_once)
 
 
 if __name__ == "__main__":
