@@ -238,3 +238,19 @@ async def test_every_table_is_empty_after_expiry_and_forgetting(url, monkeypatch
         await until_only(url, {"agents", "turns"})
     async with Supervisor(store=url, forget_after=0.1):
         await until_only(url, set())
+
+
+async def test_forgetting_keeps_up_however_many_turns_run_at_once(monkeypatch):
+    monkeypatch.setattr(ops, "FORGET_AT_ONCE", 2)
+    ids = iter(range(1000))
+
+    async def keep_sending():
+        for id in ids:
+            await converse(s.address(KIND, str(id)), 1)
+
+    async with Supervisor(forget_after=0.001) as s:
+        host(s)
+        async with trio.open_nursery() as nursery:
+            for _ in range(100):
+                nursery.start_soon(keep_sending)
+        assert len([each async for each in s.conversations()]) < 500

@@ -24,6 +24,7 @@ from retinue.stores.store import Call, Link
 _LOOKS = 10  # A conversation outlasts `forget_after` by at most this fraction of it, or a minute.
 _LONGEST_BETWEEN_LOOKS = 60.0
 _SHORTEST_BETWEEN_LOOKS = 0.05
+_MOST_FORGETS = 64  # This many operations may wait at once.
 _REWOUND = "the conversation was rewound"
 
 
@@ -122,10 +123,14 @@ class Removals:
         must_erase = False
         while True:
             try:
-                while names := await self._link.do(ops.Forget(seconds)):
-                    must_erase = True
-                    for name in names:
-                        self._residents.evict(name)
+                # Each round waits behind every turn's writes, so it must grow to keep up with them.
+                count = 1
+                while count:
+                    for call in [self._link.submit(ops.Forget(seconds)) for _ in range(count)]:
+                        for name in (names := await call.get()):
+                            must_erase = True
+                            self._residents.evict(name)
+                    count = min(2 * count, _MOST_FORGETS) if len(names) == ops.FORGET_AT_ONCE else 0
                 if must_erase:
                     await self._link.store.erase()
                     must_erase = False

@@ -41,7 +41,7 @@ def copies(count):
     chance, now, retention = random.Random(count), time.time_ns() // 1000, RETENTION * 10**6
     made = []
     for number, kind in enumerate(chance.choices([*KINDS], KINDS.values(), k=count)):
-        caller = f"user{chance.randrange(count // PER_CALLER)}/"
+        caller = f"user{chance.randrange((count - DORMANT_HAS) // PER_CALLER)}/"
         if number < DORMANT_HAS:
             kind, caller = KIND, DORMANT
         since = now - 10 * retention * (count - number) // count

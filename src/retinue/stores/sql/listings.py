@@ -6,7 +6,6 @@ Their indexes begin with the kind. A store has few kinds, so each is asked about
 from msgspec.structs import replace
 
 from retinue.stores import ops
-from retinue.stores.sql.sends import delete
 from retinue.stores.sql.tables import (
     AGENT,
     KEPT_LETTERS,
@@ -132,11 +131,17 @@ def forget(t: Tables, op: ops.Forget) -> list[str]:
         f"SELECT {AGENT} FROM agents WHERE kind = ? AND state = ? AND since <= ? "
         "ORDER BY since LIMIT ? FOR UPDATE SKIP LOCKED"
     )
-    latest, names = t.now_exactly - microseconds(op.seconds), list[str]()
+    latest, agents = t.now_exactly - microseconds(op.seconds), list[Agent]()
     for kind in t.column(_KINDS):
         for state in ("idle", "failed"):
-            rows = t.rows(sql, kind, state, latest, ops.FORGET_AT_ONCE - len(names))
-            names += [agent.name for agent in t.agents_in(rows)]
-    for name in names:
-        delete(t, ops.Delete(name))
-    return names
+            agents += t.agents_in(
+                t.rows(sql, kind, state, latest, ops.FORGET_AT_ONCE - len(agents))
+            )
+    if agents:  # None of them has an open handle.
+        for id in t.column(
+            "SELECT handle FROM handles WHERE agent IN ?", [a.agent for a in agents]
+        ):
+            t.remove_handle(id)
+    for agent in agents:
+        t.remove_agent(agent)
+    return [agent.name for agent in agents]
