@@ -1,6 +1,6 @@
 """A shop's support service on FastAPI and PostgreSQL, whose refunds wait for staff to approve.
 
-    pip install 'retinue[serve]' asyncpg fastapi uvicorn
+    pip install 'retinue[postgres,serve]' asyncpg fastapi uvicorn
     export DATABASE_URL=postgresql://localhost/shop    # an empty database
     python examples/fastapi_service.py                 # fills it, and prints three tokens
     uvicorn examples.fastapi_service:app --timeout-graceful-shutdown 10
@@ -14,7 +14,7 @@ Set the tokens as ADA, BOB and SAM. Ada is a customer, and Sam is on the staff:
     api $SAM /staff/approvals/ID --json '{"allow": true}'
 
 It runs on a scripted model. For a real one, set MODEL=anthropic:claude-haiku-4-5. Conversations
-are kept in agents.db, which one machine's workers can share. For more, set STORE to a Valkey URL.
+are kept in the same database, in the schema `retinue`, so any number of servers can share them.
 """
 
 import asyncio
@@ -35,7 +35,6 @@ from retinue.serve import Caller, create_app
 from retinue.testing import ScriptedModel, call
 
 DATABASE_URL = os.environ["DATABASE_URL"]
-STORE = os.environ.get("STORE", "sqlite:///agents.db")
 
 
 # The agent. Its tools run on uvicorn's loop, so they share the application's pool. They take the
@@ -105,7 +104,7 @@ async def current_user(request: Request) -> asyncpg.Record:
 
 # The application
 
-s = Supervisor(store=STORE, drain_timeout=20)
+s = Supervisor(store=DATABASE_URL, drain_timeout=20)
 
 
 @asynccontextmanager

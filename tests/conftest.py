@@ -27,3 +27,16 @@ def postgres():
 def postgres_url(postgres):
     with postgres.database() as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def safe_postgres():
+    """A server with the default settings, for what must run without `unsafe=1`."""
+    with Postgres(fsync=None) as server:
+        yield server
+
+
+@pytest.fixture
+def safe_postgres_url(safe_postgres):
+    with safe_postgres.database() as url:
+        yield url

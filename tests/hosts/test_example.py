@@ -16,18 +16,17 @@ EXAMPLE = PROJECT / "examples" / "fastapi_service.py"
 
 
 @pytest.fixture
-def tokens(postgres_url, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("DATABASE_URL", postgres_url)
+def tokens(safe_postgres_url, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("DATABASE_URL", safe_postgres_url)
     monkeypatch.delenv("MODEL", raising=False)
-    monkeypatch.delenv("STORE", raising=False)
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     return dict(line.split("=") for line in capsys.readouterr().out.split())
 
 
 @pytest.fixture
-def refunds(postgres, postgres_url):
-    return lambda: postgres.query(postgres_url, "SELECT order_id, dollars FROM refunds")
+def refunds(safe_postgres, safe_postgres_url):
+    return lambda: safe_postgres.query(safe_postgres_url, "SELECT order_id, dollars FROM refunds")
 
 
 def send(client, text, **more):

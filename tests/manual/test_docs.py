@@ -41,6 +41,12 @@ def read(page):
 
 
 @pytest.fixture
+def database(page, request, monkeypatch):
+    if 'os.environ["DATABASE_URL"]' in read(page):
+        monkeypatch.setenv("DATABASE_URL", request.getfixturevalue("safe_postgres_url"))
+
+
+@pytest.fixture
 def offline(monkeypatch):
     def refuse(*_, **__):
         pytest.fail("A block reached for the network. Give it a <!-- script: ... --> comment.")
@@ -50,7 +56,9 @@ def offline(monkeypatch):
 
 
 @each_of([page for page in PAGES if "```python" in read(page)])
-def test_the_code_runs_and_prints_what_the_page_shows(page, offline, monkeypatch, tmp_path, capsys):
+def test_the_code_runs_and_prints_what_the_page_shows(
+    page, database, offline, monkeypatch, tmp_path, capsys
+):
     text = read(page)
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == text.count("```python"), "A block is indented or not closed."

@@ -29,7 +29,7 @@ def test_no_other_page_has_such_examples():
         if language not in ("py", "python", "text") and not re.search(r"-m (py)?test", code)
     }
     here = {"README.md", "team-files.md", "command.md", "serving.md", "chat.md"}
-    here |= {"operations.md"}
+    here |= {"postgres.md", "operations.md"}
     assert found == here | {"tutorial.md", "batch.md"}  # see test_tutorial.py and tests/cli/batch
 
 
@@ -89,6 +89,30 @@ async def test_the_agents_that_have_work_are_listed(needs):
         alias = f"valkey-cli() {{ '{client}' -h 127.0.0.1 -p {server.port} \"$@\"; }}\n"
         output = await output_of(alias + block("operations.md", "sh"))
     assert output.splitlines().count("support/customer-42") == 2
+
+
+async def test_postgres_roles_send_and_a_backup_restores(
+    safe_postgres, safe_postgres_url, monkeypatch
+):
+    admin, query = safe_postgres_url, safe_postgres.query
+    query(admin, block("postgres.md", "sql", "CREATE ROLE"))
+    query(admin, "ALTER ROLE agents PASSWORD 'one'; CREATE ROLE shop LOGIN PASSWORD 'two'")
+    store, shop = (re.sub("//.*@", f"//{login}@", admin) for login in ("agents:one", "shop:two"))
+    monkeypatch.setenv("DATABASE_URL", admin)
+    monkeypatch.setenv("PATH", os.environ["RETINUE_POSTGRES_BIN"], prepend=os.pathsep)
+    async with Supervisor(store=store) as s:
+        await s.address("support", "ana").send("Hello").accepted()
+    query(admin, block("postgres.md", "sql", "GRANT"))
+    [id] = query(shop, "SELECT retinue.send('support', 'bob', 'Hello')")
+    await output_of(block("postgres.md", "sh", "pg_dump"))
+    async with Supervisor(store=store) as s:
+        await s.address("support", "bob").delete()
+    listed = await output_of(block("postgres.md", "sh", "pg_restore"))
+    assert sorted(listed.split()) == ["support/ana", "support/bob"]
+    query(shop, "SELECT retinue.send('support', 'bob', 'Again')")
+    async with Supervisor(store=store) as s:
+        first, _ = await s.address("support", "bob").turns()
+        assert first.id == id
 
 
 @asynccontextmanager

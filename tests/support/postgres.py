@@ -10,18 +10,22 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.support.needs import path_from
+from tests.support.needs import missing, path_from
 from tests.support.valkey import free_port, wait_until_logged
 
 
 class Postgres:
-    """`settings`, such as `max_connections=5`, override ours. Leaving deletes all its data."""
+    """`settings`, such as `max_connections=5`, override ours, and `None` drops one.
 
-    def __init__(self, **settings):
+    Leaving deletes all its data. With `primary`, it is a replica of that server.
+    """
+
+    def __init__(self, primary=None, **settings):
+        self._primary = primary
         self._programs = Path(
             path_from("RETINUE_POSTGRES_BIN", "the folder of PostgreSQL's initdb")
         )
-        self._password = secrets.token_hex(12)
+        self._password = primary._password if primary else secrets.token_hex(12)
         self._serials = itertools.count(1)
         self.port = free_port()
         self._settings = {
@@ -31,6 +35,7 @@ class Postgres:
             "fsync": "off",  # Commits still survive a crash of the server, if not of the machine.
             **settings,
         }
+        self._settings = {name: to for name, to in self._settings.items() if to is not None}
 
     def __enter__(self):
         with ExitStack() as stack:
@@ -39,11 +44,7 @@ class Postgres:
             self._as_owner = {"cwd": self._folder, **_unprivileged()}
             if "user" in self._as_owner:
                 shutil.chown(self._folder, self._as_owner["user"])
-            (self._folder / "password").write_text(self._password)
-            (self._folder / "password").chmod(0o644)
-            login = ["--username=postgres", "--pwfile=password", "--auth=scram-sha-256"]
-            text = ["--encoding=UTF8", "--no-locale"]
-            self._run("initdb", "--no-sync", *login, *text, "data", **self._as_owner)
+            self._make_data()
             self.start()
             stack.callback(self.kill)
             self._stack = stack.pop_all()
@@ -51,6 +52,24 @@ class Postgres:
 
     def __exit__(self, *_):
         self._stack.close()
+
+    def _make_data(self):
+        if self._primary:
+            copy = ["--no-sync", "--checkpoint=fast", "--write-recovery-conf", "--pgdata=data"]
+            self.run("pg_basebackup", *copy, "--dbname", self._primary.url(), **self._as_owner)
+            return
+        login = ["--username=postgres", "--auth=scram-sha-256"]
+        login += ["--pwfile", self.keep("password", self._password)]
+        text = ["--encoding=UTF8", "--no-locale"]
+        self.run("initdb", "--no-sync", *login, *text, "data", **self._as_owner)
+
+    def keep(self, name, text):
+        """The path of a new file that only the server's user can read."""
+        (path := self._folder / name).write_text(text)
+        path.chmod(0o600)
+        if "user" in self._as_owner:
+            shutil.chown(path, self._as_owner["user"])
+        return path
 
     def start(self):
         """Returns once the server takes connections. The port and the data stay the same."""
@@ -63,11 +82,16 @@ class Postgres:
                 stderr=output,
                 **self._as_owner,
             )
-        wait_until_logged(self, log, "ready to accept connections")
+        wait_until_logged(self, log, "database system is ready to accept")
 
     def kill(self):
         """As a crash does. SIGKILL would leave its children and its shared memory behind."""
         self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
+
+    def stop(self):
+        """As an administrator does."""
+        self.process.send_signal(signal.SIGINT)
         self.process.wait()
 
     def url(self, database="postgres"):
@@ -90,14 +114,47 @@ class Postgres:
 
     def query(self, url, sql):
         """The rows that the server's own client prints, with `|` between columns."""
-        return self._run("psql", "-XqAt", "-c", sql, url).splitlines()
+        return self.run("psql", "-XqAt", "-c", sql, url).splitlines()
 
-    def _run(self, program, *arguments, **options):
+    def run(self, program, *arguments, **options):
         command = [self._programs / program, *arguments]
         done = subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
         if done.returncode:
             raise RuntimeError(f"{program} failed:\n{done.stderr}")
         return done.stdout
+
+
+class PgBouncer:
+    """A pooler in transaction mode, with `size` connections to `server`."""
+
+    def __init__(self, server, size):
+        self._program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+        if not self._program:
+            missing("needs pgbouncer")
+        self.port = free_port()
+        users = server.keep("users.txt", f'"postgres" "{server._password}"')
+        self._file = server.keep(
+            "pgbouncer.ini",
+            f"[databases]\n* = host=127.0.0.1 port={server.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            f"auth_type = scram-sha-256\nauth_file = {users}\n"
+            f"pool_mode = transaction\ndefault_pool_size = {size}\n",
+        )
+
+    def __enter__(self):
+        with (log := self._file.with_suffix(".log")).open("w") as output:
+            self.process = subprocess.Popen(
+                [self._program, self._file], stdout=output, stderr=output, **_unprivileged()
+            )
+        wait_until_logged(self, log, "process up")
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
 
 
 def _unprivileged():
