@@ -12,7 +12,7 @@ def lower_bounds():
     extras = [each for name, each in project["optional-dependencies"].items() if name != "dev"]
     for group in [project["dependencies"], *extras]:
         for requirement in group:
-            if found := re.match(r"([\w-]+)>=([\d.]+)", requirement):
+            if found := re.match(r"([\w-]+)(?:\[\w+\])?>=([\d.]+)", requirement):
                 yield found.groups()
             elif not requirement.startswith("retinue["):
                 sys.exit(f"pyproject.toml gives no lower bound for {requirement}. Add one with >=.")

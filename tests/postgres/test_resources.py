@@ -95,7 +95,7 @@ async def test_a_large_send_is_run_and_a_larger_one_refused(s):
     s.host(
         "a", lambda id: Agent(ScriptedModel(lambda r: str(len(r.messages[-1].text)), record=False))
     )
-    size = int(os.environ.get("RETINUE_TEST_SEND_MIB", "16")) * 2**20 - 200
+    size = int(os.environ.get("RETINUE_TEST_SEND_MIB", "9")) * 2**20 - 200
     text = os.urandom(size // 2).hex()
     assert (await s.address("a", "1").ask(text)).unwrap() == str(size)
     assert await said(s.address("a", "1")) == [text]

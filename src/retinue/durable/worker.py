@@ -67,7 +67,9 @@ class Worker:
         self._was_full = False
         for queues in zip_longest(*(kind.queues for kind in kinds)):
             wanted = [
-                (kind, q, self._claimable(kind)) for kind, q in zip(kinds, queues, strict=True) if q
+                (kind, q, self._claimable(kind))
+                for kind, q in zip(kinds, queues, strict=True)
+                if q is not None
             ]
             self._was_full |= not all(count for *_, count in wanted)
             if claims := [(kind, Claim(queue, count)) for kind, queue, count in wanted if count]:
