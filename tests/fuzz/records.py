@@ -1,9 +1,9 @@
 """All that a worker or a sender reads from a store, starting from what a crash left in format 1.
 
 An input names a conversation, and then has a line for each value that is stored of it: where it
-goes, and its bytes. A worker resumes its turns, while a sender reads its history, approvals,
-events and outcomes. The declared outcomes are a value or a `RetinueError`, such as `STORE_CORRUPT`.
-Nothing else is raised or logged, and `reset()` makes the conversation work again.
+goes, and its bytes. It is migrated, and a worker resumes its turns while a sender reads all that it
+can. The declared outcomes are a value or a `RetinueError`, such as `STORE_CORRUPT`. Nothing else is
+raised or logged, and `reset()` makes the conversation work again.
 
 That is slow, so of the inputs with a value that does not even decode, only one in 8 goes on to it.
 """
@@ -83,6 +83,7 @@ def target(name):
     seeds = [_dumped(id) for id in _IDS]
     seeds += [b"%b\n%b %b" % (seeds[0], at.encode(), json.dumps(v).encode()) for at, v in _MORE]
     files = ["formats", "journal", "packing", "residents", "runner", "transcripts"]
+    files += ["format_1/conversations"]
     sources = [*(f"durable/{file}.py" for file in files), "agents/records.py"]
     return Target(_run, seeds, b"\n", sources)
 
@@ -147,7 +148,8 @@ def _run(data):
     logged = []
     with (
         closing(_opened(id)) as db,
-        patch("retinue.stores.sqlite._connected", lambda path: closing(db)),
+        patch("retinue.stores.sqlite._connected", lambda path, migrate: migrate(db) or closing(db)),
+        patch("trio.from_thread.check_cancelled", lambda: None),
         patch("retinue.stores.sqlite.MemoryStore.durable", True),
         patch.object(logging.getLogger("retinue"), "handle", logged.append),
     ):
@@ -178,7 +180,7 @@ async def _resume(id, handles):
         with _declared(codes):
             check_history(await address.history())
         with _declared(codes):
-            check_encodable(await transcripts.turns_of(link, "agent", id))
+            check_encodable([(turn.messages, turn.usage) for turn in await address.turns()])
         await _approve_all(s, codes)
         await address.clear()  # for a turn whose request for approval is lost
         for handle_id in handles:

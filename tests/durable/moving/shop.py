@@ -142,12 +142,28 @@ async def main(url):
         os._exit(0)
 
 
+async def retry(url, mode):
+    """Send a failed key again, and leave it queued unless `mode` is `"begun"`."""
+    asked = trio.Event()
+
+    def hang(_):
+        asked.set()
+        return trio.sleep_forever()
+
+    if mode == "failed twice":
+        async with Supervisor(store=url, drain_timeout=0) as s:
+            s.host("shop", lambda id: make(id, [], is_old=True))
+            await s.address("shop", "flaky").ask("flaky", key="1")
+    async with Supervisor(store=url, drain_timeout=0) as s:
+        await s.address("shop", "flaky").send("flaky", key="1").accepted()
+        if mode == "begun":
+            s.host("shop", lambda id: Agent(ScriptedModel(hang)) if id == "flaky" else make(id, []))
+            await asked.wait()
+
+
 async def stay(url, mode):
     """Keep the store open until a line comes, and then send."""
     async with Supervisor(store=url) as s:
-        if mode == "retry":
-            await s.address("shop", "flaky").send("flaky", key="1").accepted()
-            return print("ready")
         if mode == "busy":
             s.host("shop", lambda id: make(id, []))
             await s.address("shop", "plain").ask("Are you there?")
@@ -163,6 +179,6 @@ async def stay(url, mode):
 
 if __name__ == "__main__":
     if sys.argv[2:]:
-        trio.run(stay, *sys.argv[1:])
+        trio.run(stay if sys.argv[2] in ("idle", "busy") else retry, *sys.argv[1:])
     else:
         trio.run(main, sys.argv[1])

@@ -106,20 +106,22 @@ async def test_a_crash_is_counted_and_expiry_is_kept(old):
     assert 0 < time.time() + 7 * 86400 - settled.expires_at / 1e6 < 3600
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "valkey"])
-async def test_a_failed_key_runs_again_in_place_of_its_first_try(written_by, kind):
-    old = written_by(kind, LAST_OF_FORMAT_1)
-    place = old.clone()
-    queued = old.clone()
-    with old.start(queued, "retry") as process:
-        assert process.stdout.readline() == "ready\n"
-    for url in (place.url, queued.url):
-        async with Supervisor(store=url, drain_timeout=0) as s:
-            host(s)
-            flaky = s.address("shop", "flaky")
-            assert (await flaky.ask("flaky", key="1")).unwrap() == "Re: flaky"
-            assert inputs(await flaky.turns()) == ["one", "flaky"]
-            assert list(await flaky.history()) == shop.exchange("one") + shop.exchange("flaky")
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("valkey", None), ("valkey", "queued"), ("sqlite", "begun"), ("sqlite", "failed twice")],
+)
+async def test_a_failed_key_runs_again_in_place_of_its_earlier_try(written_by, kind, mode):
+    place = (old := written_by(kind, LAST_OF_FORMAT_1)).clone()
+    if mode:
+        with old.start(place, mode) as process:
+            assert process.wait(60) == 0
+    async with Supervisor(store=place.url, drain_timeout=0) as s:
+        flaky = s.address("shop", "flaky")
+        assert inputs(await flaky.turns()) == ["one", "flaky"]
+        host(s)
+        assert (await flaky.ask("flaky", key="1")).unwrap() == "Re: flaky"
+        assert [turn.id for turn in await flaky.turns()] == [old.ids[f"flaky {n}"] for n in "01"]
+        assert list(await flaky.history()) == shop.exchange("one") + shop.exchange("flaky")
 
 
 async def test_a_damaged_journal_is_kept_and_stops_nothing_else(old):

@@ -16,9 +16,11 @@ import pytest
 import trio
 
 from retinue import Agent, Supervisor, ToolFinished
+from retinue.stores.ops import Export
 from retinue.testing import ScriptedModel
 from tests.durable.resuming import first_release
 from tests.durable.resuming.first_release import NOTE, REPLY, ending, send
+from tests.stores.processes import running
 from tests.support.needs import posix_only
 from tests.support.release import released, released_source
 
@@ -104,6 +106,14 @@ async def test_results_errors_events_and_histories_read_as_they_did(old):
         *first_release.ERRORS
     ]
     assert steer.state == "done"
+
+
+@needs_sh
+async def test_claude_code_keeps_its_session(old):
+    async with Supervisor(store=old.url), running(old.url) as process:
+        (link,) = json.loads((await process.do(Export("agent/claude"))).link)
+    assert (link["saved"], link["unanswered"]) == (True, None)
+    assert f'"session_id":"{link["session_id"]}"' in old.text
 
 
 @needs_sh
