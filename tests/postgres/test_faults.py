@@ -189,22 +189,39 @@ async def test_a_synchronous_replica_takes_over_with_nothing_lost():
 
 
 async def test_work_goes_on_after_a_replica_has_lost_the_last_writes():
+    async def step(number: int) -> str:
+        return await gates[number].hold()
+
+    def twice(request):
+        done = len(request.messages) // 2
+        return call(step, number=done) if done < 2 else "done"
+
+    gates = Gate(), Gate()
     with Postgres() as primary, Postgres(primary) as replica:
         async with Supervisor(store=f"{both(primary, replica)}&lease=2") as s:
             s.host("a", (gate := Gate()).agent)
             idle, busy = s.address("a", "idle"), s.address("a", "busy")
             await idle.ask("kept")
             await busy.ask("kept")
+            s.host("b", lambda id: Agent(ScriptedModel(twice), tools=[step]))
+            halfway = s.address("b", "1").send("go")
+            await gates[0].reached.wait()
             [written] = primary.query(primary.url(), "SELECT pg_current_wal_lsn()")
             caught_up = f"SELECT pg_last_wal_replay_lsn() >= '{written}'"
             await eventually(lambda: replica.query(replica.url(), caught_up) == ["t"])
             replica.stop()
+            gates[0].opened.set()
+            await gates[1].reached.wait()
             await idle.ask("lost")
             held = busy.send("hold")
             await gate.reached.wait()
             primary.kill()
             replica.start()
             await trio.to_thread.run_sync(fail_over, primary, replica)
+            gates[1].opened.set()
+            assert (await halfway.result()).unwrap() == "done"
+            history = await s.address("b", "1").history()
+            assert [len(message.results) for message in history] == [0, 0, 1, 0, 1, 0]
             with raises_code("NOT_FOUND"):
                 await held.result()
             for address in (idle, busy):
