@@ -5,7 +5,9 @@ import socket
 import subprocess
 import sys
 
+import pytest
 import trio
+from psycopg import errors
 
 from retinue import Agent, Supervisor
 from retinue.testing import ScriptedModel
@@ -90,17 +92,18 @@ async def test_long_names_and_any_text_are_kept(url):
             ]
 
 
-async def test_a_large_send_is_run_and_a_larger_one_refused(s):
-    """Set RETINUE_TEST_SEND_MIB to 200 for the largest, which needs gigabytes of memory."""
+async def test_the_largest_send_is_run_and_a_larger_one_refused(s, db):
     s.host(
         "a", lambda id: Agent(ScriptedModel(lambda r: str(len(r.messages[-1].text)), record=False))
     )
-    size = int(os.environ.get("RETINUE_TEST_SEND_MIB", "9")) * 2**20 - 200
+    size = 32 * 2**20 - 200
     text = os.urandom(size // 2).hex()
     assert (await s.address("a", "1").ask(text)).unwrap() == str(size)
     assert await said(s.address("a", "1")) == [text]
     with raises_code("INVALID_OPTIONS"):
-        s.address("a", "1").send("x" * 200 * 2**20)
+        s.address("a", "1").send("x" * 32 * 2**20)
+    with pytest.raises(errors.ProgramLimitExceeded, match="32 MiB"):
+        db.execute("SELECT send('a', '1', repeat('x', 32 << 20))")
 
 
 FORKS = """

@@ -14,7 +14,7 @@ from retinue.stores.sql import sends
 from retinue.stores.sql.tables import Tables
 from retinue.stores.store import MAX_BATCH
 
-LAST = "(SELECT max(id) FROM arrivals)"
+LAST = "(SELECT id FROM arrivals ORDER BY id DESC LIMIT 1)"
 
 _FIRST = "SELECT id, octet_length(payload) FROM arrivals WHERE id <= ? ORDER BY id LIMIT ?"
 _TAKE = "DELETE FROM arrivals WHERE id IN ? RETURNING id, name, handle, payload, fingerprint"

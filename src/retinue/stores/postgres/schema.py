@@ -12,7 +12,9 @@ from retinue.stores.postgres.server import Server
 from retinue.stores.sql.tables import KEPT_LETTERS, LONGEST_KEY, Rows, schema
 from retinue.stores.store import FORMAT, too_new, unreadable
 
-MAX_SEND_MIB = 200
+# The server compresses a send as it stores it, and no lease on its agent is renewed meanwhile.
+MAX_SEND_MIB = 32
+
 LOCK = "SELECT pg_advisory_xact_lock(hashtextextended(?, 0))::text"
 
 # A queue's rows come and go, so they are vacuumed by how many have gone, whatever the table's size.

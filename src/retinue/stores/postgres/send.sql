@@ -38,7 +38,7 @@ $$body$$;
 CREATE FUNCTION send(kind text, id text, text text, key text DEFAULT NULL) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off
-SET jit = off AS $$body$$
+SET enable_sort = off SET jit = off AS $$body$$
 DECLARE
     its_name text COLLATE "C";
     its_agent text COLLATE "C";
@@ -79,9 +79,13 @@ BEGIN
             'INVALID_OPTIONS: A send to this store may have $max_send_mib MiB. Send less at once.';
     END IF;
 
+    -- A plan for min or max that was made while the table was empty would read all these rows.
+    first_place := coalesce((SELECT a.place FROM $schema.arrivals a WHERE a.agent = its_agent
+        ORDER BY a.place LIMIT 1), 1);
+    last_place := coalesce((SELECT a.place FROM $schema.arrivals a WHERE a.agent = its_agent
+        ORDER BY a.place DESC LIMIT 1), 0);
+
     -- This waits for any other open transaction that has sent with the same key.
-    SELECT coalesce(min(a.place), 1), coalesce(max(a.place), 0) INTO first_place, last_place
-    FROM $schema.arrivals a WHERE a.agent = its_agent;
     INSERT INTO $schema.arrivals (agent, place, name, handle, fingerprint, payload)
     VALUES (its_agent, last_place + 1, its_name, its_handle, its_fingerprint, its_payload)
     ON CONFLICT (handle) DO NOTHING;
