@@ -253,9 +253,9 @@ async def test_a_reset_waits_30_seconds(autojump_clock, s, client, seconds, stat
     assert len(await s.address("late", "1").turns()) == left
 
 
-async def test_a_page_has_1_000_turns_or_conversations(s, client):
+async def test_a_page_has_1_000_turns_or_conversations(s, client, unready):
     await s.address("measurer", "1").reset([Message("user", (Text("Hi"),))] * 1001)
-    await [s.address("elsewhere", str(n)).send("Hi") for n in range(1000)][-1].accepted()
+    await [s.address("unready", str(n)).send("Hi") for n in range(1000)][-1].accepted()
     for path, field in [
         ("/conversations?limit", "conversations"),
         ("/agents/measurer/1/turns?last", "turns"),
@@ -316,7 +316,10 @@ def unready(s):
 
 
 async def test_the_console_lists_2_000_conversations(s, client, unready):
-    await [s.address("unready", str(n)).send("Hi") for n in range(2000)][-1].accepted()
+    await s.address("unready", "0").send("Hi").accepted()
+    while (await s.address("unready", "0").turns())[0].status == "queued":  # A claim is a change.
+        await trio.sleep(0.01)
+    await [s.address("unready", str(n)).send("Hi") for n in range(1, 2000)][-1].accepted()
     assert await listed(client) == [str(n) for n in reversed(range(2000))]
     await s.address("unready", "2000").send("Hi").accepted()
     assert await listed(client) == [str(n) for n in reversed(range(1, 2001))]
