@@ -128,7 +128,7 @@ class _Format1:
 
 
 async def copy_store(source_url: str, target_url: str, report: Report) -> Copied:
-    stores = [store_for(url, RETENTION, lambda _: None) for url in (source_url, target_url)]
+    stores = _store_at("FROM", source_url), _store_at("TO", target_url)
     if source_url == target_url:
         raise _same_store()
     try:
@@ -140,6 +140,12 @@ async def copy_store(source_url: str, target_url: str, report: Report) -> Copied
     except ExceptionGroup as group:
         error = leaves(group)[0]
         raise error from error.__cause__
+
+
+def _store_at(name: str, url: str) -> Store:
+    if "://" not in url:
+        raise invalid(f"{name} must be a URL, such as sqlite:///agents.db or postgresql://host/db.")
+    return store_for(url, RETENTION, lambda _: None)
 
 
 @asynccontextmanager

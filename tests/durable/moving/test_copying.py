@@ -101,6 +101,11 @@ def test_a_missing_source_is_not_made_and_nor_is_the_target(empty, kind, tmp_pat
     assert os.listdir(tmp_path) == []
 
 
+def test_a_plain_path_is_refused():
+    status, said = run("copy", "sqlite:///from.db", "to.db")
+    assert (status, "TO must be a URL" in said) == (2, True)
+
+
 async def test_a_source_with_a_worker_at_work_is_refused(empty, tmp_path):
     async with Supervisor(store=(url := empty("sqlite")), drain_timeout=0) as s:
         await shop.fill(s, [])
