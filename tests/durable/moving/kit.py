@@ -80,9 +80,9 @@ class Old(Place):
         self.ids, self.histories = report["ids"], report["histories"]
         time.sleep(LEASE)
 
-    def start(self, place, *arguments):
+    def start(self, place, *arguments, lease=LEASE):
         return subprocess.Popen(
-            [sys.executable, Path(shop.__file__), f"{place.url}&lease={LEASE}", *arguments],
+            [sys.executable, Path(shop.__file__), f"{place.url}&lease={lease}", *arguments],
             env=os.environ | {"PYTHONPATH": str(self.source)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

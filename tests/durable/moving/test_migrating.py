@@ -163,14 +163,14 @@ async def test_turns_whose_handles_have_expired_are_kept(old):
 
 async def test_a_live_worker_is_refused_and_a_dead_one_is_waited_out(old):
     place = old.clone()
-    with old.start(place, "busy") as worker:
+    with old.start(place, "busy", lease=3) as worker:
         assert worker.stdout.readline() == "ready\n"
-        with raises_code("STORE_FORMAT", "Stop all those workers"):
+        with raises_code("STORE_FORMAT", "still running turns in it. Stop all those workers"):
             await everything(place.url)
         assert place.format == "1"
         assert worker.communicate("\n")[0] == "accepted\n"
     with raises_code("STORE_FORMAT", "holds a lease"):
-        await everything(f"{place.url}&patience=0.01")
+        await everything(f"{place.url}&patience=0.5")
     assert len((await everything(place.url))[3]) == 3
 
 
