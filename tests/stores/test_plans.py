@@ -55,7 +55,7 @@ NARROWED_BY = {
 }
 # These queries want any one entry of these indexes, or the first, and stop there.
 FIRST_ENTRY = {
-    "arrivals_pkey": r".*\(SELECT max\(id\) FROM arrivals\)",
+    "arrivals_pkey": r".*\(SELECT id FROM arrivals ORDER BY id DESC LIMIT 1\)",
     "agents_by_state": r"WITH RECURSIVE kinds|SELECT \(SELECT coalesce\(long_name",
     "agents_leased": r"SELECT 1 FROM agents WHERE token IS NOT NULL AND due > \$1 LIMIT 1",
 }
