@@ -141,7 +141,7 @@ class Wire:
         pg, is_answer, fresh = self._pg, [], dict[str, bytes]()
         for sql, values in statements:
             formats: Any = [type(value) is bytes for value in values]
-            data = [_ENCODERS[type(value)](value) for value in values]
+            data = [_ENCODERS.get(type(value), _as_name)(value) for value in values]
             if self.is_pooled:  # A name would be unknown to the next session, or be another's.
                 pg.send_query_params(_in_dialect(sql), data, None, formats, pq.Format.BINARY)
             else:
@@ -216,9 +216,9 @@ def _as_array(names: list[str]) -> bytes:
 
 
 # Bytes go as they are, and all else as text, whose type the server works out from the statement.
+# What is not listed is a `str`, perhaps of a caller's own subclass.
 _ENCODERS: dict[type, Callable[[Any], bytes | None]] = {
     bytes: bytes,
-    str: _as_name,
     int: b"%d".__mod__,
     float: _as_text,
     bool: _as_text,

@@ -24,7 +24,7 @@ from retinue.stores.postgres.connection import Connection, Wire
 from retinue.stores.postgres.notices import Listener
 from retinue.stores.postgres.server import MISSING, Server
 from retinue.stores.sql.batch import adds_waits, run_batch, run_one
-from retinue.stores.sql.tables import AGENT, Rows, Session, Statement, Tables, key_of
+from retinue.stores.sql.tables import AGENT, BusyError, Rows, Session, Statement, Tables, key_of
 from retinue.stores.store import LATER, Store, Timing, unavailable
 
 T = TypeVar("T")
@@ -113,11 +113,14 @@ class PostgresStore(Store):
         self, wire: Wire, work: Callable[[Tables], T], *locks: str, yields: bool = False
     ) -> tuple[T, Tables]:
         """`work` ends the transaction. It is run anew if it clashes with another process's."""
-        tries = 0
+        tries, busy = 0, set[str]()
         while True:
-            t = Tables(_Transaction(wire, self._server, self.timing, locks, yields), self._session)
+            transaction = _Transaction(wire, self._server, self.timing, locks, yields)
             try:
-                return work(t), t
+                return work(t := Tables(transaction, self._session, busy)), t
+            except BusyError as error:
+                busy |= error.agents
+                wire.run([("ROLLBACK", ())])
             except _CLASHES:
                 if (tries := tries + 1) == _TRIES:
                     raise
@@ -136,7 +139,7 @@ class PostgresStore(Store):
             done[-1].notices.append(Missed())
         self._answered = number
         for t in done:
-            self._listener.ring(t.notified, has_work=t.has_new_work)
+            self._listener.ring(t.notified, has_work=t.holds_work)
             for notice in t.notices:
                 self.notify(notice)
         return answers

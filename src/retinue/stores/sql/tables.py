@@ -6,7 +6,8 @@ all changes go back together. A query first sends the changes so far, and so see
 
 **Locks.** To read an agent's row is to lock it until the transaction ends. That lock also guards
 the agent's handles, items, journal and turns. A batch's agents are locked in the order of their
-names. The few that are found later can close a deadlock, and then the store runs the batch anew.
+names. To wait for one that is found later could close a deadlock, which a server takes a second to
+break. So if such an agent is locked, the store runs the batch anew, and locks it with the others.
 """
 
 import os
@@ -65,6 +66,13 @@ class Transaction(Protocol):
         square brackets after `IN` is to be run first, and its rows looked up one by one. A
         statement may end in `FOR UPDATE` or `FOR UPDATE SKIP LOCKED`, which one writer can ignore.
         """
+
+
+class BusyError(Exception):
+    """Stops a transaction that holds locks, and needs these agents, which another has locked."""
+
+    def __init__(self, agents: set[str]) -> None:
+        self.agents = agents
 
 
 @attrs.define
@@ -183,7 +191,10 @@ def microseconds(seconds: float) -> int:
 class Tables:
     """Changes to the `Agent` and `Handle` objects that it gives out are stored by themselves."""
 
-    def __init__(self, transaction: Transaction, session: Session) -> None:
+    def __init__(
+        self, transaction: Transaction, session: Session, busy: Iterable[str] = ()
+    ) -> None:
+        """The `busy` agents stopped an earlier try, and are locked together with the first."""
         self.transaction = transaction
         self.session = session
         self.process = session.process
@@ -193,6 +204,8 @@ class Tables:
         self.notified: set[str] = set()
         """The other processes that have notices."""
         self.has_written = self._has_announced = False
+        self._busy = busy
+        self._has_locks = False
         self._agents: dict[str, Agent | None] = {}
         self._handles: dict[str, Handle | None] = {}
         self._items: dict[tuple[str, Role], list[tuple[str | None, Any]]] = {}
@@ -312,15 +325,16 @@ class Tables:
         It takes less with `has_their_agents`, if that proves right.
         `items` pairs handles, whose agents are locked by then, with the roles to read.
         """
+        agents, self._busy = [*agents, *self._busy], ()
         keys = list({key for name in agents if (key := key_of(name)) not in self._agents})
         ids = list({id for id in handles if id not in self._handles})
         queries: list[Statement] = []
         if ids and not has_their_agents:
             named = "SELECT agent FROM agents WHERE agent IN ?"
             theirs = "SELECT agent FROM handles WHERE handle IN ?"
-            queries.append((_locking(f"agent IN [{named} UNION ALL {theirs}]"), [keys, ids]))
+            queries += self._locking(f"agent IN [{named} UNION ALL {theirs}]", keys, ids)
         elif keys or ids:
-            queries.append((_locking("agent IN ?"), [keys]))
+            queries += self._locking("agent IN ?", keys)
         if ids:
             queries.append((f"SELECT {HANDLE} FROM handles WHERE handle IN ?", [ids]))
         wanted = [(list(those), list(roles)) for those, roles in items if those]
@@ -332,9 +346,22 @@ class Tables:
                 self._items[handle, role].append((name, data))
         self._agents |= dict.fromkeys(keys)
         if queries:
+            needed = {key for (key,) in answers[1]} if self._has_locks else set()
+            if busy := needed.difference(row[0] for row in answers[0]):
+                raise BusyError(busy)
             self.keep_agents(answers[0])
         if ids:
-            self._keep_locked_handles(ids, answers[1])
+            self._keep_locked_handles(ids, answers[len(queries) - 1])
+
+    def _locking(self, condition: str, *values: list[str]) -> list[Statement]:
+        """Once it holds locks it waits for no more, and a second query shows which it missed."""
+        sql = f"SELECT {AGENT} FROM agents WHERE {condition} ORDER BY agent FOR UPDATE"
+        if not self._has_locks:
+            return [(sql, values)]
+        return [
+            (f"{sql} SKIP LOCKED", values),
+            (f"SELECT agent FROM agents WHERE {condition}", values),
+        ]
 
     def _keep_locked_handles(self, ids: list[str], rows: Rows) -> None:
         """A handle whose agent was not locked, as if posted between the queries, is read again."""
@@ -343,11 +370,10 @@ class Tables:
         self._keep_handles([row for row in rows if row[0] not in late])
         if late:
             self._agents = {key: agent for key, agent in self._agents.items() if agent}
-            self.load({row[1] for row in rows})
-            self._handles |= dict.fromkeys(late)
-            self._keep_handles(self.rows(f"SELECT {HANDLE} FROM handles WHERE handle IN ?", late))
+            self.load({row[1] for row in rows}, late, has_their_agents=True)
 
     def keep_agents(self, rows: Rows) -> None:
+        self._has_locks |= bool(rows)
         for row in rows:
             if self._agents.get(row[0]) is None:
                 self._agents[row[0]], self._stored["agents", row[0]] = Agent(*row), row
@@ -398,6 +424,7 @@ class Tables:
         key, kind = key_of(name), key_of(name.partition("/")[0])
         agent = Agent(key, None if key == name else name, kind, kind, new_token(), self.moment())
         self._agents[key] = self._in_use["agents", key] = agent
+        self._has_locks = True
         return agent
 
     def add_handle(self, handle: Handle) -> None:
@@ -485,12 +512,12 @@ class Tables:
     @property
     def has_new_work(self) -> bool:
         """Whether it has announced work, and an agent in memory is still to be claimed."""
-        waiting = (agent.token is None and agent.due is not None for agent in self.known_agents())
-        return self._has_announced and any(waiting)
+        return self._has_announced and self.holds_work
 
-
-def _locking(condition: str) -> str:
-    return f"SELECT {AGENT} FROM agents WHERE {condition} ORDER BY agent FOR UPDATE"
+    @property
+    def holds_work(self) -> bool:
+        """Whether it has locked an agent that is to be claimed, which a claim may have skipped."""
+        return any(agent.token is None and agent.due is not None for agent in self.known_agents())
 
 
 @cache
