@@ -44,7 +44,9 @@ def team_options(command: F) -> F:
             "--model", metavar="NAME", help="A model for every agent, such as ollama:qwen3."
         ),
         click.option(
-            "--store", metavar="URL", help="Keep conversations in sqlite:///FILE or redis://HOST."
+            "--store",
+            metavar="URL",
+            help="Keep conversations in sqlite:///FILE, postgresql://HOST/DB or redis://HOST.",
         ),
         click.option("--yes", "-y", is_flag=True, help="Allow every call that needs approval."),
         debug_option,
