@@ -83,10 +83,10 @@ async def test_a_file_of_someone_else_is_left_untouched(sqlite_url, path, make):
 
 async def test_a_newer_format_is_left_untouched(sqlite_url, path):
     async with running(sqlite_url) as process:
-        sql(path, "PRAGMA user_version = 2")
+        sql(path, "PRAGMA user_version = 3")
         await error_of(process.do(post("h")), "STORE_FORMAT")
     before = path.read_bytes()
-    assert "format 2" in await refusal(sqlite_url, "STORE_FORMAT")
+    assert "format 3" in await refusal(sqlite_url, "STORE_FORMAT")
     assert (path.read_bytes(), sql(path, "SELECT * FROM handles")) == (before, [])
 
 
@@ -149,7 +149,7 @@ async def test_expired_handles_leave_the_file(sqlite_url, path):
         await process.do(Write(await process.start(), events=[b"e"], settlement=DONE))
     async with running(sqlite_url) as process:
         await process.batch()
-    assert sql(path, "SELECT seq FROM handles UNION SELECT seq FROM events") == []
+    assert sql(path, "SELECT handle FROM handles UNION SELECT handle FROM events") == []
 
 
 @pytest.mark.parametrize("notice", ["x'c1'", "'text'"])
