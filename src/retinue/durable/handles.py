@@ -79,6 +79,10 @@ class RemoteJob:
         """Whether it has a key, so that its id may turn out to be an earlier send's."""
         self.may_be_old = False
         """Whether its id is from a key, or from a call that may be a resumed one."""
+        self.follows_unheard = False
+        """Whether notices of an earlier send with its id may still be on their way."""
+        self.ending: ops.Changed | None = None
+        """The notice of its end, which holds even if a reset or a rewind overtakes a read."""
         self.asker: Asker | None = None
         self.offered_to: str | None = None
         """For a steer, the turn that was given it as a control."""
@@ -246,6 +250,8 @@ class Tracker:
         self._owed: set[RemoteJob] = set()
         self._held: set[RemoteJob] = set()  # These are followed for readers yet to come.
         self._unread: set[RemoteJob] = set()  # These had a notice before they were accepted.
+        # These ids may be used again, and the notices of their ends have yet to come.
+        self._unheard: set[str] = set()
         self._unaccepted: dict[str, int] = {}  # This counts each agent's posts on their way.
 
     def new_job(
@@ -297,6 +303,7 @@ class Tracker:
             raise _full(op.agent)
         self.link.submit(op, partial(self._posted, job))
         self._unaccepted[op.agent] = waiting + 1
+        job.follows_unheard = job.id in self._unheard
         self._watch(job)
         if not self.link.store.durable:
             self._owed.add(job)
@@ -319,7 +326,10 @@ class Tracker:
         if job.is_keyed and job.asker and not job.asker.is_first_sender(job.id, is_new):
             job.asker = None
         if not is_new:
+            job.follows_unheard = False
             self._unread.add(job)
+        elif job.may_be_old and job.ending is None:
+            self._unheard.add(job.id)
         self._read_if_missed(job)
 
     async def find(self, id: str, output: Output | None) -> RemoteJob:
@@ -353,9 +363,14 @@ class Tracker:
     def _was_read(self, job: RemoteJob, since: int, call: Call[ops.Status | None]) -> None:
         if job.settled:
             return
-        if call.error is None and call.answer is not None:
-            status = call.answer
+        status, ending = call.answer, job.ending if job.is_first else None
+        has_lost_text = status is None or (status.outcome is not None and not status.events)
+        if call.error is None and ending and has_lost_text and not job.is_repeat:
+            _update(job, ending.state, ending.position, None, ending.outcome)
+        elif call.error is None and status is not None:
             job.agent, job.is_accepted = status.agent, True
+            if status.outcome is None and job.ending is None:
+                self._unheard.add(job.id)
             _update(job, status.state, since, b"[%b]" % b",".join(status.events), status.outcome)
             self._read_if_missed(job)
         elif call.error is None:
@@ -368,8 +383,12 @@ class Tracker:
             job.fail(copy.copy(call.error))
 
     def changed(self, notice: ops.Changed) -> None:
+        if is_end := notice.outcome is not None:
+            self._unheard.discard(notice.handle)
         for job in list(self._jobs.get(notice.handle, ())):
-            may_be_stale = job.is_repeat and notice.outcome  # It may be the earlier try's.
+            may_be_stale = job.follows_unheard or (job.is_repeat and notice.outcome)
+            if is_end:
+                job.follows_unheard, job.ending = False, None if may_be_stale else notice
             if not job.is_accepted:
                 self._unread.add(job)
             elif may_be_stale or (notice.position > job.position and notice.outcome != b""):
@@ -378,7 +397,9 @@ class Tracker:
                 _update(job, notice.state, notice.position, notice.live, notice.outcome)
 
     def read_all(self) -> None:
+        self._unheard.clear()
         for job in self.jobs():
+            job.follows_unheard = False
             if job.is_accepted:
                 self._read(job)
             else:
