@@ -137,8 +137,9 @@ async def test_a_damaged_journal_is_kept_and_stops_nothing_else(old):
         with raises_code("STORE_CORRUPT"):
             await (handle := plain.send("three")).result()
         await plain.rewind(handle.id)
-        with raises_code("STORE_CORRUPT"):
-            await plain.history()
+        for read in (plain.history, plain.turns):
+            with raises_code("STORE_CORRUPT"):
+                await read()
         journal = (await process.do(Export("shop/plain"))).journal
         assert (b"[{" in journal, b"Re: two" in b"".join(journal)) == (True, True)
         assert (await plain.ask("two", key="3")).unwrap() == "Re: two"

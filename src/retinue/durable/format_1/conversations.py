@@ -109,9 +109,9 @@ class _Journal:
 def upgrade(old: OldAgent) -> StoredAgent:
     sends = [_send(handle, place) for place, handle in enumerate(old.handles)]
     try:
-        journal = _replayed(old.journal)
+        journal, is_damaged = _replayed(old.journal), False
     except RetinueError:
-        journal = _Journal(rest=old.journal)
+        journal, is_damaged = _Journal(rest=old.journal), True
     turns = _with_sends(journal, sends)
     running = next((send for send in sends if send.stored.state == "running"), None)
     if running and (not journal.began or journal.began.turn_id != running.stored.handle):
@@ -122,6 +122,10 @@ def upgrade(old: OldAgent) -> StoredAgent:
     if running and journal.began:
         running.started_at, journal_of = _microseconds(journal.began.at), running.number
     stored = _stored_turns(old, turns, numbers)
+    if is_damaged:  # This turn cannot be read either, so the transcript does not pass for whole.
+        stored = [
+            Turn(_own_id(old, 1), "failed", 1, input=b"", started_at=old.now, ended_at=old.now)
+        ]
     usage = sum((send.outcome.usage for send in sends if send.outcome), NO_USAGE)
     ends = [turn.ended_at for turn in stored] + [send.ended_at for send in sends]
     return StoredAgent(
@@ -316,11 +320,15 @@ def _stored_turns(old: OldAgent, turns: list[_Turn], numbers: list[int]) -> list
         if send:
             send.started_at, status = started_at, send.status
             summary = Summary.of(send.outcome, is_retry=False) if send.outcome else summary
-        id = turn.id or sha256(f"{old.agent}#{number}".encode()).hexdigest()[:24]
+        id = turn.id or _own_id(old, number)
         parts = turn.entry, turn.context, None, encode(summary)
         stored.append(Turn(id, status, number, *parts, started_at, ended_at, turn.is_listed))
         next_at = started_at
     return stored[::-1]
+
+
+def _own_id(old: OldAgent, number: int) -> str:
+    return sha256(f"{old.agent}#{number}".encode()).hexdigest()[:24]
 
 
 def _stored_handle(old: OldAgent, send: _Send) -> StoredHandle:
