@@ -68,9 +68,9 @@ _LEAVES = (0x0A, 0x0D)  # A page that holds an index's or a table's rows starts 
 _LOCKED = "End the program that holds its write lock."
 _IN_USE = (
     "The change is made, but the removed text stays in the file while another program holds a "
-    "transaction open. Let that end, and call delete() again, on this or any unused id."
+    "transaction open. Let that end, and call delete() on any unused id."
 )
-_CLOSED = "It was closed before the deleted text had left its file. Call delete() again."
+_CLOSED = "It was closed before the removed text had left its file. Call delete() on any unused id."
 _WAYS_OUT = {
     sqlite3.SQLITE_BUSY: _LOCKED,
     sqlite3.SQLITE_FULL: "Free some space.",
@@ -83,6 +83,13 @@ _NOTICES = (
     "CREATE TABLE notices (id INTEGER PRIMARY KEY AUTOINCREMENT, process TEXT NOT NULL, "
     "at REAL NOT NULL, notice BLOB NOT NULL)",
     "CREATE INDEX notices_age ON notices (at)",
+)
+
+_AGENT = "agents WHERE agent = ?"
+# A reset keeps the handles of the turns that it removes.
+_HANDLE_WITH_TEXT = (
+    "handles WHERE handle = ? AND (expires_at IS NULL OR EXISTS "
+    "(SELECT 1 FROM turns WHERE agent = handles.agent AND number = handles.number))"
 )
 
 
@@ -321,15 +328,13 @@ class SQLiteStore(Store):
         """The ids of the notices that still hold the name, events or outcome of what is gone."""
 
         @cache
-        def exists(table: str, column: str, name: str) -> bool:
-            return bool(
-                self._db.execute(f"SELECT 1 FROM {table} WHERE {column} = ?", (name,)).fetchall()
-            )
+        def exists(rows: str, name: str) -> bool:
+            return bool(self._db.execute(f"SELECT 1 FROM {rows}", (name,)).fetchall())
 
         def is_orphaned(notice: Notice) -> bool:
             if isinstance(notice, Changed):
-                return not exists("handles", "handle", notice.handle)
-            return isinstance(notice, Told) and not exists("agents", "agent", key_of(notice.agent))
+                return not exists(_HANDLE_WITH_TEXT, notice.handle)
+            return isinstance(notice, Told) and not exists(_AGENT, key_of(notice.agent))
 
         rows = self._db.execute("SELECT id, notice FROM notices")
         return [id for id, data in rows if is_orphaned(read_notice(data))]
