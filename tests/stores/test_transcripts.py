@@ -198,13 +198,17 @@ async def test_a_page_with_the_running_turn_has_its_journal_notes_and_wait(one):
     assert later.turns == [Turn("3", "queued", 3, input=b"\xff3")]
 
 
-async def test_a_handle_that_was_used_again_after_it_expired_names_its_last_turn(url):
+async def test_a_handle_that_was_used_again_after_it_expired_names_its_turns_apart(url):
     async with running(url, retention=0.01) as one:
         for other in "123":
             await one.turn("h", entry=b"h" + other.encode())
             await one.turn(other)
             await trio.sleep(0.03)
-        assert await one.transcript(before="h") == ["h", "1", "h", "2"]
+        assert await one.transcript(before="h") == ["h.1", "1", "h.3", "2"]
+        assert await one.transcript(before="h.3") == ["h.1", "1"]
+        assert await one.transcript(before="h.5") == await one.transcript(before="h")
+        wrong = ["h.2", "h.03", "h.", "1.1", "h." + "9" * 400]
+        assert await one.batch(*(ReadTurns(A, 9, name) for name in wrong)) == [None] * 5
         for left in ([b"h1", b"1", b"h2", b"2"], [b"h1", b"1"], []):
             assert await one.do(Rewind(A, "h", b"")) == Rewound()
             assert await one.history() == left
@@ -247,8 +251,10 @@ async def test_a_restart_replaces_the_turns_before_it(one):
         Posted("known"),
     ]
     assert await one.do(Rewind(A, "y", b"")) == Rewound()
-    assert await one.batch(Read("1"), Read("reset")) == [None, None]
+    kept = Status(A, "done", [], b"gone")
+    assert await one.batch(Read("1"), Read("reset"), Read("5")) == [kept, None, None]
     assert (await one.history(), (await one.turn("6")).through) == ([b"x"], -2)
+    assert await one.batch(Rewind(A, "x", b""), Read("1"), Read("6")) == [Rewound(), kept, None]
 
 
 async def test_a_restart_that_leaves_no_turn_ends_a_failure(one):
@@ -382,8 +388,15 @@ async def test_a_fork_may_stop_before_a_turn(one):
 
 async def test_a_fork_before_a_turn_leaves_out_its_earlier_tries(one):
     await tried_twice(one)
-    await one.do(Fork(A, B, "h"))
-    assert await one.history(B) == [b"1", b"2"]
+    await one.batch(Fork(A, B, "h"), Fork(A, C, "2"))
+    assert (await one.history(B), await one.history(C)) == ([b"1", b"2"], [b"1"])
+
+
+async def test_a_fork_leaves_out_the_earlier_try_of_a_send_that_is_queued_anew(one):
+    await one.turn("1")
+    await one.turn("h", state="failed", again=b"try")
+    await one.batch(post("h", repeats=True), Fork(A, B))
+    assert await one.history(B) == [b"1"]
 
 
 async def test_a_fork_says_why_it_is_refused(one):

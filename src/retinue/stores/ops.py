@@ -255,8 +255,9 @@ class Transcript(_Data, frozen=True):
 class ReadTurns(Op[Transcript | None], frozen=True):
     """The last `count` listed turns, settled or not, with a number below `before`.
 
-    `before` may also name a turn by its handle, as `Rewind` does. Then the answer is `None` if
-    there is no such turn.
+    Turns can share a handle, since a key is free once that has expired. All but the last of them
+    are named `HANDLE.NUMBER`, here in place of their `handle`. `before` may also be a turn's name,
+    and then the answer is `None` if there is no such turn.
     """
 
     agent: str
@@ -271,14 +272,15 @@ class Rewound(_Data, frozen=True):
 
 
 class Rewind(Op[Rewound | None], frozen=True):
-    """Remove the last listed turn with this handle, settled or not, and all with higher numbers.
+    """Remove the listed turn with this name, settled or not, and all with higher numbers.
 
     The answer is `None` if there is no such turn. Those that are open are aborted with `reason`.
     If one is running, that is all, unless `is_forced`. Then it is settled at once as by `Delete`.
 
-    The agent's handles from that number on are forgotten, and so their keys are free. A removed
-    turn takes with it the unlisted turns that have its handle. If the journal belongs to a removed
-    turn, it is emptied. If the history has changed, the `link` goes and the generation is new.
+    The agent's handles from the first of those sends on are forgotten, and so their keys are free.
+    The turns of a `Restart` are no sends, so the handles from before it stay. A removed turn takes
+    with it the unlisted turns that have its handle. If the journal belongs to a removed turn, it is
+    emptied. If the history has changed, the `link` goes and the generation is new.
     """
 
     agent: str
@@ -292,7 +294,7 @@ class Fork(Op[Literal["done", "absent", "unknown", "conflict"]], frozen=True):
 
     The answer says if the agent is absent, that turn is unknown, or `copy` exists, in that order.
     The copy has no handles, journal, link or usage. Its sends are numbered on from the agent's.
-    It lacks the unlisted turns that a `Rewind` to `before` would remove.
+    It lacks the unlisted turns that share a handle with a send that it leaves out.
     """
 
     agent: str

@@ -10,7 +10,7 @@ from retinue.bridge import Bridge
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import aborted, guarded, scripted
 from tests.durable.conversations.kit import LONG, counting, listed, said, texts, transcript
-from tests.durable.kit import Gate, first, raises_code
+from tests.durable.kit import Gate, first, raises_code, until
 
 
 async def test_to_regenerate_is_to_rewind_and_send_with_the_same_key(s, client):
@@ -178,11 +178,68 @@ async def test_a_reset_removes_outcomes_and_keeps_their_keys_taken(s):
     assert (len(model.requests), await chat.turns()) == (1, [])
 
 
+async def test_a_rewind_after_a_reset_frees_no_key_from_before_it(s):
+    model = ScriptedModel(["paid"])
+    s.host("a", lambda id: Agent(model))
+    await (chat := s.address("a", "1")).ask("pay", key="k")
+    await chat.reset(said(*"abcd"))
+    for turn in reversed(await chat.turns()):
+        await chat.rewind(turn.id)
+        with raises_code("NOT_FOUND", "has been reset"):
+            await chat.ask("pay", key="k")
+
+
+class SlowNews:
+    """Holds back the notices of a supervisor's handles, as a slow connection would."""
+
+    def __init__(self, s):
+        self.held, self._tracker = [], s._hosting.tracker
+        self.deliver, self._tracker.changed = self._tracker.changed, self.held.append
+
+    async def end(self):
+        await until(lambda: any(notice.outcome is not None for notice in self.held))
+        return self.held[-1]
+
+    def let_through(self):
+        self._tracker.changed = self.deliver
+        for notice in self.held:
+            self.deliver(notice)
+
+
+@pytest.mark.parametrize("way", ["reset", "rewind", "delete"])
+async def test_a_sender_that_has_heard_of_the_end_keeps_its_result(durable, way):
+    async with Supervisor(store=durable) as s, Supervisor(store=durable) as client:
+        s.host("a", lambda id: counting(gate=gate))
+        gate, news = Gate(), SlowNews(client)
+        handle = client.address("a", "1").send("hold")
+        await gate.reached.wait()
+        await until(lambda: news.held)
+        gate.opened.set()
+        end = await news.end()
+        await getattr(s.address("a", "1"), way)(*[handle.id] * (way == "rewind"))
+        news.deliver(end)  # It has missed events, so it reads the store.
+        assert (await handle.result()).unwrap() == "saw 3"
+
+
+async def test_late_news_of_a_removed_send_does_not_reach_the_next_with_its_key(durable):
+    async with Supervisor(store=durable) as s, Supervisor(store=durable) as client:
+        chat, news = client.address("a", "1"), SlowNews(client)
+        await (old := chat.send("old", key="k")).accepted()
+        await s.address("a", "1").rewind(old.id)
+        await news.end()
+        await (new := chat.send("new", key="k")).accepted()
+        news.let_through()
+        s.host("a", counting)
+        assert texts((await new.result()).turn.messages) == ["new", "saw 1"]
+        await aborted(old)
+
+
 @pytest.mark.parametrize("way", ["reset", "rewind", "delete"])
 async def test_removed_text_leaves_a_sqlite_file(tmp_path, way):
-    async with Supervisor(store=f"sqlite:///{tmp_path}/agents.db") as s:
+    url = f"sqlite:///{tmp_path}/agents.db"
+    async with Supervisor(store=url) as s, Supervisor(store=url) as client:
         s.host("a", counting)
-        chat = s.address("a", "1")
+        chat = client.address("a", "1")
         secret = await chat.ask("a secret")
         await chat.ask(LONG + "a secret")
         await getattr(chat, way)(*[secret.turn.id] * (way == "rewind"))

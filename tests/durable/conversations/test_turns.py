@@ -186,6 +186,11 @@ async def test_the_transcript_outlasts_its_handles(store):
         with raises_code("NOT_FOUND"):
             await s.handle(result.turn.id)
         await chat.ask("fail", key="k")
-        assert [turn.error for turn in await chat.turns()] == [result.error] * 2
-        await chat.rewind(result.turn.id)  # Of two turns with one id, it means the later.
+        earlier, later = await chat.turns()
+        assert (earlier.error, later.error) == (result.error, result.error)
+        assert earlier.id != later.id == result.turn.id
+        assert [await chat.turns(before=turn.id) for turn in (earlier, later)] == [[], [earlier]]
+        await chat.rewind(later.id)
         assert await transcript(chat) == [("failed", "fail")]
+        await chat.rewind(earlier.id)
+        assert await chat.turns() == []

@@ -27,7 +27,7 @@ end
 function operations.readturns(op)
   local agent, before = agent_named(op.agent), op.before
   if type(before) == 'string' then
-    before = number_of(agent, before)
+    before = number_named(agent, before)
     if not before then return nil end
   end
   local known, transcript = last_known(agent, 'listed', op.count, before), { turns = {} }
@@ -40,14 +40,19 @@ function operations.readturns(op)
       transcript.journal, transcript.notes = journal_of(agent), list_values('notes', turn.handle)
       transcript.is_waiting = agent.condition == 'waiting'
     end
+    if number_of(agent, turn.handle) ~= turn.number then
+      turn.handle = turn.handle .. '.' .. turn.number
+    end
     transcript.turns[#known + 1 - i] = as_answer(turn)
   end
   return transcript
 end
 
--- The turns from the number `first` on, and the unlisted ones before it that share their handles.
-local function turns_cut_at(agent, first)
+-- The turns from the number `first` on, and the unlisted ones before it that share their handles,
+-- or have one of `handles`.
+local function turns_cut_at(agent, first, handles)
   local turns, is_cut = known_from(agent, first), {}
+  for _, handle in ipairs(handles) do is_cut[handle] = true end
   for _, turn in ipairs(turns) do is_cut[turn.handle] = true end
   for _, turn in ipairs(last_known(agent, 'unlisted', math.huge, first)) do
     if is_cut[turn.handle] then turns[#turns + 1] = turn end
@@ -56,7 +61,7 @@ local function turns_cut_at(agent, first)
 end
 
 local function remove_turns_from(agent, first)
-  local turns, has_changed = turns_cut_at(agent, first), false
+  local turns, has_changed = turns_cut_at(agent, first, {}), false
   local loses_journal = agent.journal_of and agent.journal_of >= first
   for i = #turns, 1, -1 do
     local turn = turns[i]
@@ -75,17 +80,23 @@ end
 
 function operations.rewind(op)
   local agent = agent_named(op.agent)
-  local first = number_of(agent, op.handle)
+  local first = number_named(agent, op.handle)
   if not first then return nil end
+  local earliest = first > 0 and { number = first } or known_from(agent, 1)[1]
+  local first_send = earliest and earliest.number or math.huge
   for _, handle in ipairs(open_handles(agent)) do
-    if open_turn(handle).number >= first then abort(handle, op.reason) end
+    local number = open_turn(handle).number
+    if number >= first then
+      first_send = math.min(first_send, number)
+      abort(handle, op.reason)
+    end
   end
   if agent.running and open_turn(agent.running).number >= first then
     if not op.is_forced then return { running = agent.running } end
     cut_off(agent)
   end
   for _, settled in ipairs(settled_handles(agent)) do
-    if settled.number >= first then forget_handle(agent, settled.handle) end
+    if settled.number >= first_send then forget_handle(agent, settled.handle) end
   end
   remove_turns_from(agent, first)
   return NO_FIELDS
@@ -94,10 +105,10 @@ end
 function operations.fork(op)
   local agent, copy = agent_named(op.agent), agent_named(op.copy)
   if not exists(agent) then return 'absent' end
-  local first, is_cut = op.before and number_of(agent, op.before), {}
+  local first, is_cut = op.before and number_named(agent, op.before), {}
   if op.before and not first then return 'unknown' end
   if exists(copy) then return 'conflict' end
-  for _, turn in ipairs(first and turns_cut_at(agent, first) or {}) do
+  for _, turn in ipairs(turns_cut_at(agent, first or agent.sends + 1, open_handles(agent))) do
     is_cut[turn.number] = true
   end
   create(copy, agent.sends)

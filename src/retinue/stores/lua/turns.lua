@@ -54,6 +54,16 @@ local function last_known(agent, role, count, before)
   )
 end
 
+-- The number of the listed turn that has this name, as `ReadTurns` gives it.
+local function number_named(agent, name)
+  local handle, number = name:match('^(.*)%.(%-?[1-9]%d*)$')
+  if not handle then return number_of(agent, name) end
+  local flat = call('ZRANGEBYSCORE', key('listed', agent.name), number:sub(1, 20), '+inf',
+    'WITHSCORES', 'LIMIT', 0, 1)
+  local turn = as_known('listed', flat)[1]
+  return turn and turn.handle == handle and turn.number == tonumber(number) and turn.number or nil
+end
+
 -- Those of both sorted sets from the number `first` on, or all, in order.
 local function known_from(agent, first)
   local turns = {}

@@ -1,5 +1,6 @@
 """The operations on an agent's turns: reading, rewinding and forking them."""
 
+import re
 from typing import Any, Literal
 
 from msgspec.structs import astuple, replace
@@ -7,13 +8,20 @@ from msgspec.structs import astuple, replace
 from retinue.stores import ops
 from retinue.stores.ops import Turn
 from retinue.stores.sql import sends
-from retinue.stores.sql.tables import HANDLE, TURN, Agent, Tables, new_token
+from retinue.stores.sql.tables import HANDLE, TURN, Agent, Handle, Tables, new_token
 
 _BEFORE_ALL, _AFTER_ALL = -(2**62), 2**62
 
 _JOURNAL = "SELECT entry FROM journal WHERE agent = ? ORDER BY position"
 _OPEN = "FROM handles WHERE agent = ? AND state IN ('queued', 'running') AND is_listed"
 _LISTED = "FROM turns WHERE agent = ? AND is_listed"
+
+# The index is in the order of numbers only within one state.
+_OPEN_BY_STATE = [
+    f"FROM handles WHERE agent = ? AND state = '{state}' AND is_listed"
+    for state in ("queued", "running")
+]
+_NUMBERED = re.compile(r"(.*)\.(-?[1-9][0-9]{0,13})")
 
 
 def turn_in(row: Any) -> Turn:
@@ -52,11 +60,12 @@ def read_turns(t: Tables, op: ops.ReadTurns) -> ops.Transcript | None:
     if (before := _number_of(t, agent, op.before)) is None:
         return None
     page, values = "AND number < ? ORDER BY number DESC LIMIT ?", (agent.agent, before, op.count)
-    settled, opened = t.ask(
+    settled, queued, running = t.ask(
         (f"SELECT {TURN.replace('context', 'NULL')} {_LISTED} {page}", values),
-        (f"SELECT {HANDLE} {_OPEN} {page}", values),
+        *((f"SELECT {HANDLE} {rows} {page}", values) for rows in _OPEN_BY_STATE),
     )
-    turns, handles = [turn_in(row) for row in settled], t.handles_in(opened)
+    turns = _named_apart(t, agent, [turn_in(row) for row in settled])
+    handles = t.handles_in(queued + running)
     t.load_items([handle.handle for handle in handles], ("payload",))
     for h in handles:
         sent = dict(t.items(h.handle, "payload"))[""]
@@ -68,15 +77,34 @@ def read_turns(t: Tables, op: ops.ReadTurns) -> ops.Transcript | None:
     return ops.Transcript(turns, journal_of(t, agent), notes, bool(agent.is_waiting))
 
 
+def _named_apart(t: Tables, agent: Agent, turns: list[Turn]) -> list[Turn]:
+    """Add its number to the handle of each that a later turn shares."""
+    last = dict(sorted(_numbers_of(t, agent, [turn.handle for turn in turns]))) if turns else {}
+    return [
+        turn if last[turn.handle] == turn.number
+        else replace(turn, handle=f"{turn.handle}.{turn.number}")
+        for turn in turns
+    ]  # fmt: skip
+
+
+def _numbers_of(t: Tables, agent: Agent, handles: list[str]) -> list[tuple[str, int]]:
+    """The handle and number of each listed turn that has one of these handles."""
+    settled, known = t.ask(
+        (f"SELECT handle, number {_LISTED} AND handle IN ?", (agent.agent, handles)),
+        (f"SELECT {HANDLE} FROM handles WHERE handle IN ?", [handles]),
+    )
+    own = (h for row in known if (h := Handle(*row)).agent == agent.agent)
+    return [*map(tuple, settled), *((h.handle, h.number) for h in own if h.is_open and h.is_listed)]
+
+
 def _number_of(t: Tables, agent: Agent, turn: int | str | None) -> int | None:
-    """`None` if no listed turn has that handle."""
+    """`None` if no listed turn has that name."""
     if not isinstance(turn, str):
         return _AFTER_ALL if turn is None else turn
-    opened, settled = t.ask(
-        (f"SELECT number {_OPEN} AND handle = ?", (agent.agent, turn)),
-        (f"SELECT number {_LISTED} AND handle = ?", (agent.agent, turn)),
-    )
-    return max((number for (number,) in opened + settled), default=None)
+    if numbered := _NUMBERED.fullmatch(turn):
+        handle, number = numbered[1], int(numbered[2])
+        return number if (handle, number) in _numbers_of(t, agent, [handle]) else None
+    return max((number for _, number in _numbers_of(t, agent, [turn])), default=None)
 
 
 def rewind(t: Tables, op: ops.Rewind) -> ops.Rewound | None:
@@ -96,9 +124,10 @@ def rewind(t: Tables, op: ops.Rewind) -> ops.Rewound | None:
         empty_journal(t, agent)
     if has_changed:
         agent.generation, agent.link = new_token(), None
-    for id in t.column(
-        "SELECT handle FROM handles WHERE agent = ? AND number >= ?", agent.agent, cut
-    ):
+    numbers = [*removed, *(handle.number for handle in later)]
+    first = min((number for number in numbers if number >= max(cut, 1)), default=_AFTER_ALL)
+    sql = "SELECT handle FROM handles WHERE agent = ? AND number >= ?"
+    for id in t.column(sql, agent.agent, first):
         t.remove_handle(id)
     recount(t, agent)
     return ops.Rewound()
@@ -140,8 +169,10 @@ def fork(t: Tables, op: ops.Fork) -> Literal["done", "absent", "unknown", "confl
     copy.sends = agent.sends
     sql = f"INSERT INTO turns (agent, {TURN}) SELECT ?, {TURN} FROM turns"
     t.change(f"{sql} WHERE agent = ? AND number < ?", copy.agent, agent.agent, before)
-    if op.before is not None:
-        _remove_turns(t, copy, before, [op.before])
+    later = t.column(
+        "SELECT handle FROM turns WHERE agent = ? AND number >= ?", agent.agent, before
+    )
+    _remove_turns(t, copy, before, [*later, *(h.handle for h in sends.open_handles(t, agent))])
     recount(t, copy)
     return "done"
 
@@ -161,5 +192,5 @@ def recount(t: Tables, agent: Agent) -> None:
 
 def note_latest(t: Tables, agent: Agent) -> None:
     last = "SELECT number, handle {} ORDER BY number DESC LIMIT 1"
-    settled, opened = t.ask(*((last.format(rows), [agent.agent]) for rows in (_LISTED, _OPEN)))
-    _, agent.latest = max(settled + opened, default=(0, None))
+    found = t.ask(*((last.format(rows), [agent.agent]) for rows in (_LISTED, *_OPEN_BY_STATE)))
+    _, agent.latest = max((row for rows in found for row in rows), default=(0, None))
