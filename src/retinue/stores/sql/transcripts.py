@@ -8,7 +8,7 @@ from msgspec.structs import astuple, replace
 from retinue.stores import ops
 from retinue.stores.ops import Turn
 from retinue.stores.sql import sends
-from retinue.stores.sql.tables import HANDLE, TURN, Agent, Handle, Tables, new_token
+from retinue.stores.sql.tables import HANDLE, TURN, Agent, Tables, new_token
 
 _BEFORE_ALL, _AFTER_ALL = -(2**62), 2**62
 
@@ -21,6 +21,15 @@ _OPEN_BY_STATE = [
     f"FROM handles WHERE agent = ? AND state = '{state}' AND is_listed"
     for state in ("queued", "running")
 ]
+
+# A turn's name is its handle, with its number added if a later turn shares that.
+_NAME = (
+    "CASE WHEN EXISTS (SELECT 1 FROM turns AS later WHERE later.agent = turns.agent "
+    "AND later.handle = turns.handle AND later.number + 0 > turns.number AND later.is_listed) "
+    "OR (SELECT agent = turns.agent AND expires_at IS NULL AND is_listed FROM handles "
+    "WHERE handle = turns.handle) THEN handle || '.' || CAST(number AS TEXT) ELSE handle END"
+)
+_SHOWN = TURN.replace("context", "NULL").replace("handle", _NAME)
 _NUMBERED = re.compile(r"(.*)\.(-?[1-9][0-9]{0,13})")
 
 
@@ -61,11 +70,10 @@ def read_turns(t: Tables, op: ops.ReadTurns) -> ops.Transcript | None:
         return None
     page, values = "AND number < ? ORDER BY number DESC LIMIT ?", (agent.agent, before, op.count)
     settled, queued, running = t.ask(
-        (f"SELECT {TURN.replace('context', 'NULL')} {_LISTED} {page}", values),
+        (f"SELECT {_SHOWN} {_LISTED} {page}", values),
         *((f"SELECT {HANDLE} {rows} {page}", values) for rows in _OPEN_BY_STATE),
     )
-    turns = _named_apart(t, agent, [turn_in(row) for row in settled])
-    handles = t.handles_in(queued + running)
+    turns, handles = [turn_in(row) for row in settled], t.handles_in(queued + running)
     t.load_items([handle.handle for handle in handles], ("payload",))
     for h in handles:
         sent = dict(t.items(h.handle, "payload"))[""]
@@ -77,34 +85,15 @@ def read_turns(t: Tables, op: ops.ReadTurns) -> ops.Transcript | None:
     return ops.Transcript(turns, journal_of(t, agent), notes, bool(agent.is_waiting))
 
 
-def _named_apart(t: Tables, agent: Agent, turns: list[Turn]) -> list[Turn]:
-    """Add its number to the handle of each that a later turn shares."""
-    last = dict(sorted(_numbers_of(t, agent, [turn.handle for turn in turns]))) if turns else {}
-    return [
-        turn if last[turn.handle] == turn.number
-        else replace(turn, handle=f"{turn.handle}.{turn.number}")
-        for turn in turns
-    ]  # fmt: skip
-
-
-def _numbers_of(t: Tables, agent: Agent, handles: list[str]) -> list[tuple[str, int]]:
-    """The handle and number of each listed turn that has one of these handles."""
-    settled, known = t.ask(
-        (f"SELECT handle, number {_LISTED} AND handle IN ?", (agent.agent, handles)),
-        (f"SELECT {HANDLE} FROM handles WHERE handle IN ?", [handles]),
-    )
-    own = (h for row in known if (h := Handle(*row)).agent == agent.agent)
-    return [*map(tuple, settled), *((h.handle, h.number) for h in own if h.is_open and h.is_listed)]
-
-
 def _number_of(t: Tables, agent: Agent, turn: int | str | None) -> int | None:
     """`None` if no listed turn has that name."""
     if not isinstance(turn, str):
         return _AFTER_ALL if turn is None else turn
-    if numbered := _NUMBERED.fullmatch(turn):
-        handle, number = numbered[1], int(numbered[2])
-        return number if (handle, number) in _numbers_of(t, agent, [handle]) else None
-    return max((number for _, number in _numbers_of(t, agent, [turn])), default=None)
+    numbered = _NUMBERED.fullmatch(turn)
+    values = agent.agent, numbered[1] if numbered else turn
+    found = t.ask(*((f"SELECT number {rows} AND handle = ?", values) for rows in (_OPEN, _LISTED)))
+    numbers = (number for rows in found for (number,) in rows)
+    return max((each for each in numbers if not numbered or each == int(numbered[2])), default=None)
 
 
 def rewind(t: Tables, op: ops.Rewind) -> ops.Rewound | None:
