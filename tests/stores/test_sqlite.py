@@ -340,7 +340,7 @@ async def test_a_delete_waits_for_a_reader_and_holds_up_no_turn(path):
         with closing(sqlite3.connect(path)) as reader:
             reader.execute("BEGIN")
             reader.execute("SELECT * FROM journal").fetchall()
-            with pytest.raises(RetinueError, match=r"text stays.*delete\(\) again"):
+            with pytest.raises(RetinueError, match=r"text stays.*delete\(\) on any unused id"):
                 await s.address("echo", "1").delete()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(s.address("echo", "1").delete)
