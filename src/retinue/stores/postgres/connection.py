@@ -2,12 +2,13 @@
 
 Neither psycopg's async side nor asyncpg runs on trio, so this drives libpq's pipeline itself. It
 does so on a thread. A transaction holds locks that other workers need, and must go on to its commit
-however long the loop is busy or blocked.
+however long the loop is busy or blocked. Only one that is sent whole needs no thread.
 """
 
 import itertools
 import selectors
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,12 +21,14 @@ import trio
 from psycopg import pq
 from psycopg.adapt import Transformer
 
+from retinue.pauses import Patience
 from retinue.stores.postgres.server import Server
 from retinue.stores.sql.tables import Rows, Statement
 
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 3.0
+_BYTEA = 17
 
 _SYNC, _ROWS, _FAILED = (
     pq.ExecStatus.PIPELINE_SYNC,
@@ -63,6 +66,22 @@ class Connection:
         self.timeout = self._shortest
         return answer
 
+    @property
+    def wire(self) -> "Wire | None":
+        """The connection as it was left by the last call, if that succeeded."""
+        return self._wire
+
+    async def run_whole(self, wire: "Wire", statements: Sequence[Statement]) -> list[Rows]:
+        """Run a small transaction from its beginning to its commit, on the loop's own thread."""
+        try:
+            with self._server.translated():
+                with Patience(self.timeout):
+                    return await wire.run_on_trio(statements)
+                raise _silence(self.timeout)
+        except BaseException:
+            self.close()
+            raise
+
     def close(self) -> None:
         if self._wire is not None:
             self._wire.close()
@@ -80,6 +99,8 @@ class Wire:
         """How many seconds the server may stay silent."""
         self.is_new = True
         """Whether this is its first use."""
+        self.settings: object = None
+        """What has been set for the whole session."""
         self._server = server
         self._is_connected = False
         self._lock = threading.Lock()
@@ -138,9 +159,31 @@ class Wire:
 
     def run(self, statements: Sequence[Statement]) -> list[Rows]:
         """As `tables.Transaction.run`. Outside a transaction, together they make one."""
+        sent, results = self._send(statements), list[Any]()
+        if self._pg.flush():  # The server may not read on until its answers so far have been read.
+            self._selector.modify(self.socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
+            while self._pg.flush():
+                self._receive()
+            self._selector.modify(self.socket, selectors.EVENT_READ)
+        while not self._has_all(results):
+            self._receive()
+        return self._answers(results, *sent)
+
+    async def run_on_trio(self, statements: Sequence[Statement]) -> list[Rows]:
+        """For so few bytes that the server reads them all before its answers could block it."""
+        sent, results = self._send(statements), list[Any]()
+        while self._pg.flush():
+            await trio.lowlevel.wait_writable(self.socket)
+        while not self._has_all(results):
+            await trio.lowlevel.wait_readable(self.socket)
+            self._pg.consume_input()
+        return self._answers(results, *sent)
+
+    def _send(self, statements: Sequence[Statement]) -> tuple[list[bool], dict[str, bytes]]:
+        """Returns which of the results will be answers, and the statements that it prepares."""
         pg, is_answer, fresh = self._pg, [], dict[str, bytes]()
         for sql, values in statements:
-            formats: Any = [type(value) is bytes for value in values]
+            formats: Any = [type(value) in _BINARY for value in values]
             data = [_ENCODERS.get(type(value), _as_name)(value) for value in values]
             if self.is_pooled:  # A name would be unknown to the next session, or be another's.
                 pg.send_query_params(_in_dialect(sql), data, None, formats, pq.Format.BINARY)
@@ -152,33 +195,31 @@ class Wire:
                 pg.send_query_prepared(name, data, formats, pq.Format.BINARY)
             is_answer.append(True)
         pg.pipeline_sync()
-        results = self._results()
+        return is_answer, fresh
+
+    def _answers(
+        self, results: list[Any], is_answer: list[bool], fresh: dict[str, bytes]
+    ) -> list[Rows]:
         if failed := next((result for result in results if result.status == _FAILED), None):
             raise psycopg.errors.error_from_result(failed)
         self._prepared |= fresh
         return [self._rows(result) for result in itertools.compress(results, is_answer)]
 
-    def _results(self) -> list[Any]:
-        pg, results = self._pg, list[Any]()
-        if pg.flush():  # The server may not read on until its answers so far have been read.
-            self._selector.modify(self.socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
-            while pg.flush():
-                self._receive()
-            self._selector.modify(self.socket, selectors.EVENT_READ)
-        while True:
-            if pg.is_busy():
-                self._receive()
-            elif (result := pg.get_result()) is None:
-                if pg.status == pq.ConnStatus.BAD:
-                    raise psycopg.OperationalError(pg.get_error_message())
+    def _has_all(self, results: list[Any]) -> bool:
+        """Add the results that have come."""
+        while not self._pg.is_busy():
+            if (result := self._pg.get_result()) is None:
+                if self._pg.status == pq.ConnStatus.BAD:
+                    raise psycopg.OperationalError(self._pg.get_error_message())
             elif result.status == _SYNC:
-                return results
+                return True
             else:
                 results.append(result)
+        return False
 
     def _receive(self) -> None:
         if not self._selector.select(self.timeout):
-            raise TimeoutError(f"it did not answer in {self.timeout:.3g} seconds")
+            raise _silence(self.timeout)
         self._pg.consume_input()
 
     def _rows(self, result: Any) -> Rows:
@@ -191,6 +232,10 @@ class Wire:
         """The payloads of those that have come. This does not block."""
         self._pg.consume_input()
         return [each.extra.decode() for each in iter(self._pg.notifies, None)]
+
+
+def _silence(seconds: float) -> TimeoutError:
+    return TimeoutError(f"it did not answer in {seconds:.3g} seconds")
 
 
 @cache
@@ -215,13 +260,20 @@ def _as_array(names: list[str]) -> bytes:
     return b"{%b}" % _as_name(",".join(quoted))
 
 
-# Bytes go as they are, and all else as text, whose type the server works out from the statement.
+def _as_bytes_array(items: tuple[bytes, ...]) -> bytes:
+    header = struct.pack(">5i", 1, 0, _BYTEA, len(items), 1)  # It has one dimension, and no NULL.
+    return b"".join([header, *(len(item).to_bytes(4) + item for item in items)])
+
+
+# Bytes and tuples of them go in binary. All else is text, whose type the server works out.
 # What is not listed is a `str`, perhaps of a caller's own subclass.
+_BINARY = (bytes, tuple)
 _ENCODERS: dict[type, Callable[[Any], bytes | None]] = {
     bytes: bytes,
     int: b"%d".__mod__,
     float: _as_text,
     bool: _as_text,
     list: _as_array,
+    tuple: _as_bytes_array,
     type(None): lambda _: None,
 }

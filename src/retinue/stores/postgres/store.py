@@ -1,7 +1,7 @@
 """Batches and renewals as PostgreSQL transactions.
 
-A process keeps three connections: one for batches, one for renewals and one for notices. Nothing
-is kept in a session but prepared statements and `LISTEN`, and through a pooler not even those.
+A process keeps three connections: one for batches, one for renewals and one for notices. A
+session keeps only settings, prepared statements and `LISTEN`, and through a pooler not even those.
 
 **Transactions** are `READ COMMITTED`, and lock the agents that they use, as `sql.tables` says. Each
 batch also holds an advisory lock on its process's name. So a retry waits for the earlier try, which
@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import psycopg
 import trio
 
-from retinue.stores.ops import Missed, Notice, Op, Renew
-from retinue.stores.postgres import arrivals, replays, schema, settings
+from retinue.stores.ops import Changed, Missed, Notice, Op, Renew, Write
+from retinue.stores.postgres import appends, arrivals, replays, schema, settings
 from retinue.stores.postgres.connection import Connection, Wire
 from retinue.stores.postgres.notices import Listener
 from retinue.stores.postgres.server import MISSING, Server
@@ -39,6 +39,11 @@ _CLOCK = (
 )
 
 
+def _beginning(wire: Wire, server: Server, timing: Timing) -> list[Statement]:
+    lock_wait = min(_LONGEST_LOCK_WAIT, wire.timeout / 2, timing.lease / 2)
+    return settings.begin_again(wire, server, lock_wait, wire.timeout)
+
+
 class _Transaction:
     """PostgreSQL's side of `tables.Transaction`. It begins together with its first statements."""
 
@@ -52,9 +57,8 @@ class _Transaction:
         self._yields = yields
         self._wire = wire
         self._server = server
-        lock_wait = min(_LONGEST_LOCK_WAIT, wire.timeout / 2, timing.lease / 2)
         self._opening: list[Statement] = [
-            *settings.begin(server, lock_wait, wire.timeout),
+            *_beginning(wire, server, timing),
             *((schema.LOCK, [name]) for name in locks),
             (_CLOCK, ()),
         ]
@@ -133,6 +137,10 @@ class PostgresStore(Store):
 
     async def execute(self, number: int, ops: Sequence[Op[Any]]) -> list[Any]:
         is_retry, self._tried = number <= self._tried, max(number, self._tried)
+        op = appends.lone_append(ops) if number == self._answered + 1 and not is_retry else None
+        if op is not None and await self._append(op):
+            self._answered = number
+            return [True]
         answers, done = await self._batches.call(partial(self._execute, number, ops, is_retry))
         # A batch that was given up may have had notices for us.
         if number > self._answered + 1:
@@ -143,6 +151,19 @@ class PostgresStore(Store):
             for notice in t.notices:
                 self.notify(notice)
         return answers
+
+    async def _append(self, op: Write) -> bool:
+        if (wire := self._batches.wire) is None:
+            return False
+        server, timing = self._server, self.timing
+        append = appends.statements(op, self.process, timing.lease, server.is_unsafe)
+        whole = [*_beginning(wire, server, timing), *append, ("COMMIT", ())]
+        *_, written, _ = await self._batches.run_whole(wire, whole)
+        for position, watchers in written:
+            self._listener.ring(set(watchers) - {self.process}, has_work=False)
+            if self.process in watchers:
+                self.notify(Changed(op.lease.handle, "running", position, op.live))
+        return bool(written)
 
     def _execute(
         self, number: int, batch: Sequence[Op[Any]], is_retry: bool, wire: Wire
@@ -179,11 +200,10 @@ class PostgresStore(Store):
         if last == number:
             answers = replays.recall(t, batch, remembered)
             t.notices.append(Missed())
-            t.has_written = True  # The first commit may not have reached a synchronous replica.
         else:
             answers = run_batch(t, batch)
         changes = t.take_changes()
-        if t.has_written:
+        if t.has_written or is_retry:  # An earlier commit may not have reached a replica yet.
             t.transaction.run(
                 [*changes, replays.remember(t, number, batch, answers), ("COMMIT", ())]
             )

@@ -7,7 +7,7 @@ from typing import Any
 from retinue.stores import ops
 from retinue.stores.ops import Op
 from retinue.stores.sql import listings, moves, sends, transcripts, work
-from retinue.stores.sql.tables import Tables
+from retinue.stores.sql.tables import Tables, key_of
 
 # A batch is cut short after this part of a lease, since it holds locks that a renewal may need.
 # Beside a busy trio thread, each statement waits for the GIL, and a full batch could take seconds.
@@ -100,12 +100,18 @@ def _read_ahead(t: Tables, batch: Sequence[Op[Any]]) -> None:
                 agents.append(stored.agent)
             case _ if name := getattr(op, "agent", None):
                 agents.append(name)
-    t.load(
+    limits = {key_of(op.kind): op.count + 1 for op in batch if type(op) is ops.Claim}
+    found = t.load(
         agents,
         [*handles, *ending],
         [(leased, ("watcher", "control")), (ending, ("watcher", "owned"))],
         has_their_agents=not any(isinstance(op, ops.Read | ops.Wait) for op in batch),
+        then=[query for each in limits.items() for query in work.look_at_queue(*each)],
     )
+    for (queue, limit), waiting, ends in zip(limits.items(), found[::2], found[1::2], strict=True):
+        t.keep_agents(waiting)
+        if len(waiting) < limit and not any(due <= t.now for (due,) in ends):
+            t.whole_queues.add(queue)
 
 
 def _sweep(t: Tables) -> None:

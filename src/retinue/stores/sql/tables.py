@@ -206,6 +206,8 @@ class Tables:
         self.has_written = self._has_announced = False
         self._busy = busy
         self._has_locks = False
+        self.whole_queues: set[str] = set()
+        """The queues from which all that can be claimed is in memory."""
         self._agents: dict[str, Agent | None] = {}
         self._handles: dict[str, Handle | None] = {}
         self._items: dict[tuple[str, Role], list[tuple[str | None, Any]]] = {}
@@ -319,9 +321,11 @@ class Tables:
         items: Sequence[tuple[Collection[str], Sequence[Role]]] = (),
         *,
         has_their_agents: bool = False,
-    ) -> None:
+        then: Sequence[Statement] = (),
+    ) -> list[Rows]:
         """Read and lock what is not in memory yet, with the agents of those handles.
 
+        It returns the rows of the queries `then`, which go in the same round trip.
         It takes less with `has_their_agents`, if that proves right.
         `items` pairs handles, whose agents are locked by then, with the roles to read.
         """
@@ -339,8 +343,8 @@ class Tables:
             queries.append((f"SELECT {HANDLE} FROM handles WHERE handle IN ?", [ids]))
         wanted = [(list(those), list(roles)) for those, roles in items if those]
         sql = "SELECT handle, role, name, data FROM items WHERE handle IN ? AND role IN ?"
-        answers = self.ask(*queries, *((f"{sql} ORDER BY serial", each) for each in wanted))
-        for (those, roles), rows in zip(wanted, answers[len(queries) :], strict=True):
+        answers = self.ask(*queries, *((f"{sql} ORDER BY serial", each) for each in wanted), *then)
+        for (those, roles), rows in zip(wanted, answers[len(queries) :], strict=False):
             self._items |= {(handle, role): [] for handle in those for role in roles}
             for handle, role, name, data in rows:
                 self._items[handle, role].append((name, data))
@@ -352,6 +356,7 @@ class Tables:
             self.keep_agents(answers[0])
         if ids:
             self._keep_locked_handles(ids, answers[len(queries) - 1])
+        return answers[len(answers) - len(then) :]
 
     def _locking(self, condition: str, *values: list[str]) -> list[Statement]:
         """Once it holds locks it waits for no more, and a second query shows which it missed."""

@@ -6,7 +6,17 @@ from collections import defaultdict
 from retinue.stores import ops
 from retinue.stores.ops import Changed, Claimed, Control, Lease
 from retinue.stores.sql import sends, transcripts
-from retinue.stores.sql.tables import AGENT, HANDLE, Agent, Handle, Role, Tables, key_of, new_token
+from retinue.stores.sql.tables import (
+    AGENT,
+    HANDLE,
+    Agent,
+    Handle,
+    Role,
+    Statement,
+    Tables,
+    key_of,
+    new_token,
+)
 
 # A process reads the clock before it waits for a lock, so times arrive a little out of order. Only
 # a time that lies more seconds ahead than this shows that the clock has stepped back.
@@ -16,6 +26,9 @@ _FOLLOW_SECONDS = 1.0
 _FREE = f"SELECT {AGENT} FROM agents WHERE queue = ? AND {{}} FOR UPDATE SKIP LOCKED"
 _LAPSED = _FREE.format("token IS NOT NULL AND due <= ? ORDER BY due LIMIT ?")
 _WAITING = _FREE.format("token IS NULL AND due IS NOT NULL ORDER BY due LIMIT ?")
+_FIRST_TO_LAPSE = (
+    "SELECT due FROM agents WHERE queue = ? AND token IS NOT NULL ORDER BY due LIMIT 1"
+)
 _LEASED_BEYOND = _FREE.format("token IS NOT NULL AND due > ?")
 _WAITING_BEYOND = _FREE.format("token IS NULL AND due > ?")
 
@@ -46,11 +59,17 @@ def claim(t: Tables, op: ops.Claim) -> list[Claimed]:
     return [_lease(t, agent, handle) for agent, handle in taken]
 
 
+def look_at_queue(queue: str, limit: int) -> list[Statement]:
+    """Queries for the agents that wait, and for when the first lease ends. They need no clock."""
+    return [(_WAITING, (queue, limit)), (_FIRST_TO_LAPSE, [queue])]
+
+
 def _claimable(t: Tables, queue: str, count: int) -> list[Agent]:
     """Those in memory are judged as they are there, so a send can be claimed in its own batch."""
-    most = count + sum(agent.queue == queue for agent in t.known_agents())
-    for rows in t.glance((_LAPSED, (queue, t.now, most)), (_WAITING, (queue, most))):
-        t.keep_agents(rows)
+    if queue not in t.whole_queues:
+        most = count + sum(agent.queue == queue for agent in t.known_agents())
+        for rows in t.glance((_LAPSED, (queue, t.now, most)), (_WAITING, (queue, most))):
+            t.keep_agents(rows)
     lapsed_by = t.now if t.transaction.leases_lapse else -math.inf
     free = [
         (agent.token is None, agent.due, agent.since, agent.agent)
