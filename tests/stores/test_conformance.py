@@ -13,6 +13,7 @@ from retinue.stores.ops import (
     Delete,
     Edge,
     Entries,
+    Lease,
     Pending,
     Posted,
     Read,
@@ -388,3 +389,33 @@ async def test_a_turn_that_settles_is_no_news_to_a_child_that_has_settled(one):
     await one.batch(post("child", B, waiter=Edge("w", lease)), Abort(B, "child", b""))
     await one.do(Write(await one.start("i", B), release=True, queue="kind@here"))
     assert await one.batch(Write(lease, settlement=DONE), Claim("kind", 1)) == [True, []]
+
+
+@durable
+async def test_lone_writes_that_only_append_are_stored_once_and_reach_every_watcher(one, two):
+    """PostgreSQL has a shorter way for these."""
+    lease = await one.start()
+    await two.do(Read("h"))
+    writes = [
+        Write(lease, b"\xff0", b"note 0", [b"\0", b"b"], b"live 0", position=0, serial=0),
+        Write(lease, None, b"note 1", [], None, serial=1),
+        Write(lease, b"", None, [b"c"], b"", position=1, serial=2),
+    ]
+    for write in writes:
+        assert [await one.do(write), await one.do(write)] == [True, True]
+    stolen = Lease(lease.agent, "h", lease.token + 1)
+    for wrong in (
+        Write(lease, b"x", serial=0),
+        Write(lease, b"x", serial=4),
+        Write(lease, b"x", position=1, serial=3),
+        Write(stolen, b"x", serial=3),
+    ):
+        assert not await one.do(wrong)
+    for process in (one, two):
+        await process.hears(Changed("h", "running", 0, b"live 0"))
+        await process.hears(Changed("h", "running", 2, b""))
+        assert not any(isinstance(notice, Changed) for notice in process.notices)
+    stored = await one.do(ops.Export(A))
+    assert (stored.journal, stored.journal_of) == ([b"\xff0", b""], 1)
+    [handle] = stored.handles
+    assert (handle.events, handle.notes) == ([b"\0", b"b", b"c"], [b"note 0", b"note 1"])

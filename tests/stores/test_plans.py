@@ -139,6 +139,7 @@ async def send_every_statement(process):
         for op, answer in zip(chosen, await process.batch(*chosen), strict=True):
             if isinstance(op, ops.Claim):
                 side.leases += [claimed.lease for claimed in answer]
+    await process.do(ops.Write(side.leases[-1], b"entry", b"note", [b"event"], b"live", serial=0))
     await process.store.renew([ops.Renew(lease) for lease in side.leases[-2:]])
     await process.batch(
         *(

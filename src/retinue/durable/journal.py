@@ -102,7 +102,7 @@ class StoredJournal(Journal):
         """How many responses the hosted agent has had under this lease."""
         self._host = host
         self._number = claimed.number
-        self._wake = host.wake
+        self.wake = host.wake
         self._notes = Notes(claimed.notes, claimed.lease.handle)
         self._taken_names = set(self._notes.names.values())
         self._asks: Counter[tuple[str, str]] = Counter()
@@ -117,12 +117,17 @@ class StoredJournal(Journal):
         if claimed.crashed:
             self._batch.notes.append(Resumes(self.resumes, self.excused))
 
+    def detach(self) -> None:
+        """Let go of the host, which has ended, so that both are freed without the collector."""
+        del self._host
+        self.wake = lambda: None
+
     # Writing
 
     @property
     def pending(self) -> Batch:
         """The batch to add to. That of a suspended turn is thrown away."""
-        self._wake()
+        self.wake()
         return Batch() if self.is_suspended else self._batch
 
     @property
@@ -230,14 +235,14 @@ class StoredJournal(Journal):
     def idling(self, *, for_address: bool = False) -> Iterator[None]:
         self.idle_tasks.add(task := current_task())
         self.asking += for_address
-        self._wake()
+        self.wake()
         try:
             yield
         finally:
             self.idle_tasks.discard(task)
             self.asking -= for_address
             self.set_idle(False)
-            self._wake()
+            self.wake()
 
     def set_idle(self, is_idle: bool) -> None:
         """While a turn only waits, a crash is not its fault, and so is not counted against it."""
@@ -288,7 +293,7 @@ class StoredJournal(Journal):
         """Record spending, even of a suspended turn: a request that was cut short is paid for."""
         self._notes.count(spent)
         self._batch.notes.append(spent)
-        self._wake()
+        self.wake()
 
     # Asking addresses
 

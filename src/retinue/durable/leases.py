@@ -46,6 +46,10 @@ async def read_leased(link: Link, op: Op[R]) -> R:
         raise LeaseLost(error.message) from None
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
 class Renewer:
     """Keeps one lease, which the call `claim` brought."""
 
@@ -89,6 +93,10 @@ class Renewer:
     @property
     def _is_in_doubt(self) -> bool:
         return trio.current_time() - self._since > self._length * _GIVE_UP_AT
+
+    def end(self) -> None:
+        """An answer that is still on its way concerns nobody."""
+        self._on_controls, self._on_loss = _ignore, _ignore
 
     def renew(self) -> None:
         if not self._link.is_closed:

@@ -10,7 +10,6 @@ written counts as a crash of its worker, and one that cannot be read fails its h
 """
 
 import enum
-from collections.abc import Callable
 from typing import NamedTuple
 
 import trio
@@ -115,7 +114,7 @@ class Runner:
         self.standing = Standing.CURRENT
         self.woken = Signal()
         self.journal = StoredJournal(claimed, self)
-        self.controls = _Controls(self.journal, claimed.controls, self.wake)
+        self.controls = _Controls(self.journal, claimed.controls)
         self.renewer = Renewer(shared.link, self.lease, claim, self.controls.add, self.suspend)
         self._shared = shared
         self._scheduler = shared.scheduler
@@ -132,6 +131,11 @@ class Runner:
 
     async def run(self) -> None:
         """Run the turn. This never raises, since whatever goes wrong concerns this turn alone."""
+        await self._run()
+        self.journal.detach()
+        self.renewer.end()
+
+    async def _run(self) -> None:
         try:
             if ending := await self._work():
                 await self._writer.settle(*ending)
@@ -381,7 +385,7 @@ class Runner:
             self._making.cancel()
 
     def apply_controls(self) -> None:
-        # Only the resident holds the agent, since a runner is in a cycle and outlives an eviction.
+        # Only the resident holds the agent, since a runner may outlive an eviction.
         if self.job is not None and (hosted := self._writer.resident.hosted):
             self.controls.apply(self.job, hosted.steering)
 
@@ -471,9 +475,8 @@ class Runner:
 class _Controls:
     """A turn's controls. Each stays in the store until the turn settles, so is read many times."""
 
-    def __init__(self, journal: StoredJournal, first: list[Control], wake: Callable[[], None]):
+    def __init__(self, journal: StoredJournal, first: list[Control]) -> None:
         self._journal = journal
-        self._wake = wake
         self._seen = {control.id for control in first}
         self._new = list(first)
 
@@ -490,7 +493,7 @@ class _Controls:
         if new := [control for control in controls if control.id not in self._seen]:
             self._seen.update(control.id for control in new)
             self._new += new
-            self._wake()
+            self._journal.wake()
 
     def apply(self, job: Job, agent: Steerable | None) -> None:
         if job.state == "running":

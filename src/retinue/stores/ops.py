@@ -40,7 +40,7 @@ PAST_EVERY_EVENT = 2**31  # A `Read` from here on gives the outcome alone.
 BATCH_BYTES = 8 * 2**20
 
 
-class _Data(msgspec.Struct, frozen=True):
+class _Data(msgspec.Struct, frozen=True, gc=False):
     pass
 
 

@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
+from itertools import chain
 from string import Template
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -210,7 +211,7 @@ class Tables:
         """The queues from which all that can be claimed is in memory."""
         self._agents: dict[str, Agent | None] = {}
         self._handles: dict[str, Handle | None] = {}
-        self._items: dict[tuple[str, Role], list[tuple[str | None, Any]]] = {}
+        self._items: defaultdict[str, dict[Role, Sequence[tuple[Any, Any]]]] = defaultdict(dict)
         # These are by table and key: each row as the database has it, and those that may differ.
         self._stored: dict[tuple[str, str], tuple[Any, ...]] = {}
         self._used: dict[tuple[str, str], Agent | Handle] = {}
@@ -300,7 +301,7 @@ class Tables:
         start = 0
         while left := len(rows) - start:
             count = min(_MOST_ROWS, 1 << (left.bit_length() - 1))
-            values = [value for row in rows[start : start + count] for value in row]
+            values = list(chain.from_iterable(rows[start : start + count]))
             self._statements.append((_insertion(table, count, replaces), values))
             start += count
 
@@ -345,9 +346,10 @@ class Tables:
         sql = "SELECT handle, role, name, data FROM items WHERE handle IN ? AND role IN ?"
         answers = self.ask(*queries, *((f"{sql} ORDER BY serial", each) for each in wanted), *then)
         for (those, roles), rows in zip(wanted, answers[len(queries) :], strict=False):
-            self._items |= {(handle, role): [] for handle in those for role in roles}
+            for handle in those:
+                self._items[handle].update(dict.fromkeys(roles, ()))
             for handle, role, name, data in rows:
-                self._items[handle, role].append((name, data))
+                self._note_item(handle, role, name, data)
         self._agents |= dict.fromkeys(keys)
         if queries:
             needed = {key for (key,) in answers[1]} if self._has_locks else set()
@@ -435,7 +437,7 @@ class Tables:
     def add_handle(self, handle: Handle) -> None:
         id = handle.handle
         self._handles[id] = self._in_use["handles", id] = handle
-        self._items |= {(id, role): [] for role in _ROLES}
+        self._has_no_items(id)
 
     def remove_agent(self, agent: Agent) -> None:
         self._let_go("agents", agent.agent)
@@ -461,13 +463,20 @@ class Tables:
 
     # Items
 
-    def items(self, handle: str, role: Role) -> list[tuple[Any, Any]]:
+    def items(self, handle: str, role: Role) -> Sequence[tuple[Any, Any]]:
         """The name and data of each, oldest first. Approvals and waits are read by queries."""
-        self.load_items([handle], [role])
-        return self._items[handle, role]
+        if role not in self._items[handle]:
+            self.load_items([handle], [role])
+        return self._items[handle][role]
+
+    def _note_item(self, handle: str, role: Role, name: str | None, data: object) -> None:
+        if isinstance(known := self._items[handle][role], list):
+            known.append((name, data))
+        else:
+            self._items[handle][role] = [(name, data)]
 
     def load_items(self, handles: Iterable[str], roles: Sequence[Role]) -> None:
-        if unread := [h for h in handles if any((h, role) not in self._items for role in roles)]:
+        if unread := [h for h in handles if not self._items[h].keys() >= {*roles}]:
             self.load(items=[(unread, roles)])
 
     def put(
@@ -481,16 +490,16 @@ class Tables:
         at: int | None = None,
     ) -> None:
         """An item that has this name already stays as it is."""
-        if (known := self._items.get((handle, role))) is not None:
+        if (known := self._items[handle].get(role)) is not None:
             if name is not None and any(name == other for other, _ in known):
                 return
-            known.append((name, data))
+            self._note_item(handle, role, name, data)
         self.add("items", handle, role, name, data, target, at)
 
     def drop(self, handle: str, role: Role, name: str | None = None) -> None:
         """With no `name`, all the handle's items of this role go."""
-        if known := self._items.get((handle, role)):
-            known[:] = [item for item in known if name not in (None, item[0])]
+        if known := self._items[handle].get(role):
+            self._items[handle][role] = [item for item in known if name not in (None, item[0])]
         sql = "DELETE FROM items WHERE handle = ? AND role = ?"
         if name is None:
             self.change(sql, handle, role)
@@ -498,8 +507,11 @@ class Tables:
             self.change(f"{sql} AND name = ?", handle, role, name)
 
     def drop_all(self, handle: str) -> None:
-        self._items |= {(handle, role): [] for role in _ROLES}
+        self._has_no_items(handle)
         self.remove("items", handle)
+
+    def _has_no_items(self, handle: str) -> None:
+        self._items[handle] = dict.fromkeys(_ROLES, ())
 
     # Notices
 
