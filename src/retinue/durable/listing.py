@@ -15,6 +15,7 @@ from retinue.durable.names import escaped, id_in, kind_of, unescaped
 from retinue.durable.transcripts import as_datetime
 from retinue.messages.usage import Usage
 from retinue.stores import ops
+from retinue.stores.ops import Condition
 from retinue.stores.store import Link
 
 _PAGE = 200
@@ -32,7 +33,7 @@ class ConversationInfo(msgspec.Struct, frozen=True):
 
     kind: str
     id: str
-    state: ops.Condition
+    state: Condition
     since: datetime
     turns: int
     usage: Usage
