@@ -19,4 +19,4 @@ def manual(tmp_path_factory):
 @pytest.mark.parametrize("page", released_pages("```python"))
 def test_the_examples_still_run(page, manual, monkeypatch, tmp_path, capsys):
     run_page = test_docs.test_the_code_runs_and_prints_what_the_page_shows
-    run_page(manual / page, None, monkeypatch, tmp_path, capsys)
+    run_page(manual / page, None, None, monkeypatch, tmp_path, capsys)

@@ -68,12 +68,14 @@ async def test_a_claim_takes_at_most_its_count_of_its_kind(one):
     assert [len(claimed) for claimed in claims] == [0, 0, 2, 1]
 
 
-async def test_a_full_inbox_refuses_only_bounded_sends(one):
-    for start in range(0, ops.INBOX_CAPACITY, MAX_BATCH):
-        await one.batch(*(post(str(start + n)) for n in range(MAX_BATCH)))
-    answers = await one.batch(post("x"), post("0"), post("y", bounded=False), post("z", B))
-    assert [posted.status for posted in answers] == ["full", "known", "new", "new"]
-    assert await one.do(Read("x")) is None
+async def test_a_full_inbox_refuses_only_bounded_sends(url, monkeypatch):
+    """`tests/limits` fills one of the real size."""
+    monkeypatch.setattr(ops, "INBOX_CAPACITY", MAX_BATCH)
+    async with running(url) as one:
+        await one.batch(*(post(str(n)) for n in range(MAX_BATCH)))
+        answers = await one.batch(post("x"), post("0"), post("y", bounded=False), post("z", B))
+        assert [posted.status for posted in answers] == ["full", "known", "new", "new"]
+        assert await one.do(Read("x")) is None
 
 
 async def test_a_claim_stops_once_its_payloads_are_large(one):

@@ -19,9 +19,8 @@ from retinue.durable.writer import fail_unwritten
 from retinue.errors import RetinueError
 from retinue.pauses import Patience
 from retinue.stores.ops import BATCH_BYTES, Claim, Claimed, Lease, Write
-from retinue.stores.store import Call, Link
+from retinue.stores.store import MAX_BATCH, Call, Link
 
-_CLAIMS_AT_ONCE = 128
 _POLL_SECONDS = 0.5  # A lease that runs out sends no notice.
 
 
@@ -81,7 +80,7 @@ class Worker:
     def _claimable(self, kind: Kind) -> int:
         if not self.root.open or self._closing or self.root.has_failed:
             return 0
-        outage, most = self.scheduler.outages[kind.name], _CLAIMS_AT_ONCE
+        outage, most = self.scheduler.outages[kind.name], MAX_BATCH
         if outage.is_on:
             most = int(outage.next_probe_at <= trio.current_time())
         return min(self.scheduler.free_for(kind), most)

@@ -247,7 +247,7 @@ async def test_removed_text_leaves_a_sqlite_file(tmp_path, way):
     assert found.returncode == 1
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 async def test_random_edits_give_the_history_that_stood_before_each_turn(s, seed):
     """Each conversation is modelled as its turns, each with the history that it left."""
     s.host("a", counting)

@@ -119,9 +119,9 @@ def check_effects(events, effects):
 @pytest.mark.parametrize(
     ("new_store", "code", "host_loop"),
     [
-        *product(["sqlite", "valkey"], ["same code", "code that has changed"], ["trio"]),
+        *product(["sqlite", "valkey", "postgres"], ["same code"], ["trio"]),
+        ("postgres", "code that has changed", "trio"),
         ("sqlite", "same code", "asyncio"),
-        ("postgres", "same code", "trio"),
     ],
     indirect=["new_store"],
 )
