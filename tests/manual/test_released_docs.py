@@ -9,6 +9,9 @@ from tests.manual import test_docs
 from tests.manual.test_docs import offline  # noqa: F401
 from tests.support.release import released, released_pages
 
+# The page that is left out prints the tables of format 1, which it tells programs not to read.
+PAGES = [page for page in released_pages("```python") if page != "docs/stored-format.md"]
+
 
 @pytest.fixture(scope="module")
 def manual(tmp_path_factory):
@@ -16,7 +19,7 @@ def manual(tmp_path_factory):
 
 
 @pytest.mark.usefixtures("offline")
-@pytest.mark.parametrize("page", released_pages("```python"))
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_still_run(page, manual, monkeypatch, tmp_path, capsys):
     run_page = test_docs.test_the_code_runs_and_prints_what_the_page_shows
     run_page(manual / page, None, None, monkeypatch, tmp_path, capsys)

@@ -18,9 +18,12 @@ MAX_SEND_MIB = 32
 LOCK = "SELECT pg_advisory_xact_lock(hashtextextended(?, 0))::text"
 
 # A queue's rows come and go, so they are vacuumed by how many have gone, whatever the table's size.
+# Vacuum's default pace is no faster than a busy store's writes, so it could never catch up. To give
+# a table's end back to the system, it would wait for seconds to lock out all else.
 _BUSY = (
     "WITH (fillfactor = 85, autovacuum_vacuum_scale_factor = 0.01, "
-    "autovacuum_vacuum_threshold = 2000)"
+    "autovacuum_vacuum_threshold = 2000, autovacuum_vacuum_cost_limit = 2000, "
+    "vacuum_truncate = false)"
 )
 _MAY_USE = "SELECT has_schema_privilege(oid, 'USAGE') FROM pg_namespace WHERE nspname = ?"
 _TABLES = (
