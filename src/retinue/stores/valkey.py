@@ -14,9 +14,8 @@ import re
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
-from functools import cache
 from importlib.resources import files
-from typing import Any, cast, get_args
+from typing import Any, cast
 from urllib.parse import unquote, urlsplit
 
 import msgspec
@@ -35,6 +34,7 @@ from retinue.stores.store import (
     LATE_SECONDS,
     Store,
     Timing,
+    answer_decoder,
     read_notice,
     too_new,
     unavailable,
@@ -297,14 +297,8 @@ def _bytes_as_text(value: object) -> object:
 
 def _decode_reply(reply: bytes, ops: Sequence[Op[Any]]) -> tuple[list[Any], list[Notice]]:
     notices, *packed = msgspec.msgpack.decode(reply, type=list[msgspec.Raw])
-    answers = [_decoder(type(op)).decode(raw) for op, raw in zip(ops, packed, strict=True)]
+    answers = [answer_decoder(type(op)).decode(raw) for op, raw in zip(ops, packed, strict=True)]
     return answers, msgspec.msgpack.decode(notices, type=list[Notice])
-
-
-@cache
-def _decoder(operation: Any) -> msgspec.msgpack.Decoder[Any]:
-    """A decoder for the answer's type, which is the `R` of the operation's base, `Op[R]`."""
-    return msgspec.msgpack.Decoder(get_args(operation.__orig_bases__[0])[0])
 
 
 # The server: its URL, the settings that it must have, and what its errors mean

@@ -189,7 +189,7 @@ async def test_a_kill_before_the_vacuum_leaves_no_text_for_a_delete_to_miss(
 ):
     place = written_by("sqlite", RELEASE).clone()
     with monkeypatch.context() as patch:
-        patch.setattr("retinue.stores.sqlite._vacuum", lambda db: None)
+        patch.setattr("retinue.stores.sqlite.vacuum", lambda db: None)
         await everything(place.url)
     async with Supervisor(store=place.url) as s:
         await s.address("shop", "compacted").delete()
