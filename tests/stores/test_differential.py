@@ -245,7 +245,8 @@ async def test_sqlite_scans_no_table_and_keeps_nothing_of_deleted_agents(sqlite_
     with closing(sqlite3.connect(tmp_path / "agents.db")) as db:
         queries = [sql for sql in statements if re.match("WITH|SELECT|UPDATE|DELETE|INSERT", sql)]
         plans = {row[3] for sql in queries for row in db.execute(f"EXPLAIN QUERY PLAN {sql}")}
-        scans = {plan for plan in plans if re.match("SCAN (?!.*CONSTANT ROW|json_each)", plan)}
+        of_a_table = "SCAN (?!.*(CONSTANT ROW|VALUES CLAUSE)|json_each)"
+        scans = {plan for plan in plans if re.match(of_a_table, plan)}
         assert scans - HARMLESS_SCANS == set()
         assert len(plans) > 10
         for table in ("agents", "handles", "journal", "events", "items", "turns"):
