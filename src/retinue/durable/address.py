@@ -31,7 +31,6 @@ from retinue.durable.transcripts import TranscriptTurn, moved_on, read_turns, un
 from retinue.errors import RetinueError
 from retinue.messages.parts import Message
 from retinue.stores import ops
-from retinue.stores.store import Link
 
 T = TypeVar("T")
 
@@ -246,7 +245,3 @@ async def steer_with(
     control = ops.Control(job.id, encode(Steer(text, bool(interrupt))))
     hosting.post(job, send, bounded=False, control=control)
     return Handle(await turn_for(job, hosting.tracker))
-
-
-def link_of(address: Address) -> Link:
-    return address._hosting.link

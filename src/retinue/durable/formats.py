@@ -7,7 +7,7 @@ and then raises `STORE_CORRUPT`.
 import functools
 import operator
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any, Self, TypeAlias, cast
@@ -302,6 +302,10 @@ def decode(data: bytes, kind: Any) -> Any:
         return _decoder(kind).decode(data)
     except (ValueError, RecursionError) as error:
         raise corrupt(error) from None
+
+
+def records_in(entries: Iterable[bytes]) -> Iterator[Record]:
+    return (record for entry in entries for record in decode(entry, list[Record]))
 
 
 def corrupt(cause: object) -> RetinueError:

@@ -3,7 +3,7 @@
 A conversation is loaded when a turn of it is claimed, and is kept for a short time afterwards.
 """
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
 import attrs
@@ -15,8 +15,8 @@ from retinue.actors.supervision import Branch
 from retinue.actors.user_code import call_back
 from retinue.agents.base import BaseAgent, as_hosted
 from retinue.agents.journal import Hosted
-from retinue.agents.records import Conversation, Record, Settled
-from retinue.durable.formats import corrupt, decode, replay
+from retinue.agents.records import Conversation, Settled
+from retinue.durable.formats import corrupt, records_in, replay
 from retinue.durable.leases import LeaseLost, read_leased
 from retinue.durable.names import NO_FOLDER, id_in, queue_for, readable, unescaped
 from retinue.stores.ops import Claimed, Entries, ReadHistory
@@ -85,10 +85,10 @@ class Resident:
 
     def catch_up(self, read: Entries) -> None:
         conversation, ended = self.conversation, len(read.entries) - read.length
-        for record in _records_in(read.entries[:ended]):
+        for record in records_in(read.entries[:ended]):
             replay(conversation, record)
         conversation.was_replaced = False
-        for record in _records_in(read.entries[ended:]):
+        for record in records_in(read.entries[ended:]):
             replay(conversation, record)
             if isinstance(record, Settled):  # It is that of a turn which could not be folded.
                 conversation.was_replaced, conversation.last_added = True, None
@@ -109,10 +109,6 @@ class Resident:
             cell.close("it left memory")
             cell.parent.drop(cell)
         self.hosted = None
-
-
-def _records_in(entries: list[bytes]) -> Iterator[Record]:
-    return (record for entry in entries for record in decode(entry, list[Record]))
 
 
 class Residents:

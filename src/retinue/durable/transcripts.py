@@ -19,6 +19,7 @@ from retinue.durable.formats import (
     decode,
     encode,
     read_summary,
+    records_in,
     replay,
 )
 from retinue.durable.names import escaped, kind_of, readable, unescaped
@@ -145,7 +146,7 @@ def _so_far(
 ) -> tuple[records.Began | None, tuple[Message, ...] | None, Any]:
     """How a running turn began, what it has added, and its unheard steers."""
     began, alone = None, Conversation(())
-    for record in (record for entry in journal for record in decode(entry, list[Record])):
+    for record in records_in(journal):
         if isinstance(record, records.Began) and record.turn_id == handle:
             began, record = record, records.Began(handle, record.message, record.at)
         if began is not None and not isinstance(record, records.Settled):

@@ -30,6 +30,7 @@ from retinue.stores.format_1 import valkey as format_1
 from retinue.stores.format_1.reading import OldWorkers, Reader
 from retinue.stores.ops import Missed, Notice, Op, Ready
 from retinue.stores.store import (
+    CENTURY,
     FORMAT,
     LATE_SECONDS,
     Store,
@@ -56,7 +57,6 @@ _SCRIPT_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _TIMEOUT_SECONDS = 3.0
 _SLOWEST_BYTES_A_SECOND = 1_000_000  # A large batch gets more time, at this rate.
 _RECONNECT_SECONDS = 0.2
-_CENTURY = 100 * 365 * 24 * 3600.0  # It stands for infinity, which the server cannot take.
 
 # Once a store has been open, any error but these may pass, as when a password is being rotated.
 _LASTING = ("STORE_CORRUPT", "STORE_FORMAT")
@@ -273,7 +273,7 @@ def _within(seconds: float) -> Iterator[None]:
 
 
 def _milliseconds(seconds: float) -> int:
-    return round(min(seconds, _CENTURY) * 1000)
+    return round(min(seconds, CENTURY) * 1000)
 
 
 # What goes into the script, and what comes out

@@ -26,7 +26,7 @@ from msgspec.structs import astuple
 
 from retinue.stores import ops
 from retinue.stores.ops import Notice
-from retinue.stores.store import Timing
+from retinue.stores.store import CENTURY, Timing
 
 Statement: TypeAlias = tuple[str, Sequence[object]]
 Rows: TypeAlias = list[Any]
@@ -48,7 +48,6 @@ KEPT_LETTERS = 160
 
 LONGEST_KEY = 200
 _MOST_ROWS = 32  # One statement inserts this many, or a lower power of two.
-_CENTURY = 100 * 365 * 24 * 3600.0
 
 
 class Transaction(Protocol):
@@ -186,7 +185,7 @@ def new_token() -> int:
 
 
 def microseconds(seconds: float) -> int:
-    return round(min(seconds, _CENTURY) * 1e6)
+    return round(min(seconds, CENTURY) * 1e6)
 
 
 class Tables:
