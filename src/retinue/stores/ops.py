@@ -14,6 +14,11 @@ An agent that has work waits in its kind's queue, or in `KIND@PLACE` if only som
 can run its next turn. That is only a hint, so whoever claims the turn must check. An agent with no
 live lease goes back to its kind's queue when a turn settles, and with each send or abort.
 
+A running turn asks for what must come from outside with a `Request`. Whatever closes a request
+first wins: an `Answer`, its deadline, or its withdrawal. A turn that only waits is *parked*: it has
+no lease and is in no queue, and a new send does not change that. It is *woken*, which puts it in
+its queue to be resumed, by each control that it is given and as its `Park` says.
+
 The class names of the operations and the notices are their tags, in lower case. Valkey's script
 finds an operation by its tag, and workers of different releases read each other's notices. So these
 classes and their fields must keep their names.
@@ -27,12 +32,14 @@ R = TypeVar("R")
 
 State: TypeAlias = Literal["queued", "running", "done", "failed", "aborted"]
 Condition: TypeAlias = Literal["idle", "queued", "running", "waiting", "failed"]
-"""An agent is running from a turn's first claim to its end, but waiting while that turn has an
-approval request. Otherwise it is queued if its inbox holds anything, and else failed or idle, by
-how the last of its listed turns ended."""
+"""An agent is running from a turn's first claim to its end, but waiting while that turn has a
+request or is parked. Otherwise it is queued if its inbox holds anything, and else failed or idle,
+by how the last of its listed turns ended."""
+RequestRole: TypeAlias = Literal["approval", "result"]
 
 INBOX_CAPACITY = 65_536
 FORGET_AT_ONCE = 100
+FIRE_AT_ONCE = 200
 PAST_EVERY_EVENT = 2**31  # A `Read` from here on gives the outcome alone.
 
 # A batch or a claim takes no more once it has this much. A server refuses a request of 512 MiB,
@@ -69,10 +76,31 @@ class Control(_Data, frozen=True):
 
 
 class Edge(_Data, frozen=True):
-    """A wait by the turn that holds `lease`. It lasts until `Unwait`, or the end of the lease."""
+    """A wait by the turn that holds `lease`. It lasts until `Unwait`, or the end of the lease.
+
+    If the turn is parked, it lasts until the next claim.
+    """
 
     id: str
     lease: Lease
+
+
+class Request(_Data, frozen=True):
+    """What a turn waits for. Its id is unique in the whole store.
+
+    `asked_at` is by the asker's clock, and only gives an order. `tool` and `owner` are for lists.
+    When it is `due`, it is closed as if by an `Answer` with empty data. A `Write` gives `timeout`
+    seconds in place of `due`, and every answer gives `due` in place of `timeout`.
+    """
+
+    id: str
+    role: RequestRole
+    data: bytes
+    asked_at: int
+    tool: str = ""
+    owner: str | None = None
+    timeout: float | None = None
+    due: int | None = None
 
 
 # The operations that any process makes, each after the type of its answer
@@ -84,7 +112,7 @@ class Posted(_Data, frozen=True):
     `cycle` lists the agents of a deadlock, the waiter first. `running` took the control.
     """
 
-    status: Literal["new", "again", "known", "conflict", "full", "deadlock", "stale"]
+    status: Literal["new", "again", "known", "conflict", "full", "deadlock", "stale", "moved"]
     cycle: list[str] = []
     running: str | None = None
 
@@ -99,6 +127,16 @@ class Post(Op[Posted], frozen=True):
     With `repeats`, a handle that was settled with `again` loses its outcome and events, and is
     queued anew under a new number. Its earlier turn is then no longer listed. `kind` is the queue
     that an idle agent joins. A send that is no turn, such as a reset, has `is_listed` false.
+
+    With `follows`, the answer is `"moved"` unless that handle is the agent's `latest`, and no send
+    is running or in the inbox. That is tested before all else.
+
+    A send is *delayed* if `delay` seconds from now, or the time `at`, is still to come. It then has
+    the state `"queued"` and the number 0, and is in no inbox, transcript or count. With `bounded`,
+    the capacity applies to an agent's delayed sends by themselves. When it is due it joins the
+    inbox, as if it were posted then to the agent's kind. If it is aborted before, it leaves no
+    turn. `Rewind` and `Restart` leave it alone. Before a post adds a send to an agent, its delayed
+    sends that are due join its inbox.
     """
 
     agent: str
@@ -111,6 +149,9 @@ class Post(Op[Posted], frozen=True):
     control: Control | None = None
     repeats: bool = False
     is_listed: bool = True
+    follows: str | None = None
+    delay: float | None = None
+    at: int | None = None
 
     @property
     def size(self) -> int:
@@ -131,12 +172,13 @@ class Unwait(Op[None], frozen=True):
 
 
 class Status(_Data, frozen=True):
-    """A handle as it is now. It has an `outcome` once it has settled."""
+    """A handle as it is now. It has an `outcome` once it has settled, and its `retry` if any."""
 
     agent: str
     state: State
     events: list[bytes]
     outcome: bytes | None = None
+    retry: bytes | None = None
 
 
 class Read(Op[Status | None], frozen=True):
@@ -151,7 +193,8 @@ class Abort(Op[list[str]], frozen=True):
 
     A queued one settles now, with `reason` as its outcome. If it is listed, it becomes a turn
     with its payload as `input` and `reason` as `summary`. A running one gets `reason` as the
-    control `ABORT`. An abort that the store makes by itself has an empty reason.
+    control `ABORT`, and loses its requests. An abort that the store makes by itself has an empty
+    reason. All of them are the running one, then the inbox, and then the delayed ones by name.
     """
 
     ABORT: ClassVar[str] = "abort"
@@ -168,14 +211,21 @@ class Tell(Op[str | None], frozen=True):
     control: Control
 
 
-class Pending(Op[list[bytes]], frozen=True):
-    """The approval requests that wait and hold the bytes `containing`, oldest first.
+class ListRequests(Op[list[Request]], frozen=True):
+    """Up to `count` open requests that are not due, by `asked_at` and id, from beyond `after`.
 
-    With `ids`, only those are read.
+    Each filter that is given must hold. `kind` and `agent` are those of the turn that waits. With
+    one filter or none, the cost does not grow with the number of other requests.
     """
 
+    role: RequestRole
+    count: int
+    after: tuple[int, str] | None = None
     ids: list[str] | None = None
-    containing: bytes = b""
+    kind: str | None = None
+    agent: str | None = None
+    tool: str | None = None
+    owner: str | None = None
 
 
 class Running(Op[str | None], frozen=True):
@@ -184,10 +234,44 @@ class Running(Op[str | None], frozen=True):
     agent: str
 
 
-class Decide(Op[bool], frozen=True):
-    """Remove the approval request with the control's id, and give its turn the control."""
+class Answer(Op[bool], frozen=True):
+    """Close the open request with this role and the control's id, and give its turn the control.
 
+    One that is due is closed by its deadline instead. The answer says if the control was given.
+
+    If no request has that id, the control goes to the turn `early_for`, ahead of a request that it
+    may yet make. That turn must be running, must not be being aborted, and must not have closed
+    this id. An id stays closed until its turn settles, and giving this control closes it too.
+    """
+
+    role: RequestRole
     control: Control
+    early_for: str | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.control.data)
+
+
+class OpenTurn(_Data, frozen=True):
+    handle: str
+    journal: list[bytes]
+    notes: list[bytes]
+
+
+class ReadOpen(Op[list[OpenTurn]], frozen=True):
+    """Those of these handles that are running, in the order given."""
+
+    handles: list[str]
+
+
+class Fire(Op[float | None], frozen=True):
+    """Act on up to `FIRE_AT_ONCE` timers that are due, the earliest first, and then by name.
+
+    A timer is a delayed send, a request's deadline, or the `seconds` of a `Park`. The answer is how
+    many seconds remain until the next one: 0 if one is still due, and `None` if there is none. The
+    cost does not grow with the number of timers that are not due.
+    """
 
 
 class Entries(_Data, frozen=True):
@@ -364,7 +448,10 @@ class Measure(Op[list[Load]], frozen=True):
 
 
 class Forget(Op[list[str]], frozen=True):
-    """Delete up to `FORGET_AT_ONCE` agents that have been idle or failed this long. Names them."""
+    """Delete up to `FORGET_AT_ONCE` agents that have been idle or failed this long. Names them.
+
+    One that has a delayed send stays.
+    """
 
     seconds: float
 
@@ -372,14 +459,11 @@ class Forget(Op[list[str]], frozen=True):
 # The operations that move agents from one store or format to another
 
 
-class Approval(_Data, frozen=True):
-    id: str
-    data: bytes
-    asked_at: int
-
-
 class StoredHandle(_Data, frozen=True):
-    """All that lasts of a handle. Its watchers and waits belong to live processes, and do not."""
+    """All that lasts of a handle. Its watchers, waits and closed ids do not, nor that it is parked.
+
+    Its requests are in the order of `ListRequests`. A delayed send has `due`.
+    """
 
     handle: str
     number: int
@@ -398,16 +482,19 @@ class StoredHandle(_Data, frozen=True):
     again: bytes | None = None
     notes: list[bytes] = []
     controls: list[Control] = []
-    approvals: list[Approval] = []
+    requests: list[Request] = []
     owned: list[str] = []
     """The handles that are aborted when it settles, in the order of their names."""
+    retry: bytes | None = None
+    due: int | None = None
 
 
 class StoredAgent(_Data, frozen=True):
-    """All that lasts of an agent. Turns and handles are in the order of their numbers.
+    """All that lasts of an agent. Turns and handles are in the order of their numbers, then names.
 
     `sends` is the last number that was given out. `journal_of` is the number of the turn that
-    began the journal, or 0 if that is empty. `queue` is where it waits, if it has work.
+    began the journal, or 0 if that is empty. `queue` is where it waits, if it has work or is
+    parked.
     """
 
     agent: str
@@ -513,9 +600,9 @@ class GiveUp(Op[None], frozen=True):
 class Restart(_Data, frozen=True):
     """Replaces all the turns before the one that settles with these, numbered up to -1.
 
-    They start and end now. The settled handles from before it lose their events, and get this
-    `outcome`. So their text is gone, and their keys stay as they were. The generation becomes the
-    lease's token.
+    They start and end now. The settled handles from before it lose their events and `retry`, and
+    get this `outcome`. So their text is gone, and their keys stay as they were. The generation
+    becomes the lease's token.
     """
 
     turns: list[Turn]
@@ -529,8 +616,8 @@ class Settlement(_Data, frozen=True):
     With an `entry`, the journal is emptied and `link` replaces the agent's. With none, both stay,
     and a send that is not listed leaves no turn. `usage` replaces the agent's.
 
-    The turn's payload, notes, controls, approvals and waits go. Its outcome and events expire.
-    With `again`, a `Post` that `repeats` may run it once more.
+    The turn's payload, notes, controls, requests and waits go. Its outcome, events and `retry`
+    expire. With `again`, a `Post` that `repeats` may run it once more.
     """
 
     state: State
@@ -543,22 +630,40 @@ class Settlement(_Data, frozen=True):
     link: bytes | None = None
     usage: bytes | None = None
     restart: Restart | None = None
+    retry: bytes | None = None
 
     @property
     def size(self) -> int:
-        parts = sum(len(part) for part in (self.outcome, self.entry, self.context) if part)
+        parts = sum(len(p) for p in (self.outcome, self.entry, self.context, self.retry) if p)
         return parts + (sum(turn.size for turn in self.restart.turns) if self.restart else 0)
+
+
+class Park(_Data, frozen=True):
+    """Parks a turn that is released, unless it has news already. Either way it keeps its waits.
+
+    It has news if it has a control that is not in `heard`. It also has if a handle in `awaited` is
+    absent or settled, or has more than that many events. Later it is woken whenever the watchers of
+    such a handle are notified, and after `seconds`. A turn that has been parked again since may be
+    woken in vain by a handle that it awaited before, but not by its earlier `seconds`.
+    """
+
+    heard: list[str] = []
+    awaited: list[tuple[str, int]] = []
+    seconds: float | None = None
 
 
 class Write(Op[bool], frozen=True):
     """All that a turn has to store. Answers `False`, and does nothing, if the lease is lost.
 
     `entry` goes to the journal and `note` to the turn's notes. `live` is passed to the watchers
-    and not kept. `asked` adds approval requests (unless the turn is being aborted), and
-    `withdrawn` removes them. Each of `absorbed` is a control that has been acted on: it goes, and
-    the queued handle with its id settles as done, with its data as the outcome, and leaves no
-    turn. `release` gives the lease back, so that the turn can be claimed at once, from `queue` if
-    that is given. Any other write keeps the lease from running out just after it.
+    and not kept. `release` gives the lease back, so that the turn can be claimed at once, from
+    `queue` if that is given. With `park`, that is once it has been woken. Any other write keeps the
+    lease from running out just after it.
+
+    These three follow in order. Each of `absorbed` is a control that has been acted on, and goes.
+    If it has data, the handle in the inbox with its id settles as done, with that as the outcome,
+    and leaves no turn. Each of `asked` is opened, unless it is open, or the turn has a control with
+    its id or is being aborted. Each id in `withdrawn` is closed, with no control.
 
     A write says where it expects to land, and is refused likewise anywhere else: `position` is
     the journal's length, and `serial` the number of writes made under this lease. A repeat of the
@@ -570,7 +675,7 @@ class Write(Op[bool], frozen=True):
     note: bytes | None = None
     events: list[bytes] = []
     live: bytes | None = None
-    asked: list[Control] = []
+    asked: list[Request] = []
     withdrawn: list[str] = []
     absorbed: list[Control] = []
     settlement: Settlement | None = None
@@ -578,6 +683,7 @@ class Write(Op[bool], frozen=True):
     queue: str | None = None
     position: int | None = None
     serial: int | None = None
+    park: Park | None = None
 
     @property
     def size(self) -> int:
