@@ -11,6 +11,7 @@ from retinue.agents.calls import parallelize
 from retinue.agents.delegation import peer, subagent
 from retinue.agents.hooks import Hooks
 from retinue.agents.instruct import Instruct
+from retinue.agents.later import Later, ask_user
 from retinue.agents.sends import Err, Ok, Result
 from retinue.agents.summaries import PromptCompactor
 from retinue.durable.address import Address
@@ -36,6 +37,7 @@ from retinue.messages.events import (
     ActorCrashed,
     ActorStarted,
     ActorStopped,
+    ApprovalDecided,
     ApprovalRequested,
     Compacted,
     CompactionFailed,
@@ -49,13 +51,14 @@ from retinue.messages.events import (
     ToolFinished,
     ToolProgress,
     ToolStarted,
+    ToolWaiting,
     TurnEnded,
     TurnStarted,
 )
 from retinue.messages.failures import ModelFailure, ParseFailure, RefusalFailure
 from retinue.messages.history import Turn
 from retinue.messages.parts import File, Message, Text, Thinking, ToolCall, ToolResult
-from retinue.messages.tools import ApprovalRequest, Deny, ProviderTool
+from retinue.messages.tools import Allow, ApprovalRequest, Deny, ProviderTool, WaitingCall
 from retinue.messages.usage import Usage
 from retinue.models.model import ModelOptions
 from retinue.models.prices import Price
@@ -90,6 +93,8 @@ __all__ = [
     "Address",
     "Agent",
     "AgentAbortError",
+    "Allow",
+    "ApprovalDecided",
     "ApprovalRequest",
     "ApprovalRequested",
     "Budget",
@@ -108,6 +113,7 @@ __all__ = [
     "Hooks",
     "Instruct",
     "InstructVariableError",
+    "Later",
     "Limits",
     "MailboxFullError",
     "Message",
@@ -146,6 +152,7 @@ __all__ = [
     "ToolRegistry",
     "ToolResult",
     "ToolStarted",
+    "ToolWaiting",
     "TranscriptTurn",
     "TreeNode",
     "Turn",
@@ -154,6 +161,8 @@ __all__ = [
     "TurnStarted",
     "TurnUsage",
     "Usage",
+    "WaitingCall",
+    "ask_user",
     "generate",
     "handoff",
     "parallelize",

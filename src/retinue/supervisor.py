@@ -21,19 +21,22 @@ from retinue.actors.mailbox import DEFAULT_CAPACITY
 from retinue.actors.portal import StandIn, real
 from retinue.actors.supervision import Branch, Restart, Strategy, Tree, TreeNode
 from retinue.actors.tasks import start_task
-from retinue.agents.approvals import Approvals
+from retinue.agents.approvals import decided
 from retinue.agents.budgets import Budget, checked_budget, meters_for
+from retinue.agents.later import resolved
 from retinue.agents.output import output_for
 from retinue.agents.overrides import adopt_override
+from retinue.agents.requests import Requests
 from retinue.agents.sends import Result
-from retinue.checks import check_amount, check_type, invalid, shown
+from retinue.checks import check_amount, check_type, invalid
 from retinue.durable.address import Address
+from retinue.durable.answering import Answering, checked_filter
 from retinue.durable.hosting import Hosting
 from retinue.durable.listing import ConversationInfo, Conversations, first_page
 from retinue.durable.names import unescaped
 from retinue.durable.residents import Factory
 from retinue.messages.events import Event
-from retinue.messages.tools import ApprovalRequest, Decision, Deny
+from retinue.messages.tools import ApprovalRequest, Decision, WaitingCall
 from retinue.stores.ops import Condition
 from retinue.stores.store import RETENTION
 
@@ -168,25 +171,77 @@ class Supervisor(Group):
         """Find a send to an address again. `output` is the type to read its response as."""
         return Handle(await self._open_hosting().find(id, output_for(output)))
 
+    @overload
+    async def retry(self, id: str, output: type[T]) -> Handle[Result[T]]: ...
+    @overload
+    async def retry(self, id: str, output: object = None) -> Handle[Result[Any]]: ...
     @either_loop_unowned
-    async def approvals(self) -> list[ApprovalRequest]:
-        """The deferred requests that wait for a decision, oldest first."""
-        self._root.check_thread()
-        await checkpoint()
-        stored = await self._open_hosting().approvals() if self._hosting else []
-        return self._root.service(Approvals).requests() + stored
+    async def retry(self, id: str, output: object = None) -> Handle[Result[Any]]:
+        """A new handle that goes on from the failed send with this id. No finished call runs again.
+
+        It raises `CONFLICT` if that send did not fail, or its conversation has moved on.
+        """
+        return Handle(await self._open_hosting().retry(id, output_for(output)))
 
     @either_loop_unowned
-    async def decide(self, id: str, decision: Decision) -> bool:
-        """Answer a request with `True`, `False` or `Deny(reason)`. `False` if it is not waiting."""
+    async def approvals(
+        self,
+        kind: str | None = None,
+        id: str | None = None,
+        *,
+        tool: str | None = None,
+        limit: int | None = None,
+        after: ApprovalRequest | None = None,
+    ) -> list[ApprovalRequest]:
+        """The deferred requests that wait for a decision, oldest first.
+
+        `kind` and `id` are those of the conversation that waits. A page has up to `limit` of them,
+        and the next begins `after` its last.
+        """
+        wanted = checked_filter(ApprovalRequest, kind, id, tool, limit, after)
+        return await (await self._answering()).approvals(wanted)
+
+    @either_loop_unowned
+    async def decide(self, id: str, decision: Decision, *, by: str | None = None) -> bool:
+        """Answer a request with `True`, `False`, `Deny(reason)` or `Allow(arguments)`.
+
+        `by` says who decided. It returns `False` if the request is not waiting.
+        """
         check_type("A request's id", id, str)
-        if not isinstance(decision, bool | Deny):
-            raise invalid(f"A decision is True, False or Deny(reason), not {shown(decision)}.")
+        answer = decided(decision, by)
+        return await (await self._answering()).decide(id, answer)
+
+    @either_loop_unowned
+    async def waiting(
+        self,
+        kind: str | None = None,
+        id: str | None = None,
+        *,
+        tool: str | None = None,
+        limit: int | None = None,
+        after: WaitingCall | None = None,
+    ) -> list[WaitingCall]:
+        """The calls that wait for a result, oldest first. The options are those of `approvals`."""
+        wanted = checked_filter(WaitingCall, kind, id, tool, limit, after)
+        return await (await self._answering()).waiting(wanted)
+
+    @either_loop_unowned
+    async def resolve(
+        self, call_id: str, value: object = None, *, error: str | Exception | None = None
+    ) -> bool:
+        """Give a call whose tool returns `Later` its result, or an `error`. The first one wins.
+
+        One that comes while the tool still runs is kept. It returns `False` if the call is unknown
+        or over, and raises `INVALID_RESULT` if the call cannot take this result.
+        """
+        check_type("A call's id", call_id, str)
+        answer = resolved(value, error)
+        return await (await self._answering()).resolve(call_id, answer)
+
+    async def _answering(self) -> Answering:
         self._root.check_thread()
         await checkpoint()
-        if self._root.service(Approvals).decide(id, decision):
-            return True
-        return self._hosting is not None and await self._open_hosting().decide(id, decision)
+        return answering_of(self)
 
     def _start_afresh(self) -> None:
         self._root, self._made_in = self._new_tree(), os.getpid()
@@ -233,7 +288,9 @@ class Supervisor(Group):
             adopt_override(root)
             async with self._hosting.connected() if self._hosting else nullcontext():
                 yield
-            start_task(root.nursery, root.service(Approvals).abort_stalled, root)
+            if self._hosting is not None:
+                self._hosting.tracker.owe_those_due()
+            start_task(root.nursery, root.service(Requests).abort_stalled, root)
 
 
 def root_of(supervisor: Supervisor) -> Tree:
@@ -243,6 +300,11 @@ def root_of(supervisor: Supervisor) -> Tree:
 def hosting_of(supervisor: Supervisor) -> Hosting:
     """An open supervisor's way to its store. One in memory is made if it has none."""
     return supervisor._open_hosting()
+
+
+def answering_of(supervisor: Supervisor) -> Answering:
+    link = supervisor._open_hosting().link if supervisor._hosting else None
+    return Answering(supervisor._root, link)
 
 
 def hosting_if_any(supervisor: Supervisor) -> Hosting | None:

@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from retinue import Agent, RetinueError
+from retinue.supervisor import hosting_of
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import scripted
 
@@ -49,6 +50,18 @@ async def until(condition):
     with anyio.fail_after(60):
         while not condition():
             await anyio.sleep(0.005)
+
+
+def running_here(s):
+    """How many hosted agents have a turn in this supervisor's memory."""
+    return sum(agent.state == "running" for kind in s.tree().children for agent in kind.children)
+
+
+async def parked(s):
+    """Wait until the turns that run here have all been parked. Use it with `quick_parking`."""
+    worker = hosting_of(s).worker
+    await until(lambda: not running_here(s))
+    await worker.wait_until_idle()
 
 
 async def events_of(handle):

@@ -119,8 +119,9 @@ async def test_a_waiting_turn_that_is_claimed_as_the_room_fills_takes_none_of_it
         await (busy := s.address("a", "busy").send("go")).accepted()
         with closing(sqlite3.connect(path)) as db, db:  # It goes to the front of the queue.
             db.execute("UPDATE agents SET due = 0 WHERE agent = 'a/busy'")
+            db.execute("UPDATE agents SET due = 1 WHERE agent = 'a/waits'")  # It is woken.
         s.host("a", make, max_running=1)
-        await until(lambda: any(isinstance(each, ApprovalRequested) for each in events))
+        await until(lambda: any(each.path == ("a/waits",) for each in events))
         await trio.sleep(0.1)
         gate.opened.set()
         assert (await busy.result()).ok

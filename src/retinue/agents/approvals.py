@@ -1,128 +1,119 @@
-"""Asking whether a call may run, and holding the requests that a person answers later."""
+"""Asking whether a call may run, and what may be answered."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, Literal
+import math
+from collections.abc import Awaitable
+from datetime import UTC, datetime
+from typing import Any, Literal, TypeAlias
 
-import attrs
 import trio
 
-from retinue.actors.mailbox import Job
 from retinue.actors.root import Root
-from retinue.actors.supervision import Tree, stalled_jobs
-from retinue.actors.tasks import Signal
 from retinue.actors.user_code import call_back
+from retinue.agents.answers import Decided, timeout_of
 from retinue.agents.journal import request_id
+from retinue.agents.requests import Requests, watch_for_abort
 from retinue.agents.turn import ActiveTurn
-from retinue.messages.events import ApprovalRequested
+from retinue.checks import check_type, invalid, json_object, shown
+from retinue.errors import text_of
+from retinue.messages.events import ApprovalDecided
 from retinue.messages.parts import ToolCall
-from retinue.messages.tools import ApprovalRequest, Approver, Decision, Deny
+from retinue.messages.text import clean, to_json
+from retinue.messages.tools import Allow, ApprovalRequest, Approver, Decision, Deny
+
+Verdict: TypeAlias = Literal[True] | Allow | Deny
+
+MAX_NAME_CHARS = 4096
+MAX_DECISION_CHARS = 1_000_000
 
 
 async def ask_approval(
-    turn: ActiveTurn, call: ToolCall, approver: Approver = "operator"
-) -> Literal[True] | Deny:
-    """The nearest approver's decision. Anything but `True` is a denial."""
+    turn: ActiveTurn, call: ToolCall, approver: Approver = "operator", timeout: float | None = None
+) -> Verdict:
+    """The nearest approver's decision. Anything but `True` or an `Allow` is a denial."""
     job, approving = turn.job, turn.approving
     if approving is None:
         return Deny("it needs approval, and there is no approver.")
     data = copy.deepcopy((call.arguments, turn.context.context))  # No edit may change the call.
-    request = ApprovalRequest(request_id(call.id), job.path, call.name, *data, approver)
-    return await _decision(turn, request, approving.work.hooks.approve, approving.cell.root)
-
-
-async def rejoin_approval(turn: ActiveTurn, request: ApprovalRequest) -> Literal[True] | Deny:
-    """A stored request is decided in the store, whichever approver today's code has."""
-    return await _decision(turn, request, "defer", turn.job.cell.root)
-
-
-async def _decision(
-    turn: ActiveTurn, request: ApprovalRequest, approve: Any, root: Root
-) -> Literal[True] | Deny:
-    withdrawn = _watch_for_abort(turn.job)
+    root, approve = approving.cell.root, approving.work.hooks.approve
+    times = root.service(Requests).times(timeout)
+    request = ApprovalRequest(request_id(call.id), job.path, call.name, *data, approver, *times)
     if approve == "defer":
-        decision = await root.service(Approvals).wait(request, turn)
-    else:
-        decision = await call_back(approve, request)
+        return await _verdict(turn, _deferred(turn, request, root))
+    return await _verdict(turn, _asked_of(approve, request))
+
+
+async def rejoin_approval(turn: ActiveTurn, request: ApprovalRequest) -> Verdict:
+    """A stored request is decided in the store, whichever approver today's code has."""
+    return await _verdict(turn, _deferred(turn, request, turn.job.cell.root))
+
+
+async def _verdict(turn: ActiveTurn, asking: Awaitable[object]) -> Verdict:
+    withdrawn = watch_for_abort(turn.job)
+    decision = await asking
     await trio.lowlevel.checkpoint_if_cancelled()
     if withdrawn():
         return Deny("the request was withdrawn.")
+    if isinstance(decision, Allow):
+        return Allow(_checked_arguments(decision))
     return decision if decision is True or isinstance(decision, Deny) else Deny()
 
 
-def _watch_for_abort(job: Job) -> Callable[[], bool]:
-    """A test of whether this job or one above was since cancelled, which may not show yet."""
-    scopes = [link.scope for link in job.lineage() if link.scope and not link.scope.cancel_called]
-    return lambda: any(scope.cancel_called for scope in scopes)
+async def _asked_of(approve: Any, request: ApprovalRequest) -> object:
+    with trio.move_on_after(timeout_of(request) or math.inf):
+        return await call_back(approve, request)
+    return _too_late(request)
 
 
-@attrs.define
-class _Waiting:
-    request: ApprovalRequest
-    withdrawn: Callable[[], bool]
-    is_stored: bool
-    signal: Signal = attrs.Factory(Signal)  # It empties once decided or cancelled.
-    decision: Decision = False
+async def _deferred(turn: ActiveTurn, request: ApprovalRequest, root: Root) -> Decision:
+    answer, job = await root.service(Requests).wait(turn, request), turn.job
+    if not isinstance(answer, Decided):
+        answer = Decided(False, _too_late(request).reason, at=request.deadline)
+    told = answer.allow, answer.reason, answer.arguments, answer.by, answer.at or datetime.now(UTC)
+    event = ApprovalDecided(job.path, job.call_id, request, *told)
+    if turn.journal.is_news(f"{request.id}#decided"):
+        job.emit(event)
+    return event.decision
 
 
-class Approvals:
-    """A supervisor's service: its deferred requests."""
+def _too_late(request: ApprovalRequest) -> Deny:
+    return Deny(f"nobody decided within {timeout_of(request) or 0:g} seconds.")
 
-    def __init__(self) -> None:
-        self._waiting: dict[str, _Waiting] = {}
-        self._tasks: dict[trio.lowlevel.Task, _Waiting] = {}
-        self._arrived = Signal()
 
-    async def wait(self, request: ApprovalRequest, turn: ActiveTurn) -> Decision:
-        journal = turn.journal
-        waiting = _Waiting(request, _watch_for_abort(turn.job), journal.is_stored)
-        task = trio.lowlevel.current_task()
-        try:
-            if (decision := await journal.store_request(request)) is not None:
-                return decision
-            self._waiting[request.id] = self._tasks[task] = waiting
-            self._arrived.notify()
-            turn.job.emit(ApprovalRequested(turn.job.path, turn.job.call_id, request))
-            with journal.idling():
-                await waiting.signal.wait()
-            return waiting.decision
-        finally:
-            self._waiting.pop(request.id, None)
-            self._tasks.pop(task, None)
-            journal.withdraw(request)
-
-    def requests(self) -> list[ApprovalRequest]:
-        """The requests that are not in the store. A stored one is listed and decided there."""
-        return [
-            each.request for each in self._waiting.values() if each.signal and not each.is_stored
-        ]
-
-    def decide(self, id: str, decision: Decision) -> bool:
-        return (
-            id in self._waiting and not self._waiting[id].is_stored and self.resolve(id, decision)
+def decided(decision: Decision, by: str | None) -> Decided:
+    """A decision as it is kept. Raises if it is none."""
+    if not isinstance(decision, bool | Deny | Allow):
+        raise invalid(
+            f"A decision is True, False, Deny(reason) or Allow(arguments), not {shown(decision)}."
         )
+    if by is not None:
+        check_type("by", by, str)
+        _check_length("by", by := clean(by), MAX_NAME_CHARS)
+    reason = text_of(decision.reason) if isinstance(decision, Deny) else ""
+    _check_length("The reason", reason, MAX_DECISION_CHARS)
+    arguments = _checked_arguments(decision) if isinstance(decision, Allow) else None
+    return Decided(bool(decision), reason, arguments, by, datetime.now(UTC))
 
-    def resolve(self, id: str, decision: Decision) -> bool:
-        """Give a decision to the call that waits for it, stored or not, and say if one did."""
-        waiting = self._waiting.get(id)
-        if waiting is None or not waiting.signal:
-            return False
-        waiting.decision = decision
-        waiting.signal.notify()
-        return not waiting.withdrawn()
 
-    def __contains__(self, task: object) -> bool:
-        """Whether the task waits for a decision."""
-        return task in self._tasks and task in self._tasks[task].signal
+def _checked_arguments(decision: Allow) -> dict[str, Any]:
+    arguments = json_object("The arguments of Allow", decision.arguments)
+    _check_length("The JSON of the arguments", to_json(arguments), MAX_DECISION_CHARS)
+    return arguments
 
-    async def abort_stalled(self, root: Tree) -> None:
-        """While the supervisor drains, end the work that only waits for a person."""
-        pause = 0.0
-        while True:
-            while not self._waiting:
-                await self._arrived.wait()
-            await trio.sleep(pause)
-            jobs = stalled_jobs(root.needs(), self)
-            for job in jobs:
-                job.abort("the supervisor shut down while an approval was waiting")
-            pause = 0.0 if jobs else min(1.0, 2 * pause + 0.001)
+
+def _check_length(name: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise invalid(f"{name} has {len(text):,} characters, and may have {limit:,}. Give less.")
+
+
+def notice_of_edit(shown: dict[str, Any], allowed: dict[str, Any]) -> str | None:
+    """What the model is told. An argument that is unchanged may be a hook's secret."""
+    changed = {
+        name: value
+        for name, value in allowed.items()
+        if name not in shown or to_json(value) != to_json(shown[name])
+    }
+    edits = [f"set {to_json(changed)}"] if changed else []
+    if removed := [name for name in shown if name not in allowed]:
+        edits.append(f"removed {to_json(removed)}")
+    return f"[The approver changed the arguments: {' and '.join(edits)}.]" if edits else None

@@ -21,18 +21,20 @@ from retinue.actors.mailbox import CALLER
 from retinue.actors.root import Root, logger
 from retinue.actors.tasks import each
 from retinue.actors.user_code import call_back, strays_as_errors
-from retinue.agents.approvals import ask_approval, rejoin_approval
+from retinue.agents.approvals import ask_approval, notice_of_edit, rejoin_approval
 from retinue.agents.budgets import has_tool_call, take_tool_call
 from retinue.agents.hooks import expect
+from retinue.agents.later import ENDED, Later, expect_result, wait_for_result
 from retinue.agents.overrides import raises_tool_errors
-from retinue.agents.records import CallStarted
+from retinue.agents.records import WITHHELD, CallStarted
+from retinue.agents.requests import Requests
 from retinue.agents.tool_results import batch_result, error_text, result_for
 from retinue.agents.turn import ActiveTurn, FatalCall, turn_of
 from retinue.checks import check_count, invalid, json_object
 from retinue.errors import RetinueError, ToolFatalError, leaves, text_of
 from retinue.messages.parts import ToolCall, ToolResult, copy_call
 from retinue.messages.text import shorten
-from retinue.messages.tools import Approver, Deny
+from retinue.messages.tools import Allow, Approver, Deny
 from retinue.tools.context import RunningCall, ToolContext
 from retinue.tools.function import from_function
 from retinue.tools.registry import Toolset
@@ -42,7 +44,8 @@ from retinue.tools.tool import BaseTool, CallFailed, Tool, as_tool_name
 BATCH_SUFFIX = "_batch"
 DENIED = "The call was denied"
 
-_WITHHELD = "The call ran, but its result is withheld because it could not be checked."
+_Vetted = tuple[BaseTool, ToolCall, str | None]
+"""The tool and the call to run, and what the model must be told about that call."""
 
 
 def run_calls(turn: ActiveTurn, toolset: Toolset) -> Awaitable[object]:
@@ -57,16 +60,16 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
     """Give a call its one result. Then raise, if what happened must end the turn."""
     await checkpoint_if_cancelled()
     try:
-        tool, call = await _vet(turn, toolset, asked)
+        tool, call, notice = await _vet(turn, toolset, asked)
     except Exception as error:
         if not isinstance(error, (CallFailed, RetinueError)):
             logger.error("A hook or an approval rule failed for %s", asked.name, exc_info=error)
         turn.start_call(asked, asked)
-        text = _WITHHELD if turn.progress.running[asked.id].returned else error_text(error)
+        text = WITHHELD if turn.progress.running[asked.id].returned else error_text(error)
         result, ending = _failed(turn, asked, error, text)
         turn.add_result(result)
     else:
-        is_first_run = turn.start_call(asked, call, tool.rerun)
+        is_first_run = turn.start_call(asked, call, tool.rerun, notice)
         try:
             await turn.journal.sync()
         except BaseException:
@@ -87,10 +90,11 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
 # Before a call runs
 
 
-async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[BaseTool, ToolCall]:
-    """The tool and the call to run. Raises if there is none."""
+async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> _Vetted:
+    """Raises if nothing may run."""
     if started := turn.progress.running.get(call.id):
-        return await _vet_again(turn, toolset, started, started.rewritten or call)
+        call = started.rewritten or call
+        return await _vet_again(turn, toolset, started, call), call, None
     if request := turn.journal.stored_request(call.id):
         await _before_tool(turn, call)
         if (request.tool, request.arguments) != (call.name, call.arguments):
@@ -100,19 +104,32 @@ async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> tuple[Base
     else:
         tool, decision = _find(toolset, call), True
         if tool.is_batch:
-            return tool, call  # Its items come here one by one.
+            return tool, call, None  # Its items come here one by one.
         if turn.hooks.before_tool:
             tool = _find(toolset, call := await _before_tool(turn, call))
         if tool.approval and await tool.needs_approval(call.arguments):
             if not has_tool_call(turn.meters):
                 raise _over_budget(turn)  # Nobody should be asked in vain.
-            decision = await ask_approval(turn, call, tool.approver)
-    if decision is not True:
+            decision = await ask_approval(turn, call, tool.approver, tool.approval_timeout)
+    notice = None
+    if isinstance(decision, Deny):
         raise _denied(decision)
+    if isinstance(decision, Allow) and (
+        notice := notice_of_edit(call.arguments, decision.arguments)
+    ):
+        call = await _edited(turn, call, decision)
     await turn.journal.proceed()
     if turn.meters and not take_tool_call(turn.meters):
         raise _over_budget(turn)
-    return tool, call
+    return tool, call, notice
+
+
+async def _edited(turn: ActiveTurn, call: ToolCall, decision: Allow) -> ToolCall:
+    """An approver's arguments pass the hook as the model's did, or they could get around it."""
+    edited = await _before_tool(turn, replace(call, arguments=decision.arguments))
+    if edited.name != call.name:
+        raise _denied(Deny("with the approver's arguments it would be a call of another tool."))
+    return edited
 
 
 async def _before_tool(turn: ActiveTurn, call: ToolCall) -> ToolCall:
@@ -130,8 +147,10 @@ async def _before_tool(turn: ActiveTurn, call: ToolCall) -> ToolCall:
 
 async def _vet_again(
     turn: ActiveTurn, toolset: Toolset, started: CallStarted, call: ToolCall
-) -> tuple[BaseTool, ToolCall]:
+) -> BaseTool:
     """A resume found the call started. It has passed all this before, but may have run (G7)."""
+    if started.expected or (started.may_defer and call.id in turn.answers):
+        return ENDED  # A result that has come shows that the tool did its part.
     tool = toolset.tools.get(call.name)
     if started.never_ran:
         tool = _find(toolset, call)
@@ -140,8 +159,9 @@ async def _vet_again(
             "The process ended while this call ran, so its outcome is unknown: it may have taken "
             "effect. It was not run again." + turn.progress.items_done(call.id)
         )
-    await turn.journal.proceed()
-    return tool, call
+    if started.never_ran or not started.is_delegated:
+        await turn.journal.proceed()
+    return tool
 
 
 def _find(toolset: Toolset, call: ToolCall) -> BaseTool:
@@ -174,15 +194,18 @@ async def _run_tool(
     running = RunningCall(turn.job, call.id)
     context = ToolContext(turn.context, running)
     token = CALLER.set(running)
+    (open_calls := turn.top_root.service(Requests).running)[call.id] = turn
     try:
         try:
             value = await tool.invoke(call.arguments, context)
         except BaseException:
             with strays_as_errors:  # A tool's thread may raise one.
                 raise
-        # A batch's items were cut one by one. Cutting it again would lose the last of them.
-        limit = sys.maxsize if tool.is_batch else turn.limits.max_result_chars
-        return result_for(asked, value, limit), None
+        if type(value) is not Later:
+            # A batch's items were cut one by one. Cutting it again would lose the last of them.
+            limit = sys.maxsize if tool.is_batch else turn.limits.max_result_chars
+            return result_for(asked, value, limit), None
+        expected = expect_result(turn, call, value)
     except Exception as error:
         text = error_text(error) + (turn.progress.items_done(call.id) if tool.is_batch else "")
         if crashed := running.crashed_by(error):
@@ -197,8 +220,12 @@ async def _run_tool(
     finally:
         CALLER.reset(token)
         running.is_open = False
-        if running.children:
-            await running.end_children()
+        try:
+            if running.children:
+                await running.end_children()
+        finally:
+            open_calls.pop(call.id, None)
+    return await wait_for_result(turn, asked.name, expected), None
 
 
 async def _after_tool(
@@ -210,9 +237,9 @@ async def _after_tool(
 ) -> tuple[ToolResult, Exception | None]:
     """Show the result to the hook, which may mask secrets. One that it cannot see is withheld."""
     result, ending = await work
-    withheld = ToolResult(result.call_id, result.name, _WITHHELD, result.is_error)
+    withheld = ToolResult(result.call_id, result.name, WITHHELD, result.is_error)
     if ending is not None:  # The turn ends at once, and the error's text may quote anything.
-        return replace(withheld, content=_WITHHELD + turn.progress.items_done(call.id)), ending
+        return replace(withheld, content=WITHHELD + turn.progress.items_done(call.id)), ending
     if tool.is_batch:
         return result, None  # Its items have passed one by one.
     if started := turn.progress.running.get(call.id):

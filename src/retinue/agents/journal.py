@@ -9,12 +9,15 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from retinue.actors.actor import Actor
+from retinue.actors.mailbox import Job
+from retinue.actors.tasks import Signal
+from retinue.agents.answers import Answer, Question
 from retinue.agents.budgets import Budget, Meters, meters_for
 from retinue.agents.output import Output
 from retinue.agents.records import Record
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
-from retinue.messages.tools import ApprovalRequest, Decision
+from retinue.messages.tools import ApprovalRequest
 from retinue.messages.usage import NO_USAGE, Usage
 
 
@@ -64,8 +67,8 @@ class Journal:
         """Whether to try a failed request again, after waiting for the model's outage to end."""
         return False
 
-    def idling(self) -> AbstractContextManager[None]:
-        """Marks the current task as waiting for something that a shutdown should not wait for."""
+    def resting(self, job: Job, until: Signal) -> AbstractContextManager[None]:
+        """Marks a wait of the current task that a resume takes up again with nothing lost."""
         return nullcontext()
 
     # Spending
@@ -78,18 +81,28 @@ class Journal:
         """What is on record as spent under `key`."""
         return NO_USAGE
 
-    # Approvals
+    # Requests
+
+    def answers_so_far(self) -> dict[str, Answer]:
+        """The place where a turn finds its answers."""
+        return {}
+
+    def is_news(self, mark: str) -> bool:
+        """Whether the event that `mark` stands for has yet to be emitted. From now, it has."""
+        return True
 
     def stored_request(self, call_id: str) -> ApprovalRequest | None:
         """The deferred request about this call, if it was stored before a resume."""
         return None
 
-    async def store_request(self, request: ApprovalRequest) -> Decision | None:
-        """Store a deferred request, and return its decision if that is already known."""
-        return None
+    async def store_request(self, question: Question) -> None:
+        """Open a request in the store, unless that was done before a resume."""
 
-    def withdraw(self, request: ApprovalRequest) -> None:
+    def withdraw(self, id: str) -> None:
         """The call no longer waits for this request."""
+
+    def refuse_answer(self, id: str) -> None:
+        """Take an answer out of the store, so that its request can be stored again."""
 
 
 NO_JOURNAL = Journal()

@@ -4,15 +4,20 @@ Applied again in order, a conversation's records rebuild it, down to which calls
 tags and fields are a part of the stored format.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
+from retinue.agents.answers import Answer, Expected, Resolved
 from retinue.agents.omissions import Recovery
 from retinue.messages.history import Snapshot, StopReason, Turn, TurnStatus
 from retinue.messages.parts import Message, ToolCall, ToolResult
+from retinue.messages.text import shorten
 from retinue.models.model import Finish
+
+WITHHELD = "The call ran, but its result is withheld because it could not be checked."
 
 
 class _Record(msgspec.Struct, frozen=True, gc=False):
@@ -20,10 +25,10 @@ class _Record(msgspec.Struct, frozen=True, gc=False):
 
 
 class Began(_Record, frozen=True, omit_defaults=True, tag="began"):
-    """A turn started, with its user message, `at` a Unix time."""
+    """A turn started, `at` a Unix time. It has a user message, unless it is a retry."""
 
     turn_id: str
-    message: Message
+    message: Message | None
     at: float
     repeats: tuple[int, int] | None = None
     """The slice of the history that an earlier try added. It moves to the end, for `message`."""
@@ -76,6 +81,24 @@ class CallStarted(_Record, frozen=True, omit_defaults=True, tag="call_started"):
     """How the tool that was started may be run again. Format 1 may lack it."""
     never_ran: bool = False
     """Takes the start back: the worker stopped the call before the tool was entered."""
+    expected: Expected | None = None
+    """The tool has ended, and the result will come from outside."""
+    notice: str | None = None
+    """What the model is told with the result, if the approver changed the arguments."""
+
+    @property
+    def is_delegated(self) -> bool:
+        """Whether its work is on record elsewhere, so that a resume only rejoins that."""
+        return self.rerun in ("subagent", "items") or self.asks_an_address
+
+    @property
+    def asks_an_address(self) -> bool:
+        return self.rerun is not None and self.rerun.startswith("address")
+
+    @property
+    def may_defer(self) -> bool:
+        """Whether its tool is one of the user's, and has been entered and has not returned."""
+        return not (self.never_ran or self.returned or self.is_delegated)
 
 
 class CallFinished(_Record, frozen=True, tag="call_answered"):
@@ -202,6 +225,8 @@ class Conversation:
 
     def _begin(self, record: Began) -> None:
         self.turn_id, self.progress = record.turn_id, Progress(record.at)
+        if record.message is None:
+            return
         if record.repeats is None:
             self._add(record.message)
             return
@@ -323,6 +348,9 @@ class Recorder(Protocol):
     @property
     def conversation(self) -> Conversation: ...
 
+    @property
+    def answers(self) -> Mapping[str, Answer]: ...
+
     def commit(self, record: Record) -> None: ...
 
     def add_result(self, result: ToolResult) -> None: ...
@@ -339,13 +367,33 @@ class Cut(NamedTuple):
         return cls(f"{why} while this call ran.", f"{why} before this call ran.")
 
 
+def result_of(started: CallStarted, answer: Resolved) -> ToolResult:
+    assert started.expected is not None
+    content = shorten(answer.content, started.expected.max_chars)
+    return ToolResult(started.call_id, started.name, content, answer.is_error, answer.files)
+
+
+def with_notice(result: ToolResult, started: CallStarted | None) -> ToolResult:
+    if started is None or started.notice is None:
+        return result
+    return replace(result, content=f"{result.content}\n{started.notice}".lstrip("\n"))
+
+
 def cut_calls(recorder: Recorder, cut: Cut) -> None:
-    """Give an error result to each call that has none (G3)."""
+    """Give a result to each call that has none (G3). That is an error, unless its own has come."""
     progress = recorder.conversation.progress
     for started in reversed(list(progress.running.values())):  # Items go before their batch.
         text = cut.if_not if started.never_ran else cut.if_it_ran
         text += progress.items_done(started.call_id)
-        recorder.add_result(ToolResult(started.call_id, started.name, text, True))
+        result = ToolResult(started.call_id, started.name, text, True)
+        if started.expected and isinstance(
+            answer := recorder.answers.get(result.call_id), Resolved
+        ):
+            withheld = replace(result, content=WITHHELD, is_error=answer.is_error)
+            result = withheld if started.expected.is_hooked else result_of(started, answer)
+        elif started.expected:
+            result = replace(result, content=f"{text} Its result had not come.")
+        recorder.add_result(result)
     for call in list(progress.waiting.values()):
         recorder.add_result(ToolResult(call.id, call.name, cut.if_not, True))
 

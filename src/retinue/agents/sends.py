@@ -54,6 +54,8 @@ class Send(msgspec.Struct, frozen=True):
     """Whether `output=str` was given, so that the agent's own `output` does not apply."""
     repeats: tuple[int, int] | None = None
     """The slice of the history that an earlier try at this send added."""
+    goes_on: bool = False
+    """Whether it retries a failed turn. Then `message` is used only if the model spoke last."""
 
 
 def make_send(

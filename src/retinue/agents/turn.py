@@ -25,6 +25,7 @@ import trio
 from msgspec.structs import replace
 
 from retinue.actors.mailbox import Job
+from retinue.actors.root import Root
 from retinue.agents import records
 from retinue.agents.budgets import Budget, Limits, Meters
 from retinue.agents.hooks import Hooks
@@ -171,8 +172,9 @@ class ActiveTurn(Work):
     """One running turn. What a resume needs is in `progress`, and the rest can be lost."""
 
     __slots__ = (
-        "_ended_as", "_name", "_tool_meters", "allowed", "deadline", "held", "is_checked",
-        "journal", "overflowed_at", "partial", "progress", "send", "summary", "toolset", "tracer",
+        "_ended_as", "_name", "_tool_meters", "allowed", "answers", "deadline", "held",
+        "is_checked", "journal", "overflowed_at", "partial", "progress", "send", "summary",
+        "toolset", "tracer",
     )  # fmt: skip
 
     summary: Turn
@@ -186,6 +188,8 @@ class ActiveTurn(Work):
             self.depth_left = min(self.depth_left, send.depth_left)
         self.send = send
         self.journal = send.journal
+        self.answers = send.journal.answers_so_far()
+        """What has come from outside for its calls, by the id of the request or call."""
         self.tracer = _NO_TRACER
         self.partial: Message | None = None
         """What a request had shown when it was cut short."""
@@ -208,6 +212,14 @@ class ActiveTurn(Work):
         self.conversation.apply(record)
         self.journal.append(self.job.id, record)
 
+    @property
+    def top_root(self) -> Root:
+        """The outermost supervisor above it. One that a tool has opened is out of users' reach."""
+        job = self.job
+        while job.parent is not None:
+            job = job.parent
+        return job.cell.root
+
     # Opening and closing
 
     def begin(self) -> None:
@@ -220,12 +232,18 @@ class ActiveTurn(Work):
             else:
                 conversation.apply(record)
         if is_new := conversation.turn_id is None:
-            self.commit(records.Began(job.id, self.send.message, now, self.send.repeats))
+            self.commit(records.Began(job.id, self._first_message(), now, self.send.repeats))
         self.progress, self.deadline = conversation.progress, math.inf
         if (timeout := self.limits.timeout) is not None:
             self.deadline = trio.current_time() + timeout - max(0, now - self.progress.began_at)
         if is_new:
             job.emit(TurnStarted(job.path, job.call_id, job.id))
+
+    def _first_message(self) -> Message | None:
+        """A retry adds none, if the history already ends in something to answer."""
+        history = self.conversation.messages
+        goes_on = self.send.goes_on and history and history[-1].role != "assistant"
+        return None if goes_on else self.send.message
 
     def is_aborted(self) -> bool:
         """Whether the job is aborted. This aborts it if the turn has passed its timeout."""
@@ -279,7 +297,9 @@ class ActiveTurn(Work):
 
     # Calls
 
-    def start_call(self, asked: ToolCall, call: ToolCall, rerun: str | None = None) -> bool:
+    def start_call(
+        self, asked: ToolCall, call: ToolCall, rerun: str | None = None, notice: str | None = None
+    ) -> bool:
         """`call` is what runs, which a hook may have made out of what the model `asked` for.
 
         Returns whether the call cannot have run before.
@@ -287,8 +307,10 @@ class ActiveTurn(Work):
         earlier = self.progress.running.get(asked.id)
         if earlier is not None and not earlier.never_ran:
             return False
-        rewritten = None if call is asked else call
-        self.commit(records.CallStarted(asked.id, asked.name, rewritten, False, rerun))
+        rewritten, notice = None if call is asked else call, earlier.notice if earlier else notice
+        self.commit(
+            records.CallStarted(asked.id, asked.name, rewritten, False, rerun, notice=notice)
+        )
         if earlier is None:
             self.job.emit(ToolStarted(self.job.path, self.job.call_id, call))
         return True
@@ -298,10 +320,10 @@ class ActiveTurn(Work):
         self.commit(replace(self.progress.running[call_id], never_ran=True))
 
     def add_result(self, result: ToolResult) -> None:
-        was_announced = result.call_id in self.progress.running
-        self.commit(records.CallFinished(result))
+        started = self.progress.running.get(result.call_id)
+        self.commit(records.CallFinished(result := records.with_notice(result, started)))
         # In a suspended turn nothing has ended: the next worker goes on from before the unwinding.
-        if was_announced and not self.journal.is_suspended:
+        if started and not self.journal.is_suspended:
             self.job.emit(ToolFinished(self.job.path, self.job.call_id, result))
 
     def cut_calls(self, why: str) -> None:

@@ -38,7 +38,7 @@ from retinue.agents.base import BaseAgent
 from retinue.agents.budgets import Budget
 from retinue.agents.sends import Result
 from retinue.bridge.thread import TrioThread
-from retinue.durable.address import Address, KeyedOptions
+from retinue.durable.address import Address, KeyedOptions, TimedOptions
 from retinue.durable.listing import ConversationInfo
 from retinue.messages.events import Event, copy_event
 from retinue.messages.parts import Message
@@ -278,19 +278,19 @@ class ActorProxy(_Proxy[Mode, Actor[M, R]], Generic[Mode, M, R]):
 
 
 class _TurnTakerProxy(_Proxy[Mode, TurnTaker]):
-    """The sends of agents and addresses. Only an address takes `key`."""
+    """The sends of agents and addresses. Only an address takes `key`, `delay` and `at`."""
 
     @overload
     def send(
-        self, input: object, *, output: None = None, **options: Unpack[KeyedOptions]
+        self, input: object, *, output: None = None, **options: Unpack[TimedOptions]
     ) -> HandleProxy[Mode, Result[str]]: ...
     @overload
     def send(
-        self, input: object, *, output: type[T], **options: Unpack[KeyedOptions]
+        self, input: object, *, output: type[T], **options: Unpack[TimedOptions]
     ) -> HandleProxy[Mode, Result[T]]: ...
     @overload
     def send(
-        self, input: object, *, output: object, **options: Unpack[KeyedOptions]
+        self, input: object, *, output: object, **options: Unpack[TimedOptions]
     ) -> HandleProxy[Mode, Result[Any]]: ...
     def send(self, input: object, **options: Any) -> Any:
         return self._handle_from(self._real.send, input, **options)
@@ -472,6 +472,8 @@ class SupervisorProxy(_ParentProxy[Mode, Supervisor]):
     host = _SyncMethod(Supervisor.host)
     approvals = _AsyncMethod(Supervisor.approvals)
     decide = _AsyncMethod(Supervisor.decide)
+    waiting = _AsyncMethod(Supervisor.waiting)
+    resolve = _AsyncMethod(Supervisor.resolve)
 
     def address(self, kind: str, id: str) -> AddressProxy[Mode]:
         return AddressProxy(self._mode, self._call(self._real.address, kind, id))
@@ -516,3 +518,22 @@ class SupervisorProxy(_ParentProxy[Mode, Supervisor]):
     ) -> HandleProxy[Blocking, Result[Any]]: ...
     def handle(self, id: str, output: object = None) -> Any:
         return self._handle_awaited_from(self._real.handle, id, output)
+
+    @overload
+    def retry(
+        self: SupervisorProxy[Async], id: str, output: type[T]
+    ) -> _Pending[HandleProxy[Async, Result[T]]]: ...
+    @overload
+    def retry(
+        self: SupervisorProxy[Async], id: str, output: object = None
+    ) -> _Pending[HandleProxy[Async, Result[Any]]]: ...
+    @overload
+    def retry(
+        self: SupervisorProxy[Blocking], id: str, output: type[T]
+    ) -> HandleProxy[Blocking, Result[T]]: ...
+    @overload
+    def retry(
+        self: SupervisorProxy[Blocking], id: str, output: object = None
+    ) -> HandleProxy[Blocking, Result[Any]]: ...
+    def retry(self, id: str, output: object = None) -> Any:
+        return self._handle_awaited_from(self._real.retry, id, output)

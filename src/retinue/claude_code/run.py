@@ -38,7 +38,7 @@ from retinue.claude_code.transcript import Session, Transcript
 from retinue.errors import ProcessError, ToolFatalError, leaves, text_of
 from retinue.messages.events import ResultMessage
 from retinue.messages.parts import ToolCall
-from retinue.messages.tools import Deny
+from retinue.messages.tools import Allow, Deny
 from retinue.pauses import Patience
 from retinue.tools.registry import Toolset
 
@@ -254,6 +254,8 @@ class _Answerer:
             decision = Deny(error_text(error))
         if decision is True:
             return allow
+        if isinstance(decision, Allow):
+            return allow | {"updatedInput": decision.arguments}
         reason = text_of(decision.reason)
         said = f"The call was denied: {reason}" if reason else "The call was denied."
         return {"behavior": "deny", "message": said}

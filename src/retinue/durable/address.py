@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from typing import Any, TypeVar, Unpack, final, overload
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from retinue.actors.mailbox import current_caller
 from retinue.actors.traces import trace_headers
 from retinue.agents.delegation import Addressee
 from retinue.agents.sends import Result, Send, SendOptions, make_send, valid_history
-from retinue.checks import check_count, check_type
+from retinue.checks import check_amount, check_count, check_type, invalid
 from retinue.durable import names
 from retinue.durable.asker import Asker
 from retinue.durable.formats import (
@@ -31,12 +32,18 @@ from retinue.durable.transcripts import TranscriptTurn, moved_on, read_turns, un
 from retinue.errors import RetinueError
 from retinue.messages.parts import Message
 from retinue.stores import ops
+from retinue.stores.store import CENTURY
 
 T = TypeVar("T")
 
 
 class KeyedOptions(SendOptions, total=False):
     key: str | None
+
+
+class TimedOptions(KeyedOptions, total=False):
+    delay: float | None
+    at: datetime | None
 
 
 @final
@@ -59,25 +66,35 @@ class Address(Addressee):
 
     @overload
     def send(
-        self, input: object, *, output: None = None, **options: Unpack[KeyedOptions]
+        self, input: object, *, output: None = None, **options: Unpack[TimedOptions]
     ) -> Handle[Result[str]]: ...
     @overload
     def send(
-        self, input: object, *, output: type[T], **options: Unpack[KeyedOptions]
+        self, input: object, *, output: type[T], **options: Unpack[TimedOptions]
     ) -> Handle[Result[T]]: ...
     @overload
     def send(
-        self, input: object, *, output: object, **options: Unpack[KeyedOptions]
+        self, input: object, *, output: object, **options: Unpack[TimedOptions]
     ) -> Handle[Result[Any]]: ...
     def send(
-        self, input: object, *, output: object = None, key: str | None = None, **options: Any
+        self,
+        input: object,
+        *,
+        output: object = None,
+        key: str | None = None,
+        delay: float | None = None,
+        at: datetime | None = None,
+        **options: Any,
     ) -> Handle[Result[Any]]:
         """Like an agent's `send`. It survives a crash once `handle.accepted()` has returned.
 
         A second send with the same `key` gives a handle to the first. It runs nothing, unless the
         first met a passing failure of the model before any tool call.
+
+        It joins the inbox after `delay` seconds, or `at` an aware time. Until then it holds up no
+        other send.
         """
-        return send_to(self, make_send(input, output, **options), key)
+        return send_to(self, make_send(input, output, **options), key, delay=delay, at=at)
 
     @overload
     async def ask(
@@ -206,14 +223,38 @@ def _stored(send: Send) -> StoredSend:
 
 
 def send_to(
-    address: Address, send: Send, key: str | None, *, is_trusted: bool = True
+    address: Address,
+    send: Send,
+    key: str | None,
+    *,
+    is_trusted: bool = True,
+    delay: float | None = None,
+    at: datetime | None = None,
 ) -> Handle[Result[Any]]:
+    _check_time(delay, at)
     hosting, stored = address._hosting, _stored(send)
     if not is_trusted and send.output is not None:
         stored = replace(stored, is_untrusted=True)
     job = hosting.tracker.new_job(address._agent, send.output, key)
-    hosting.post(job, stored)
+    post = hosting.post_for(job, stored, bounded=True)
+    if delay is not None or at is not None:
+        post = replace(post, delay=delay, at=at and names.as_microseconds(at))
+    hosting.submit(job, post)
     return Handle(job)
+
+
+def _check_time(delay: float | None, at: datetime | None) -> None:
+    if delay is not None:
+        check_amount("delay", delay)
+        if at is not None:
+            raise invalid("Give delay or at, not both.")
+    elif at is not None:
+        check_type("at", at, datetime)
+        if at.utcoffset() is None:
+            raise invalid("at has no time zone, so it is no one moment. Give it a tzinfo.")
+        delay = (at - datetime.now(UTC)).total_seconds()
+    if delay is not None and delay > CENTURY:
+        raise invalid("A send may be delayed by up to 100 years. Note that delay is in seconds.")
 
 
 async def send_as(

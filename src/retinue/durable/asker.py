@@ -61,7 +61,7 @@ class Asker:
         if started.rerun is None and (id := await asks.by_position(link, journal, call_id, agent)):
             return id
         self._is_named = True
-        if started.rerun is not None and started.rerun.startswith("address"):
+        if started.asks_an_address:
             id = f"{self._caller.next_id()}-{journal.nonce}"  # A peer asks only once.
         else:
             form = send.type_name or send.schema  # A deploy may change a type, and not its name.

@@ -16,9 +16,11 @@ import msgspec
 from msgspec.structs import replace
 
 from retinue.agents import records
+from retinue.agents.answers import Expected, Question, id_of, shown_of, timeout_of
 from retinue.agents.budgets import Budget
 from retinue.agents.records import Conversation, Record
 from retinue.agents.sends import Err, Ok
+from retinue.durable.names import as_microseconds, escaped, owner_of
 from retinue.durable.packing import Chain, pack, without_messages
 from retinue.errors import AgentAbortError, RetinueError, text_of
 from retinue.messages.events import Event, TextDelta, ThinkingDelta, ToolProgress
@@ -31,7 +33,7 @@ from retinue.messages.tools import ApprovalRequest
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import ModelOptions
 from retinue.models.protocols.codec import storable
-from retinue.stores.ops import State
+from retinue.stores.ops import Request, State
 
 DELTAS = (TextDelta, ThinkingDelta)
 """The events that are passed on to whoever is watching, and are not stored."""
@@ -64,6 +66,8 @@ class StoredSend(_Stored, frozen=True, tag="turn"):
     wants_text: bool = False
     is_untrusted: bool = False
     """Whether `schema` is a client's, which must not get around the agent's own checks."""
+    goes_on: bool = False
+    """Whether it retries a turn that had begun, as `Send.goes_on` says."""
 
 
 class StoredReset(_Stored, frozen=True, tag="reset"):
@@ -82,11 +86,6 @@ class Steer(_Stored, frozen=True, tag="steer"):
 
 class Stop(_Stored, frozen=True, tag="stop"):
     pass
-
-
-class Decided(_Stored, frozen=True, tag="decided"):
-    allow: bool
-    reason: str = ""
 
 
 class Raised(_Stored, frozen=True, tag="raised"):
@@ -164,7 +163,7 @@ def earlier_try(outcome: Outcome) -> EarlierTry | None:
     if not (isinstance(result, Err) and is_retryable(result.error)):
         return None
     has_called = any(message.role == "tool" for message in result.turn.messages)
-    return None if has_called else EarlierTry.of(result.turn.messages)
+    return None if has_called or not result.turn.messages else EarlierTry.of(result.turn.messages)
 
 
 # A turn's notes last only until it settles.
@@ -220,6 +219,12 @@ class Asked(_Stored, frozen=True, tag="asked"):
     request: ApprovalRequest
 
 
+class Awaited(_Stored, frozen=True, tag="awaited"):
+    """The request for this call's result is in the store."""
+
+    call_id: str
+
+
 class Resumes(_Stored, frozen=True, tag="resumes"):
     """How often the turn has been resumed after a crash, since it last made progress.
 
@@ -230,13 +235,22 @@ class Resumes(_Stored, frozen=True, tag="resumes"):
     excused: int = 0
 
 
-Note: TypeAlias = ChildRecord | Named | Spent | Charged | Failing | Asked | Resumes
+Note: TypeAlias = ChildRecord | Named | Spent | Charged | Failing | Asked | Awaited | Resumes
 
 AnyEvent: Any = functools.reduce(operator.or_, Event.__subclasses__())
 
 
 def encode(value: object) -> bytes:
     return to_json(value).encode()
+
+
+def stored_request(question: Question) -> Request:
+    shown = shown_of(question)
+    return Request(
+        id_of(shown), "result" if isinstance(question, Expected) else "approval", encode(question),
+        as_microseconds(shown.since), escaped("tool", shown.tool), owner_of(shown.path),
+        timeout_of(shown),
+    )  # fmt: skip
 
 
 def encode_event(event: Event) -> bytes:
@@ -347,7 +361,9 @@ def _check(messages: tuple[Message, ...]) -> None:
 
 def _messages_in(record: Record) -> tuple[Message, ...]:
     match record:
-        case records.Began() | records.Steered() | records.Rejected():
+        case records.Began(message=message):
+            return () if message is None else (message,)
+        case records.Steered() | records.Rejected():
             return (record.message,)
         case records.Reset() | records.Summarised() | records.Added():
             return record.messages

@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
@@ -131,7 +132,7 @@ class RemoteJob:
     async def wait(self, signal: Signal) -> None:
         """Wait for a signal. This may return early, so check the condition and wait in a loop."""
         if not self._must_look_back:
-            async with self._tracker.waits.waiting(self, self.id, signal):
+            async with self._tracker.waits.waiting(self, signal):
                 await signal.wait()
             return
         try:
@@ -150,7 +151,7 @@ class RemoteJob:
         if self._must_look_back:
             await self._look_back()
         asker = self.asker  # The job forgets one that is not its first sender.
-        waiting = self._tracker.waits.waiting(self, self.id, self.finished, will_post=True)
+        waiting = self._tracker.waits.waiting(self, self.finished, will_post=True)
         async with waiting as edge:
             post(edge)
             try:
@@ -248,6 +249,7 @@ class Tracker:
         self._jobs: WeakValueDictionary[str, WeakSet[RemoteJob]] = WeakValueDictionary()
         # With no store nobody else will finish a send, so the supervisor waits for these.
         self._owed: set[RemoteJob] = set()
+        self._delayed: dict[RemoteJob, float] = {}  # It waits for these only once they are due.
         self._held: set[RemoteJob] = set()  # These are followed for readers yet to come.
         self._unread: set[RemoteJob] = set()  # These had a notice before they were accepted.
         # These ids may be used again, and the notices of their ends have yet to come.
@@ -285,6 +287,7 @@ class Tracker:
         job.twins.discard(job)
         self._held.discard(job)
         self._unread.discard(job)
+        self._delayed.pop(job, None)
         if job in self._owed:
             self._owed.remove(job)
             self.root.job_settled()
@@ -305,9 +308,22 @@ class Tracker:
         self._unaccepted[op.agent] = waiting + 1
         job.follows_unheard = job.id in self._unheard
         self._watch(job)
-        if not self.link.store.durable:
-            self._owed.add(job)
-            self.root.unsettled += 1
+        if self.link.store.durable:
+            return
+        if (delay := delay_of(op)) > 0:
+            self._delayed[job] = trio.current_time() + delay
+        else:
+            self._owe(job)
+
+    def _owe(self, job: RemoteJob) -> None:
+        self._owed.add(job)
+        self.root.unsettled += 1
+
+    def owe_those_due(self) -> None:
+        """Have the shutdown wait for the delayed sends whose time has come."""
+        for job in [job for job, due in self._delayed.items() if due <= trio.current_time()]:
+            del self._delayed[job]
+            self._owe(job)
 
     def _posted(self, job: RemoteJob, call: Call[ops.Posted]) -> None:
         if waiting := self._unaccepted.pop(job.agent) - 1:
@@ -374,8 +390,7 @@ class Tracker:
             _update(job, status.state, since, b"[%b]" % b",".join(status.events), status.outcome)
             self._read_if_missed(job)
         elif call.error is None:
-            message = f"There is no handle {job.id!r}: it has expired, or it never existed."
-            job.fail(RetinueError(message, code="NOT_FOUND"))
+            job.fail(unknown_handle(job.id))
         elif call.error.code == "STORE_UNAVAILABLE" and job.is_accepted:
             with suppress(NotRunningError):
                 self._read(job)
@@ -406,6 +421,11 @@ class Tracker:
                 self._unread.add(job)
 
 
+def delay_of(op: ops.Post) -> float:
+    """In seconds, by this process's clock."""
+    return op.delay or 0.0 if op.at is None else op.at / 1e6 - time.time()
+
+
 def _update(
     job: RemoteJob, state: ops.State, position: int, events: bytes | None, outcome: bytes | None
 ) -> None:
@@ -429,9 +449,17 @@ def _refusal(posted: ops.Posted, agent: str) -> RetinueError | None:
             return _full(agent)
         case "deadlock":
             return DeadlockError(cycle=map(readable, posted.cycle))
+        case "moved":
+            message = f"{readable(agent)} has moved on since that turn failed. Send a new message."
+            return RetinueError(message, code="CONFLICT")
         case "stale":
             return NotRunningError("The turn that asked has passed to another worker.")
     return None
+
+
+def unknown_handle(id: str) -> RetinueError:
+    message = f"There is no handle {id!r}: it has expired, or it never existed."
+    return RetinueError(message, code="NOT_FOUND")
 
 
 def _full(agent: str) -> MailboxFullError:

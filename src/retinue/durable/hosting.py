@@ -19,14 +19,14 @@ from retinue.agents.output import Output
 from retinue.agents.records import Conversation
 from retinue.checks import check_count, check_type, invalid
 from retinue.durable.format_1.conversations import upgrade
-from retinue.durable.formats import Decided, Queued, StoredSend, decode, encode
-from retinue.durable.handles import RemoteJob, Tracker
+from retinue.durable.formats import Queued, StoredSend, encode
+from retinue.durable.handles import RemoteJob, Tracker, unknown_handle
 from retinue.durable.names import escaped, kind_of, unescaped
 from retinue.durable.removals import Removals
 from retinue.durable.residents import Factory, Kind, Resident
+from retinue.durable.retries import send_to_retry
 from retinue.durable.worker import Worker
 from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError, leaves
-from retinue.messages.tools import ApprovalRequest, Decision, Deny
 from retinue.pauses import Patience
 from retinue.stores import ops
 from retinue.stores.store import Link
@@ -121,7 +121,6 @@ class Hosting:
         branch = self.root.top.group(f"{name}/*", "one_for_one", _NEVER_ESCALATE)
         self.worker.host(Kind(name, factory, max_running, branch, description, place))
 
-    @enable_ki_protection
     def post(
         self,
         job: RemoteJob,
@@ -132,7 +131,13 @@ class Hosting:
         control: ops.Control | None = None,
     ) -> None:
         """Put a send in its inbox. `ops.Post` says what the options mean."""
-        self.tracker.post(job, self.post_for(job, send, bounded, waiter, control))
+        self.submit(job, self.post_for(job, send, bounded, waiter, control))
+
+    @enable_ki_protection
+    def submit(self, job: RemoteJob, op: ops.Post) -> None:
+        self.tracker.post(job, op)
+        if op.delay is not None or op.at is not None:
+            self.worker.timers.expect(0)  # The store then says when it is due.
         if kind_of(job.agent) in self.worker.kinds:
             self.worker.scheduler.nudge()  # Its claim can then go in the same batch.
 
@@ -191,15 +196,15 @@ class Hosting:
         resident.catch_up(read)
         return resident.conversation
 
-    async def approvals(
-        self, ids: list[str] | None = None, containing: str = ""
-    ) -> list[ApprovalRequest]:
-        query = ops.Pending(ids and [escaped("id", id) for id in ids], containing.encode())
-        return [decode(data, ApprovalRequest) for data in await self.link.do(query)]
-
-    async def decide(self, id: str, decision: Decision) -> bool:
-        decided = Decided(decision is True, decision.reason if isinstance(decision, Deny) else "")
-        return await self.link.do(ops.Decide(ops.Control(escaped("id", id), encode(decided))))
+    async def retry(self, id: str, output: Output | None) -> RemoteJob:
+        """A new send that goes on from a failed one, once the store has taken it."""
+        status = await self.link.do(ops.Read(id := escaped("id", id), ops.PAST_EVERY_EVENT))
+        if status is None:
+            raise unknown_handle(id)
+        job = self.tracker.new_job(status.agent, output)
+        self.submit(job, replace(self.post_for(job, send_to_retry(id, status), True), follows=id))
+        await job.accepted()
+        return job
 
     async def _suspend(self, drain_timeout: float) -> None:
         """The first part of a shutdown with a store: hand the hosted turns to the next worker."""

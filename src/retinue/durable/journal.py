@@ -17,19 +17,21 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from trio.lowlevel import Task, checkpoint_if_cancelled, current_task
 
 from retinue.actors.mailbox import Job
 from retinue.actors.tasks import Signal
 from retinue.agents import records
+from retinue.agents.answers import Answer, Expected, Question, id_of, shown_of
 from retinue.agents.budgets import Budget, Meter, Meters
 from retinue.agents.journal import Journal, request_id
 from retinue.agents.records import Record
 from retinue.agents.turn import ActiveTurn, FatalCall
 from retinue.durable.formats import (
     Asked,
+    Awaited,
     Charged,
     ChildRecord,
     Failing,
@@ -37,16 +39,16 @@ from retinue.durable.formats import (
     Note,
     Resumes,
     Spent,
-    encode,
+    stored_request,
 )
 from retinue.durable.notes import Notes
 from retinue.durable.packing import pack, unpack
 from retinue.errors import ToolFatalError
 from retinue.messages.failures import Failure
 from retinue.messages.parts import ToolResult
-from retinue.messages.tools import ApprovalRequest, Decision
+from retinue.messages.tools import ApprovalRequest
 from retinue.messages.usage import Usage
-from retinue.stores.ops import Claimed, Control
+from retinue.stores.ops import Claimed, Control, Request
 
 
 class Batch:
@@ -55,13 +57,26 @@ class Batch:
     def __init__(self) -> None:
         self.records: list[Record] = []
         self.notes: list[Note] = []
-        self.asked: list[Control] = []
+        self.asked: list[Request] = []
         self.withdrawn: list[str] = []
         self.absorbed: list[Control] = []
         self.stored = False
 
     def __bool__(self) -> bool:
         return any((self.records, self.notes, self.asked, self.withdrawn, self.absorbed))
+
+
+class AwaitedSend(Protocol):
+    id: str
+    position: int
+
+
+class Rest(NamedTuple):
+    """A wait that parking may end: `job` waits on the signal `until`, perhaps for a `send`."""
+
+    job: Job
+    until: Signal
+    send: AwaitedSend | None
 
 
 class Host(Protocol):
@@ -78,6 +93,8 @@ class Host(Protocol):
 
     async def waits_out(self, failure: Failure) -> bool: ...
 
+    def expect_timer(self, seconds: float) -> None: ...
+
 
 class StoredJournal(Journal):
     """Its base class says what the turn may call. The other methods are for the worker."""
@@ -91,9 +108,11 @@ class StoredJournal(Journal):
         self.is_suspended = False
         self.is_draining = False
         """Whether its worker is shutting down, so that the turn may start nothing new."""
-        self.decisions: dict[str, Decision] = {}
+        self.answers: dict[str, Answer] = {}
         self.idle_tasks: set[Task] = set()
         """The tasks that wait for something outside the turn."""
+        self.rests: dict[Task, Rest] = {}
+        """Those of them that parking would not harm."""
         self.asking = 0
         """How many of them wait for an address."""
         self.rejoined: set[str] = set()
@@ -104,6 +123,8 @@ class StoredJournal(Journal):
         self._number = claimed.number
         self.wake = host.wake
         self._notes = Notes(claimed.notes, claimed.lease.handle)
+        self.requests = {*self._notes.asked, *self._notes.awaited}
+        """The ids of those that may be open in the store."""
         self._taken_names = set(self._notes.names.values())
         self._asks: Counter[tuple[str, str]] = Counter()
         self._batch = Batch()
@@ -174,7 +195,8 @@ class StoredJournal(Journal):
 
     def _call_ended(self, result: ToolResult) -> None:
         # Today's code may end a call without coming to the approval that it waited for.
-        self.pending.withdrawn += self._notes.pop_asked(result.call_id)
+        if self.requests or self.answers:
+            self._close_requests(result.call_id)
         if self.resumes and not result.is_error:
             self.resumes = 0
             self.pending.notes.append(Resumes(0, self.excused))
@@ -233,6 +255,7 @@ class StoredJournal(Journal):
 
     @contextmanager
     def idling(self, *, for_address: bool = False) -> Iterator[None]:
+        """Marks the current task as waiting for something that a shutdown should not wait for."""
         self.idle_tasks.add(task := current_task())
         self.asking += for_address
         self.wake()
@@ -244,25 +267,67 @@ class StoredJournal(Journal):
             self.set_idle(False)
             self.wake()
 
+    @contextmanager
+    def resting(self, job: Job, until: Signal, send: AwaitedSend | None = None) -> Iterator[None]:
+        self.rests[task := current_task()] = Rest(job, until, send)
+        try:
+            with self.idling(for_address=send is not None):
+                yield
+        finally:
+            del self.rests[task]
+
     def set_idle(self, is_idle: bool) -> None:
         """While a turn only waits, a crash is not its fault, and so is not counted against it."""
         if is_idle != self._is_idle:
             self._is_idle = is_idle
             self.pending.notes.append(Resumes(max(0, self.resumes - is_idle), self.excused))
 
+    # Requests
+
+    def answers_so_far(self) -> dict[str, Answer]:
+        return self.answers
+
+    def is_news(self, mark: str) -> bool:
+        if is_new := mark not in self._notes.charged:
+            self._notes.mark(note := Charged(mark))
+            self.pending.notes.append(note)
+        return is_new
+
     def stored_request(self, call_id: str) -> ApprovalRequest | None:
         return self._notes.asked.get(request_id(call_id))
 
-    async def store_request(self, request: ApprovalRequest) -> Decision | None:
-        if request.id not in self._notes.asked:
-            self.pending.notes.append(Asked(request))
-            self.pending.asked.append(Control(request.id, encode(request)))
-            await self.written()
-        return self.decisions.get(request.id)
+    async def store_request(self, question: Question) -> None:
+        id = id_of(shown_of(question))
+        if id in self._notes.asked or id in self._notes.awaited:
+            return
+        request, batch = stored_request(question), self.pending
+        batch.notes.append(Awaited(id) if isinstance(question, Expected) else Asked(question))
+        batch.asked.append(request)
+        self.requests.add(id)
+        await self.written()
+        if request.timeout is not None:
+            self._host.expect_timer(request.timeout)
 
-    def withdraw(self, request: ApprovalRequest) -> None:
-        if request.id not in self.decisions:
-            self.pending.withdrawn.append(request.id)
+    def add_answer(self, id: str, answer: Answer) -> None:
+        self.answers[id] = answer
+        self.requests.discard(id)
+
+    def withdraw(self, id: str) -> None:
+        if id in self.requests:
+            self.requests.remove(id)
+            self.pending.withdrawn.append(id)
+
+    def refuse_answer(self, id: str) -> None:
+        self._notes.awaited.discard(id)
+        self.pending.absorbed.append(Control(id, b""))
+
+    def _close_requests(self, call_id: str) -> None:
+        """Remove the requests and answers of an ended call, and of its items or children."""
+        for id in [*self.requests, *self.answers]:
+            if id == call_id or id.startswith((f"{call_id}-", f"{call_id}.")):
+                self.withdraw(id)
+                if self.answers.pop(id, None):
+                    self.pending.absorbed.append(Control(id, b""))
 
     # Spending
 

@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from retinue.actors.loops import either_checkpoint, either_loop_unowned
 from retinue.checks import invalid, shown
 from retinue.durable.formats import read_usage
-from retinue.durable.names import escaped, id_in, kind_of, unescaped
-from retinue.durable.transcripts import as_datetime
+from retinue.durable.names import as_datetime, escaped, id_in, kind_of, unescaped
 from retinue.messages.usage import Usage
 from retinue.stores import ops
 from retinue.stores.ops import Condition

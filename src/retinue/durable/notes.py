@@ -10,6 +10,7 @@ from retinue.agents import records
 from retinue.agents.records import Conversation, Record
 from retinue.durable.formats import (
     Asked,
+    Awaited,
     Charged,
     ChildRecord,
     Failing,
@@ -35,6 +36,7 @@ class Notes:
         self.names: dict[str, str] = {}
         self.failing: dict[str, Failing] = {}
         self.asked: dict[str, ApprovalRequest] = {}
+        self.awaited: set[str] = set()
         self.charged: set[str] = set()
         self.outcomes: dict[str, Charged] = {}
         self.resumes = Resumes(0)
@@ -67,6 +69,8 @@ class Notes:
                 self.failing[note.turn_id] = note
             case Asked():
                 self.asked[note.request.id] = note.request
+            case Awaited():
+                self.awaited.add(note.call_id)
             case Resumes():
                 self.resumes = note
 
@@ -88,13 +92,6 @@ class Notes:
         self._spent[more.key] = total
         if more.key == self._handle and more.usage != NO_USAGE:
             self.by_agent[more.by] = self.by_agent.get(more.by, NO_USAGE) + more.usage
-
-    def pop_asked(self, call_id: str) -> list[str]:
-        """The ids of the requests made for a call, or for its items or children."""
-        ids = [id for id in self.asked if id.startswith((f"{call_id}-", f"{call_id}."))]
-        for id in ids:
-            del self.asked[id]
-        return ids
 
 
 def excuse(token: int) -> bytes:

@@ -1,15 +1,19 @@
 """One claimed turn: start or resume it, store what it does, and settle or suspend it.
 
 The turn itself runs in its agent's task, like any other. The runner's task follows it, writes its
-journal, and gives it the controls that pass the queue: steer, stop, abort and decide.
+journal, and gives it the controls that pass the queue: answers, steers, a stop and an abort.
 
 A run ends in one of three ways. The turn is settled, in the same write as its last records. Or it
 is suspended and its lease is released, for a shutdown. Or its lease is lost, and it unwinds with
 nothing more stored. In the last two, the next worker to claim it resumes it. A turn that cannot be
 written counts as a crash of its worker, and one that cannot be read fails its handle.
+
+To park a turn is to suspend it while it only rests. Its release then says what it has heard and
+what it waits for, so the store can tell whether anything came meanwhile, and no wake-up is lost.
 """
 
 import enum
+import math
 from typing import NamedTuple
 
 import trio
@@ -22,25 +26,21 @@ from retinue.actors.supervision import stalled_jobs
 from retinue.actors.tasks import Signal, run_in
 from retinue.actors.traces import trace_in
 from retinue.agents import records
-from retinue.agents.approvals import Approvals
 from retinue.agents.budgets import Meters
-from retinue.agents.journal import Hosted, Steerable
+from retinue.agents.journal import Hosted
+from retinue.agents.requests import Requests
 from retinue.agents.sends import Ok, Send
+from retinue.durable.controls import Controls
 from retinue.durable.formats import (
     DELTAS,
-    Decided,
     Done,
     EarlierTry,
     Outcome,
     Queued,
     Raised,
-    Steer,
-    Stop,
     StoredReset,
     StoredSend,
     decode,
-    encode,
-    read_outcome,
 )
 from retinue.durable.handles import Tracker
 from retinue.durable.journal import StoredJournal
@@ -48,17 +48,18 @@ from retinue.durable.leases import LeaseLost, Renewer, read_leased
 from retinue.durable.names import readable
 from retinue.durable.notes import excuse
 from retinue.durable.outputs import HostedOutput, hosted_output
-from retinue.durable.packing import pack, unpack
+from retinue.durable.packing import pack
+from retinue.durable.parking import is_worth_parking, parking_for
 from retinue.durable.residents import Kind, Residents
 from retinue.durable.slots import Scheduler
+from retinue.durable.timers import Timers
 from retinue.durable.transcripts import moved_on
 from retinue.durable.writer import Unwritable, Writer, fail_unwritten
 from retinue.errors import AgentAbortError, RetinueError, leaves
 from retinue.messages.events import TurnEnded
 from retinue.messages.failures import Failure, is_retryable
 from retinue.messages.history import TurnStatus
-from retinue.messages.tools import Deny
-from retinue.stores.ops import Abort, Backlog, Claimed, Control, GiveUp, ReadTurns, State
+from retinue.stores.ops import Backlog, Claimed, GiveUp, Park, ReadTurns, Renew, State
 from retinue.stores.store import Call, Link
 
 _MAX_RESUMES = 3
@@ -78,6 +79,9 @@ _DELTA_SECONDS = 0.03
 _FIRST_LOOK_SECONDS = 0.05
 _LAST_LOOK_SECONDS = 60.0
 
+_PARK_SECONDS = 2.0  # A turn that only rests is parked once it has written nothing for this long.
+_REJOIN_SECONDS = 1.0
+
 _SUSPENDED = "the turn was suspended"
 
 Ending = tuple[State, Outcome]
@@ -91,6 +95,7 @@ class Shared(NamedTuple):
     tracker: Tracker
     residents: Residents
     scheduler: Scheduler
+    timers: Timers
 
 
 class Standing(enum.Enum):
@@ -114,7 +119,7 @@ class Runner:
         self.standing = Standing.CURRENT
         self.woken = Signal()
         self.journal = StoredJournal(claimed, self)
-        self.controls = _Controls(self.journal, claimed.controls)
+        self.controls = Controls(self.journal, claimed.controls)
         self.renewer = Renewer(shared.link, self.lease, claim, self.controls.add, self.suspend)
         self._shared = shared
         self._scheduler = shared.scheduler
@@ -126,6 +131,9 @@ class Runner:
         self._urgent = Signal()
         self._making = trio.CancelScope()  # This goes around the factory, which may never return.
         self._writer = Writer(shared.link, self.journal, claimed)
+        self._quiet = -1, 0.0  # It has had this many writes since this time.
+        self._rejoin_by = -math.inf
+        self._is_withdrawing = False
 
     # From claim to end
 
@@ -137,8 +145,9 @@ class Runner:
 
     async def _run(self) -> None:
         try:
-            if ending := await self._work():
-                await self._writer.settle(*ending)
+            send = decode(self._claimed.payload, Queued)
+            if ending := await self._work(send):
+                await self._writer.settle(send, *ending)
                 self._shared.residents.keep(self._writer.resident)
                 return
             await self._unwind()
@@ -157,9 +166,9 @@ class Runner:
             fail_unwritten(self._shared.link, self._claimed, error, self.journal.total.usage)
         self._writer.resident.dismiss()
 
-    async def _work(self) -> Ending | None:
+    async def _work(self, send: Queued) -> Ending | None:
         """How the turn ended, or `None` if it is suspended."""
-        send, writer = decode(self._claimed.payload, Queued), self._writer
+        writer = self._writer
         if not isinstance(send, StoredSend):
             return await self._reset(send)
         place = self.journal.place or send.place
@@ -216,7 +225,9 @@ class Runner:
                 logger.error("Could not start %s", self.lease.agent, exc_info=error)
             else:  # A shutdown has overtaken the turn, which is no failure of its own.
                 self.suspend()
-            return self._abandon(send, error)
+            return self._abandon(
+                send, self.controls.abort_error() if self.controls.has_abort else error
+            )
         if job is None:
             return self._abandon(send, self.controls.abort_error())
         await self._follow(job)
@@ -234,6 +245,8 @@ class Runner:
     async def _start(self, send: StoredSend) -> Job | None:
         """Send to the agent. Returns `None` if a suspension or abort came while it was made."""
         resident = self._writer.resident
+        if self._has_waits_to_rejoin():
+            self._rejoin_by = trio.current_time() + _REJOIN_SECONDS
         self._stop_making()
         root = self._shared.root
         try:
@@ -253,7 +266,7 @@ class Runner:
         local = Send(
             send.message, self._output, send.context, send.budget, send.options,
             self._meters_above(send), send.depth_left, self.journal, send.wants_text,
-            self._earlier_try(send),
+            self._earlier_try(send), send.goes_on,
         )  # fmt: skip
         self.journal.nonce = send.nonce
         self.job = job = send_job(hosted.actor, local)
@@ -306,16 +319,21 @@ class Runner:
                 writer.discard()
             if journal.is_suspended or job.settled:
                 return
-            self.apply_controls()
+            if self.controls.unapplied:
+                await self._bring_in_controls()
             may_idle = journal.idle_tasks and (journal.resumes or self._scheduler.holds(self))
             if may_idle and self.only_waits:
                 self._give_up_slot()
                 journal.set_idle(bool(journal.resumes))
                 may_idle = False
-            if not (writer.is_behind or may_idle):
+            if journal.is_suspended or job.settled:
+                continue
+            if not (writer.is_behind or may_idle or self.controls.unapplied):
                 await job.changed.wait()
             elif not writer.is_behind:
-                with trio.move_on_after(look_in):
+                with trio.move_on_after(
+                    _FIRST_LOOK_SECONDS if self.controls.unapplied else look_in
+                ):
                     await job.changed.wait()
                     look_in = _FIRST_LOOK_SECONDS / 2
                 look_in = min(2 * look_in, _LAST_LOOK_SECONDS)
@@ -335,6 +353,7 @@ class Runner:
         if self.journal.is_suspended:
             return None
         state: TurnStatus = "aborted" if isinstance(error, AgentAbortError) else "failed"
+        self.controls.apply_answers(self._shared.root.service(Requests))
         turn, total = self._writer.close_turn(state), self.journal.total
         if turn is not None:
             ended = TurnEnded(self._path(send), send.call_id, turn.id, state, total.usage)
@@ -352,17 +371,36 @@ class Runner:
     @property
     def only_waits(self) -> bool:
         """Whether all that is left of it waits for something outside, such as a person."""
-        idle = _Idle(self.journal, self._shared.root.service(Approvals))
+        idle = _Idle(self.journal, self._shared.root.service(Requests))
         return self.job is None or bool(stalled_jobs([self.job.cell], idle))
 
     def suspend(self) -> None:
         """Unwind the turn without a record of that, and leave it to the next worker."""
         if self.journal.is_suspended or (self.job is not None and self.job.settled):
             return
+        self._writer.park = self._parking()
         self._writer.suspend()
         if self.job is not None:
             self.job.abort(_SUSPENDED)
         self.wake()
+
+    def park_if_quiet(self) -> None:
+        """Call this about once a second."""
+        if not self.journal.rests:
+            return
+        now, (writes, since) = trio.current_time(), self._quiet
+        if writes != self._writer.writes:
+            self._quiet = self._writer.writes, now
+        elif now - since >= _PARK_SECONDS and is_worth_parking(self._parking()):
+            self.suspend()
+
+    def _parking(self) -> Park | None:
+        if self.job is None or self._writer.is_behind or self.controls.unapplied:
+            return None
+        return parking_for(self.job, self.journal.rests, self.controls.heard)
+
+    def expect_timer(self, seconds: float) -> None:
+        self._shared.timers.expect(seconds)
 
     async def _unwind(self) -> None:
         self.suspend()
@@ -381,20 +419,72 @@ class Runner:
 
     def _stop_making(self) -> None:
         """Cancel the factory, if its agent is no longer needed."""
-        if self.journal.is_suspended or self.controls.has_abort:
+        if self.journal.is_suspended:
             self._making.cancel()
-
-    def apply_controls(self) -> None:
-        # Only the resident holds the agent, since a runner may outlive an eviction.
-        if self.job is not None and (hosted := self._writer.resident.hosted):
-            self.controls.apply(self.job, hosted.steering)
+        elif self.controls.has_abort:
+            self._making.deadline = self._rejoin_by
 
     async def confirm_lease(self) -> None:
         await self.renewer.confirm()
 
+    # Controls
+
+    def apply_controls(self) -> None:
+        # Only the resident holds the agent, since a runner may outlive an eviction.
+        job, hosted = self.job, self._writer.resident.hosted
+        if not (self.controls.unapplied and job and hosted and job.state == "running"):
+            return
+        if not self._holds_controls():
+            self.controls.apply(job, hosted.steering)
+            self.woken.notify()
+
+    def _holds_controls(self) -> bool:
+        """Whether they would cut calls short, and the turn is not ready. It then starts nothing.
+
+        A resumed turn first rejoins its waits. An abort or a steer then reaches its subagents and
+        peers, and counts their usage, just as if the turn had never been away.
+        """
+        if self._is_withdrawing or self._must_withdraw():
+            return True
+        is_rejoining = trio.current_time() < self._rejoin_by
+        return is_rejoining and (self.controls.has_abort or self.controls.has_interrupt)
+
+    def _has_waits_to_rejoin(self) -> bool:
+        conversation = self._writer.conversation
+        if conversation.turn_id is None:
+            return False
+        calls = conversation.progress.running.values()
+        return bool(self.journal.requests) or any(started.is_delegated for started in calls)
+
+    def _must_withdraw(self) -> bool:
+        hosted = self._writer.resident.hosted
+        return bool(self.journal.requests and hosted and hosted.steering) and (
+            self.controls.has_interrupt
+        )
+
+    async def _bring_in_controls(self) -> None:
+        """Before a steer cuts calls short, close their requests and read any answer that won."""
+        if trio.current_time() < self._rejoin_by and self._holds_controls():
+            if not self.only_waits:
+                return
+            self._rejoin_by = -math.inf
+        while self._must_withdraw() and not self.journal.is_suspended:
+            self._is_withdrawing = True
+            for id in list(self.journal.requests):
+                self.journal.withdraw(id)
+            await self._writer.write()
+            if (controls := await read_leased(self._shared.link, Renew(self.lease))) is None:
+                raise LeaseLost("its lease has passed to another worker, or it was deleted")
+            self.controls.add(controls)
+        self._is_withdrawing = False
+        self.apply_controls()
+
     # Slots
 
     async def take_slot(self) -> None:
+        while self.controls.unapplied and self._holds_controls():
+            with self.journal.idling():
+                await self.woken.wait()
         if self._scheduler.take_slot(self):
             return
         self._wanting += 1
@@ -472,66 +562,15 @@ class Runner:
                 self._end_outage()
 
 
-class _Controls:
-    """A turn's controls. Each stays in the store until the turn settles, so is read many times."""
-
-    def __init__(self, journal: StoredJournal, first: list[Control]) -> None:
-        self._journal = journal
-        self._seen = {control.id for control in first}
-        self._new = list(first)
-
-    @property
-    def has_abort(self) -> bool:
-        return Abort.ABORT in self._seen
-
-    def abort_error(self) -> AgentAbortError:
-        """For a turn that ends before it has a job to apply its abort to."""
-        abort = next((control for control in self._new if control.id == Abort.ABORT), None)
-        return AgentAbortError(reason=None if abort is None else _reason(abort))
-
-    def add(self, controls: list[Control]) -> None:
-        if new := [control for control in controls if control.id not in self._seen]:
-            self._seen.update(control.id for control in new)
-            self._new += new
-            self._journal.wake()
-
-    def apply(self, job: Job, agent: Steerable | None) -> None:
-        if job.state == "running":
-            new, self._new = self._new, []
-            for control in new:
-                self._apply(control, job, agent)
-
-    def _apply(self, control: Control, job: Job, agent: Steerable | None) -> None:
-        if control.id == Abort.ABORT:
-            job.abort(_reason(control))
-            return
-        match decode(control.data, Steer | Stop | Decided):
-            case Decided(allow, reason):
-                decision = self._journal.decisions[control.id] = allow or Deny(reason)
-                job.cell.root.service(Approvals).resolve(control.id, decision)
-            case Stop() if agent is not None:
-                agent.stop()
-            case Steer(text, interrupt) if agent is not None and not job.aborted:
-                # A steer is also a queued send, which runs by itself unless a turn takes it here.
-                agent.steer(text, interrupt=interrupt)
-                taken = encode(Outcome(Done(job.id)))
-                self._journal.pending.absorbed.append(Control(control.id, taken))
-
-
-def _reason(abort: Control) -> object:
-    raised = read_outcome(abort.data).result
-    return vars(unpack(raised.chain)).get("reason") if isinstance(raised, Raised) else None
-
-
 class _Idle:
-    """The tasks that wait for something outside the turn, or for a spawned agent's approval."""
+    """The tasks that wait for something outside the turn, or for a spawned agent's answer."""
 
-    def __init__(self, journal: StoredJournal, approvals: Approvals) -> None:
+    def __init__(self, journal: StoredJournal, requests: Requests) -> None:
         self._journal = journal
-        self._approvals = approvals
+        self._requests = requests
 
     def __contains__(self, task: object) -> bool:
-        return task in self._journal.idle_tasks or task in self._approvals
+        return task in self._journal.idle_tasks or task in self._requests
 
 
 def _resume_limit() -> RetinueError:

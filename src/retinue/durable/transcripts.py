@@ -1,7 +1,7 @@
 """A stored conversation turn by turn, and the times of its events, as any process can read them."""
 
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -22,7 +22,7 @@ from retinue.durable.formats import (
     records_in,
     replay,
 )
-from retinue.durable.names import escaped, kind_of, readable, unescaped
+from retinue.durable.names import as_datetime, escaped, kind_of, readable, unescaped
 from retinue.durable.notes import Notes
 from retinue.durable.packing import unpack
 from retinue.errors import RetinueError
@@ -33,7 +33,6 @@ from retinue.stores import ops
 from retinue.stores.store import Link
 
 _PAGE = 100
-_EPOCH = datetime.fromtimestamp(0, UTC)
 
 TurnState: TypeAlias = Literal["queued", "running", "waiting", "done", "failed", "aborted"]
 
@@ -111,10 +110,6 @@ def moved_on(agent: str, id: str | None) -> RetinueError:
     )
 
 
-def as_datetime(microseconds: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=microseconds)
-
-
 def _detailed(agent: str, stored: ops.Turn, transcript: ops.Transcript) -> Detailed:
     status: TurnState = stored.status
     summary = Summary() if stored.summary is None else read_summary(stored.summary)
@@ -128,10 +123,15 @@ def _detailed(agent: str, stored: ops.Turn, transcript: ops.Transcript) -> Detai
         spent = Notes(transcript.notes, stored.handle).by_agent
         summary = Summary(by_agent=spent, is_retry=is_retry)
     times = (None if at is None else as_datetime(at) for at in (stored.started_at, stored.ended_at))
-    shown = (decode(stored.input or b"", StoredSend).message,) if messages is None else messages
+    shown = _input_in(stored) if messages is None else messages
     usage, error = _usage_in(summary, agent), _error_in(summary)
     turn = TranscriptTurn(stored.handle, status, shown, usage, error, *times)
     return Detailed(turn, messages is not None, summary.is_retry, steers, stored.number)
+
+
+def _input_in(turn: ops.Turn) -> tuple[Message, ...]:
+    send: StoredSend = decode(turn.input or b"", StoredSend)
+    return () if send.goes_on else (send.message,)
 
 
 def _added_by(entry: list[Record]) -> tuple[Message, ...]:

@@ -3,7 +3,7 @@
 A wait for a stored send is an edge in this process's wait graph, like any other. The rest of a
 cycle may be in other processes, which only the store can see. So each route that leads from a
 hosted turn to such a wait is copied to the store as one edge, for as long as all of it stands, and
-the store refuses an edge that closes a cycle.
+the store refuses an edge that closes a cycle. A parked turn's edges stay there.
 
 A wait on behalf of a hosted turn is copied as it begins. A turn may also wait for a local actor
 that works for someone else, and no single wait shows such a route, so a search finds those.
@@ -11,24 +11,30 @@ that works for someone else, and no single wait shows such a route, so a search 
 
 import itertools
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from functools import partial
+from typing import Protocol
 
 import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from retinue.actors.mailbox import Cell, current_caller, current_cell
+from retinue.actors.mailbox import Caller, Cell, current_caller, current_cell
 from retinue.actors.supervision import Tree
 from retinue.actors.tasks import Signal
 from retinue.actors.waits import Awaited, Wait, Waiter, routes
-from retinue.durable.journal import journal_above, journal_of
+from retinue.agents.turn import ActiveTurn
+from retinue.durable.journal import AwaitedSend, StoredJournal, journal_above, journal_of
 from retinue.durable.names import readable
 from retinue.errors import DeadlockError, NotRunningError
 from retinue.stores import ops
 from retinue.stores.store import Call, Link
 
 _SEARCH_SECONDS = 0.5
+
+
+class _Send(Awaited, AwaitedSend, Protocol):
+    pass
 
 
 @attrs.define(eq=False)
@@ -46,6 +52,7 @@ class _Copy:
     """A route from a hosted turn to an exit, as an edge in the store."""
 
     edge: ops.Edge
+    journal: StoredJournal
     waits: list[Wait]
     names: list[str]
     exit: _Exit
@@ -64,7 +71,7 @@ class StoredWaits:
     @asynccontextmanager
     @enable_ki_protection
     async def waiting(
-        self, send: Awaited, handle: str, signal: Signal, *, will_post: bool = False
+        self, send: _Send, signal: Signal, *, will_post: bool = False
     ) -> AsyncIterator[ops.Edge | None]:
         """Count the body as a wait on `signal`. If that closes a cycle, cancel it and raise.
 
@@ -75,13 +82,13 @@ class StoredWaits:
             yield None
             return
         journal = caller and cell.root is self._root and journal_above(caller.job)
-        wait, exit = Wait(cell, send, signal), _Exit(handle)
+        wait, exit = Wait(cell, send, signal), _Exit(send.id)
         with wait, self._open_to_search(wait, exit, cell), exit.scope:
-            if journal:
-                copy = self._new_copy(journal.lease, [wait], [readable(journal.lease.agent)], exit)
+            if caller and journal:
+                copy = self._new_copy(journal, [wait], [readable(journal.lease.agent)], exit)
                 if not will_post:
                     self._store(copy)
-                with journal.idling(for_address=True):
+                with _marked(journal, caller, send, signal):
                     yield copy.edge
             else:
                 yield None
@@ -107,21 +114,21 @@ class StoredWaits:
             await trio.sleep(_SEARCH_SECONDS)
             for cell in self._root.top.cells():
                 if cell.waits and (journal := journal_of(cell.running)):
-                    self._copy_routes(cell, journal.lease)
+                    self._copy_routes(cell, journal)
 
-    def _copy_routes(self, start: Cell, lease: ops.Lease) -> None:
+    def _copy_routes(self, start: Cell, journal: StoredJournal) -> None:
         for route in routes(start, start.waits, _is_hosted):
-            if (exit := self._exits.get(route.edge)) and lease not in exit.copied_for:
+            if (exit := self._exits.get(route.edge)) and journal.lease not in exit.copied_for:
                 steps = route.steps()
                 waits = [step.edge for step in steps if isinstance(step.edge, Wait)]
                 names = [step.waiter.name for step in steps]
-                self._store(self._new_copy(lease, waits, names, exit))
+                self._store(self._new_copy(journal, waits, names, exit))
 
     def _new_copy(
-        self, lease: ops.Lease, waits: list[Wait], names: list[str], exit: _Exit
+        self, journal: StoredJournal, waits: list[Wait], names: list[str], exit: _Exit
     ) -> _Copy:
-        copy = _Copy(ops.Edge(str(next(self._serials)), lease), waits, names, exit)
-        exit.copied_for.add(lease)
+        copy = _Copy(ops.Edge(str(next(self._serials)), journal.lease), journal, waits, names, exit)
+        exit.copied_for.add(journal.lease)
         for wait in waits:
             self._copies.setdefault(wait, set()).add(copy)
             wait.on_end = self._ended
@@ -148,8 +155,21 @@ class StoredWaits:
         copy.exit.copied_for.remove(copy.edge.lease)
         for wait in copy.waits:
             self._copies[wait].remove(copy)
-        with suppress(NotRunningError):
-            self._link.submit(ops.Unwait(copy.edge))
+        if not copy.journal.is_suspended:  # Its release removes the edge, unless it is parked.
+            with suppress(NotRunningError):
+                self._link.submit(ops.Unwait(copy.edge))
+
+
+def _marked(
+    journal: StoredJournal, caller: Caller, send: _Send, signal: Signal
+) -> AbstractContextManager[None]:
+    """A `peer` does nothing but wait. Any other call runs code that parking would cut short."""
+    turn = caller.job.work
+    if isinstance(turn, ActiveTurn) and turn.journal is journal:
+        started = turn.progress.running.get(caller.call_id or "")
+        if started and started.asks_an_address:
+            return journal.resting(caller.job, signal, send)
+    return journal.idling(for_address=True)
 
 
 def _is_hosted(waiter: Waiter) -> bool:

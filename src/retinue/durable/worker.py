@@ -15,6 +15,7 @@ from retinue.durable.handles import Tracker
 from retinue.durable.residents import Kind, Residents
 from retinue.durable.runner import Runner, Shared, Standing
 from retinue.durable.slots import Scheduler
+from retinue.durable.timers import Timers
 from retinue.durable.writer import fail_unwritten
 from retinue.errors import RetinueError
 from retinue.pauses import Patience
@@ -22,6 +23,7 @@ from retinue.stores.ops import BATCH_BYTES, Claim, Claimed, Lease, Write
 from retinue.stores.store import MAX_BATCH, Call, Link
 
 _POLL_SECONDS = 0.5  # A lease that runs out sends no notice.
+_TICK_SECONDS = 1.0
 
 
 class Worker:
@@ -31,7 +33,9 @@ class Worker:
         self.residents = Residents(link)
         self.kinds: dict[str, Kind] = {}
         self.scheduler = scheduler = Scheduler()
-        self._shared = Shared(root, link, tracker, self.residents, scheduler)
+        self._poll = _POLL_SECONDS if link.store.durable else math.inf
+        self.timers = Timers(link, self._poll, scheduler.nudge)
+        self._shared = Shared(root, link, tracker, self.residents, scheduler, self.timers)
         self._runners: dict[str, Runner] = {}
         self._closing = False
         self._was_full = False  # If so, the last look for work may have left some for lack of room.
@@ -50,14 +54,14 @@ class Worker:
         return runner.job.cell if runner and runner.job else None
 
     async def _claim_turns(self) -> None:
-        pause = _POLL_SECONDS if self.link.store.durable else math.inf
         while True:
             self.scheduler.is_nudged = False
             began = trio.current_time()
+            self.timers.fire_if_due()
             await self._find_work(list(self.kinds.values()))
             probes = [each.next_probe_at for each in self.scheduler.outages.values() if each.is_on]
-            wake_at = min([trio.current_time() + pause, *(at for at in probes if at > began)])
-            with trio.move_on_at(wake_at):
+            look_at = min(trio.current_time() + self._poll, self.timers.wake_at)
+            with trio.move_on_at(min([look_at, *(at for at in probes if at > began)])):
                 while not self.scheduler.is_nudged:
                     await self.scheduler.changed.wait()
 
@@ -158,10 +162,11 @@ class Worker:
 
     async def _renew_and_evict(self) -> None:
         while True:
-            await trio.sleep(min(self.link.store.timing.lease / 10, 1.0))
+            await trio.sleep(min(self.link.store.timing.lease / 10, _TICK_SECONDS))
             self.residents.evict_idle()
             for runner in list(self._runners.values()):
                 runner.renewer.renew_if_due()
+                runner.park_if_quiet()
 
     def read_controls(self, agent: str | None) -> None:
         """Fetch the controls of one agent's turn, or of all."""

@@ -9,11 +9,14 @@ from msgspec.structs import replace
 
 from retinue.actors.root import logger
 from retinue.agents import records
+from retinue.agents.answers import Answer
 from retinue.agents.records import Conversation, Cut, Record
 from retinue.durable.formats import (
     DELTAS,
     Outcome,
+    Queued,
     Raised,
+    StoredSend,
     Summary,
     earlier_try,
     encode,
@@ -26,13 +29,14 @@ from retinue.durable.journal import StoredJournal
 from retinue.durable.leases import LeaseLost
 from retinue.durable.packing import pack
 from retinue.durable.residents import Resident
+from retinue.durable.retries import kept_for_retry
 from retinue.durable.transcripts import as_turns
 from retinue.errors import RetinueError
 from retinue.messages.events import Event
 from retinue.messages.history import Turn, TurnStatus
 from retinue.messages.parts import Message, ToolResult
 from retinue.messages.usage import NO_USAGE, Usage
-from retinue.stores.ops import Claimed, Renew, Restart, Settlement, State, Write
+from retinue.stores.ops import Claimed, Park, Renew, Restart, Settlement, State, Write
 from retinue.stores.store import Link
 
 _TRIES = 3  # A write is tried this often, if the store works in between.
@@ -60,13 +64,18 @@ class Writer:
         self._restart: Restart | None = None
         self._journal = journal
         self._events_taken = 0
-        self._writes = 0
+        self.writes = 0
+        self.park: Park | None = None
         self.queue: str | None = None
         """Where the turn is to wait, once it is released."""
 
     @property
     def conversation(self) -> Conversation:
         return self.resident.conversation
+
+    @property
+    def answers(self) -> dict[str, Answer]:
+        return self._journal.answers
 
     @property
     def is_behind(self) -> bool:
@@ -81,7 +90,7 @@ class Writer:
         self.events = []
         self._journal.drop_as_crashed()
 
-    async def settle(self, state: State, outcome: Outcome) -> None:
+    async def settle(self, send: Queued, state: State, outcome: Outcome) -> None:
         """Make the last write."""
         claimed, conversation = self._claimed, self.conversation
         again = encode(tried) if (tried := earlier_try(outcome)) else None
@@ -95,6 +104,8 @@ class Writer:
         elif conversation.last_added is not None:
             entry, context, link = fold(conversation)
             end = replace(end, entry=entry, context=context, link=link)
+        if end.status == "failed" and isinstance(send, StoredSend):
+            end = replace(end, retry=kept_for_retry(send, outcome, has_begun=end.entry is not None))
         await self.write(end)
         if end.entry is not None:
             self.resident.through, self.resident.length = claimed.number, 0
@@ -131,14 +142,15 @@ class Writer:
             release=release,
             queue=self.queue,
             position=self.resident.length if appends else None,
-            serial=self._writes,
+            serial=self.writes,
+            park=self.park if release else None,
         )
         if not await self._store(op):
             raise LeaseLost(
                 "its lease has passed to another worker, it was deleted, or the store has lost "
                 "its last writes"
             )
-        self._writes += 1
+        self.writes += 1
         self.resident.length += op.entry is not None
         self._journal.mark_stored(batch)
 
@@ -174,7 +186,8 @@ class Writer:
         self._journal.append(self._journal.lease.handle, record)
 
     def add_result(self, result: ToolResult) -> None:
-        self.commit(records.CallFinished(result))
+        started = self.conversation.progress.running.get(result.call_id)
+        self.commit(records.CallFinished(records.with_notice(result, started)))
 
     def close_leftover(self) -> None:
         """End a turn that `fail_unwritten` left open. Only the history will have its messages."""

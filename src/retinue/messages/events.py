@@ -1,6 +1,8 @@
 """What a running team reports, to `handle.events()` and to a supervisor's `on_event`."""
 
 from copy import deepcopy
+from datetime import datetime
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -8,7 +10,7 @@ from msgspec.structs import replace
 from retinue.messages.failures import ModelFailure
 from retinue.messages.history import TurnStatus
 from retinue.messages.parts import Message, ToolCall, ToolResult, copy_call, copy_message
-from retinue.messages.tools import ApprovalRequest
+from retinue.messages.tools import Allow, ApprovalRequest, Decision, Deny, WaitingCall
 from retinue.messages.usage import Usage
 
 
@@ -76,6 +78,22 @@ class ToolProgress(Event, frozen=True, gc=True, tag="tool_progress"):
     progress: object
 
 
+class ToolWaiting(Event, frozen=True, tag="tool_waiting"):
+    """A tool returned `Later`, and its call waits until `Supervisor.resolve` is given `call_id`."""
+
+    call: WaitingCall
+
+    @property
+    def call_id(self) -> str:
+        """That of `call`."""
+        return self.call.call_id
+
+    @property
+    def info(self) -> Any:
+        """That of `call`."""
+        return self.call.info
+
+
 class ToolFinished(Event, frozen=True, tag="tool_finished"):
     """A tool call got its result."""
 
@@ -86,6 +104,27 @@ class ApprovalRequested(Event, frozen=True, tag="approval_requested"):
     """A call waits until `Supervisor.decide` is given `request.id`."""
 
     request: ApprovalRequest
+
+
+class ApprovalDecided(Event, frozen=True, tag="approval_decided"):
+    """A deferred request was decided `at` this time, `by` whoever `Supervisor.decide` was told.
+
+    `arguments` are those of an `Allow`. A request that passed its deadline is denied by nobody.
+    """
+
+    request: ApprovalRequest
+    allowed: bool
+    reason: str
+    arguments: dict[str, Any] | None
+    by: str | None
+    at: datetime = msgspec.field(name="decided_at")  # In JSON, every stored event has an `at`.
+
+    @property
+    def decision(self) -> Decision:
+        """`True`, a `Deny` or an `Allow`."""
+        if not self.allowed:
+            return Deny(self.reason)
+        return True if self.arguments is None else Allow(self.arguments)
 
 
 class HandedOff(Event, frozen=True, tag="handed_off"):
@@ -168,10 +207,13 @@ class ActorStopped(Event, frozen=True, tag="actor_stopped"):
     reason: str
 
 
+_ABOUT_A_WAIT = (ApprovalRequested, ApprovalDecided, ToolWaiting)
+
+
 def copy_event(event: Event) -> Event:
     """A copy for users' code, so that no edit in place reaches a history or a waiting call."""
     if type(event) is StepCompleted:
         return replace(event, message=copy_message(event.message))
     if type(event) is ToolStarted:
         return replace(event, call=copy_call(event.call))
-    return deepcopy(event) if type(event) is ApprovalRequested else event
+    return deepcopy(event) if type(event) in _ABOUT_A_WAIT else event

@@ -1,5 +1,6 @@
 """What a model is told about its tools, and what a person is asked about a call of one."""
 
+from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -31,7 +32,7 @@ class ApprovalRequest(msgspec.Struct, frozen=True):
     """The agent at `path` wants to call `tool` with exactly these `arguments`.
 
     An operator may decide any request. The person in the chat may decide one whose `approver` is
-    `"user"`.
+    `"user"`. It was made at `since`, and is denied at `deadline`.
     """
 
     id: str
@@ -40,6 +41,27 @@ class ApprovalRequest(msgspec.Struct, frozen=True):
     arguments: dict[str, Any]
     context: dict[str, Any]
     approver: Approver = "operator"
+    since: datetime = datetime.fromtimestamp(0, UTC)
+    deadline: datetime | None = None
+
+
+class WaitingCall(msgspec.Struct, frozen=True):
+    """The agent at `path` has called `tool`, which returned `Later(info)`.
+
+    It has waited `since` then, and gets an error result at `deadline`. An operator may resolve any
+    call, and the person in the chat one whose `resolver` is `"user"`. The result must fit `schema`.
+    """
+
+    call_id: str
+    tool: str
+    arguments: dict[str, Any]
+    info: Any
+    path: tuple[str, ...]
+    context: dict[str, Any]
+    since: datetime
+    deadline: datetime | None = None
+    resolver: Approver = "operator"
+    schema: dict[str, Any] | None = None
 
 
 class Deny(msgspec.Struct, frozen=True):
@@ -51,4 +73,10 @@ class Deny(msgspec.Struct, frozen=True):
         return False
 
 
-Decision: TypeAlias = bool | Deny
+class Allow(msgspec.Struct, frozen=True):
+    """A yes to the call with these `arguments`, in place of all those that were asked about."""
+
+    arguments: dict[str, Any]
+
+
+Decision: TypeAlias = bool | Deny | Allow

@@ -5,7 +5,6 @@ nothing is stored about owners, and any server can tell whose a handle, event or
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from hashlib import sha256
 from typing import Any, final
 from urllib.parse import quote
@@ -16,7 +15,7 @@ from msgspec.structs import replace
 from retinue.agents.budgets import Budget, checked_budget
 from retinue.agents.sends import Err, Ok, Result
 from retinue.checks import check_type, invalid, json_object, shown
-from retinue.durable.names import agent_name, escaped, readable, unescaped
+from retinue.durable.names import address_in, agent_name, escaped, readable
 from retinue.durable.transcripts import Detailed
 from retinue.errors import RetinueError
 from retinue.messages import events
@@ -88,8 +87,8 @@ class View:
 
     def __init__(self, caller: Caller) -> None:
         self.caller = caller
-        self.path_mark = ""
-        """Text that is in the path of all their work, by which a store can narrow a search."""
+        self.owner: str | None = None
+        """What the store files their requests under. An operator sees everyone's."""
 
     def stored_id(self, id: str) -> str:
         return id
@@ -136,7 +135,7 @@ class _UserView(View):
     def __init__(self, caller: Caller) -> None:
         super().__init__(caller)
         self._prefix = quote(caller.name, safe="", errors="surrogatepass") + "/"
-        self.path_mark = "/" + escaped("id", self._prefix)
+        self.owner = escaped("id", self._prefix.removesuffix("/"))
         # A stream has few paths and many deltas, so each path is worked out once.
         self._paths: dict[tuple[str, ...], tuple[str, ...] | None] = {}
 
@@ -148,7 +147,7 @@ class _UserView(View):
 
     def owns(self, path: Iterable[str]) -> bool:
         """Their work includes that of subagents and shared peers, but not of another's agent."""
-        named = [(kind, id) for kind, id in map(_address_in, path) if "/" in id]
+        named = [(kind, id) for kind, id in map(address_in, path) if "/" in id]
         return any(self._is_own(*each) for each in named) and named[-1][1].startswith(self._prefix)
 
     def _is_own(self, kind: str, id: str) -> bool:
@@ -203,7 +202,7 @@ class _UserView(View):
 
     def _name(self, name: str) -> str:
         """Their conversation goes by the id that they gave it, and any other by a stand-in."""
-        kind, id = _address_in(name)
+        kind, id = address_in(name)
         if self._is_own(kind, id):
             return readable(agent_name(kind, self.given_id(id)))
         digest = sha256(f"{self._prefix}{name}".encode(errors="surrogatepass")).hexdigest()
@@ -212,15 +211,3 @@ class _UserView(View):
 
 def view_for(caller: Caller) -> View:
     return View(caller) if caller.operator else _UserView(caller)
-
-
-def _address_in(name: str) -> tuple[str, str]:
-    """The kind and the stored id in a name from a path. Any other actor's name has no id.
-
-    Such a name may have a `/` too, so only one that is written exactly as an address's counts.
-    """
-    with suppress(UnicodeDecodeError, RetinueError):
-        kind, _, id = map(unescaped, name.partition("/"))
-        if readable(agent_name(kind, id)) == name:
-            return kind, id
-    return name, ""

@@ -23,10 +23,10 @@ import starlette.routing
 from starlette.types import ASGIApp
 
 from retinue.actors.handle import Handle
-from retinue.agents.approvals import Approvals
 from retinue.agents.sends import Result, make_send
 from retinue.checks import shown
 from retinue.durable.address import Address, send_as, send_to, steer_with
+from retinue.durable.answering import Filter
 from retinue.durable.hosting import Hosting
 from retinue.durable.names import MAX_LENGTH, agent_name, readable
 from retinue.durable.transcripts import Detailed, read_turns
@@ -45,7 +45,7 @@ from retinue.serve.responses import (
 )
 from retinue.serve.transcript_checks import calls_from, check_fork
 from retinue.stores import ops
-from retinue.supervisor import Supervisor, hosted_kinds, hosting_of, root_of
+from retinue.supervisor import Supervisor, answering_of, hosted_kinds, hosting_of
 
 T = TypeVar("T")
 
@@ -268,9 +268,8 @@ class Request:
 
         Give `ids` where they are known, so that the store need not search everyone's requests.
         """
-        view, spawned = self.view, root_of(self.supervisor).service(Approvals).requests()
-        found = [each for each in spawned if ids is None or each.id in ids]
-        found += await self.hosting.approvals(ids, view.path_mark)
+        view = self.view
+        found = await answering_of(self.supervisor).approvals(Filter(owner=view.owner, ids=ids))
         return [view.approval(each) for each in found if view.owns(each.path)]
 
     async def approvals(self, ids: list[str] | None = None) -> list[ApprovalRequest]:

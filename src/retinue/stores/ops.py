@@ -129,7 +129,8 @@ class Post(Op[Posted], frozen=True):
     that an idle agent joins. A send that is no turn, such as a reset, has `is_listed` false.
 
     With `follows`, the answer is `"moved"` unless that handle is the agent's `latest`, and no send
-    is running or in the inbox. That is tested before all else.
+    is running or in the inbox. That is tested before all else. If the post is made, that handle
+    loses its `again`.
 
     A send is *delayed* if `delay` seconds from now, or the time `at`, is still to come. It then has
     the state `"queued"` and the number 0, and is in no inbox, transcript or count. With `bounded`,

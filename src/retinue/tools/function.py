@@ -64,6 +64,7 @@ class ToolOptions(TypedDict, total=False):
     timeout: float | None
     approval: Approval
     approver: Approver
+    approval_timeout: float | None
     idempotent: bool
     asyncio: bool
 
@@ -82,14 +83,17 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     `name` and `description` replace the function's own. After `timeout` seconds the model gets an
     error result. `approval` is `True`, or a function of the arguments that says which calls need
     it. Only an operator decides those, unless `approver="user"` lets the person in the chat do so
-    too. `idempotent` says that running a call twice does no harm. Under trio or a `Bridge`,
-    `asyncio` runs it on an asyncio loop: that of the bridge's caller, or else a background one.
+    too. A call that nobody decides within `approval_timeout` seconds is denied. `idempotent` says
+    that running a call twice does no harm. Under trio or a `Bridge`, `asyncio` runs it on an
+    asyncio loop: that of the bridge's caller, or else a background one.
     """
     if function is None:
         return functools.partial(tool, **options)
     options = _options_of(function) | options
     if "approver" in options and "approval" not in options:
         raise invalid("approver says who may decide a call, but none needs it. Add approval=True.")
+    if options.get("approval_timeout") is not None and "approval" not in options:
+        raise invalid("approval_timeout limits a wait that no call has. Add approval=True.")
     if isinstance(function, FunctionTool | _MethodTool):
         function = function._function
     if _is_unbound_method(function):
@@ -120,6 +124,7 @@ class FunctionTool(BaseTool, Generic[P, R]):
         timeout: float | None = None,
         approval: Approval = False,
         approver: Approver = "operator",
+        approval_timeout: float | None = None,
         idempotent: bool = False,
         asyncio: bool = False,
     ) -> None:
@@ -127,6 +132,8 @@ class FunctionTool(BaseTool, Generic[P, R]):
             raise invalid(f"A tool is a function, not {shown(function)}.")
         if timeout is not None:
             check_amount("timeout", timeout, zero=False)
+        if approval_timeout is not None:
+            check_amount("approval_timeout", approval_timeout, zero=False)
         check_type("idempotent", idempotent, bool)
         check_type("asyncio", asyncio, bool)
         if name is None:
@@ -143,6 +150,7 @@ class FunctionTool(BaseTool, Generic[P, R]):
         self._timeout = timeout
         self.approval = checked_approval(approval)
         self.approver = checked_approver(approver)
+        self.approval_timeout = approval_timeout
         self.idempotent = idempotent
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:

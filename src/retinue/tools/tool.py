@@ -75,6 +75,7 @@ class BaseTool(Tool):
 
     approval: Approval = False
     approver: Approver = "operator"
+    approval_timeout: float | None = None
     is_batch = False
     resumes_by = "repeating"
     """How a call of an idempotent tool goes on after a crash. This word is stored."""

@@ -37,15 +37,17 @@ from retinue.durable.formats import (
     encode,
     read_outcome,
     replay,
+    stored_request,
 )
 from retinue.durable.notes import Notes
 from retinue.durable.transcripts import cut_at_inputs
 from retinue.durable.writer import fold
 from retinue.errors import RetinueError
 from retinue.messages.parts import Message
+from retinue.messages.tools import ApprovalRequest
 from retinue.messages.usage import NO_USAGE
 from retinue.stores.format_1.reading import OldAgent
-from retinue.stores.ops import State, StoredAgent, StoredHandle, Turn
+from retinue.stores.ops import Request, State, StoredAgent, StoredHandle, Turn
 
 _LAST_SECOND = 2**33
 
@@ -156,7 +158,7 @@ def lasting_part(stored: StoredAgent) -> StoredAgent:
     handles = [
         replace(
             handle, number=0, sent_at=0, started_at=None,
-            approvals=[replace(each, asked_at=0) for each in handle.approvals],
+            requests=[replace(each, asked_at=0) for each in handle.requests],
         )
         for handle in stored.handles
     ]  # fmt: skip
@@ -346,7 +348,14 @@ def _stored_handle(old: OldAgent, send: _Send) -> StoredHandle:
         is_listed=is_listed,
         has_failed=is_listed and send.status == "failed",
         started_at=started_at,
+        requests=list(map(_with_filters, handle.requests)),
     )
+
+
+def _with_filters(old: Request) -> Request:
+    if (asked := _read(old.data, ApprovalRequest)) is None:
+        return old
+    return replace(stored_request(asked), id=old.id, data=old.data, asked_at=old.asked_at)
 
 
 def _crash_note(handle: StoredHandle) -> list[bytes]:

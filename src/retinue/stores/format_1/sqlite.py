@@ -17,7 +17,7 @@ from typing import Any
 import trio
 
 from retinue.stores.format_1.reading import PAGE, PAGE_BYTES, Leases, OldAgent, Upgrade
-from retinue.stores.ops import Approval, Control, StoredAgent, StoredHandle
+from retinue.stores.ops import Control, Request, StoredAgent, StoredHandle
 
 _TABLES = ("agents", "handles", "journal", "events", "items", "tokens")
 _INDEXES = ("agents_leased", "agents_waiting", "handles_inbox", "handles_expiry", "items_approvals")
@@ -87,7 +87,7 @@ class OldTables:
             items[role].append(item)
         sent = {name: data for name, data, _ in items["payload"]}
         # Approvals had only an order, so they are given the times just before now.
-        start = self._now - (self._last_item or 0)
+        start, approvals = self._now - (self._last_item or 0), items["approval"]
         return StoredHandle(
             id, 0, state, fingerprint, sent_at,
             expires_at=None if expires is None else round(min(expires, 2**33) * 1e6),
@@ -98,7 +98,7 @@ class OldTables:
             again=next((data for _, data, _ in items["again"]), None),
             notes=[data for _, data, _ in items["note"]],
             controls=[Control(name, data) for name, data, _ in items["control"]],
-            approvals=[Approval(name, data, start + at) for name, data, at in items["approval"]],
+            requests=[Request(name, "approval", data, start + at) for name, data, at in approvals],
             owned=sorted(name for name, _, _ in items["owned"]),
         )  # fmt: skip
 

@@ -36,6 +36,7 @@ WITH given AS (
     FROM given
     WHERE agent = ? AND coalesce(token, 0) = ? AND writes = ? AND length = coalesce(?, length)
         AND (SELECT format FROM retinue_format) = {FORMAT}
+        AND NOT EXISTS (SELECT FROM items WHERE items.handle = given.handle AND role = 'sleeper')
         AND (? OR ({settings.UNSAFE_SETTING}) IS NULL)
     RETURNING given.*, agent, length, agents.events - cardinality(given.events) AS position
 ), watchers AS (

@@ -18,8 +18,8 @@ from retinue.stores.sql.tables import Statement, Tables
 from retinue.stores.store import LATE_SECONDS, answer_decoder
 
 _READS = (
-    ops.Read, ops.ReadHistory, ops.ReadTurns, ops.Pending, ops.ListAgents, ops.Measure, ops.Export,
-    ops.Renew,
+    ops.Read, ops.ReadHistory, ops.ReadTurns, ops.ListRequests, ops.ReadOpen, ops.ListAgents,
+    ops.Measure, ops.Export, ops.Renew,
 )  # fmt: skip
 
 LAST_BATCH = "SELECT number, answers FROM batches WHERE process = ?"

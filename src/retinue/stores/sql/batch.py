@@ -6,8 +6,8 @@ from typing import Any
 
 from retinue.stores import ops
 from retinue.stores.ops import Op
-from retinue.stores.sql import listings, moves, sends, transcripts, work
-from retinue.stores.sql.tables import Tables, key_of
+from retinue.stores.sql import listings, moves, requests, sends, transcripts, work
+from retinue.stores.sql.tables import TO_NOTIFY, TO_SETTLE, Tables, key_of
 
 # A batch is cut short after this part of a lease, since it holds locks that a renewal may need.
 # Beside a busy trio thread, each statement waits for the GIL, and a full batch could take seconds.
@@ -25,10 +25,12 @@ _OPERATIONS: dict[type, Callable[[Tables, Any], Any]] = {
     ops.Read: sends.read,
     ops.Abort: sends.abort,
     ops.Tell: sends.tell,
-    ops.Pending: sends.pending,
     ops.Running: sends.running,
-    ops.Decide: sends.decide,
     ops.Delete: sends.delete,
+    ops.ListRequests: requests.list_requests,
+    ops.Answer: requests.answer,
+    ops.ReadOpen: requests.read_open,
+    ops.Fire: requests.fire,
     ops.ReadHistory: transcripts.read_history,
     ops.ReadTurns: transcripts.read_turns,
     ops.Rewind: transcripts.rewind,
@@ -94,6 +96,8 @@ def _read_ahead(t: Tables, batch: Sequence[Op[Any]]) -> None:
                 agents.append(waiter.lease.agent)
             case ops.Read(handle):
                 handles.append(handle)
+            case ops.ListRequests():
+                pass
             case ops.Fork(agent, copy):
                 agents += agent, copy
             case ops.Import(stored):
@@ -104,7 +108,7 @@ def _read_ahead(t: Tables, batch: Sequence[Op[Any]]) -> None:
     found = t.load(
         agents,
         [*handles, *ending],
-        [(leased, ("watcher", "control")), (ending, ("watcher", "owned"))],
+        [(leased, (*TO_NOTIFY, "control")), (ending, TO_SETTLE)],
         has_their_agents=not any(isinstance(op, ops.Read | ops.Wait) for op in batch),
         then=[query for each in limits.items() for query in work.look_at_queue(*each)],
     )

@@ -129,7 +129,7 @@ def measure(t: Tables, _: ops.Measure) -> list[ops.Load]:
 def forget(t: Tables, op: ops.Forget) -> list[str]:
     sql = (
         f"SELECT {AGENT} FROM agents WHERE kind = ? AND state = ? AND since <= ? "
-        "ORDER BY since LIMIT ? FOR UPDATE SKIP LOCKED"
+        "AND delayed = 0 ORDER BY since LIMIT ? FOR UPDATE SKIP LOCKED"
     )
     latest, agents = t.now_exactly - microseconds(op.seconds), list[Agent]()
     for kind in t.column(_KINDS):

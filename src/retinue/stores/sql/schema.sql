@@ -6,7 +6,8 @@
 -- imply it. A column that one tests for NULL has no NOT NULL, or SQLite would drop the test.
 
 -- There is a row for each conversation. With a `token` it is leased, and `due` is the end of the
--- lease. Without one, `due` says since when it has waited in `queue`, and is NULL if it has no work.
+-- lease. Without one, `due` says since when it has waited in `queue`, and is NULL if it has no work
+-- or its `running` turn is parked. `delayed` counts its delayed sends.
 -- `number` and `events` are those of its running turn, whose writes then need no other row.
 -- An index cannot hold a very long name, so `agent`, `kind` and `queue` then end in a digest.
 CREATE TABLE agents (
@@ -18,6 +19,7 @@ CREATE TABLE agents (
     since BIGINT NOT NULL,
     state $text NOT NULL,
     queued BIGINT NOT NULL,
+    delayed BIGINT NOT NULL,
     running $text,
     is_waiting BOOLEAN NOT NULL,
     token BIGINT,
@@ -43,6 +45,7 @@ CREATE INDEX agents_by_state ON agents (kind, state, since, agent) WHERE kind IS
 
 -- There is a row for each send. An agent's inbox is its queued handles, in the order of `number`.
 -- A handle is settled once it has an `expires_at`. `size` is that of its payload.
+-- One that has yet to join the inbox has the state 'delayed'.
 CREATE TABLE handles (
     handle $text PRIMARY KEY,
     agent $text NOT NULL,
@@ -102,7 +105,27 @@ CREATE TABLE items (
     name $text,
     data $bytes,
     target $text,
-    at BIGINT,
     UNIQUE (handle, role, name)
 ) $busy;
-CREATE UNIQUE INDEX items_approvals ON items (name) WHERE role = 'approval' AND name IS NOT NULL;
+
+-- There is a row for each `ops.Request` of an agent's running turn, and for each other timer. Such a
+-- timer has its handle's id, the role 'send' or 'park', and nothing after `due`. Here `due` is in
+-- microseconds.
+CREATE TABLE requests (
+    id $text PRIMARY KEY,
+    agent $text NOT NULL,
+    role $text NOT NULL,
+    due BIGINT,
+    asked_at BIGINT,
+    kind $text,
+    tool $text,
+    owner $text,
+    long_owner $text,
+    data $bytes
+) $busy;
+CREATE INDEX requests_by_agent ON requests (agent, role, due);
+CREATE INDEX requests_due ON requests (due, id) WHERE due IS NOT NULL;
+CREATE INDEX requests_in_order ON requests (role, asked_at, id) WHERE data IS NOT NULL;
+CREATE INDEX requests_by_kind ON requests (role, kind, asked_at, id) WHERE kind IS NOT NULL;
+CREATE INDEX requests_by_tool ON requests (role, tool, asked_at, id) WHERE tool IS NOT NULL;
+CREATE INDEX requests_by_owner ON requests (role, owner, asked_at, id) WHERE owner IS NOT NULL;

@@ -4,12 +4,14 @@ from msgspec.structs import astuple
 
 from retinue.stores import ops
 from retinue.stores.ops import Changed, Control, Lease, Posted, Told
-from retinue.stores.sql.tables import HANDLE, Agent, Handle, Tables, key_of, microseconds
+from retinue.stores.sql.tables import HANDLE, TO_SETTLE, Agent, Handle, Tables, key_of, microseconds
 
 # Posting and reading
 
 
 def post(t: Tables, op: ops.Post, *, is_watched: bool = True) -> Posted:
+    if op.follows is not None and not _is_last(t.agent(op.agent), op.follows):
+        return Posted("moved")
     if op.waiter and not holder(t, op.waiter.lease):
         return Posted("stale")
     known = _unexpired(t, op.handle)
@@ -24,11 +26,17 @@ def post(t: Tables, op: ops.Post, *, is_watched: bool = True) -> Posted:
         return Posted("deadlock", cycle)
     agent = t.agent(op.agent)
     if again is not None or not known:
-        if op.bounded and agent and agent.queued >= ops.INBOX_CAPACITY:
+        if agent and agent.delayed:
+            _end_due_delays(t, agent)
+        due = _due(t, op)
+        count = 0 if agent is None else agent.queued if due is None else agent.delayed
+        if op.bounded and count >= ops.INBOX_CAPACITY:
             return Posted("full")
         if known:
             _take_back(t, known)
-        _enqueue(t, agent := agent or t.add_agent(op.agent), op, again)
+        if op.follows is not None:
+            t.drop(op.follows, "again")
+        _add(t, agent := agent or t.add_agent(op.agent), op, again, due)
     if is_watched:
         t.put(op.handle, "watcher", t.process)
     if op.waiter:
@@ -36,7 +44,17 @@ def post(t: Tables, op: ops.Post, *, is_watched: bool = True) -> Posted:
         t.put(op.waiter.lease.handle, "owned", op.handle)
     if known:
         return Posted("known" if again is None else "again")
-    return Posted("new", running=_tell(t, agent, op.control) if op.control else None)
+    return Posted("new", running=give_control(t, agent, op.control) if op.control else None)
+
+
+def _is_last(agent: Agent | None, handle: str) -> bool:
+    return agent is not None and agent.latest == handle and not (agent.running or agent.queued)
+
+
+def _due(t: Tables, op: ops.Post) -> int | None:
+    """When the send is to join the inbox, unless that is now."""
+    due = op.at if op.delay is None else t.now_exactly + microseconds(op.delay)
+    return due if due is not None and due > t.now_exactly else None
 
 
 def _unexpired(t: Tables, id: str) -> Handle | None:
@@ -55,22 +73,51 @@ def _take_back(t: Tables, handle: Handle) -> None:
     t.remove_handle(handle.handle)
 
 
-def _enqueue(t: Tables, agent: Agent, op: ops.Post, again: bytes | None) -> None:
-    if agent.due is None:
-        agent.queue, agent.due = key_of(op.kind), t.now
+def _add(t: Tables, agent: Agent, op: ops.Post, again: bytes | None, due: int | None) -> None:
+    facts = op.fingerprint, len(op.payload), op.is_listed, t.now_exactly
+    t.add_handle(handle := Handle(op.handle, agent.agent, agent.kind, 0, *facts, "delayed"))
+    t.put(op.handle, "payload", "", op.payload)
+    if again is not None:
+        t.put(op.handle, "payload", "again", again)
+    if due is None:
+        _enqueue(t, agent, handle, key_of(op.kind))
+    else:
+        agent.delayed += 1
+        t.add_timer(op.handle, agent, "send", due)
+
+
+def _enqueue(t: Tables, agent: Agent, handle: Handle, queue: str) -> None:
+    if agent.due is None and agent.running is None:
+        agent.queue, agent.due = queue, t.now
     else:
         _offer_to_all(t, agent)
     agent.queued += 1
     agent.sends += 1
-    if op.is_listed:
+    if handle.is_listed:
         agent.turns += 1
-        agent.latest = op.handle
-    facts = op.fingerprint, len(op.payload), op.is_listed, t.now_exactly
-    t.add_handle(Handle(op.handle, agent.agent, agent.kind, agent.sends, *facts))
-    t.put(op.handle, "payload", "", op.payload)
-    if again is not None:
-        t.put(op.handle, "payload", "again", again)
+        agent.latest = handle.handle
+    handle.state, handle.number, handle.sent_at = "queued", agent.sends, t.now_exactly
     t.announce_work()
+
+
+def end_delay(t: Tables, agent: Agent, id: str) -> None:
+    handle = t.handle(id)
+    assert handle is not None
+    _drop_delay(t, agent, id)
+    _enqueue(t, agent, handle, agent.kind)
+
+
+def _drop_delay(t: Tables, agent: Agent, id: str) -> None:
+    agent.delayed -= 1
+    t.remove("requests", id)
+
+
+def _end_due_delays(t: Tables, agent: Agent) -> None:
+    sql = "SELECT due, id FROM requests WHERE agent = ? AND role = 'send' AND due <= ?"
+    if ids := [id for _, id in sorted(t.rows(sql, agent.agent, t.now_exactly))]:
+        t.load(handles=ids, has_their_agents=True)
+    for id in ids:
+        end_delay(t, agent, id)
 
 
 def _offer_to_all(t: Tables, agent: Agent) -> None:
@@ -86,8 +133,11 @@ def read(t: Tables, op: ops.Read) -> ops.Status | None:
     if handle.is_open:
         t.put(op.handle, "watcher", t.process)
     sql = "SELECT event FROM events WHERE handle = ? AND position >= ? ORDER BY position"
-    events = t.column(sql, op.handle, op.since) if op.since < ops.PAST_EVERY_EVENT else []
-    return ops.Status(t.agent_of(handle).name, handle.state, events, handle.outcome)
+    queries = [(sql, (op.handle, op.since))] if op.since < ops.PAST_EVERY_EVENT else []
+    settled = [] if handle.is_open else [op.handle]
+    events = [e for rows in t.load(items=[(settled, ["retry"])], then=queries) for (e,) in rows]
+    retry = dict(t.items(op.handle, "retry")).get("") if settled else None
+    return ops.Status(t.agent_of(handle).name, handle.shown_state, events, handle.outcome, retry)
 
 
 def running(t: Tables, op: ops.Running) -> str | None:
@@ -101,6 +151,12 @@ def open_handles(t: Tables, agent: Agent) -> list[Handle]:
         return []
     sql = f"SELECT {HANDLE} FROM handles WHERE agent = ? AND state IN ('queued', 'running')"
     return sorted(t.handles_in(t.rows(sql, agent.agent)), key=lambda handle: handle.number)
+
+
+def _delayed_handles(t: Tables, agent: Agent) -> list[Handle]:
+    sql = f"SELECT {HANDLE} FROM handles WHERE agent = ? AND state = 'delayed'"
+    found = t.handles_in(t.rows(sql, agent.agent)) if agent.delayed else []
+    return sorted(found, key=lambda handle: handle.handle)
 
 
 # Waits
@@ -150,7 +206,7 @@ def _cycle(t: Tables, waiter: str, target: str) -> list[str]:
     return paths.get(waiter, [])
 
 
-# Controls and approvals
+# Controls and waking
 
 
 def controls(t: Tables, handle: str) -> list[Control]:
@@ -162,40 +218,43 @@ def is_aborting(t: Tables, handle: str) -> bool:
 
 
 def tell(t: Tables, op: ops.Tell) -> str | None:
-    return _tell(t, t.agent(op.agent), op.control)
+    return give_control(t, t.agent(op.agent), op.control)
 
 
-def _tell(t: Tables, agent: Agent | None, control: Control) -> str | None:
+def give_control(t: Tables, agent: Agent | None, control: Control) -> str | None:
     """Give a control to the agent's running turn, and return its handle if it took it."""
     if agent is None or agent.running is None or is_aborting(t, agent.running):
         return None
     t.put(agent.running, "control", control.id, control.data)
     t.notify(agent.owner, Told(agent.name))
+    wake(t, agent)
     return agent.running
 
 
-def pending(t: Tables, op: ops.Pending) -> list[bytes]:
-    sql = "SELECT at, serial, data FROM items WHERE role = 'approval' AND name IS NOT NULL"
-    requests = t.rows(sql) if op.ids is None else t.rows(f"{sql} AND name IN ?", op.ids)
-    return [data for _, _, data in sorted(row for row in requests if op.containing in row[2])]
+def wake(t: Tables, agent: Agent) -> None:
+    if agent.running is not None and agent.is_parked:
+        agent.due = t.now
+        t.remove("requests", agent.running)
+        t.announce_work()
 
 
-def decide(t: Tables, op: ops.Decide) -> bool:
-    sql = "SELECT handle FROM items WHERE role = 'approval' AND name = ?"
-    asker = next((t.handle(id) for id in t.column(sql, op.control.id)), None)
-    # Another process may have decided it before its agent was locked.
-    if asker is None or t.column(sql, op.control.id) != [asker.handle]:
-        return False
-    t.drop(asker.handle, "approval", op.control.id)
-    note_approvals(t, agent := t.agent_of(asker))
-    _tell(t, agent, op.control)
-    return True
+def announce(t: Tables, news: Changed) -> None:
+    """Notify a handle's watchers, and wake the turns that were parked to wait for it."""
+    for process, _ in t.items(news.handle, "watcher"):
+        t.notify(process, news)
+    if sleepers := [key for key, _ in t.items(news.handle, "sleeper")]:
+        t.drop(news.handle, "sleeper")
+        t.load(sleepers)
+        for agent in filter(None, map(t.agent, sleepers)):
+            wake(t, agent)
 
 
-def note_approvals(t: Tables, agent: Agent) -> None:
-    """Call this when those of its running turn have changed."""
-    sql = "SELECT 1 FROM items WHERE handle = ? AND role = 'approval' LIMIT 1"
-    agent.is_waiting = bool(t.rows(sql, agent.running))
+def drop_requests(t: Tables, agent: Agent) -> None:
+    """Remove those of its running turn."""
+    if agent.is_waiting:
+        sql = "DELETE FROM requests WHERE agent = ? AND role IN ('approval', 'result')"
+        t.change(sql, agent.agent)
+        agent.is_waiting = False
 
 
 # The end of a send
@@ -205,36 +264,38 @@ def abort(t: Tables, op: ops.Abort) -> list[str]:
     if (agent := t.agent(op.agent)) is None:
         return []
     if op.handle is None:
-        return abort_each(t, open_handles(t, agent), op.reason)
+        return abort_each(t, open_handles(t, agent) + _delayed_handles(t, agent), op.reason)
     handle = t.handle(op.handle)
     return abort_each(t, [handle], op.reason) if handle and handle.agent == agent.agent else []
 
 
 def abort_each(t: Tables, handles: list[Handle], reason: bytes) -> list[str]:
     """Settle the queued ones and tell the running ones. Returns those to which that was news."""
-    queued = [handle.handle for handle in handles if handle.state == "queued"]
-    t.load_items(queued, ("payload", "watcher", "owned"))
+    queued = [handle.handle for handle in handles if handle.shown_state == "queued"]
+    t.load_items(queued, ("payload", *TO_SETTLE))
     return [handle.handle for handle in handles if _abort(t, handle, reason)]
 
 
 def _abort(t: Tables, handle: Handle, reason: bytes) -> bool:
     _offer_to_all(t, agent := t.agent_of(handle))
-    if handle.state == "queued":
-        add_turn(t, handle, ops.Settlement("aborted", reason))
+    if handle.shown_state == "queued":
+        if handle.state == "queued":
+            add_turn(t, handle, ops.Settlement("aborted", reason))
         dequeue(t, handle, Changed(handle.handle, "aborted", 0, None, reason))
         return True
     if handle.state != "running":
         return False
-    if agent.is_waiting:
-        t.drop(handle.handle, "approval")
-        agent.is_waiting = False
-    return _tell(t, agent, Control(ops.Abort.ABORT, reason)) is not None
+    drop_requests(t, agent)
+    return give_control(t, agent, Control(ops.Abort.ABORT, reason)) is not None
 
 
 def dequeue(t: Tables, handle: Handle, end: Changed) -> None:
     """Settle a handle that never ran."""
     agent = t.agent_of(handle)
-    agent.queued -= 1
+    if handle.state == "delayed":
+        _drop_delay(t, agent, handle.handle)
+    else:
+        agent.queued -= 1
     if not agent.queued and agent.running is None:
         agent.due = None
     settle(t, handle, end)
@@ -263,9 +324,8 @@ def settle(t: Tables, handle: Handle, end: Changed) -> None:
     """Store a handle's outcome, notify its watchers, and abort the handles that it owns."""
     handle.state, handle.outcome = end.state, end.outcome
     handle.expires_at = t.now_exactly + microseconds(t.timing.retention)
-    t.load_items([end.handle], ("watcher", "owned"))
-    for process, _ in t.items(end.handle, "watcher"):
-        t.notify(process, end)
+    t.load_items([end.handle], TO_SETTLE)
+    announce(t, end)
     owned = [name for name, _ in t.items(end.handle, "owned")]
     t.drop_all(end.handle)
     if owned:  # Most have settled, and their agents need no lock.
@@ -276,18 +336,24 @@ def settle(t: Tables, handle: Handle, end: Changed) -> None:
 
 def cut_short(t: Tables, handles: list[Handle]) -> None:
     """Settle open handles at once, as aborted and with no turn, before they are removed."""
-    t.load_items([handle.handle for handle in handles], ("watcher", "owned"))
+    t.load_items([handle.handle for handle in handles], TO_SETTLE)
     for handle in handles:
         agent = t.agent_of(handle)
         events = agent.events if handle.state == "running" else 0
         end = Changed(handle.handle, "aborted", events, None, b"")
-        if handle.state == "queued":
+        if handle.shown_state == "queued":
             dequeue(t, handle, end)
         elif handle.state == "running":
             t.notify(agent.owner, Told(agent.name))
-            agent.running = None
-            end_lease(t, agent)
+            t.remove("requests", handle.handle)
+            end_turn(t, agent)
             settle(t, handle, end)
+
+
+def end_turn(t: Tables, agent: Agent) -> None:
+    drop_requests(t, agent)
+    agent.running = None
+    end_lease(t, agent)
 
 
 def end_lease(t: Tables, agent: Agent, queue: str | None = None) -> None:
@@ -295,13 +361,12 @@ def end_lease(t: Tables, agent: Agent, queue: str | None = None) -> None:
     agent.token = agent.owner = None
     agent.queue = key_of(queue) if queue else agent.kind
     agent.due = t.now if agent.queued or agent.running else None
-    agent.is_waiting = agent.is_waiting and agent.running is not None
     t.announce_work()
 
 
 def delete(t: Tables, op: ops.Delete) -> None:
     if (agent := t.agent(op.agent)) is not None:
-        cut_short(t, open_handles(t, agent))
+        cut_short(t, open_handles(t, agent) + _delayed_handles(t, agent))
         for id in t.column("SELECT handle FROM handles WHERE agent = ?", agent.agent):
             t.remove_handle(id)
         t.remove_agent(agent)

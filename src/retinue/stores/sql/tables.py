@@ -5,7 +5,7 @@ a turn. So the rows that a batch names are read together, the operations change 
 all changes go back together. A query first sends the changes so far, and so sees them.
 
 **Locks.** To read an agent's row is to lock it until the transaction ends. That lock also guards
-the agent's handles, items, journal and turns. A batch's agents are locked in the order of their
+all the other rows of the agent and its handles. A batch's agents are locked in the order of their
 names. To wait for one that is found later could close a deadlock, which a server takes a second to
 break. So if such an agent is locked, the store runs the batch anew, and locks it with the others.
 """
@@ -35,13 +35,17 @@ Role: TypeAlias = Literal[
     "payload",  # The send has the name "". An earlier try's `again` has the name "again".
     "note",  # Notes have no name, so a handle can have many.
     "control",  # The name is the control's id.
-    "approval",  # The name is the request's id, which is unique in the whole store.
+    "closed",  # The name is an id that takes no early answer any more.
     "watcher",  # The name is a process that is notified of the handle.
+    "sleeper",  # The name is an agent that was parked to wait for the handle.
     "wait",  # The name is the edge's id, and the target is the awaited handle.
     "owned",  # The name is a handle that is aborted when this one settles.
-    "again",  # Only this role outlasts the settlement. It lets a `Post` run the handle again.
+    "again",  # It lets a `Post` run the handle again. Only this and the next outlast a settlement.
+    "retry",  # It is the `retry` of the settlement.
 ]
-_ROLES: tuple[Role, ...] = ("payload", "note", "control", "watcher", "owned", "again")
+TO_NOTIFY: tuple[Role, ...] = ("watcher", "sleeper")
+TO_SETTLE: tuple[Role, ...] = (*TO_NOTIFY, "owned")
+_ROLES: tuple[Role, ...] = ("payload", "note", "control", *TO_SETTLE, "again", "retry")
 
 KEPT_LETTERS = 160
 """A long name's key begins with this much of it."""
@@ -97,6 +101,7 @@ class Agent(msgspec.Struct, gc=False):
     since: int
     state: ops.Condition = "idle"
     queued: int = 0
+    delayed: int = 0
     running: str | None = None
     is_waiting: bool = False
     token: int | None = None
@@ -120,9 +125,13 @@ class Agent(msgspec.Struct, gc=False):
         return self.long_name or self.agent
 
     @property
+    def is_parked(self) -> bool:
+        return self.running is not None and self.due is None
+
+    @property
     def condition(self) -> ops.Condition:
         if self.running is not None:
-            return "waiting" if self.is_waiting else "running"
+            return "waiting" if self.is_waiting or self.due is None else "running"
         return "queued" if self.queued else "failed" if self.ended == "failed" else "idle"
 
 
@@ -137,7 +146,7 @@ class Handle(msgspec.Struct, gc=False):
     size: int
     is_listed: bool
     sent_at: int
-    state: ops.State = "queued"
+    state: ops.State | Literal["delayed"] = "queued"
     has_failed: bool = False
     started_at: int | None = None
     expires_at: int | None = None
@@ -146,6 +155,10 @@ class Handle(msgspec.Struct, gc=False):
     @property
     def is_open(self) -> bool:
         return self.expires_at is None
+
+    @property
+    def shown_state(self) -> ops.State:
+        return "queued" if self.state == "delayed" else self.state
 
 
 AGENT, HANDLE = ", ".join(Agent.__struct_fields__), ", ".join(Handle.__struct_fields__)
@@ -158,9 +171,12 @@ _COLUMNS = {
     "turns": ("agent", *ops.Turn.__struct_fields__),
     "journal": ("agent", "position", "entry"),
     "events": ("handle", "position", "event"),
-    "items": ("handle", "role", "name", "data", "target", "at"),
+    "items": ("handle", "role", "name", "data", "target"),
+    "requests": (
+        "id", "agent", "role", "due", "asked_at", "kind", "tool", "owner", "long_owner", "data",
+    ),
     "notices": ("process", "at", "notice"),
-}
+}  # fmt: skip
 
 
 def schema(**words: str) -> list[str]:
@@ -463,7 +479,7 @@ class Tables:
     # Items
 
     def items(self, handle: str, role: Role) -> Sequence[tuple[Any, Any]]:
-        """The name and data of each, oldest first. Approvals and waits are read by queries."""
+        """The name and data of each, oldest first. Closed ids and waits are read by queries."""
         if role not in self._items[handle]:
             self.load_items([handle], [role])
         return self._items[handle][role]
@@ -486,14 +502,13 @@ class Tables:
         data: bytes | None = None,
         *,
         target: str | None = None,
-        at: int | None = None,
     ) -> None:
         """An item that has this name already stays as it is."""
         if (known := self._items[handle].get(role)) is not None:
             if name is not None and any(name == other for other, _ in known):
                 return
             self._note_item(handle, role, name, data)
-        self.add("items", handle, role, name, data, target, at)
+        self.add("items", handle, role, name, data, target)
 
     def drop(self, handle: str, role: Role, name: str | None = None) -> None:
         """With no `name`, all the handle's items of this role go."""
@@ -511,6 +526,9 @@ class Tables:
 
     def _has_no_items(self, handle: str) -> None:
         self._items[handle] = dict.fromkeys(_ROLES, ())
+
+    def add_timer(self, handle: str, agent: Agent, role: Literal["send", "park"], due: int) -> None:
+        self.add("requests", handle, agent.agent, role, due, *[None] * 6)
 
     # Notices
 
@@ -545,4 +563,4 @@ def _insertion(table: str, count: int, replaces: bool) -> str:
     if replaces:
         changes = ", ".join(f"{name} = excluded.{name}" for name in others)
         return f"{sql} ON CONFLICT ({key}) DO UPDATE SET {changes}"
-    return f"{sql} ON CONFLICT DO NOTHING" if table == "items" else sql
+    return f"{sql} ON CONFLICT DO NOTHING" if table in ("items", "requests") else sql

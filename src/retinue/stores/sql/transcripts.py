@@ -26,8 +26,9 @@ _OPEN_BY_STATE = [
 _NAME = (
     "CASE WHEN EXISTS (SELECT 1 FROM turns AS later WHERE later.agent = turns.agent "
     "AND later.handle = turns.handle AND later.number + 0 > turns.number AND later.is_listed) "
-    "OR (SELECT agent = turns.agent AND expires_at IS NULL AND is_listed FROM handles "
-    "WHERE handle = turns.handle) THEN handle || '.' || CAST(number AS TEXT) ELSE handle END"
+    "OR (SELECT agent = turns.agent AND expires_at IS NULL AND is_listed AND number > 0 "
+    "FROM handles WHERE handle = turns.handle) "
+    "THEN handle || '.' || CAST(number AS TEXT) ELSE handle END"
 )
 _SHOWN = TURN.replace("context", "NULL").replace("handle", _NAME)
 _NUMBERED = re.compile(r"(.*)\.(-?[1-9][0-9]{0,13})")
@@ -77,12 +78,12 @@ def read_turns(t: Tables, op: ops.ReadTurns) -> ops.Transcript | None:
     t.load_items([handle.handle for handle in handles], ("payload",))
     for h in handles:
         sent = dict(t.items(h.handle, "payload"))[""]
-        turns.append(Turn(h.handle, h.state, h.number, input=sent, started_at=h.started_at))
+        turns.append(Turn(h.handle, h.shown_state, h.number, input=sent, started_at=h.started_at))
     turns = sorted(turns, key=lambda turn: turn.number)[max(0, len(turns) - op.count) :]
     if agent.running is None or not any(turn.status == "running" for turn in turns):
         return ops.Transcript(turns)
     notes = [note for _, note in t.items(agent.running, "note")]
-    return ops.Transcript(turns, journal_of(t, agent), notes, bool(agent.is_waiting))
+    return ops.Transcript(turns, journal_of(t, agent), notes, agent.condition == "waiting")
 
 
 def _number_of(t: Tables, agent: Agent, turn: int | str | None) -> int | None:
@@ -140,10 +141,11 @@ def restart(t: Tables, agent: Agent, number: int, restart: ops.Restart) -> None:
     t.change("DELETE FROM turns WHERE agent = ? AND number < ?", key, number)
     for place, turn in enumerate(restart.turns, -len(restart.turns)):
         t.add("turns", key, *astuple(replace(turn, number=place, started_at=now, ended_at=now)))
-    sql = "UPDATE handles SET outcome = ? WHERE agent = ? AND number < ?"
-    for id in t.column(f"{sql} RETURNING handle", restart.outcome, key, number):
+    sql = "UPDATE handles SET outcome = ? WHERE agent = ? AND number < ? AND state <> 'delayed'"
+    for id in (ids := t.column(f"{sql} RETURNING handle", restart.outcome, key, number)):
         t.evict(id)
         t.remove("events", id)
+    t.change("DELETE FROM items WHERE handle IN ? AND role = 'retry'", ids)
     recount(t, agent)
 
 

@@ -5,16 +5,18 @@ from collections import defaultdict
 
 from retinue.stores import ops
 from retinue.stores.ops import Changed, Claimed, Control, Lease
-from retinue.stores.sql import sends, transcripts
+from retinue.stores.sql import requests, sends, transcripts
 from retinue.stores.sql.tables import (
     AGENT,
     HANDLE,
+    TO_NOTIFY,
     Agent,
     Handle,
     Role,
     Statement,
     Tables,
     key_of,
+    microseconds,
     new_token,
 )
 
@@ -192,40 +194,62 @@ def write(t: Tables, op: ops.Write) -> bool:
         _settle(t, agent, handle, end, Changed(id, end.state, position, op.live, end.outcome))
         return True
     if op.release:
-        t.drop(id, "wait")
         sends.end_lease(t, agent, None if op.queue and sends.is_aborting(t, id) else op.queue)
+        if op.park is None:
+            t.drop(id, "wait")
+        else:
+            _park(t, agent, id, op.park)
     elif (agent.due or 0) < t.now + t.timing.lease / 2:
         agent.due = t.now + t.timing.lease
     if op.live is not None:
-        changed = Changed(id, "running", position, op.live)
-        for process, _ in t.items(id, "watcher"):
-            t.notify(process, changed)
+        t.load_items([id], TO_NOTIFY)
+        sends.announce(t, Changed(id, "running", position, op.live))
     return True
+
+
+def _park(t: Tables, agent: Agent, id: str, park: ops.Park) -> None:
+    if any(control.id not in park.heard for control in sends.controls(t, id)):
+        return
+    if park.awaited:
+        t.load(handles=[awaited for awaited, _ in park.awaited])
+    if any(_has_news(t, *each) for each in park.awaited):
+        return
+    agent.due = None
+    for awaited, _ in park.awaited:
+        t.put(awaited, "sleeper", agent.agent)
+    if park.seconds is not None:
+        t.add_timer(id, agent, "park", t.now_exactly + microseconds(park.seconds))
+
+
+def _has_news(t: Tables, id: str, events: int) -> bool:
+    if (handle := t.handle(id)) is None or not handle.is_open:
+        return True
+    return handle.state == "running" and t.agent_of(handle).events > events
 
 
 def _write_items(t: Tables, agent: Agent, op: ops.Write) -> None:
     id = op.lease.handle
     if op.note is not None and op.settlement is None:
         t.put(id, "note", None, op.note)
-    if op.asked and not sends.is_aborting(t, id):
-        for request in op.asked:
-            t.put(id, "approval", request.id, request.data, at=t.moment())
-    for approval in op.withdrawn:
-        t.drop(id, "approval", approval)
-    if op.asked or (op.withdrawn and agent.is_waiting):
-        sends.note_approvals(t, agent)
     for control in op.absorbed:
         t.drop(id, "control", control.id)
-        taken = t.handle(control.id)
+        taken = t.handle(control.id) if control.data else None
         if taken and taken.agent == agent.agent and taken.state == "queued":
             sends.dequeue(t, taken, Changed(control.id, "done", 0, None, control.data))
             agent.turns -= taken.is_listed
             transcripts.note_latest(t, agent)
+    if op.asked and not sends.is_aborting(t, id):
+        answered = {name for name, _ in t.items(id, "control")}
+        for request in op.asked:
+            if request.id not in answered:
+                requests.add(t, agent, request)
+    if op.withdrawn:
+        requests.withdraw(t, agent, op.withdrawn)
 
 
 def _settle(t: Tables, agent: Agent, handle: Handle, end: ops.Settlement, news: Changed) -> None:
-    token, agent.running = agent.token, None
-    sends.end_lease(t, agent)
+    token = agent.token
+    sends.end_turn(t, agent)
     sends.add_turn(t, handle, end)
     if end.entry is not None:
         transcripts.empty_journal(t, agent)
@@ -235,6 +259,8 @@ def _settle(t: Tables, agent: Agent, handle: Handle, end: ops.Settlement, news: 
     sends.settle(t, handle, news)
     if end.again is not None:
         t.put(handle.handle, "again", "", end.again)
+    if end.retry is not None:
+        t.put(handle.handle, "retry", "", end.retry)
     if end.restart is not None and token is not None:
         transcripts.restart(t, agent, handle.number, end.restart)
         agent.generation = token

@@ -1,0 +1,61 @@
+"""What comes from outside for a call that waits. Tags and fields are part of the stored format."""
+
+from datetime import datetime
+from typing import Any, TypeAlias
+
+import msgspec
+
+from retinue.messages.parts import File
+from retinue.messages.tools import ApprovalRequest, WaitingCall
+
+
+class _Stored(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Expected(_Stored, frozen=True):
+    """A call whose tool has returned `Later`, and what its result must fit."""
+
+    call: WaitingCall
+    max_chars: int
+    is_hooked: bool = False
+    """Whether `after_tool` must see the result before the model does."""
+
+
+Question: TypeAlias = ApprovalRequest | Expected
+
+
+def shown_of(question: Question) -> ApprovalRequest | WaitingCall:
+    return question.call if isinstance(question, Expected) else question
+
+
+def id_of(shown: ApprovalRequest | WaitingCall) -> str:
+    return shown.call_id if isinstance(shown, WaitingCall) else shown.id
+
+
+def timeout_of(shown: ApprovalRequest | WaitingCall) -> float | None:
+    return None if shown.deadline is None else (shown.deadline - shown.since).total_seconds()
+
+
+class Decided(_Stored, frozen=True, tag="decided"):
+    allow: bool
+    reason: str = ""
+    arguments: dict[str, Any] | None = None
+    by: str | None = None
+    at: datetime | None = None
+
+
+class Resolved(_Stored, frozen=True, tag="resolved"):
+    """A result as the model will read it. `content` is JSON, unless the value was a string."""
+
+    content: str
+    is_json: bool = False
+    is_error: bool = False
+    files: tuple[File, ...] = ()
+
+
+class Expired:
+    """The deadline came first."""
+
+
+Answer: TypeAlias = Decided | Resolved | Expired

@@ -1,0 +1,198 @@
+"""Tool calls whose results come from outside, and the tool by which a model asks its user."""
+
+import copy
+from typing import Any, final
+
+from msgspec.structs import replace
+
+from retinue.actors.root import logger
+from retinue.agents.answers import Expected, Resolved, timeout_of
+from retinue.agents.output import output_for, output_for_stored
+from retinue.agents.records import result_of
+from retinue.agents.requests import Requests
+from retinue.agents.tool_results import result_for
+from retinue.agents.turn import ActiveTurn
+from retinue.checks import check_amount, check_choice, invalid, shown
+from retinue.errors import RetinueError, text_of
+from retinue.messages.parts import ToolCall, ToolResult
+from retinue.messages.secrets import redact
+from retinue.messages.text import from_json, to_json
+from retinue.messages.tools import Approver, WaitingCall
+from retinue.tools.context import ToolContext
+from retinue.tools.function import FunctionTool
+from retinue.tools.schema import Schema
+from retinue.tools.tool import BaseTool, CallFailed, Tool
+
+ASK_USER = "ask_user"
+MAX_INFO_CHARS = 1_000_000
+MAX_RESULT_MIB = 32
+
+_STILL_WAITS = "The call still waits."
+
+
+@final
+class Later:
+    """A tool returns this to say that its result will come through `Supervisor.resolve`.
+
+    `info` is JSON data for whoever gives the result. After `timeout` seconds the model gets an
+    error result. `output` is the type or JSON Schema that the result must fit. Over HTTP only an
+    operator may give it, unless `resolver="user"` lets the person in the chat do so too.
+    """
+
+    __slots__ = ("info", "resolver", "schema", "timeout")
+
+    def __init__(
+        self,
+        info: object = None,
+        *,
+        timeout: float | None = None,
+        output: object = None,
+        resolver: Approver = "operator",
+    ) -> None:
+        if timeout is not None:
+            check_amount("timeout", timeout)
+        check_choice("resolver", resolver, ("operator", "user"))
+        self.info = _checked_info(info)
+        self.timeout = timeout
+        self.resolver = resolver
+        typed = output_for({"type": "string"} if output is str else output)
+        self.schema: Schema | None = typed.source if typed else None
+
+    def __repr__(self) -> str:
+        return f"Later({self.info!r}, timeout={self.timeout!r})"
+
+
+def _checked_info(info: object) -> Any:
+    try:
+        text = redact(to_json(info))
+        if len(text) > MAX_INFO_CHARS:
+            raise ValueError(f"it has {len(text):,}")
+        return from_json(text)
+    except ValueError as error:
+        raise invalid(
+            f"The info of Later must be JSON data of up to {MAX_INFO_CHARS:,} characters, but "
+            f"{error}."
+        ) from None
+
+
+def ask_user(*, timeout: float | None = None) -> Tool:
+    """A tool `ask_user(question, choices=None)`, whose result is a person's answer, as text.
+
+    The call waits like any `Later`, with the question and the choices as its `info`. The person
+    may answer in their own words. After `timeout` seconds the model is told that no answer came.
+    """
+    if timeout is not None:
+        check_amount("timeout", timeout, zero=False)
+
+    async def ask(question: str, choices: list[str] | None = None) -> Later:
+        """Ask the user a question, and wait for the answer.
+
+        Args:
+            question: One question, in words that make sense by themselves.
+            choices: Answers to pick from, if there are only a few.
+        """
+        if not question.strip():
+            raise CallFailed("Invalid arguments: the question is empty.")
+        info = {"question": question, "choices": choices or None}
+        return Later(info, timeout=timeout, output=str, resolver="user")
+
+    return FunctionTool(ask, name=ASK_USER, idempotent=True)
+
+
+class _Ended(BaseTool):
+    async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
+        return Later()
+
+
+ENDED = _Ended("ended", "", {})
+"""After a resume, this stands for the tool of a call that has only its result to wait for."""
+
+
+def expect_result(turn: ActiveTurn, call: ToolCall, later: Later) -> Expected:
+    """Put on record that the tool has ended, unless that was done before a resume."""
+    started = turn.progress.running[call.id]
+    if (expected := started.expected) is None:
+        arguments, context = copy.deepcopy((call.arguments, turn.context.context))
+        waiting = WaitingCall(
+            call.id, call.name, arguments, later.info, turn.job.path, context,
+            *turn.top_root.service(Requests).times(later.timeout), later.resolver, later.schema,
+        )  # fmt: skip
+        is_hooked = turn.hooks.after_tool is not None
+        expected = Expected(waiting, turn.limits.max_result_chars, is_hooked)
+        turn.commit(replace(started, expected=expected))
+    return expected
+
+
+async def wait_for_result(turn: ActiveTurn, name: str, expected: Expected) -> ToolResult:
+    """`name` is what the model called."""
+    call = expected.call
+    while isinstance(
+        answer := await turn.top_root.service(Requests).wait(turn, expected), Resolved
+    ):
+        try:
+            check_shape(call, answer)
+        except RetinueError as error:  # It came before its shape was known.
+            logger.warning("An early result for %s was dropped. %s", call.call_id, error.message)
+            turn.journal.refuse_answer(call.call_id)
+            del turn.answers[call.call_id]
+        else:
+            return result_of(turn.progress.running[call.call_id], answer)
+    text = f"The call ran, but no result came within {timeout_of(call) or 0:g} seconds."
+    return ToolResult(call.call_id, name, text, True)
+
+
+def resolved(value: object, error: str | BaseException | None) -> Resolved:
+    """A result as it is kept. Raises if it could be no call's."""
+    if error is not None:
+        if value is not None:
+            raise invalid(f"Give a value or an error, not both. {_STILL_WAITS}")
+        if not isinstance(error, str | Exception):
+            raise invalid(f"error must be text or an exception, not {shown(error)}. {_STILL_WAITS}")
+        value = text_of(error) or "The call failed."
+    try:
+        result = result_for(ToolCall("", "", {}), value, 2**62)
+        is_json = not isinstance(value, str) and _is_json(result.content)
+    except CallFailed as failure:
+        cause = text_of(failure).partition(": ")[2]
+        message = f"A result must be text, JSON data or a File, but {cause}. {_STILL_WAITS}"
+        raise _refusal(message) from None
+    size = len(result.content.encode()) + sum(len(file.data) for file in result.files)
+    if size > MAX_RESULT_MIB * 2**20:
+        raise _refusal(
+            f"The result has {size:,} bytes, and may have {MAX_RESULT_MIB} MiB. Keep it "
+            f"elsewhere, and give a link to it. {_STILL_WAITS}"
+        )
+    return Resolved(result.content, is_json, result.is_error or error is not None, result.files)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        from_json(text)
+    except ValueError:
+        return False
+    return True
+
+
+def check_result(expected: Expected, answer: Resolved) -> None:
+    """Raise unless the call can take the whole of this result."""
+    if len(answer.content) > expected.max_chars:
+        raise _refusal(
+            f"The result has {len(answer.content):,} characters, and this agent's max_result_chars "
+            f"is {expected.max_chars:,}. Give a shorter one, or a File. {_STILL_WAITS}"
+        )
+    check_shape(expected.call, answer)
+
+
+def check_shape(call: WaitingCall, answer: Resolved) -> None:
+    if call.schema is not None and not answer.is_error:
+        try:
+            value = from_json(answer.content) if answer.is_json else answer.content
+            output_for_stored(call.schema).of(value)
+        except ValueError as error:
+            cause = text_of(error).removesuffix(".")
+            message = f"The result does not fit what {call.tool} waits for: {cause}. {_STILL_WAITS}"
+            raise _refusal(message) from None
+
+
+def _refusal(message: str) -> RetinueError:
+    return RetinueError(message, code="INVALID_RESULT")

@@ -1,0 +1,41 @@
+"""What a failed turn leaves with its handle, and the send that `Supervisor.retry` makes of that.
+
+The failed turn has closed its calls and left its messages in the history. So to go on from its last
+record is to take a new turn, with the same options and no new input.
+"""
+
+import os
+
+from msgspec.structs import replace
+
+from retinue.agents.loop import REJECTED
+from retinue.agents.sends import Err, user_message
+from retinue.durable.formats import Outcome, StoredSend, decode, encode, read_outcome
+from retinue.errors import RetinueError
+from retinue.messages.failures import ParseFailure
+from retinue.stores.ops import Status
+
+
+def kept_for_retry(send: StoredSend, outcome: Outcome, has_begun: bool) -> bytes:
+    """The input of a turn that never began is in no history, so its retry sends that again."""
+    if not has_begun:
+        return encode(send)
+    text = "Go on from where you stopped."
+    if isinstance(outcome.result, Err) and isinstance(
+        failure := outcome.result.error, ParseFailure
+    ):
+        text = f"{REJECTED}: {failure.cause}\nReply again."
+    return encode(replace(send, message=user_message(text), goes_on=True))
+
+
+def send_to_retry(id: str, status: Status) -> StoredSend:
+    if status.retry is not None:
+        send: StoredSend = decode(status.retry, StoredSend)
+        return replace(send, nonce=os.urandom(4).hex())
+    state = status.state
+    if status.outcome is not None:
+        state = read_outcome(status.outcome).status(state)
+    message = f"The send {id!r} is {state}, and only one that has failed can be retried."
+    if state == "failed":
+        message = f"The store does not have what it takes to retry {id!r}. Send a new message."
+    raise RetinueError(message, code="CONFLICT")

@@ -1,0 +1,136 @@
+"""The operations on what turns wait for: listing requests, answering them, and firing timers."""
+
+from collections.abc import Iterable
+
+from retinue.stores import ops
+from retinue.stores.ops import Control, Request
+from retinue.stores.sql import sends, transcripts
+from retinue.stores.sql.tables import AGENT, Agent, Tables, key_of, microseconds
+
+REQUEST = "id, role, data, asked_at, tool, coalesce(long_owner, owner), NULL, due"
+OF_A_TURN = "role IN ('approval', 'result')"
+
+
+def list_requests(t: Tables, op: ops.ListRequests) -> list[Request]:
+    tests = ["role = ?", "coalesce(due, ?) >= ?"]
+    values: list[object] = [op.role, *[t.now_exactly + 1] * 2]
+    if op.ids is not None:
+        tests.append("id IN ?")
+        values.append(op.ids)
+    for column in ("agent", "owner", "tool", "kind"):
+        if (wanted := getattr(op, column)) is not None:
+            tests.append(f"{column} = ?")
+            values.append(wanted if column == "tool" else key_of(wanted))
+    if len(tests) == 2:
+        tests.append("data IS NOT NULL")  # This is always so, and allows `requests_in_order`.
+    if op.after is not None:
+        tests.append("(asked_at, id) > (?, ?)")
+        values += op.after
+    sql = f"SELECT {REQUEST} FROM requests WHERE {' AND '.join(tests)} ORDER BY asked_at, id"
+    return [Request(*row) for row in t.rows(f"{sql} LIMIT ?", *values, op.count)]
+
+
+def add(t: Tables, agent: Agent, request: Request) -> None:
+    """Open a request of the agent's running turn, unless it is open."""
+    r, due = request, request.due
+    if r.timeout is not None:
+        due = t.now_exactly + microseconds(r.timeout)
+    owner = None if r.owner is None else key_of(r.owner)
+    filters = agent.kind, r.tool, owner, None if owner == r.owner else r.owner
+    t.add("requests", r.id, agent.agent, r.role, due, r.asked_at, *filters, r.data)
+    agent.is_waiting = True
+
+
+def withdraw(t: Tables, agent: Agent, ids: list[str]) -> None:
+    assert agent.running is not None
+    for id in ids:
+        t.put(agent.running, "closed", id)
+    if agent.is_waiting:
+        t.change(
+            f"DELETE FROM requests WHERE id IN ? AND agent = ? AND {OF_A_TURN}", ids, agent.agent
+        )
+        _recount(t, [agent])
+
+
+def answer(t: Tables, op: ops.Answer) -> bool:
+    id, sql = op.control.id, "SELECT agent, role, due FROM requests WHERE id = ?"
+    early = None if op.early_for is None else t.handle(op.early_for)
+    found = t.rows(sql, id)
+    agent = t.agent(found[0][0]) if found else None
+    if found and t.rows(sql, id) != found:  # It was closed before its agent was locked.
+        return False
+    if agent is not None:
+        [(_, role, due)] = found
+        if role != op.role:
+            return False
+        is_in_time = due is None or due > t.now_exactly
+        _close(t, agent, op.control if is_in_time else Control(id, b""))
+        _recount(t, [agent])
+        return is_in_time
+    if early is None or early.state != "running" or sends.is_aborting(t, early.handle):
+        return False
+    closed = "SELECT 1 FROM items WHERE handle = ? AND role = 'closed' AND name = ?"
+    if t.rows(closed, early.handle, id):
+        return False
+    _close(t, t.agent_of(early), op.control)
+    return True
+
+
+def _close(t: Tables, agent: Agent, control: Control) -> None:
+    assert agent.running is not None
+    t.remove("requests", control.id)
+    t.put(agent.running, "closed", control.id)
+    sends.give_control(t, agent, control)
+
+
+def _recount(t: Tables, agents: Iterable[Agent]) -> None:
+    """Call this when their running turns have lost requests."""
+    sql = f"SELECT 1 FROM requests WHERE agent = ? AND {OF_A_TURN} LIMIT 1"
+    by_key = {agent.agent: agent for agent in agents}
+    for agent, rows in zip(by_key.values(), t.ask(*((sql, [k]) for k in by_key)), strict=True):
+        agent.is_waiting = bool(rows)
+
+
+def read_open(t: Tables, op: ops.ReadOpen) -> list[ops.OpenTurn]:
+    t.load(handles=op.handles)
+    running = [h for id in op.handles if (h := t.handle(id)) and h.state == "running"]
+    return [
+        ops.OpenTurn(
+            h.handle,
+            transcripts.journal_of(t, t.agent_of(h)),
+            [note for _, note in t.items(h.handle, "note")],
+        )
+        for h in running
+    ]
+
+
+def fire(t: Tables, _: ops.Fire) -> float | None:
+    first = "SELECT due FROM requests WHERE due IS NOT NULL ORDER BY due LIMIT 1"
+    if (found := t.column(first)) and found[0] <= t.now_exactly:
+        _fire_those_due(t)
+        found = t.column(first)
+    return max(0, found[0] - t.now_exactly) / 1e6 if found else None
+
+
+def _fire_those_due(t: Tables) -> None:
+    """An agent that another process has locked is left for the next time."""
+    sql = "SELECT id, agent, role FROM requests WHERE due <= ? ORDER BY due, id LIMIT ?"
+    keys = list({key for _, key, _ in t.rows(sql, t.now_exactly, ops.FIRE_AT_ONCE)})
+    locking = f"SELECT {AGENT} FROM agents WHERE agent IN ? FOR UPDATE SKIP LOCKED"
+    locked, due = t.ask((locking, [keys]), (sql, (t.now_exactly, ops.FIRE_AT_ONCE)))
+    agents = {agent.agent: agent for agent in t.agents_in(locked)}
+    timers = [(id, agents[key], role) for id, key, role in due if key in agents]
+    expiring = [agent for _, agent, role in timers if role not in ("send", "park")]
+    t.load(
+        handles=[id for id, _, role in timers if role == "send"],
+        items=[({agent.running for agent in expiring if agent.running}, ["control"])],
+        has_their_agents=True,
+    )
+    for id, agent, role in timers:
+        if role == "send":
+            sends.end_delay(t, agent, id)
+        elif role == "park":
+            sends.wake(t, agent)
+        else:
+            _close(t, agent, Control(id, b""))
+    _recount(t, expiring)
