@@ -11,7 +11,7 @@ from retinue.actors.handle import Handle
 from retinue.actors.loops import either_loop
 from retinue.actors.mailbox import current_caller
 from retinue.agents.agent import Agent
-from retinue.agents.budgets import Limits
+from retinue.agents.budgets import Books, Limits, ledger_of
 from retinue.agents.compaction import Compactor
 from retinue.agents.hooks import Hooks
 from retinue.agents.sends import Result, Send, SendOptions, make_send
@@ -100,4 +100,7 @@ class _Stream:
 @either_loop
 async def _start(agent: Agent, send: Send) -> Handle[Result[Any]]:
     """The block owns the turn as an `ask` would, so inside a tool its usage flows up."""
-    return Handle(send_job(agent, send, current_caller()))
+    job = send_job(agent, send, caller := current_caller())
+    if caller is not None and (ledger := ledger_of(caller.job)):
+        job.cell.root.service(Books).ledger = ledger  # Its own supervisor has no store.
+    return Handle(job)

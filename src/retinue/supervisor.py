@@ -1,6 +1,7 @@
 """The public face of the supervision tree."""
 
 import os
+import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from functools import partial
@@ -22,7 +23,7 @@ from retinue.actors.portal import StandIn, real
 from retinue.actors.supervision import Branch, Restart, Strategy, Tree, TreeNode
 from retinue.actors.tasks import start_task
 from retinue.agents.approvals import decided
-from retinue.agents.budgets import Budget, checked_budget, meters_for
+from retinue.agents.budgets import Books, Budget, Period, checked_budget, group_meters
 from retinue.agents.later import resolved
 from retinue.agents.output import output_for
 from retinue.agents.overrides import adopt_override
@@ -31,14 +32,16 @@ from retinue.agents.sends import Result
 from retinue.checks import check_amount, check_type, invalid
 from retinue.durable.address import Address
 from retinue.durable.answering import Answering, checked_filter
+from retinue.durable.budgets import StoredLedger, read_spending
 from retinue.durable.hosting import Hosting
 from retinue.durable.listing import ConversationInfo, Conversations, first_page
 from retinue.durable.names import unescaped
 from retinue.durable.residents import Factory
 from retinue.messages.events import Event
 from retinue.messages.tools import ApprovalRequest, Decision, WaitingCall
+from retinue.messages.usage import Usage
 from retinue.stores.ops import Condition
-from retinue.stores.store import RETENTION
+from retinue.stores.store import RETENTION, Link
 
 A = TypeVar("A", bound=Actor[Any, Any])
 T = TypeVar("T")
@@ -69,7 +72,7 @@ class Group:
         budget: Budget | None = None,
     ) -> "Group":
         """Add a child supervisor. Its children follow `restart`, by default the same as here."""
-        meters = meters_for(checked_budget(budget))
+        meters = group_meters(checked_budget(budget), self._branch.root)
         branch = self._branch.group(name, strategy, restart)
         branch.tallies += meters
         return Group(branch)
@@ -243,9 +246,19 @@ class Supervisor(Group):
         await checkpoint()
         return answering_of(self)
 
+    @either_loop_unowned
+    async def spent(self, name: str, *, period: Period | None = None) -> Usage:
+        """What all processes have spent in this period, under the budgets with this name.
+
+        `period` is by default that of the last of them to be used.
+        """
+        return (await read_spending(self._open_hosting().link, name, period)).usage
+
     def _start_afresh(self) -> None:
         self._root, self._made_in = self._new_tree(), os.getpid()
-        self._root.top.tallies = meters_for(self._budget)
+        ledger = StoredLedger(self._store, partial(Supervisor._link, weakref.proxy(self)))
+        self._root.service(Books).ledger = ledger
+        self._root.top.tallies = group_meters(self._budget, self._root)
         super().__init__(self._root.top)
         self._hosting = None if self._store is None else self._new_hosting(self._store)
 
@@ -254,9 +267,16 @@ class Supervisor(Group):
         self._root.finish = hosting.finish
         return hosting
 
-    @enable_ki_protection
     def _open_hosting(self) -> Hosting:
         self._root.check_open()
+        return self._started_hosting()
+
+    def _link(self) -> Link:
+        """For named budgets, which work may first need while the supervisor is closing."""
+        return self._started_hosting().link
+
+    @enable_ki_protection
+    def _started_hosting(self) -> Hosting:
         if self._hosting is None:
             self._hosting = self._new_hosting(None)
             self._root.start_shared(self._hosting.serve)

@@ -165,6 +165,27 @@ async def test_a_budget_stops_a_run_that_goes_on_after_an_answer(fake):
     assert outcome.stopped == "budget"
 
 
+async def test_a_named_budget_counts_a_run_and_stops_the_next(fake):
+    async with Supervisor(budget=Budget(usd=0.5, name="b")) as s:
+        results = [
+            await s.spawn(ClaudeCode(**fake([*OPENING, *TURN, END]))).ask("Hi") for _ in "12"
+        ]
+        assert [(each.stopped, each.usage.requests) for each in results] == [
+            (None, 1),
+            ("budget", 0),
+        ]
+        assert await s.spent("b") == results[0].usage
+
+
+@pytest.mark.parametrize("limit", [{"requests": 1}, {"tool_calls": 0}])
+async def test_a_named_budget_stops_a_run_after_its_step(fake, limit):
+    script = [*OPENING, *TURN[:4], hears("control_request"), result(is_error=True), END]
+    budget, options = Budget(**limit, name="b"), fake(script, script)
+    assert (await ask(options, budget=budget)).stopped == "budget"
+    async with Supervisor(budget=budget) as s:
+        assert (await s.spawn(ClaudeCode(**options)).ask("Hi")).stopped == "budget"
+
+
 async def test_an_abort_ends_a_program_that_ignores_interrupts_and_signals(fake):
     script = [{"deaf": True}, *OPENING, *TURN[:2], {"sleep": 100}]
 

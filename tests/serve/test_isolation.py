@@ -64,6 +64,7 @@ VISITS = {
     "POST /agents/{kind}/{id}/fork": ({201, 404, 409}, fork),
     "POST /agents/{kind}/{id}/reset": ({403}, body({"history": []})),
     "DELETE /agents/{kind}/{id}": ({200}, body(None)),
+    "GET /budgets/{name}": ({403}, body(None)),
     "GET /metrics": ({403}, body(None)),
     "GET /handles/{id}": ({404}, body(None)),
     "DELETE /handles/{id}": ({404}, body(None)),

@@ -22,12 +22,13 @@ from retinue.stores.postgres.server import Server
 from retinue.stores.sql import batch, listings
 from tests.benchmarks.durability.workload import KIND, converse, host
 from tests.stores.processes import A, post, running
+from tests.stores.test_budgets import use_budgets
 from tests.stores.test_differential import Side
 
 on_sql = pytest.mark.parametrize("url", ["sqlite", "postgres"], indirect=True)
 
 TABLES = ("agents", "handles", "turns", "journal", "events", "items", "notices")
-POSTGRES_TABLES = (*TABLES, "arrivals")
+POSTGRES_TABLES = (*TABLES, "arrivals", "budgets")
 
 # A search of each index must be narrowed by these columns.
 NARROWED_BY = {
@@ -43,6 +44,8 @@ NARROWED_BY = {
     "handles_failed": {"kind", "expires_at"},
     "turns_pkey": {"agent"},
     "turns_by_handle": {"agent", "handle"},
+    "budgets_pkey": {"name"},
+    "budgets_expiry": {"expires_at"},
     "journal_pkey": {"agent"},
     "events_pkey": {"handle"},
     "items_handle_role_name_key": {"handle"},
@@ -133,6 +136,7 @@ async def fill(process):
 
 
 async def send_every_statement(process):
+    await use_budgets(process)
     side = Side(process, 0)
     for step in range(80):
         chosen = [side.operation(step) for _ in range(8)]

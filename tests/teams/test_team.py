@@ -31,6 +31,18 @@ def test_importing_retinue_leaves_teams_for_their_first_use():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+async def test_a_named_budget_is_shared_by_all_conversations():
+    budget = {"requests": 1, "name": "team", "period": "month"}
+    team = scripted(["Hello."], lead={"budget": budget})
+    async with Supervisor() as s:
+        team.host(s)
+        assert [(await s.address("lead", id).ask("Hi")).stopped for id in "12"] == [None, "budget"]
+        assert (await s.spent("team")).requests == 1
+    for wrong, why in (({"period": "day"}, "needs a name"), (budget | {"period": "days"}, "day")):
+        with pytest.raises(RetinueError, match=f"agents.lead.budget.*{why}"):
+            scripted([], lead={"budget": wrong})
+
+
 async def test_an_output_applies_unless_the_sender_gives_another():
     team = scripted(["Three.", '{"n": 3}', "[1]"], lead={"output": COUNT})
     assert (await ask(team)).response == {"n": 3}

@@ -1,16 +1,36 @@
 """`Limits` bound one turn, and a `Budget` bounds work and all that it causes.
 
-A request or call is taken from every budget above it in one synchronous move before it starts,
-which makes those counts exact.
+Each piece of work has the *meters* of all the budgets above it. A request or call is taken from
+every one of them or from none before it starts, which makes those counts exact. Whatever else is
+spent is added to them afterwards.
+
+The count of a budget with a name is in a store, so its meter only has what was last heard of it.
+The work also gets one `Till` for each such store, which draws on all its names there at once. That
+is why a name counts once, however many levels give it.
 """
 
 import math
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, Protocol, TypeAlias, get_args
 
 import attrs
 
-from retinue.checks import check_amount, check_count, check_type, invalid
+from retinue.actors.mailbox import Job
+from retinue.actors.root import Root
+from retinue.actors.tasks import Signal
+from retinue.checks import check_amount, check_choice, check_count, check_type, invalid
+from retinue.messages.text import clean
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import Model, cost_of
+
+Period: TypeAlias = Literal["hour", "day", "month"]
+Undo: TypeAlias = Callable[[], None]
+"""Gives back a request or call that was taken, and will not be made."""
+
+AMOUNTS = ("requests", "tokens", "tool_calls", "usd")
+MAX_NAME = 4096
 
 
 @attrs.frozen
@@ -50,12 +70,17 @@ class Budget:
     """A bound on work and on all that it causes. A turn that runs out stops with `"budget"`.
 
     `requests` and `tool_calls` are exact. Requests in flight can overshoot the other two.
+
+    One with a `name` is counted in the store, and shared by all work in any process that gives
+    that name. With a `period`, it starts afresh each hour, day or month, in UTC.
     """
 
     requests: int | None = None
     tokens: int | None = None
     tool_calls: int | None = None
     usd: float | None = None
+    name: str | None = None
+    period: Period | None = None
 
     def __attrs_post_init__(self) -> None:
         for name in ("requests", "tokens", "tool_calls"):
@@ -63,16 +88,58 @@ class Budget:
                 check_count(name, getattr(self, name), 0)
         if self.usd is not None:
             check_amount("usd", self.usd)
+        check_period(self.period)
+        if self.name is not None:
+            check_budget_name(self.name)
+        elif self.period is not None:
+            raise invalid("A budget with a period needs a name, under which the store counts it.")
+
+
+def check_period(period: Period | None) -> None:
+    if period is not None:
+        check_choice("period", period, get_args(Period))
+
+
+def check_budget_name(name: str) -> None:
+    check_type("A budget's name", name, str)
+    if not 0 < len(name) <= MAX_NAME or clean(name) != name:
+        raise invalid(f"A budget's name has 1 to {MAX_NAME:,} characters of valid Unicode.")
+
+
+def checked_budget(budget: Budget | None) -> Budget | None:
+    if budget is not None:
+        check_type("budget", budget, Budget)
+    return budget
+
+
+# Meters
 
 
 class Meter:
     """What is left of one budget. All the work beneath it draws on this one object."""
 
-    __slots__ = ("requests", "tokens", "tool_calls", "usd")
+    __slots__ = (
+        "budget", "doubts", "key", "ledger", "requests", "tokens", "tool_calls", "unanswered",
+        "usd",
+    )  # fmt: skip
+
+    is_derived = False
+    """Whether `joined` makes it for one piece of work, out of the others."""
 
     def __init__(self, budget: Budget) -> None:
-        left = [math.inf if limit is None else limit for limit in attrs.astuple(budget)]
-        self.requests, self.tokens, self.tool_calls, self.usd = left
+        self.budget = budget
+        self.requests: float = math.inf if budget.requests is None else budget.requests
+        self.tokens: float = math.inf if budget.tokens is None else budget.tokens
+        self.tool_calls: float = math.inf if budget.tool_calls is None else budget.tool_calls
+        self.usd: float = math.inf if budget.usd is None else budget.usd
+        self.key: str | None = None
+        """It has one if a hosted turn may draw on it, and then tell an asker what it drew."""
+        self.ledger: Ledger | None = None
+        """Where its count is, if it has a name."""
+        self.unanswered = 0
+        """How many reports are on their way to that ledger."""
+        self.doubts: tuple[Signal, ...] = ()
+        """One for each thing taken from it that a ledger may yet refuse."""
 
     def add(self, usage: Usage, by: str = "") -> None:
         self.requests -= usage.requests
@@ -82,50 +149,210 @@ class Meter:
     def add_calls(self, count: int) -> None:
         self.tool_calls -= count
 
+    def release(self, count: int) -> None:
+        """The usage that is added next has this many requests, which were taken beforehand."""
+        self.requests += count
+
     @property
     def spent(self) -> bool:
         """Whether it allows no further request. The margin is for the rounding of dollars."""
         return min(self.requests, self.tokens, self.usd) < 1e-12
 
+    def share(self) -> str:
+        """Its key, which is made if it has none."""
+        self.key = self.key or os.urandom(8).hex()
+        return self.key
+
+    def receipts(self, keys: list[str]) -> "Meters":
+        """If it records, a meter that records what work draws on the meters with these keys."""
+        return ()
+
 
 Meters = tuple[Meter, ...]
 
+NO_LIMIT = Budget()
+"""The budget of a meter that only records, or passes on, what it is told."""
 
-def checked_budget(budget: Budget | None) -> Budget | None:
-    if budget is not None:
-        check_type("budget", budget, Budget)
-    return budget
+
+class Till(Meter):
+    """Draws on the named budgets in one store, and keeps their meters up to date."""
+
+    __slots__ = ()
+
+    is_derived = True
+
+    async def take(self, model: Model | None, is_patient: bool) -> Undo | None:
+        """Take a request to `model`, or else a tool call. `None` if a budget has none left.
+
+        One that `is_patient` waits through an outage of any length.
+        """
+        raise NotImplementedError
+
+    async def refresh(self, is_patient: bool) -> None:
+        raise NotImplementedError
+
+
+class Ledger(Protocol):
+    """The named budgets in a supervisor's store."""
+
+    @property
+    def store(self) -> object:
+        """It is equal for the ledgers of one store."""
+
+    def till(self, meters: list[Meter]) -> Till: ...
+
+
+class Books:
+    """The service by which work finds its supervisor's ledger."""
+
+    ledger: Ledger | None = None
+
+
+def ledger_of(job: Job) -> Ledger | None:
+    ledgers = (each.cell.root.service(Books).ledger for each in job.lineage())
+    return next(filter(None, ledgers), None)
 
 
 def meters_for(*budgets: Budget | None) -> Meters:
     return tuple([Meter(budget) for budget in budgets if budget]) if any(budgets) else ()
 
 
-def reserve_request(meters: Meters, model: Model) -> bool:
-    """Take a request from every meter or from none. Nothing can come between, so it is exact."""
-    if any(meter.usd < math.inf for meter in meters) and cost_of(model, NO_USAGE) is None:
-        raise invalid(
-            f"A usd budget needs the price of {model.name!r}. Give the model price=Price(...), "
-            "or install retinue[prices] if it is a well-known one."
-        )
-    if any(meter.spent for meter in meters):
+def group_meters(budget: Budget | None, root: Root) -> Meters:
+    """Those of a supervisor or a group."""
+    meters = meters_for(budget)
+    for meter in meters:
+        if meter.budget.name is None:
+            meter.share()
+        else:
+            meter.ledger = root.service(Books).ledger
+    return meters
+
+
+def joined(meters: Meters, job: Job) -> Meters:
+    """The meters for `job`, given all those above it: each once, and what they need beside them.
+
+    The tills come last.
+    """
+    if len(meters) == 1 and meters[0].budget.name is None:
+        return meters
+    given = [meter for meter in dict.fromkeys(meters) if not meter.is_derived]
+    by_store: dict[object, tuple[Ledger, list[Meter]]] = {}
+    keys = []
+    for meter in given:
+        if meter.key is not None:
+            keys.append(meter.key)
+        elif meter.budget.name is not None and (ledger := meter.ledger or ledger_of(job)):
+            meter.ledger = ledger
+            by_store.setdefault(ledger.store, (ledger, []))[1].append(meter)
+    if keys:
+        given += next(filter(None, (meter.receipts(keys) for meter in given)), ())
+    if by_store:
+        given += [ledger.till(named) for ledger, named in by_store.values()]
+    return tuple(given)
+
+
+# Taking before spending
+
+
+async def reserve_request(meters: Meters, is_patient: bool, model: Model) -> Undo | None:
+    """Take a request to `model` from every budget, or else from none and return `None`."""
+    for meter in meters:
+        if meter.usd < math.inf and cost_of(model, NO_USAGE) is None:
+            raise invalid(
+                f"A usd budget needs the price of {model.name!r}. Give the model price=Price(...), "
+                "or install retinue[prices] if it is a well-known one."
+            )
+    if isinstance(meters[-1], Till) or not has_request(meters):
+        return await _take(meters, is_patient, model)
+    _change(meters, model, -1)
+    return partial(_change, meters, model, 1)
+
+
+async def take_tool_call(meters: Meters, is_patient: bool) -> bool:
+    if not isinstance(meters[-1], Till) and count_tool_call(meters):
+        return True
+    if await _take(meters, is_patient, None) is None:
         return False
     for meter in meters:
-        meter.requests -= 1
+        if meter.budget is NO_LIMIT and not isinstance(meter, Till):
+            meter.add_calls(1)  # What only records hears of a call once it is certain.
     return True
 
 
-def release_requests(meters: Meters, count: int) -> None:
-    """Give reservations back, just before the requests' usage is added."""
+async def _take(meters: Meters, is_patient: bool, model: Model | None) -> Undo | None:
+    """Take a request to `model`, or else a tool call, where that may mean a wait.
+
+    The budgets in this process go first, in one synchronous move. What a store then refuses comes
+    back to them, so work that finds one of them empty meanwhile waits to see.
+    """
+    here = tuple(meter for meter in meters if meter.budget is not NO_LIMIT and not meter.ledger)
+    while empty := [m for m in here if (m.tool_calls < 1 if model is None else m.spent)]:
+        if not all(meter.doubts for meter in empty):
+            return None
+        await empty[0].doubts[0].wait()
+    _change(here, model, -1)
+    taken: list[Undo] = [partial(_change, here, model, 1)]
+    doubt, is_granted = Signal(), False
+    for meter in here:
+        meter.doubts += (doubt,)
+    try:
+        for till in _tills(meters):
+            if (undo := await till.take(model, is_patient)) is None:
+                return None
+            taken.append(undo)
+        is_granted = True
+        return partial(_undo_all, taken)
+    finally:
+        if not is_granted:
+            _undo_all(taken)
+        for meter in here:
+            meter.doubts = tuple(other for other in meter.doubts if other is not doubt)
+        doubt.notify()
+
+
+def _change(meters: Meters, model: Model | None, by: int) -> None:
     for meter in meters:
-        meter.requests += count
+        if model is None:
+            meter.tool_calls += by
+        else:
+            meter.requests += by
+
+
+def _undo_all(taken: list[Undo]) -> None:
+    for undo in taken:
+        undo()
+
+
+def _tills(meters: Meters) -> list[Till]:
+    return [meter for meter in meters if isinstance(meter, Till)]
+
+
+def release_requests(meters: Meters, count: int) -> None:
+    """Call this just before the usage of reserved requests is added."""
+    for meter in meters:
+        meter.release(count)
+
+
+# Looking without taking
+
+
+async def refreshed(meters: Meters, is_patient: bool) -> Meters:
+    """The same meters, once those with a name have heard from their stores."""
+    for till in _tills(meters):
+        await till.refresh(is_patient)
+    return meters
+
+
+def has_request(meters: Meters) -> bool:
+    return not any(meter.spent for meter in meters)
 
 
 def has_tool_call(meters: Meters) -> bool:
     return all(meter.tool_calls >= 1 for meter in meters)
 
 
-def take_tool_call(meters: Meters) -> bool:
+def count_tool_call(meters: Meters) -> bool:
+    """Count a call that cannot wait for a store, unless the meters are known to have none left."""
     if not has_tool_call(meters):
         return False
     for meter in meters:

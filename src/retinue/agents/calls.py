@@ -22,7 +22,7 @@ from retinue.actors.root import Root, logger
 from retinue.actors.tasks import each
 from retinue.actors.user_code import call_back, strays_as_errors
 from retinue.agents.approvals import ask_approval, notice_of_edit, rejoin_approval
-from retinue.agents.budgets import has_tool_call, take_tool_call
+from retinue.agents.budgets import has_tool_call, refreshed, take_tool_call
 from retinue.agents.hooks import expect
 from retinue.agents.later import ENDED, Later, expect_result, wait_for_result
 from retinue.agents.overrides import raises_tool_errors
@@ -108,7 +108,7 @@ async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> _Vetted:
         if turn.hooks.before_tool:
             tool = _find(toolset, call := await _before_tool(turn, call))
         if tool.approval and await tool.needs_approval(call.arguments):
-            if not has_tool_call(turn.meters):
+            if not has_tool_call(await refreshed(turn.meters, turn.journal.is_stored)):
                 raise _over_budget(turn)  # Nobody should be asked in vain.
             decision = await ask_approval(turn, call, tool.approver, tool.approval_timeout)
     notice = None
@@ -119,7 +119,7 @@ async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> _Vetted:
     ):
         call = await _edited(turn, call, decision)
     await turn.journal.proceed()
-    if turn.meters and not take_tool_call(turn.meters):
+    if turn.meters and not await take_tool_call(turn.meters, turn.journal.is_stored):
         raise _over_budget(turn)
     return tool, call, notice
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from retinue.actors.user_code import call_back
 from retinue.agents import records
+from retinue.agents.budgets import has_request, refreshed
 from retinue.agents.calls import run_calls
 from retinue.agents.compaction import Compactor, compact_in_turn, is_due, recovers
 from retinue.agents.hooks import expect
@@ -90,7 +91,9 @@ async def _final_failure(turn: ActiveTurn, failure: Failure) -> Failure | None:
     if isinstance(found, Recovery):
         conversation.recovery = found
         return None
-    if is_about_a_file(found, conversation.messages) or any(each.spent for each in turn.meters):
+    if is_about_a_file(found, conversation.messages) or not turn.journal.is_stored:
+        return found
+    if not has_request(await refreshed(turn.meters, True)):
         return found
     return None if await turn.journal.waits_out(turn.job.id, found) else found
 

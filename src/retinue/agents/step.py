@@ -122,11 +122,16 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     await (checkpoint() if due else checkpoint_if_cancelled())
     if turn.progress.unheard:
         return None  # A steer came while the request was built, so the loop builds it anew.
-    if meters and not reserve_request(meters, model):
-        turn.stop("budget")
-        return None
+    reserve = partial(reserve_request, meters, turn.journal.is_stored) if meters else None
+    if reserve is not None:
+        give_back = await reserve(model)
+        if give_back is None:
+            turn.stop("budget")
+            return None
+        if turn.progress.unheard:  # It came while a store was asked.
+            give_back()
+            return None
 
-    reserve = partial(reserve_request, meters) if meters else None
     offline_error = overrides.offline_error(persona.name, persona.kind)
     stream = RequestTracker(job, model, reserve, turn.is_checked, offline_error)
     return await turn.tracer.request(_respond(turn, request, stream), request, stream)

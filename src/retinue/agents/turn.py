@@ -27,7 +27,7 @@ from msgspec.structs import replace
 from retinue.actors.mailbox import Job
 from retinue.actors.root import Root
 from retinue.agents import records
-from retinue.agents.budgets import Budget, Limits, Meters
+from retinue.agents.budgets import Budget, Limits, Meters, joined
 from retinue.agents.hooks import Hooks
 from retinue.agents.output import Output
 from retinue.agents.records import Conversation, Cut
@@ -165,7 +165,7 @@ def above(job: Job, meters: Meters = ()) -> tuple[Work | None, Meters]:
     work = None if link is None else link.work
     if work is not None:
         meters += work.meters
-    return work, tuple(dict.fromkeys(meters)) if meters else ()
+    return work, joined(meters, job) if meters else ()
 
 
 class ActiveTurn(Work):

@@ -474,6 +474,7 @@ class SupervisorProxy(_ParentProxy[Mode, Supervisor]):
     decide = _AsyncMethod(Supervisor.decide)
     waiting = _AsyncMethod(Supervisor.waiting)
     resolve = _AsyncMethod(Supervisor.resolve)
+    spent = _AsyncMethod(Supervisor.spent)
 
     def address(self, kind: str, id: str) -> AddressProxy[Mode]:
         return AddressProxy(self._mode, self._call(self._real.address, kind, id))

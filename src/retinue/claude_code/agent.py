@@ -21,7 +21,7 @@ from retinue.actors.root import Root
 from retinue.actors.supervision import Restart, Tree
 from retinue.agents.agent import Handoff
 from retinue.agents.base import BaseAgent, settings_of
-from retinue.agents.budgets import DEFAULT_LIMITS, Budget, Limits
+from retinue.agents.budgets import DEFAULT_LIMITS, Budget, Limits, refreshed
 from retinue.agents.hooks import NO_HOOKS, Hooks
 from retinue.agents.loop import check_held, conclude, stopped
 from retinue.agents.overrides import Overrides
@@ -174,6 +174,7 @@ class ClaudeCode(BaseAgent):
                 cut = stop if stop == "max-output" else None
                 if outcome := await conclude(turn, cut):
                     return outcome
+            await refreshed(turn.meters, turn.journal.is_stored)
             if is_spent(turn):
                 break
             run, result = await self._run(turn, session)

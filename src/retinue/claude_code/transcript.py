@@ -16,7 +16,7 @@ import attrs
 from msgspec.structs import replace
 
 from retinue.agents import records
-from retinue.agents.budgets import take_tool_call
+from retinue.agents.budgets import count_tool_call
 from retinue.agents.records import Linked
 from retinue.agents.summaries import transcript_lines
 from retinue.agents.turn import ActiveTurn
@@ -287,7 +287,7 @@ class Transcript:
         """The program runs its own tools at once, so a budget can only stop the run afterwards."""
         turn = self._turn
         turn.start_call(call, call)
-        if call.name != _OUTPUT_TOOL and not take_tool_call(turn.meters):
+        if call.name != _OUTPUT_TOOL and not count_tool_call(turn.meters):
             turn.stop("budget")
 
 

@@ -117,7 +117,7 @@ class Address(Addressee):
         stored = _stored(send)
         if (caller := current_caller()) is None:
             return await hosting.ask(hosting.tracker.new_job(self._agent, send.output, key), stored)
-        asker = Asker(caller)
+        asker = Asker(caller, hosting.root)
         id = None if key is not None else await asker.id_for(self._agent, stored, hosting.link)
         job = hosting.tracker.new_job(self._agent, send.output, key, id)
         job.asker = asker

@@ -7,16 +7,19 @@ inherit, and passes events and usage back up, once each even across a resume (G5
 
 import math
 from hashlib import sha256
+from typing import Any
 
 import msgspec
 
 from retinue.actors.mailbox import Caller
-from retinue.agents.budgets import Budget, Meters
+from retinue.actors.root import Root
+from retinue.agents.budgets import AMOUNTS, NO_LIMIT, Books, Budget, Meters, Till, joined
 from retinue.agents.records import CallStarted
 from retinue.agents.turn import ActiveTurn, above
 from retinue.durable.format_1 import asks
 from retinue.durable.formats import Charged, Outcome, StoredSend, encode
 from retinue.durable.journal import Account, StoredJournal, journal_above
+from retinue.durable.receipts import Receipts, add_rest
 from retinue.errors import RetinueError
 from retinue.messages.events import Event
 from retinue.stores.ops import State
@@ -39,13 +42,21 @@ class _Unstored:
 
 
 class Asker:
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: Caller, root: Root) -> None:
+        """`root` is that of the address's supervisor."""
         self._caller = caller
         self._journal = journal_above(caller.job) or _Unstored()
         self._is_named = False  # This is true if a resume would find its send by the same id.
         self._work, meters = above(caller.job)
-        self._budgets = tuple(meter for meter in meters if not isinstance(meter, Account))
         self._accounts = tuple(meter for meter in meters if isinstance(meter, Account))
+        self._named: dict[Budget, None] = {}  # The callee draws on these by itself.
+        self._budgets: Meters = ()
+        ours = root.service(Books).ledger
+        for meter in meters:
+            if meter.ledger and ours and meter.ledger.store == ours.store:
+                self._named[meter.budget] = None
+            elif meter.budget is not NO_LIMIT:
+                self._budgets += (meter,)
 
     @property
     def will_resume(self) -> bool:
@@ -93,22 +104,22 @@ class Asker:
             context={**(work.context.context if work else {}), **(send.context or {})},
             depth_left=work.depth_left - 1 if work else None,
             allowance=self._allowance(),
+            named=tuple(self._named),
         )
 
     def _allowance(self) -> Budget | None:
         """What is left now of the tightest budgets above."""
         if not self._budgets:
             return None
-        left = {
-            name: max(0, min(getattr(meter, name) for meter in self._budgets))
-            for name in ("requests", "tokens", "tool_calls", "usd")
+        left = {name: max(0, min(getattr(m, name) for m in self._budgets)) for name in AMOUNTS}
+        finite: dict[str, Any] = {
+            name: n if name == "usd" else int(n) for name, n in left.items() if n < math.inf
         }
-        return Budget(**{name: amount for name, amount in left.items() if amount < math.inf})
+        return Budget(**finite)
 
-    def lend_meters(self) -> Meters:
-        """Give the meters to a callee in this process, which will draw on them itself."""
-        lent, self._budgets = self._budgets, ()
-        return lent
+    def lend_meters(self) -> Meters | None:
+        """The meters for a callee in this process, unless another store counts one of them."""
+        return None if any(meter.ledger for meter in self._budgets) else self._budgets
 
     def is_first_sender(self, handle: str, is_new: bool) -> bool:
         """Only the first to use a key counts what its send spends (G5), after a resume too."""
@@ -133,14 +144,22 @@ class Asker:
     def charge(self, handle: str, state: State, outcome: Outcome) -> None:
         """Count what a callee spent at every level above it, once (G5)."""
         mark = Charged(handle, state, outcome) if self._is_named else Charged(handle)
-        if not self._journal.charges_once(mark):
+        # A turn that is parked may already be stored, and then could not record that it has.
+        if self.will_resume or not self._journal.charges_once(mark):
             return
-        for meter in self._budgets + self._accounts:
+        for meter in self._budgets:
+            add_rest(meter, outcome.usage, outcome.tool_calls, outcome.drawn)
+        foreign = joined(tuple(meter for meter in self._budgets if meter.ledger), self._caller.job)
+        for meter in (*self._accounts, *(each for each in foreign if isinstance(each, Till))):
             for name, usage in (outcome.by_agent or {"": outcome.usage}).items():
                 meter.add(usage, name)
             meter.add_calls(outcome.tool_calls)
         for job in self._caller.job.lineage():
             job.usage += outcome.usage
+        if isinstance(journal := self._journal, StoredJournal):
+            whole = {m.key: (outcome.usage, outcome.tool_calls) for m in self._budgets if m.key}
+            for key, drawn in (outcome.drawn | whole).items():
+                Receipts(journal.spend, [key]).record(*drawn)
 
     def _is_news(self, mark: str) -> bool:
         """Whether `mark` is new. A resumed turn gets its callee's events again from the start."""

@@ -1,7 +1,8 @@
 """Copies a stopped store to another, a few conversations at a time, and checks the copy.
 
-A conversation is imported whole, and only if the target lacks it. So a copy that was cut short goes
-on where it stopped, and none overwrites anything. A source of format 1 is read as it is.
+A conversation or a named budget is imported whole, and only if the target lacks it. So a copy that
+was cut short goes on where it stopped, and none overwrites anything. A source of format 1 is read
+as it is.
 """
 
 import time
@@ -16,11 +17,11 @@ from msgspec.structs import replace
 
 from retinue.checks import invalid
 from retinue.durable.format_1.conversations import lasting_part, upgrade
-from retinue.durable.names import readable
+from retinue.durable.names import readable, unescaped
 from retinue.errors import RetinueError, leaves
 from retinue.stores import ops
 from retinue.stores.format_1.reading import Reader
-from retinue.stores.ops import Op, StoredAgent
+from retinue.stores.ops import Op, StoredAgent, StoredBudget
 from retinue.stores.store import RETENTION, Link, Store
 from retinue.stores.urls import store_for
 
@@ -56,6 +57,10 @@ class _Source(Protocol):
         """The first few of them, and at least one."""
 
     def comparable(self, stored: StoredAgent) -> StoredAgent: ...
+
+    def budgets(self) -> AsyncGenerator[list[StoredBudget]]: ...
+
+    async def read_budgets(self, names: list[str]) -> list[StoredBudget | None]: ...
 
 
 class _Current:
@@ -102,6 +107,15 @@ class _Current:
     def comparable(self, stored: StoredAgent) -> StoredAgent:
         return replace(stored, queue=None)  # That is only a hint.
 
+    async def budgets(self) -> AsyncGenerator[list[StoredBudget]]:
+        after = ""
+        while page := await self.link.do(ops.ListBudgets(_PAGE, after)):
+            yield page
+            after = page[-1].name
+
+    async def read_budgets(self, names: list[str]) -> list[StoredBudget | None]:
+        return await self.do_all(ops.ReadBudget(name, is_raw=True) for name in names)
+
     async def generation(self, agent: str) -> int:
         return (await self.link.do(ops.ReadHistory(agent, _PAST_EVERY_TURN))).generation
 
@@ -125,6 +139,12 @@ class _Format1:
 
     def comparable(self, stored: StoredAgent) -> StoredAgent:
         return lasting_part(stored)
+
+    async def budgets(self) -> AsyncGenerator[list[StoredBudget]]:
+        yield []  # That format has none.
+
+    async def read_budgets(self, names: list[str]) -> list[StoredBudget | None]:
+        return [None] * len(names)
 
 
 async def copy_store(source_url: str, target_url: str, report: Report) -> Copied:
@@ -184,9 +204,10 @@ async def _copy(source: _Source, target: _Current, before: _Survey, report: Repo
     await _check_apart(source, target)
     await _check_stopped(target, "target")
     were_there, stranger = await _compare(source, target, before, report)
+    stranger = stranger or await _strange_budget(target, source)
     if stranger is not None:
         raise invalid(
-            f"The target holds {readable(stranger)}, which the source lacks or has otherwise. "
+            f"The target holds {stranger}, which the source lacks or has otherwise. "
             "Nothing was copied. Name a new store, prefix or schema."
         )
     total, done = were_there, 0
@@ -194,11 +215,15 @@ async def _copy(source: _Source, target: _Current, before: _Survey, report: Repo
         async for _, found in pages:
             total += sum(await target.do_all(ops.Import(stored) for stored in found if stored))
             report("copying", done := done + len(found), before.conversations)
+    async with aclosing(source.budgets()) as lists:
+        async for budgets in lists:
+            await target.do_all(map(ops.ImportBudget, budgets))
     count, different = await _compare(source, target, before, report)
+    different = different or await _strange_budget(source, target)
     if await source.is_leased() or (await source.survey()).version != before.version:
         raise _conflict("The source changed during the copy")
     if different is not None:
-        raise _conflict(f"{readable(different)} differs between the two stores")
+        raise _conflict(f"{different} differs between the two stores")
     if count != total:
         raise _conflict(f"The target has {count:,} conversations, and should have {total:,}")
     return Copied(total, were_there)
@@ -242,9 +267,20 @@ async def _compare(
         async for names, found in pages:
             for name, one, other in zip(names, found, await target.read(names), strict=True):
                 if not (one and other and _is_same(*map(source.comparable, (one, other)))):
-                    return count, name
+                    return count, readable(name)
             report("checking", count := count + len(names), survey.conversations)
     return count, None
+
+
+async def _strange_budget(one: _Source, other: _Source) -> str | None:
+    """The first of one store's budgets that the other lacks or has otherwise."""
+    async with aclosing(one.budgets()) as pages:
+        async for page in pages:
+            twins = await other.read_budgets([budget.name for budget in page])
+            for budget, twin in zip(page, twins, strict=True):
+                if budget != twin:
+                    return f"the budget {unescaped(budget.name)!r}"
+    return None
 
 
 def _is_same(*pair: StoredAgent) -> bool:

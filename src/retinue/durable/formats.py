@@ -68,6 +68,8 @@ class StoredSend(_Stored, frozen=True, tag="turn"):
     """Whether `schema` is a client's, which must not get around the agent's own checks."""
     goes_on: bool = False
     """Whether it retries a turn that had begun, as `Send.goes_on` says."""
+    named: tuple[Budget, ...] = ()
+    """The named budgets above the turn that asked. `allowance` stands for all the others."""
 
 
 class StoredReset(_Stored, frozen=True, tag="reset"):
@@ -103,6 +105,8 @@ class Outcome(_Stored, frozen=True):
     usage: Usage = NO_USAGE
     tool_calls: int = 0
     by_agent: dict[str, Usage] = {}
+    drawn: dict[str, tuple[Usage, int]] = {}
+    """How much of the usage and the calls the meter with each key has counted already."""
 
     def status(self, state: State) -> State:
         """Its turn's, given its handle's state. A handle that gives an `Err` is done."""

@@ -298,7 +298,7 @@ class Tracker:
 
     def lend_meters(self, handle: str) -> Meters | None:
         askers = [job.asker for job in self._jobs.get(handle, ()) if job.asker]
-        return askers[0].lend_meters() if askers else None
+        return next((each.lend_meters() for each in askers if not each.will_resume), None)
 
     def post(self, job: RemoteJob, op: ops.Post) -> None:
         waiting = self._unaccepted.get(op.agent, 0)

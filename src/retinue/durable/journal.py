@@ -13,11 +13,10 @@ thrown away. The next worker goes on from before the unwinding. All that is stil
 was spent or counted, and that a started call was never entered.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from trio.lowlevel import Task, checkpoint_if_cancelled, current_task
 
@@ -25,24 +24,29 @@ from retinue.actors.mailbox import Job
 from retinue.actors.tasks import Signal
 from retinue.agents import records
 from retinue.agents.answers import Answer, Expected, Question, id_of, shown_of
-from retinue.agents.budgets import Budget, Meter, Meters
+from retinue.agents.budgets import NO_LIMIT, Budget, Meter, Meters
 from retinue.agents.journal import Journal, request_id
 from retinue.agents.records import Record
+from retinue.agents.sends import Err, Ok
 from retinue.agents.turn import ActiveTurn, FatalCall
 from retinue.durable.formats import (
     Asked,
     Awaited,
     Charged,
     ChildRecord,
+    Done,
     Failing,
     Named,
     Note,
+    Outcome,
+    Raised,
     Resumes,
     Spent,
     stored_request,
 )
 from retinue.durable.notes import Notes
 from retinue.durable.packing import pack, unpack
+from retinue.durable.receipts import Receipts, add_rest, drawn_in
 from retinue.errors import ToolFatalError
 from retinue.messages.failures import Failure
 from retinue.messages.parts import ToolResult
@@ -360,6 +364,18 @@ class StoredJournal(Journal):
         self._batch.notes.append(spent)
         self.wake()
 
+    def outcome(self, result: Ok[Any] | Err | Raised | Done, usage: Usage) -> Outcome:
+        drawn = drawn_in(self._notes.all_spent)
+        return Outcome(result, usage, self.total.tool_calls, self.by_agent, drawn)
+
+    def borrow(self, lent: Meters) -> Meters:
+        """An asker's meters, brought up to date with what the turn has spent without them."""
+        total, drawn = self.total, drawn_in(self._notes.all_spent)
+        for meter in lent:
+            usage, calls = add_rest(meter, total.usage, total.tool_calls, drawn)
+            Receipts(self.spend, [meter.share()]).record(usage, calls)
+        return lent
+
     # Asking addresses
 
     def name_ask(self, call_id: str, what: str) -> str:
@@ -390,7 +406,7 @@ class Account(Meter):
     __slots__ = ("_journal", "_key")
 
     def __init__(self, journal: StoredJournal, key: str) -> None:
-        self.requests = self.tokens = self.tool_calls = self.usd = math.inf
+        super().__init__(NO_LIMIT)
         self._journal = journal
         self._key = key
 
@@ -399,6 +415,9 @@ class Account(Meter):
 
     def add_calls(self, count: int) -> None:
         self._journal.spend(Spent(self._key, tool_calls=count))
+
+    def receipts(self, keys: list[str]) -> Meters:
+        return (Receipts(self._journal.spend, keys),)
 
 
 def journal_above(job: Job) -> StoredJournal | None:

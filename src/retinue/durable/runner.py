@@ -26,7 +26,7 @@ from retinue.actors.supervision import stalled_jobs
 from retinue.actors.tasks import Signal, run_in
 from retinue.actors.traces import trace_in
 from retinue.agents import records
-from retinue.agents.budgets import Meters
+from retinue.agents.budgets import Meters, meters_for
 from retinue.agents.journal import Hosted
 from retinue.agents.requests import Requests
 from retinue.agents.sends import Ok, Send
@@ -163,7 +163,7 @@ class Runner:
             self._writer.count_as_crash()
         except Exception as error:
             await self._unwind()
-            fail_unwritten(self._shared.link, self._claimed, error, self.journal.total.usage)
+            fail_unwritten(self._shared.link, self._claimed, error, self.journal)
         self._writer.resident.dismiss()
 
     async def _work(self, send: Queued) -> Ending | None:
@@ -238,9 +238,7 @@ class Runner:
         result = job.outcome() if job.error is None else Raised(pack(job.error))
         if isinstance(result, Ok) and self._output is not None:
             result = replace(result, response=self._output.data)
-        return job.state, Outcome(
-            result, job.usage, self.journal.total.tool_calls, self.journal.by_agent
-        )
+        return job.state, self.journal.outcome(result, job.usage)
 
     async def _start(self, send: StoredSend) -> Job | None:
         """Send to the agent. Returns `None` if a suspension or abort came while it was made."""
@@ -302,10 +300,11 @@ class Runner:
         return (*send.path, readable(self.lease.agent))
 
     def _meters_above(self, send: StoredSend) -> Meters:
-        """A sender in this process lends its meters to a new turn, which keeps budgets exact."""
-        handle = self.lease.handle
-        lent = None if self._claimed.notes else self._shared.tracker.lend_meters(handle)
-        return self.journal.limits(handle, send.allowance) if lent is None else lent
+        """A sender in this process lends its meters to the turn, which keeps budgets exact."""
+        handle, journal = self.lease.handle, self.journal
+        lent = self._shared.tracker.lend_meters(handle)
+        above = journal.limits(handle, send.allowance) if lent is None else journal.borrow(lent)
+        return above + meters_for(*send.named)
 
     async def _follow(self, job: Job) -> None:
         """Store what the job does, until it settles or is suspended."""
@@ -362,9 +361,7 @@ class Runner:
                 error = AgentAbortError(
                     reason=error.reason, messages=turn.messages, usage=total.usage, turn=turn
                 )
-        return state, Outcome(
-            Raised(pack(error)), total.usage, total.tool_calls, self.journal.by_agent
-        )
+        return state, self.journal.outcome(Raised(pack(error)), total.usage)
 
     # Suspending and waking
 

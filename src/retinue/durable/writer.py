@@ -215,9 +215,12 @@ def _total(claimed: Claimed, usage: Usage) -> bytes | None:
     return None if usage == NO_USAGE else encode(read_usage(claimed.usage) + usage)
 
 
-def fail_unwritten(link: Link, claimed: Claimed, error: Exception, usage: Usage = NO_USAGE) -> None:
+def fail_unwritten(
+    link: Link, claimed: Claimed, error: Exception, journal: StoredJournal | None = None
+) -> None:
     """Fail a handle whose records cannot be read or written, and leave its journal as it is."""
     logger.error("A turn of %s cannot go on", claimed.lease.agent, exc_info=error)
-    outcome = encode(Outcome(Raised(pack(error)), usage))
-    end = Settlement("failed", outcome, usage=_total(claimed, usage))
+    raised = Raised(pack(error))
+    outcome = journal.outcome(raised, journal.total.usage) if journal else Outcome(raised)
+    end = Settlement("failed", encode(outcome), usage=_total(claimed, outcome.usage))
     link.insist(Write(claimed.lease, settlement=end))

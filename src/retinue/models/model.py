@@ -7,7 +7,7 @@ fails or is aborted still has its usage and its partial text.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
 
@@ -195,7 +195,7 @@ class RequestTracker(ModelStream):
         self,
         job: Job,
         model: Model,
-        admit: Callable[[Model], bool] | None,
+        admit: Callable[[Model], Awaitable[object]] | None,
         muted: bool,
         offline_error: Exception | None,
     ) -> None:
@@ -250,9 +250,9 @@ class RequestTracker(ModelStream):
         self.end_attempt()
         self._job.emit(RequestRetried(self._job.path, self._job.call_id, failure, delay))
 
-    def switch(self, model: Model, failure: ModelFailure) -> bool:
+    async def switch(self, model: Model, failure: ModelFailure) -> bool:
         """Go on with another model after `failure`. Return `False` if a budget forbids that."""
-        if self._admit is not None and not self._admit(model):
+        if self._admit is not None and not await self._admit(model):
             return False
         self.retry(failure, 0.0)
         self.model, self._requests = model, 1

@@ -84,9 +84,9 @@ class Fallback(Model):
     async def respond(self, request: ModelRequest, stream: ModelStream) -> ModelOutcome:
         outcome: ModelOutcome = await user_code.call(self._first.respond, request, stream)
         for model in self._rest:
-            if not (
-                isinstance(outcome, ModelFailure) and tracker_of(stream).switch(model, outcome)
-            ):
+            if not isinstance(outcome, ModelFailure):
+                break
+            if not await tracker_of(stream).switch(model, outcome):
                 break
             outcome = await user_code.call(model.respond, request, stream)
         return outcome

@@ -36,6 +36,8 @@ Condition: TypeAlias = Literal["idle", "queued", "running", "waiting", "failed"]
 request or is parked. Otherwise it is queued if its inbox holds anything, and else failed or idle,
 by how the last of its listed turns ended."""
 RequestRole: TypeAlias = Literal["approval", "result"]
+Span: TypeAlias = Literal["hour", "day", "month", "ever"]
+"""What a named budget counts over. Hours, days and months are those of UTC."""
 
 INBOX_CAPACITY = 65_536
 FORGET_AT_ONCE = 100
@@ -455,6 +457,72 @@ class Forget(Op[list[str]], frozen=True):
     """
 
     seconds: float
+
+
+# The operations on named budgets
+
+
+class StoredBudget(_Data, frozen=True):
+    """What is spent under one name. `counts` has the totals of each span that holds the time `at`.
+
+    That time never goes back, unless the clock has by an hour. `span` is that of the last `Share`.
+    It `is_lasting` once a share has had the span `"ever"`. Until then that span ends with each
+    month, and a budget with no span left may be removed an hour later.
+    """
+
+    name: str
+    at: int
+    span: Span
+    is_lasting: bool = False
+    counts: dict[Span, dict[str, float]] = {}
+
+
+class Share(_Data, frozen=True):
+    """One definition of a budget: the `limits` on some of its counts in one span."""
+
+    name: str
+    span: Span
+    limits: dict[str, float] = {}
+
+
+class Drawn(_Data, frozen=True):
+    """What is now `left` of each share's limits, and the time `at` of each name."""
+
+    is_granted: bool
+    left: list[dict[str, float]]
+    at: dict[str, int]
+
+
+class Spend(Op[Drawn], frozen=True):
+    """Add `amounts` to each span of each name once, unless a share has none left of its `needs`.
+
+    No count goes below 0. With `taken_at`, only the spans that hold that time change.
+    """
+
+    shares: list[Share]
+    amounts: dict[str, float] = {}
+    needs: list[str] = []
+    taken_at: dict[str, int] = {}
+
+
+class ReadBudget(Op[StoredBudget | None], frozen=True):
+    """A budget as of now, or as it is stored if `is_raw`."""
+
+    name: str
+    is_raw: bool = False
+
+
+class ListBudgets(Op[list[StoredBudget]], frozen=True):
+    """Up to `count` budgets as they are stored, in a fixed order, from beyond the name `after`."""
+
+    count: int
+    after: str = ""
+
+
+class ImportBudget(Op[bool], frozen=True):
+    """Add a budget. Answers `False` if it exists."""
+
+    stored: StoredBudget
 
 
 # The operations that move agents from one store or format to another

@@ -49,7 +49,9 @@ try:
 except ImportError as error:
     raise invalid("A Valkey or Redis store needs coredis: pip install 'retinue[valkey]'") from error
 
-_PARTS = ("keys", "indexes", "agents", "leases", "turns", "handles", "conversations", "worker")
+_PARTS = (
+    "keys", "indexes", "agents", "leases", "turns", "handles", "conversations", "worker", "budgets",
+)  # fmt: skip
 _OPERATIONS = b"".join((files(__package__) / "lua" / f"{part}.lua").read_bytes() for part in _PARTS)
 _SCRIPT = _OPERATIONS + (files(__package__) / "lua" / "batch.lua").read_bytes()
 _SCRIPT_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()

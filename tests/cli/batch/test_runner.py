@@ -102,6 +102,15 @@ def test_a_budget_may_name_several_limits(batch, budget):
     assert len(batch.asked) == 3
 
 
+def test_runs_on_one_store_share_a_named_budget(batch, retinue):
+    Path("rows.csv").write_text(numbers(9))
+    budget = "--budget", "requests=4,name=Nightly,Period=Month", "--store", "sqlite:///agents.db"
+    options = "tests.cli.crew:solo", "rows.csv", "--prompt", "{{text}}", "--out", "out.jsonl"
+    for _ in range(2):
+        result = retinue("batch", *options, *budget, real_time=True)
+        assert (result.exit_code, batch.column("ok")) == (3, [True] * 4)
+
+
 @pytest.mark.parametrize("budget", ["0.003", "$0.003", "usd=0.003"])
 def test_a_bare_budget_is_dollars(batch, retinue, budget):
     Path("rows.csv").write_text(numbers(9))

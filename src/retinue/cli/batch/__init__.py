@@ -6,6 +6,7 @@ what earlier runs left (`results` and `unfinished`), and runs the other rows (`r
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,12 @@ from retinue.cli.target import TEAM_HELP, load_target, team_options
 from retinue.errors import RetinueError
 
 _MAX_CONCURRENCY = 1000
-_BETWEEN_LIMITS = re.compile(r"[,\s]+(?=[a-z])")
+_BETWEEN_LIMITS = re.compile(r"[,\s]+(?=[A-Za-z])")
+_READERS: dict[str, Callable[[str], object]] = {
+    "usd": lambda amount: float(amount.removeprefix("$")),
+    "name": str,
+    "period": str.lower,
+}
 
 
 def _parse_budget(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> Budget | None:
@@ -33,17 +39,18 @@ def _parse_budget(_: click.Context, __: click.Parameter, given: tuple[str, ...])
     limits: dict[str, Any] = {}
     try:
         for text in given:
-            for limit in _BETWEEN_LIMITS.split(text.strip().lower()):
-                name, _equals, amount = limit.rpartition("=")
-                name = name.strip().replace("-", "_") or "usd"
+            for limit in _BETWEEN_LIMITS.split(text.strip()):
+                name, amount = limit.split("=", 1) if "=" in limit else ("usd", limit)
+                name = name.strip().lower().replace("-", "_") or "usd"
                 if name not in attrs.fields_dict(Budget):
                     raise ValueError(name)
-                limits[name] = float(amount.removeprefix("$")) if name == "usd" else int(amount)
+                limits[name] = _READERS.get(name, int)(amount)
         return Budget(**limits) if limits else None
     except (ValueError, RetinueError):
         raise click.BadParameter(
             f"cannot read {' '.join(given)!r}. Give dollars, such as 2.50, or limits such as "
-            "usd=2.50,requests=500,tokens=2000000,tool_calls=100."
+            "usd=2.50,requests=500,tokens=2000000,tool_calls=100. To share it through the store, "
+            "add name=NAME, and with that period=hour, day or month."
         ) from None
 
 
@@ -84,7 +91,8 @@ def _parse_header_row(_: click.Context, __: click.Parameter, given: str | None) 
     metavar="LIMITS",
     multiple=True,
     callback=_parse_budget,
-    help="For the whole run: dollars, such as 2.50, or usd=, requests=, tokens=, tool_calls=.",
+    help="For the whole run: dollars, such as 2.50, or usd=, requests=, tokens=, tool_calls=, "
+    "name=, period=.",
 )
 @click.option("--encoding", metavar="NAME", help="That of ROWS, if it is guessed wrongly.")
 @click.option(

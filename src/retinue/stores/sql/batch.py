@@ -6,7 +6,7 @@ from typing import Any
 
 from retinue.stores import ops
 from retinue.stores.ops import Op
-from retinue.stores.sql import listings, moves, requests, sends, transcripts, work
+from retinue.stores.sql import budgets, listings, moves, requests, sends, transcripts, work
 from retinue.stores.sql.tables import TO_NOTIFY, TO_SETTLE, Tables, key_of
 
 # A batch is cut short after this part of a lease, since it holds locks that a renewal may need.
@@ -38,6 +38,10 @@ _OPERATIONS: dict[type, Callable[[Tables, Any], Any]] = {
     ops.ListAgents: listings.list_agents,
     ops.Measure: listings.measure,
     ops.Forget: listings.forget,
+    ops.Spend: budgets.spend,
+    ops.ReadBudget: budgets.read_budget,
+    ops.ListBudgets: budgets.list_budgets,
+    ops.ImportBudget: budgets.import_budget,
     ops.Export: moves.export,
     ops.Import: moves.import_,
     ops.Leased: work.leased,
@@ -54,12 +58,14 @@ def run_batch(t: Tables, batch: Sequence[Op[Any]]) -> list[Any]:
 
     The store then runs `t.take_changes()`, and commits.
     """
+    budgets.read_ahead(t, batch)
     _read_ahead(t, batch)
     answers, stop_at = [], time.monotonic() + t.timing.lease * _LONGEST_BATCH
     for op in batch:
         answers.append(run_one(t, op))
         if time.monotonic() > stop_at:
             break
+    budgets.write_behind(t)
     if abs(t.now - t.session.swept_at) >= _SWEEP_SECONDS:
         _sweep(t)
     if t.has_new_work:

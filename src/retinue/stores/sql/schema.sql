@@ -83,6 +83,14 @@ CREATE TABLE turns (
 );
 CREATE INDEX turns_by_handle ON turns (agent, handle, number) WHERE handle IS NOT NULL;
 
+-- The named budgets. `data` is an `ops.StoredBudget` in MessagePack.
+CREATE TABLE budgets (
+    name $text PRIMARY KEY,
+    expires_at BIGINT,
+    data $bytes NOT NULL
+) $busy;
+CREATE INDEX budgets_expiry ON budgets (expires_at) WHERE expires_at IS NOT NULL;
+
 CREATE TABLE journal (
     agent $text NOT NULL,
     position BIGINT NOT NULL,

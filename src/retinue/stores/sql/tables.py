@@ -224,6 +224,8 @@ class Tables:
         self._has_locks = False
         self.whole_queues: set[str] = set()
         """The queues from which all that can be claimed is in memory."""
+        self.budgets: dict[str, list[ops.StoredBudget | None]] = {}
+        """Each named budget that is locked, as it is stored and as it is now."""
         self._agents: dict[str, Agent | None] = {}
         self._handles: dict[str, Handle | None] = {}
         self._items: defaultdict[str, dict[Role, Sequence[tuple[Any, Any]]]] = defaultdict(dict)
