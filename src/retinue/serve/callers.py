@@ -20,7 +20,7 @@ from retinue.durable.transcripts import Detailed
 from retinue.errors import RetinueError
 from retinue.messages import events
 from retinue.messages.parts import Message
-from retinue.messages.tools import ApprovalRequest
+from retinue.messages.tools import ApprovalRequest, WaitingCall
 from retinue.serve.masks import masked_error, masked_failure, masked_message, masked_result
 
 CLIENT = "client"
@@ -124,6 +124,13 @@ class View:
     def approval(self, request: ApprovalRequest) -> ApprovalRequest:
         return request
 
+    def call(self, call: WaitingCall) -> WaitingCall:
+        return call
+
+    def may_answer(self, entry: ApprovalRequest | WaitingCall) -> bool:
+        """Whether they may decide or resolve this, if it is in their own work."""
+        return True
+
     def event(self, event: events.Event) -> events.Event | None:
         """The event as they may see it, or `None` if they may not."""
         return event
@@ -182,6 +189,16 @@ class _UserView(View):
     def approval(self, request: ApprovalRequest) -> ApprovalRequest:
         return replace(request, path=self._path(request.path), context={})
 
+    def call(self, call: WaitingCall) -> WaitingCall:
+        """Of an operator's call they learn only that it waits. A hook may have set arguments."""
+        call = replace(call, path=self._path(call.path), context={})
+        return (
+            call if self.may_answer(call) else replace(call, arguments={}, info=None, schema=None)
+        )
+
+    def may_answer(self, entry: ApprovalRequest | WaitingCall) -> bool:
+        return (entry.resolver if isinstance(entry, WaitingCall) else entry.approver) == "user"
+
     def event(self, event: events.Event) -> events.Event | None:
         if event.path not in self._paths:
             self._paths[event.path] = self._path(event.path) if self.owns(event.path) else None
@@ -193,6 +210,11 @@ class _UserView(View):
                 return replace(event, result=masked_result(result))
             case events.ApprovalRequested(request=request):
                 return replace(event, request=self.approval(request))
+            case events.ApprovalDecided(request=request, by=by):
+                by = by if by == self.caller.name else None
+                return replace(event, request=self.approval(request), reason="", by=by)
+            case events.ToolWaiting(call=call):
+                return replace(event, call=self.call(call))
             case events.RequestRetried(failure=failure):
                 return replace(event, failure=masked_failure(failure))
         return event if isinstance(event, _PLAIN_EVENTS) else None

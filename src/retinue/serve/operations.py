@@ -32,11 +32,13 @@ from retinue.durable.names import MAX_LENGTH, agent_name, readable
 from retinue.durable.transcripts import Detailed, read_turns
 from retinue.errors import RetinueError
 from retinue.messages.text import from_json
-from retinue.messages.tools import ApprovalRequest, Decision
+from retinue.messages.tools import Allow, ApprovalRequest, Decision, WaitingCall
 from retinue.serve.callers import View
 from retinue.serve.pages import Page, read_page
 from retinue.serve.responses import (
+    Refused,
     bad_request,
+    checking,
     conflict,
     json_response,
     not_found,
@@ -274,13 +276,53 @@ class Request:
 
     async def approvals(self, ids: list[str] | None = None) -> list[ApprovalRequest]:
         """Those of `waiting()` that the caller may decide."""
-        is_operator = self.view.caller.operator
-        return [each for each in await self.waiting(ids) if is_operator or each.approver == "user"]
+        return list(filter(self.view.may_answer, await self.waiting(ids)))
 
-    async def decide(self, id: str, decision: Decision) -> bool:
-        """Decide a request. `False` if it is not one of `approvals()`."""
-        may = bool(await self.approvals([id]))
-        return may and await self.supervisor.decide(id, decision)
+    async def decide(self, id: str, decision: Decision, *, by: str | None = None) -> bool:
+        """Decide a request. `False` if it is not one of `approvals()`.
+
+        Only an operator may name someone else as `by`, or change the arguments. Anyone else's
+        `Allow` with other arguments than the request's raises `FORBIDDEN`, and the request waits.
+        """
+        caller = self.view.caller
+        if not (found := await self.approvals([id])):
+            return False
+        if not caller.operator and isinstance(decision, Allow):
+            if decision.arguments != found[0].arguments:
+                message = "Only an operator may change a call's arguments. Deny it with a reason."
+                raise Refused(message, code="FORBIDDEN")
+            decision = True
+        by = by if by and caller.operator else caller.name
+        with checking("body"):
+            return await self.supervisor.decide(id, decision, by=by)
+
+    # Calls that wait for a result
+
+    async def waiting_calls(self, ids: list[str] | None = None) -> list[WaitingCall]:
+        """Like `waiting`, for the calls whose tools have returned `Later`."""
+        view = self.view
+        found = await answering_of(self.supervisor).waiting(Filter(owner=view.owner, ids=ids))
+        return [view.call(each) for each in found if view.owns(each.path)]
+
+    async def resolvable(self, ids: list[str] | None = None) -> list[WaitingCall]:
+        """Those of `waiting_calls()` that the caller may resolve."""
+        return list(filter(self.view.may_answer, await self.waiting_calls(ids)))
+
+    async def resolve(self, call_id: str, value: object = None, error: str | None = None) -> bool:
+        """Give a call its result. `False` if it is not one of `resolvable()`.
+
+        An operator may also resolve a call whose tool still runs. A result that the call cannot
+        take raises `INVALID_RESULT`, in words that any caller may read, and the call waits.
+        """
+        if not (self.view.caller.operator or await self.resolvable([call_id])):
+            return False
+        try:
+            with checking("error"):
+                return await self.supervisor.resolve(call_id, value, error=error)
+        except RetinueError as failure:
+            if failure.code == "INVALID_RESULT":
+                raise Refused(failure.message, code=failure.code) from None
+            raise
 
 
 def _finding(turn_id: str | None) -> AbstractContextManager[None]:
