@@ -14,11 +14,12 @@ from retinue.agents.agent import Agent
 from retinue.agents.budgets import Books, Limits, ledger_of
 from retinue.agents.compaction import Compactor
 from retinue.agents.hooks import Hooks
+from retinue.agents.requests import Requests
 from retinue.agents.sends import Result, Send, SendOptions, make_send
 from retinue.agents.step import SystemPrompt
 from retinue.messages.parts import Message
 from retinue.models.model import Model
-from retinue.supervisor import Supervisor
+from retinue.supervisor import Supervisor, root_of
 from retinue.tools.registry import ToolLike, ToolRegistry
 
 T = TypeVar("T")
@@ -86,6 +87,7 @@ class _Stream:
     @enable_ki_protection
     async def __aenter__(self) -> Handle[Result[Any]]:
         supervisor = await self._supervisor.__aenter__()
+        root_of(supervisor).service(Requests).can_be_answered = False
         try:
             return await _start(supervisor.spawn(self._agent), self._send)
         except BaseException as error:

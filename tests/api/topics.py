@@ -11,18 +11,19 @@ TOPICS = {
     "Delegation": ("teams", "subagent peer handoff parallelize"),
     "Controlling a turn": (
         "budgets hooks compaction",
-        "Budget Price Hooks ApprovalRequest Deny PromptCompactor",
+        "Budget Price Hooks ApprovalRequest Allow Deny PromptCompactor",
     ),
     "Supervision and hosting": (
         "actors durability team-files",
         "Supervisor Group Handle Actor Restart TreeNode Address Team",
     ),
+    "Waiting": ("waiting", "Later ask_user WaitingCall"),
     "Conversations": ("conversations", "ConversationInfo TranscriptTurn TurnUsage"),
     "Events": (
         "agents actors",
         "Event TurnStarted TurnEnded TextDelta ThinkingDelta RequestRetried StepCompleted "
-        "ToolStarted ToolProgress ToolFinished ApprovalRequested HandedOff Compacted "
-        "CompactionFailed ResultMessage ActorStarted ActorCrashed ActorStopped",
+        "ToolStarted ToolProgress ToolWaiting ToolFinished ApprovalRequested ApprovalDecided "
+        "HandedOff Compacted CompactionFailed ResultMessage ActorStarted ActorCrashed ActorStopped",
     ),
     "Errors": (
         "errors",
@@ -50,5 +51,5 @@ NAMES = [name for _, names in TOPICS.values() for name in names.split()]
 MADE_BY_RETINUE = {
     "Address", "ApprovalRequest", "Async", "Blocking", "Err", "Group", "Handle", "ModelStream",
     "Ok", "Team", "Tool", "ToolContext", "TreeNode", "Turn", "TurnContext", "ConversationInfo",
-    "TranscriptTurn", "TurnUsage",
+    "TranscriptTurn", "TurnUsage", "WaitingCall",
 }  # fmt: skip

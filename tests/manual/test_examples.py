@@ -28,6 +28,17 @@ OUTPUTS = {
         "Aborted: the user pressed stop, after 15 tokens.",
         "No, it was stopped. Shall I start it again?",
     ],
+    "patient_support.py": [
+        "Support: Where shall we deliver?",
+        "Customer: Office",
+        "The signing service gets the returns form.",
+        "The process ended with status -9.",
+        "Still waiting: get_signature {'document': 'returns form'}",
+        "Support: A new lamp is on its way to your office.",
+        "The process ended with status -9.",
+        "Support: It has been a week. Does the new lamp work?",
+        "The process ended with status 0.",
+    ],
     "research_team.py": [
         "lead/reader reads shipping",
         "lead/reader reads returns",

@@ -32,6 +32,9 @@ class Journal:
     is_suspended = False
     """Whether the turn is left to the next worker. It unwinds as if aborted, off the record."""
 
+    is_parked = False
+    """Whether it was suspended while it only waited, so that nothing was cut short."""
+
     # Records
 
     def append(self, turn_id: str, record: Record) -> None:

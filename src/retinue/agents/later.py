@@ -110,12 +110,17 @@ ENDED = _Ended("ended", "", {})
 
 def expect_result(turn: ActiveTurn, call: ToolCall, later: Later) -> Expected:
     """Put on record that the tool has ended, unless that was done before a resume."""
-    started = turn.progress.running[call.id]
+    started, requests = turn.progress.running[call.id], turn.top_root.service(Requests)
+    if not requests.can_be_answered:
+        raise CallFailed(
+            "The call ran, but nobody can give it a result under generate() or stream(). That "
+            "needs a Supervisor."
+        )
     if (expected := started.expected) is None:
         arguments, context = copy.deepcopy((call.arguments, turn.context.context))
         waiting = WaitingCall(
             call.id, call.name, arguments, later.info, turn.job.path, context,
-            *turn.top_root.service(Requests).times(later.timeout), later.resolver, later.schema,
+            *requests.times(later.timeout), later.resolver, later.schema,
         )  # fmt: skip
         is_hooked = turn.hooks.after_tool is not None
         expected = Expected(waiting, turn.limits.max_result_chars, is_hooked)
@@ -145,9 +150,11 @@ def resolved(value: object, error: str | BaseException | None) -> Resolved:
     """A result as it is kept. Raises if it could be no call's."""
     if error is not None:
         if value is not None:
-            raise invalid(f"Give a value or an error, not both. {_STILL_WAITS}")
+            raise _refusal(f"Give a value or an error, not both. {_STILL_WAITS}")
         if not isinstance(error, str | Exception):
-            raise invalid(f"error must be text or an exception, not {shown(error)}. {_STILL_WAITS}")
+            raise _refusal(
+                f"error must be text or an exception, not {shown(error)}. {_STILL_WAITS}"
+            )
         value = text_of(error) or "The call failed."
     try:
         result = result_for(ToolCall("", "", {}), value, 2**62)

@@ -46,6 +46,7 @@ class Requests:
     """A supervisor's service."""
 
     def __init__(self) -> None:
+        self.can_be_answered = True
         self.running: dict[str, ActiveTurn] = {}
         """The calls whose tools are running, and whose results could come early."""
         self._waiting: dict[str, _Waiting] = {}
@@ -99,6 +100,8 @@ class Requests:
         """Give the answer to a `question`, or keep it for a tool that is still running."""
         turn = self._waiting[id].turn if self.question(id) else self.running.get(id)
         if turn is None or turn.journal.is_stored or turn.job.aborted or id in turn.answers:
+            return False
+        if (started := turn.progress.running.get(id)) and started.is_delegated:
             return False
         turn.answers[id] = answer
         self.wake(id)

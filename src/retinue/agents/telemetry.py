@@ -81,7 +81,7 @@ class _Spans(Tracer):
                 _describe(span, _usage(job.usage))
                 self._meter(labels)
             if job.aborted:
-                _fail(span, self._why_cut())
+                self._mark_as_cut(span)
             elif isinstance(result, Err):
                 self._fail_with(span, result.error)
             if self._has_content:
@@ -152,8 +152,11 @@ class _Spans(Tracer):
         token = context.attach(set_span_in_context(span))
         try:
             yield span
-        except BaseException as error:
+        except Exception as error:
             _fail(span, self._type_of(error))
+            raise
+        except BaseException:
+            self._mark_as_cut(span)
             raise
         finally:
             context.detach(token)
@@ -164,6 +167,12 @@ class _Spans(Tracer):
         if not isinstance(error, Exception):
             return self._why_cut()
         return error.code if isinstance(error, RetinueError) else type(error).__qualname__
+
+    def _mark_as_cut(self, span: Span) -> None:
+        if self._turn.journal.is_parked:
+            span.set_attribute("retinue.parked", True)
+        else:
+            _fail(span, self._why_cut())
 
     def _why_cut(self) -> str:
         return "SUSPENDED" if self._turn.journal.is_suspended else "ABORTED"

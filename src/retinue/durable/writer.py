@@ -84,6 +84,7 @@ class Writer:
     def suspend(self) -> None:
         """Store what has happened so far, and nothing that happens from now on."""
         self._journal.is_suspended, self.events = True, list(self.events)
+        self._journal.is_parked = self.park is not None
 
     def discard(self) -> None:
         """Leave the store as the death of the process would."""

@@ -21,7 +21,9 @@ from retinue import (
     Supervisor,
     ToolContext,
     ToolFatalError,
+    ToolWaiting,
     Usage,
+    ask_user,
     generate,
     peer,
     subagent,
@@ -33,6 +35,7 @@ from retinue.models import ChatCompletions, Fallback
 from retinue.testing import ScriptedModel, call
 from tests.claude_code.conftest import fake  # noqa: F401
 from tests.claude_code.scripts import END, OPENING, hears, result, writes
+from tests.durable.kit import first, parked
 
 CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
@@ -328,6 +331,20 @@ async def test_a_suspended_turn_resumes_in_its_trace_and_counts_each_token_once(
     assert [turn.get("error.type") for turn in turns] == ["SUSPENDED", None]
     assert named(spans(), "execute_tool wait")[0].attributes["error.type"] == "SUSPENDED"
     assert sum(p.sum for p in points("gen_ai.client.token.usage")) == answer.usage.total_tokens
+
+
+async def test_parking_is_no_error(spans, tmp_path, quick_parking):
+    model = ScriptedModel([call("ask_user", question="Which?"), "Done."])
+    async with Supervisor(store=f"sqlite:///{tmp_path}/agents.db") as s:
+        s.host("a", lambda id: Agent(model, name="a", tools=[ask_user()]))
+        waiting = await first(ToolWaiting, handle := s.address("a", "1").send("go"))
+        await parked(s)
+        await s.resolve(waiting.call_id, "That one.")
+        await handle.result()
+    for name in ("invoke_agent a", "execute_tool ask_user"):
+        facts = [span.attributes for span in named(spans(), name)]
+        assert [each.get("retinue.parked") for each in facts] == [True, None]
+    assert all(span.status.is_ok for span in spans())
 
 
 async def test_a_claude_code_turn_has_its_tokens_and_its_python_tools(spans, points, fake):  # noqa: F811

@@ -7,6 +7,7 @@ import time
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from retinue import Supervisor
 from retinue.durable.format_1 import conversations
@@ -27,7 +28,9 @@ async def everything(url):
     async with Supervisor(store=url) as s:
         listed = sorted([(c.kind, c.id, c.state, c.turns) async for c in s.conversations()])
         turns = [[turn.id for turn in await s.address(*each[:2]).turns()] for each in listed]
-        return listed, turns, await shop.histories(s), await s.approvals()
+        # Format 1 kept no times for them, so theirs are those of the migration.
+        asked = [replace(each, since=None) for each in await s.approvals()]
+        return listed, turns, await shop.histories(s), asked
 
 
 @pytest.mark.parametrize("commit", [RELEASE, LAST_OF_FORMAT_1])
