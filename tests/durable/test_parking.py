@@ -129,6 +129,15 @@ async def test_each_of_two_waits_wakes_it_and_a_new_send_does_not(worker):
     assert sum(isinstance(event, ApprovalRequested) for event in events) == 1
 
 
+async def test_a_burst_of_waits_does_not_fill_the_worker(worker, monkeypatch):
+    monkeypatch.setattr("retinue.durable.runner._PARK_SECONDS", 3600)
+    worker.host("desk", Office().clerk, max_running=10)
+    for handle in [worker.address("desk", str(id)).send("go") for id in range(80)]:
+        await first(ToolWaiting, handle)
+    await until(lambda: running_here(worker) <= 60)
+    assert len(await worker.waiting()) == 80
+
+
 async def test_a_deadline_wakes_it(worker):
     worker.host("desk", Office(timeout=0.8).clerk)
     handle = worker.address("desk", "1").send("go")

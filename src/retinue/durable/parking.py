@@ -1,7 +1,9 @@
 """Whether a turn can leave memory with nothing lost, and what must then wake it."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
+from typing import Protocol
 
 import trio
 from trio.lowlevel import Task
@@ -14,6 +16,8 @@ from retinue.stores.ops import Park
 # A turn is woken this long before its `Limits.timeout`, so that it meets that as a live turn does.
 _AHEAD_SECONDS = 2.0
 _SHORTEST_SECONDS = 2.0
+
+_MOST_RESTING = 50
 
 
 def parking_for(job: Job, rests: Mapping[Task, Rest], heard: list[str]) -> Park | None:
@@ -32,3 +36,27 @@ def parking_for(job: Job, rests: Mapping[Task, Rest], heard: list[str]) -> Park 
 
 def is_worth_parking(park: Park | None) -> bool:
     return park is not None and (park.seconds is None or park.seconds >= _SHORTEST_SECONDS)
+
+
+class Parkable(Protocol):
+    def park(self) -> None: ...
+
+
+class Crowd:
+    """The turns that have come to rest in a worker. Past a few, the first are parked at once.
+
+    They have no slots, so nothing else bounds them. A burst of them would take memory that Python
+    does not give back.
+    """
+
+    def __init__(self) -> None:
+        self._turns: OrderedDict[Parkable, None] = OrderedDict()
+
+    def join(self, turn: Parkable) -> None:
+        self._turns[turn] = None
+        self._turns.move_to_end(turn)
+        if len(self._turns) > _MOST_RESTING:
+            self._turns.popitem(last=False)[0].park()
+
+    def leave(self, turn: Parkable) -> None:
+        self._turns.pop(turn, None)

@@ -49,7 +49,7 @@ from retinue.durable.names import readable
 from retinue.durable.notes import excuse
 from retinue.durable.outputs import HostedOutput, hosted_output
 from retinue.durable.packing import pack
-from retinue.durable.parking import is_worth_parking, parking_for
+from retinue.durable.parking import Crowd, is_worth_parking, parking_for
 from retinue.durable.residents import Kind, Residents
 from retinue.durable.slots import Scheduler
 from retinue.durable.timers import Timers
@@ -96,6 +96,7 @@ class Shared(NamedTuple):
     residents: Residents
     scheduler: Scheduler
     timers: Timers
+    crowd: Crowd
 
 
 class Standing(enum.Enum):
@@ -140,6 +141,7 @@ class Runner:
     async def run(self) -> None:
         """Run the turn. This never raises, since whatever goes wrong concerns this turn alone."""
         await self._run()
+        self._shared.crowd.leave(self)
         self.journal.detach()
         self.renewer.end()
 
@@ -325,6 +327,8 @@ class Runner:
                 self._give_up_slot()
                 journal.set_idle(bool(journal.resumes))
                 may_idle = False
+                if not journal.asking:  # A peer at work would wake it again and again.
+                    self._shared.crowd.join(self)
             if journal.is_suspended or job.settled:
                 continue
             if not (writer.is_behind or may_idle or self.controls.unapplied):
@@ -388,7 +392,12 @@ class Runner:
         now, (writes, since) = trio.current_time(), self._quiet
         if writes != self._writer.writes:
             self._quiet = self._writer.writes, now
-        elif now - since >= _PARK_SECONDS and is_worth_parking(self._parking()):
+        elif now - since >= _PARK_SECONDS:
+            self.park()
+
+    def park(self) -> None:
+        """This does nothing unless the turn only rests."""
+        if is_worth_parking(self._parking()):
             self.suspend()
 
     def _parking(self) -> Park | None:

@@ -12,6 +12,7 @@ from retinue.actors.mailbox import Cell
 from retinue.actors.supervision import GRACE, Tree
 from retinue.actors.tasks import start_task
 from retinue.durable.handles import Tracker
+from retinue.durable.parking import Crowd
 from retinue.durable.residents import Kind, Residents
 from retinue.durable.runner import Runner, Shared, Standing
 from retinue.durable.slots import Scheduler
@@ -35,7 +36,7 @@ class Worker:
         self.scheduler = scheduler = Scheduler()
         self._poll = _POLL_SECONDS if link.store.durable else math.inf
         self.timers = Timers(link, self._poll, scheduler.nudge)
-        self._shared = Shared(root, link, tracker, self.residents, scheduler, self.timers)
+        self._shared = Shared(root, link, tracker, self.residents, scheduler, self.timers, Crowd())
         self._runners: dict[str, Runner] = {}
         self._closing = False
         self._was_full = False  # If so, the last look for work may have left some for lack of room.

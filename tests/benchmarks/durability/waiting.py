@@ -169,7 +169,7 @@ async def lists_and_decisions(s, report, count):
 
 
 async def timers(s, store, count):
-    rows, lead = [], SETTLE_SECONDS + count / 250
+    rows, lead = [], SETTLE_SECONDS + count / 100
 
     async def delay(n):
         await (
