@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import ExitStack, asynccontextmanager, closing
 
 import pytest
@@ -420,6 +421,40 @@ async def test_a_request_that_a_crash_cut_short_stays_counted(file):
         s.host("kind", lambda id: looping(echo))
         result = await s.address("kind", "1").ask("go", key="k")
         assert (result.usage.requests, (await s.spent("b")).requests) == (2, 3)
+
+
+async def test_a_kill_after_any_write_passes_no_limit_and_wastes_at_most_one(tmp_path, monkeypatch):
+    made, left, execute = Counter(), [], SQLiteStore.execute
+
+    async def work() -> None:
+        made["calls"] += 1
+
+    def reply(request):
+        made["requests"] += 1
+        return call("work")
+
+    async def run(path):
+        async with Supervisor(store=f"sqlite:///{path}") as s:
+            s.host("kind", lambda id: Agent(ScriptedModel(reply), tools=[work]))
+            await s.address("kind", "1").ask("go", key="k", budget=named(requests=4, tool_calls=3))
+            return await s.spent("b")
+
+    async def keeping_what_a_kill_would_leave(store, number, batch):
+        left.append((path := tmp_path / f"{number}.db", made.copy()))
+        with closing(sqlite3.connect(first_file)) as old, closing(sqlite3.connect(path)) as new:
+            old.backup(new)
+            new.execute("UPDATE agents SET due = 0 WHERE token IS NOT NULL")
+            new.commit()
+        return await execute(store, number, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SQLiteStore, "execute", keeping_what_a_kill_would_leave)
+        await run(first_file := tmp_path / "first.db")
+    assert len(left) > 12
+    for path, made in left:
+        counted = (await run(path)).requests
+        assert made["requests"] <= counted <= min(4, made["requests"] + 1)
+        assert made["requests"] in (3, 4) and made["calls"] in (2, 3)
 
 
 async def test_a_turn_that_is_resumed_many_times_pays_once(durable):

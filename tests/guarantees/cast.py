@@ -34,7 +34,8 @@ class Cast:
         self.planned = []  # the calls of `work` and `consult`, each with its turn
         self._model = TeamModel(ledger, self._call)
         self._registry = ToolRegistry()  # every agent has every tool
-        self._purse, self._group_purse = Purse(program.budget), Purse(program.group_budget)
+        self._named = {}
+        self._purse, self._group_purse = map(self._purse_of, (program.budget, program.group_budget))
         self.team = [self._agent(f"agent{n}", member) for n, member in enumerate(program.team)]
         for each in self._tools():
             self._registry.add(each)
@@ -46,16 +47,21 @@ class Cast:
         """Enter a turn of `agent`, or else of a subagent, with its budgets and approver."""
         entry = self.ledger.open(steps, agent and agent.name, owner, prompt)
         member = agent.member if agent else self.program.subagent
-        entry.purses = {self._purse, Purse(budget), Purse(member.budget)}
+        entry.purses = {self._purse, self._purse_of(budget), self._purse_of(member.budget)}
         entry.purses |= owner.purses if owner else set()
         if agent is None:
             entry.purses.add(owner.subagent_purse)
         elif member.grouped:
             entry.purses.add(self._group_purse)
-        entry.subagent_purse = Purse(self.program.subagent_budget)
+        entry.subagent_purse = self._purse_of(self.program.subagent_budget)
         own = {"inline": entry.actor or "helper", "defer": "defer"}.get(member.approver)
         entry.approver = own or (owner and owner.approver)
         return entry
+
+    def _purse_of(self, budget):
+        """A budget with a name is one purse, wherever it is given."""
+        purse = Purse(budget)
+        return self._named.setdefault(budget, purse) if budget and budget.name else purse
 
     def _agent(self, name, member):
         approvers = {"inline": lambda request: self._approve(name, request), "defer": "defer"}

@@ -34,6 +34,8 @@ budgets = pick(
     *(Budget(requests=n) for n in (0, 1, 2, 3, 5)),
     *(Budget(tool_calls=n) for n in (0, 1, 2, 4)),
     Budget(tokens=200),
+    Budget(requests=5, name="requests"),
+    Budget(tool_calls=3, name="calls"),
     Budget(requests=8, tokens=15_000, tool_calls=6),
 )
 
