@@ -323,7 +323,8 @@ def hosting_of(supervisor: Supervisor) -> Hosting:
 
 
 def answering_of(supervisor: Supervisor) -> Answering:
-    link = supervisor._open_hosting().link if supervisor._hosting else None
+    may_have_stored = supervisor._store is not None or hosted_kinds(supervisor)
+    link = supervisor._open_hosting().link if may_have_stored else None
     return Answering(supervisor._root, link)
 
 

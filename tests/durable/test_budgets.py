@@ -252,6 +252,12 @@ async def test_generate_has_a_store_of_its_own():
     assert (result.stopped, result.usage.requests) == ("budget", 2)
 
 
+async def test_a_store_that_only_a_budget_needs_changes_nothing_else():
+    async with Supervisor(budget=COUNTED) as s:
+        await s.spawn(parrot()).ask("Hi")
+    assert (await s.approvals(), await s.decide("late", True)) == ([], False)
+
+
 def test_a_bridge_reads_it():
     with Bridge(budget=named(requests=1)) as s:
         agent = s.spawn(parrot())
