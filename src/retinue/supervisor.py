@@ -175,16 +175,16 @@ class Supervisor(Group):
         return Handle(await self._open_hosting().find(id, output_for(output)))
 
     @overload
-    async def retry(self, id: str, output: type[T]) -> Handle[Result[T]]: ...
+    async def retry(self, handle_id: str, output: type[T]) -> Handle[Result[T]]: ...
     @overload
-    async def retry(self, id: str, output: object = None) -> Handle[Result[Any]]: ...
+    async def retry(self, handle_id: str, output: object = None) -> Handle[Result[Any]]: ...
     @either_loop_unowned
-    async def retry(self, id: str, output: object = None) -> Handle[Result[Any]]:
-        """A new handle that goes on from the failed send with this id. No finished call runs again.
+    async def retry(self, handle_id: str, output: object = None) -> Handle[Result[Any]]:
+        """A new handle that goes on from a failed send to an address. No finished call runs again.
 
         It raises `CONFLICT` if that send did not fail, or its conversation has moved on.
         """
-        return Handle(await self._open_hosting().retry(id, output_for(output)))
+        return Handle(await self._open_hosting().retry(handle_id, output_for(output)))
 
     @either_loop_unowned
     async def approvals(

@@ -22,8 +22,8 @@ ApproveHook: TypeAlias = Callable[[ApprovalRequest], _Gives[Decision]] | Literal
 class Hooks:
     """Functions that a turn calls, each sync or async. A sync one must not block.
 
-    `approve` allows a call by returning `True`, and also serves the children that have none.
-    With `"defer"`, the call waits for `Supervisor.decide`. The other four may return a
+    `approve` allows a call by returning `True` or an `Allow`, and also serves the children that
+    have none. With `"defer"`, the call waits for `Supervisor.decide`. The other four may return a
     replacement for their last argument, or a `Deny`, as their types show. `None` changes nothing.
     """
 

@@ -522,19 +522,19 @@ class SupervisorProxy(_ParentProxy[Mode, Supervisor]):
 
     @overload
     def retry(
-        self: SupervisorProxy[Async], id: str, output: type[T]
+        self: SupervisorProxy[Async], handle_id: str, output: type[T]
     ) -> _Pending[HandleProxy[Async, Result[T]]]: ...
     @overload
     def retry(
-        self: SupervisorProxy[Async], id: str, output: object = None
+        self: SupervisorProxy[Async], handle_id: str, output: object = None
     ) -> _Pending[HandleProxy[Async, Result[Any]]]: ...
     @overload
     def retry(
-        self: SupervisorProxy[Blocking], id: str, output: type[T]
+        self: SupervisorProxy[Blocking], handle_id: str, output: type[T]
     ) -> HandleProxy[Blocking, Result[T]]: ...
     @overload
     def retry(
-        self: SupervisorProxy[Blocking], id: str, output: object = None
+        self: SupervisorProxy[Blocking], handle_id: str, output: object = None
     ) -> HandleProxy[Blocking, Result[Any]]: ...
-    def retry(self, id: str, output: object = None) -> Any:
-        return self._handle_awaited_from(self._real.retry, id, output)
+    def retry(self, handle_id: str, output: object = None) -> Any:
+        return self._handle_awaited_from(self._real.retry, handle_id, output)

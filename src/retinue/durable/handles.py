@@ -11,6 +11,8 @@ import copy
 import math
 import os
 import time
+from array import array
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
@@ -58,6 +60,8 @@ from retinue.messages.usage import NO_USAGE
 from retinue.pauses import Patience
 from retinue.stores import ops
 from retinue.stores.store import Call, Link
+
+_BUCKETS = 1024
 
 
 class RemoteJob:
@@ -236,6 +240,27 @@ def _typed(result: Ok[Any], output: Output) -> Ok[Any] | Err:
     return Ok(value, result.stopped, result.usage, result.turn)
 
 
+class _Ids:
+    """A set that takes eight bytes for each id, since 100,000 sends may be waiting for weeks."""
+
+    def __init__(self) -> None:
+        self._hashes: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
+
+    def __contains__(self, id: str) -> bool:
+        return hash(id) in self._hashes.get(hash(id) % _BUCKETS, ())
+
+    def add(self, id: str) -> None:
+        if id not in self:
+            self._hashes[hash(id) % _BUCKETS].append(hash(id))
+
+    def discard(self, id: str) -> None:
+        if id in self:
+            self._hashes[hash(id) % _BUCKETS].remove(hash(id))
+
+    def clear(self) -> None:
+        self._hashes.clear()
+
+
 class Tracker:
     """Posts this process's sends, and keeps its remote jobs up to date."""
 
@@ -253,7 +278,7 @@ class Tracker:
         self._held: set[RemoteJob] = set()  # These are followed for readers yet to come.
         self._unread: set[RemoteJob] = set()  # These had a notice before they were accepted.
         # These ids may be used again, and the notices of their ends have yet to come.
-        self._unheard: set[str] = set()
+        self._unheard = _Ids()
         self._unaccepted: dict[str, int] = {}  # This counts each agent's posts on their way.
 
     def new_job(
