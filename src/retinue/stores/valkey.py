@@ -49,11 +49,19 @@ try:
 except ImportError as error:
     raise invalid("A Valkey or Redis store needs coredis: pip install 'retinue[valkey]'") from error
 
-_PARTS = (
-    "keys", "indexes", "agents", "leases", "turns", "handles", "conversations", "worker", "budgets",
+# Lua allows a script 200 local names at once. So a file that shares none has a block of its own.
+_SHARED = (
+    "keys", "indexes", "agents", "leases", "turns", "timers", "parking", "requests", "handles",
 )  # fmt: skip
-_OPERATIONS = b"".join((files(__package__) / "lua" / f"{part}.lua").read_bytes() for part in _PARTS)
-_SCRIPT = _OPERATIONS + (files(__package__) / "lua" / "batch.lua").read_bytes()
+_APART = ("sends", "conversations", "listings", "worker")
+
+
+def _lua(name: str) -> bytes:
+    return (files(__package__) / "lua" / f"{name}.lua").read_bytes()
+
+
+_OPERATIONS = b"".join([*map(_lua, _SHARED), *(b"do\n%bend\n" % _lua(name) for name in _APART)])
+_SCRIPT = _OPERATIONS + _lua("batch")
 _SCRIPT_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
 _TIMEOUT_SECONDS = 3.0
@@ -101,6 +109,7 @@ class ValkeyStore(Store):
             "process": self.process,
             "capacity": ops.INBOX_CAPACITY,
             "forget_at_once": ops.FORGET_AT_ONCE,
+            "fire_at_once": ops.FIRE_AT_ONCE,
             "batch_bytes": ops.BATCH_BYTES,
             "lease": _milliseconds(timing.lease),
             "retention": _milliseconds(timing.retention),

@@ -1,8 +1,9 @@
 -- The keys of format 1, and the steps of their migration. This follows the files of `lua/` in place
 -- of `batch.lua`, and one call takes one step.
 --
--- Format 1 has the keys of format 2, but for those of turns, listings and times. Its journal holds
--- all turns, its agents have no `sends`, and the zset `recent` has the latest of them.
+-- Format 1 has the keys of format 2, but for those of turns, listings, times and requests. Its
+-- journal holds all turns, its agents have no `sends`, and the zset `recent` has the latest of
+-- them. The items `approvals` and the hash `askers` have the data and handle of each approval.
 
 local MIGRATING = '1.5' -- It is too new for format 1, and too old for a batch of format 2.
 
@@ -72,7 +73,8 @@ local function old_approvals(handle)
     local value = get('approvals', nil, id)
     if value then
       local at = (tonumber(first) or now - tonumber(order)) + struct.unpack('>d', value)
-      approvals[#approvals + 1] = { id = id, data = bytes(value:sub(9)), asked_at = at }
+      local data = bytes(value:sub(9))
+      approvals[#approvals + 1] = { id = id, role = 'approval', data = data, asked_at = at }
     end
   end
   table.sort(approvals, function(a, b) return a.asked_at < b.asked_at end)
@@ -98,7 +100,7 @@ local function old_handle(handle)
   old.payload, old.tried = counted(payload), bytes(tried)
   old.notes = map(call('LRANGE', key('notes', handle), 0, -1), counted)
   old.controls = list_items(key('controls', handle))
-  old.approvals = old_approvals(handle)
+  old.requests = old_approvals(handle)
   old.owned = sorted(call('SMEMBERS', key('owned', handle)))
   return old
 end
@@ -146,7 +148,10 @@ local function remove_old(stored)
   local queue, entry = get('agent', name, 'kind', 'entry')
   withdraw({ kind = queue, entry = entry or nil })
   for _, each in ipairs(stored.handles) do
-    for _, approval in ipairs(each.approvals) do unset('approvals', nil, approval.id) end
+    for _, approval in ipairs(each.requests) do
+      unset('approvals', nil, approval.id)
+      unset('askers', nil, approval.id)
+    end
     remove(each.handle, 'handle', 'events', 'notes', 'controls', 'waits', 'watchers', 'owned')
     remove(each.handle, 'asked')
   end
@@ -174,7 +179,7 @@ end
 
 function steps.finish()
   if format ~= MIGRATING then return end
-  remove(nil, 'recent')
+  remove(nil, 'recent', 'approvals', 'askers')
   unset('meta', nil, 'first_order')
   set('meta', nil, { format = request.format })
 end

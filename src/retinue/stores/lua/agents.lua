@@ -4,6 +4,8 @@
 -- writes what differs. All its values are short, so that the server keeps the hash compact.
 --
 -- kind, entry           its queue, and its entry there, while it has work
+-- parked                1 while its turn is parked; see parking.lua
+-- delayed               1 while it has a delayed send
 -- running               the handle of its open turn
 -- token, owner, writes  its lease, and the number of writes under it
 -- sends                 the last number that was given out; only an absent agent has none
@@ -12,6 +14,7 @@
 local FIELDS = {
   'kind', 'entry', 'running', 'owner', 'condition', 'ended',
   'token', 'writes', 'sends', 'through', 'context', 'generation', 'since', 'journal_of',
+  'parked', 'delayed',
 }
 local FIRST_NUMBER = 7 -- The fields from here on are numbers.
 
@@ -43,13 +46,22 @@ local function kind_of(agent)
   return (split_name(agent.name))
 end
 
+local function is_open(state)
+  return state == 'queued' or state == 'running'
+end
+
+local function inbox_length(agent)
+  return agent.kind and call('XLEN', key('inbox', agent.name)) or 0
+end
+
 local function has_work(agent)
   return agent.running ~= nil or call('EXISTS', key('inbox', agent.name)) == 1
 end
 
 local function condition_of(agent)
   if agent.running then
-    return call('EXISTS', key('asked', agent.running)) == 1 and 'waiting' or 'running'
+    local is_waiting = agent.parked or call('EXISTS', key('asked', agent.running)) == 1
+    return is_waiting and 'waiting' or 'running'
   end
   return has_work(agent) and 'queued' or agent.ended == 'failed' and 'failed' or 'idle'
 end
@@ -62,7 +74,7 @@ local function save(agent)
     agent.condition = condition_of(agent)
     if agent.has_moved or agent.condition ~= old.condition then agent.since = stamp() end
   end
-  if agent.since ~= old.since or agent.condition ~= old.condition then
+  if agent.since ~= old.since or group_of(agent) ~= group_of(old) then
     reindex(agent.name, old, agent)
   end
   for _, field in ipairs(FIELDS) do

@@ -9,26 +9,10 @@ elseif tonumber(format) > request.format then
   return redis.error_reply('FORMAT ' .. format)
 end
 
--- What is remembered for a retry holds no text of a conversation. It would be written to disk
--- again, and would outlast a reset, a rewind or a delete. So the answers that hold text are made
--- afresh, each from its operation and the second value that the operation returned.
-local afresh = {}
-
-for _, read in ipairs({ 'read', 'pending', 'readhistory', 'readturns', 'listagents', 'export' }) do
+for _, read in ipairs({
+  'read', 'readopen', 'readhistory', 'readturns', 'listrequests', 'listagents', 'export',
+}) do
   afresh[read] = operations[read]
-end
-
-function afresh.claim(_, leases)
-  local claims = {}
-  for _, taken in ipairs(leases) do
-    local agent = holder(taken.lease)
-    if agent then claims[#claims + 1] = claimed(agent, taken) end
-  end
-  return claims
-end
-
-function afresh.renew(op, was_held)
-  return was_held and list_items(key('controls', op.lease.handle)) or nil
 end
 
 local function notices_without_text()

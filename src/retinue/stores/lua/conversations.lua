@@ -1,10 +1,6 @@
--- The operations on whole agents: those that read, cut, copy, list, remove and move them.
+-- The operations on whole agents: those that read, cut, copy, remove and move them.
 
 ---- Transcripts -----------------------------------------------------------------------------------
-
-local function journal_of(agent)
-  return agent.journal_of and map(stream_values('journal', agent.name), bytes) or {}
-end
 
 function operations.readhistory(op)
   local agent, entries = agent_named(op.agent), {}
@@ -122,84 +118,8 @@ function operations.fork(op)
   return 'done'
 end
 
----- All agents ------------------------------------------------------------------------------------
-
-local function listing(name)
-  local agent = agent_named(name)
-  local latest = last_known(agent, 'listed', 1)[1]
-  return {
-    agent = agent.name,
-    condition = agent.condition,
-    since = agent.since,
-    turns = call('ZCARD', key('listed', agent.name)),
-    queued = agent.entry and call('XLEN', key('inbox', agent.name)) or 0,
-    usage = bytes((get('turns', agent.name, 'usage'))),
-    running = agent.running,
-    latest = latest and latest.handle,
-    ended = agent.ended,
-  }
-end
-
-function operations.listagents(op)
-  op.conditions = op.condition and { op.condition } or CONDITIONS
-  return map(find_agents(op), listing)
-end
-
-function operations.measure()
-  local loads = {}
-  for _, kind in ipairs(sorted(call('SMEMBERS', key('kinds')))) do
-    local sent_at = call('ZRANGE', key('queued', kind), 0, 0, 'WITHSCORES')[2]
-    local load = {
-      kind = kind,
-      queued = call('ZCARD', key('queued', kind)),
-      running = call('ZCARD', kind_index('running', kind)),
-      waiting = call('ZCARD', kind_index('waiting', kind)),
-      failed = call('ZCOUNT', key('failed', kind), now_ms, '+inf'),
-      oldest = sent_at and math.max(now - sent_at, 0) / 1000000,
-    }
-    if load.queued + load.running + load.waiting + load.failed > 0 then loads[#loads + 1] = load end
-  end
-  return loads
-end
-
-function operations.leased()
-  for _, kind in ipairs(call('SMEMBERS', key('kinds'))) do
-    for _, condition in ipairs({ 'running', 'waiting' }) do
-      for _, member in ipairs(call('ZRANGE', kind_index(condition, kind), 0, -1)) do
-        if has_live_lease(agent_named(kind .. rest_of(member))) then return true end
-      end
-    end
-  end
-  return false
-end
-
-local function delete(agent)
-  if agent.running then cut_off(agent) end
-  for _, handle in ipairs(open_handles(agent)) do
-    call('ZREM', key('queued', kind_of(agent)), handle)
-    settle(agent, { handle = handle, state = 'aborted', position = 0, outcome = '' })
-  end
-  withdraw(agent)
-  for _, settled in ipairs(settled_handles(agent)) do forget_handle(agent, settled.handle) end
-  drop_expired(key('failed', kind_of(agent)))
-  remove(agent.name, 'agent', 'inbox', 'journal', 'settled', 'turns', 'listed', 'unlisted')
-  for _, field in ipairs(FIELDS) do agent[field] = nil end
-end
-
 function operations.delete(op)
   delete(agent_named(op.agent))
-end
-
-function operations.forget(op)
-  local names, latest = {}, now + stamps - op.seconds * 1000000
-  local search = { conditions = { 'idle', 'failed' }, prefix = '', is_rising = true }
-  search.count = request.forget_at_once
-  for _, name in ipairs(find_agents(search)) do
-    if agent_named(name).since > latest then break end
-    delete(agent_named(name))
-    names[#names + 1] = name
-  end
-  return names
 end
 
 ---- Moves between stores --------------------------------------------------------------------------
@@ -224,19 +144,24 @@ local function export_handle(handle)
     again = bytes(fields.again),
     notes = list_values('notes', handle),
     controls = list_items(key('controls', handle)),
-    approvals = list_approvals(call('SMEMBERS', key('asked', handle))),
+    requests = map(requests_of(handle), with_data),
     owned = sorted(call('SMEMBERS', key('owned', handle))),
+    retry = bytes(fields.retry),
+    due = fields.due and tonumber(fields.due),
   }
 end
 
 function operations.export(op)
   local agent = agent_named(op.agent)
   if not exists(agent) then return nil end
-  local handles = map(open_handles(agent), export_handle)
+  local handles = map(unsettled_handles(agent), export_handle)
   for _, settled in ipairs(settled_handles(agent)) do
     handles[#handles + 1] = export_handle(settled.handle)
   end
-  table.sort(handles, function(a, b) return a.number < b.number end)
+  table.sort(handles, function(a, b)
+    if a.number ~= b.number then return a.number < b.number end
+    return precedes(a.handle, b.handle)
+  end)
   local usage, link = get('turns', agent.name, 'usage', 'link')
   return {
     agent = agent.name,
@@ -269,8 +194,12 @@ local function import_handle(agent, stored)
     payload = stored.payload,
     tried = stored.tried,
     again = stored.again,
+    retry = stored.retry,
+    due = stored.due,
   }
-  if stored.state == 'queued' then
+  if stored.due then
+    delay(agent, handle, fields)
+  elseif stored.state == 'queued' then
     join_inbox(agent, handle, fields)
   else
     set('handle', handle, fields)
@@ -281,7 +210,7 @@ local function import_handle(agent, stored)
   for _, item in ipairs(stored.controls) do
     put_item(key('controls', handle), item.id, item.data)
   end
-  for _, item in ipairs(stored.approvals) do add_approval(handle, item, item.asked_at) end
+  for _, asked in ipairs(stored.requests) do open_request(agent, asked) end
   for _, child in ipairs(stored.owned) do call('SADD', key('owned', handle), child) end
   if stored.expires_at then expire(agent, handle, stored.expires_at, stored.has_failed) end
 end
@@ -297,7 +226,8 @@ function operations.import(op)
   end
   for _, handle in ipairs(stored.handles) do
     import_handle(agent, handle)
-    if handle.is_listed and is_open(handle.state) then known[#known + 1] = handle end
+    local is_turn = handle.is_listed and is_open(handle.state) and not handle.due
+    if is_turn then known[#known + 1] = handle end
   end
   table.sort(known, function(a, b) return a.number < b.number end)
   for _, turn in ipairs(known) do add_known(agent, turn) end

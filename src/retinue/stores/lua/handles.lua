@@ -1,11 +1,4 @@
--- The life of a handle: its inbox, controls, approvals and waits, its settlement and its expiry.
--- The operations on single handles are at the end.
-
-local ABORT = 'abort'
-
-local function is_open(state)
-  return state == 'queued' or state == 'running'
-end
+-- The life of a handle: its inbox, its delay, its settlement and its expiry.
 
 -- Returns the agent's running handle, and then its queued ones.
 local function open_handles(agent)
@@ -27,53 +20,6 @@ local function settled_handles(agent)
   return found
 end
 
----- Controls and approvals ------------------------------------------------------------------------
-
-local function is_aborting(handle)
-  return call('HEXISTS', key('controls', handle), ABORT) == 1
-end
-
-local function tell(agent, control)
-  if not agent.running or is_aborting(agent.running) then return nil end
-  put_item(key('controls', agent.running), control.id, control.data)
-  notify_owner(agent)
-  return agent.running
-end
-
-local function add_approval(handle, approval, asked_at)
-  if put_item(key('approvals'), approval.id, approval.data) then
-    set('askers', nil, { [approval.id] = handle })
-    set('asked_at', nil, { [approval.id] = asked_at })
-    call('SADD', key('asked', handle), approval.id)
-  end
-end
-
-local function drop_approval(agent, handle, id)
-  if call('SREM', key('asked', handle), id) == 1 then
-    for _, role in ipairs({ 'approvals', 'askers', 'asked_at' }) do unset(role, nil, id) end
-    agent.may_have_moved = true
-  end
-end
-
-local function drop_approvals(agent, handle)
-  for _, id in ipairs(call('SMEMBERS', key('asked', handle))) do
-    drop_approval(agent, handle, id)
-  end
-end
-
--- They go by time, because those that were imported did not arrive in that order.
-local function list_approvals(ids, containing)
-  local found, places = list_items(key('approvals'), ids, containing), {}
-  for i, item in ipairs(found) do
-    item.asked_at, places[item] = tonumber((get('asked_at', nil, item.id))), i
-  end
-  table.sort(found, function(a, b)
-    if a.asked_at ~= b.asked_at then return a.asked_at < b.asked_at end
-    return places[a] < places[b]
-  end)
-  return found
-end
-
 ---- Inboxes ---------------------------------------------------------------------------------------
 
 -- Add the `fields` of a handle, and put it at the end of the inbox.
@@ -87,6 +33,70 @@ local function leave_inbox(agent, handle, slot)
   remove_entry(key('inbox', agent.name), slot)
   call('ZREM', key('queued', kind_of(agent)), handle)
   agent.may_have_moved = true
+end
+
+-- Give a send its number, put it in the inbox, and see that the agent is in a queue.
+local function arrive(agent, handle, fields, queue)
+  offer_to_all(agent)
+  agent.sends, agent.may_have_moved = agent.sends + 1, true
+  fields.number, fields.sent_at = agent.sends, now
+  join_inbox(agent, handle, fields)
+  if not fields.unlisted then
+    add_known(agent, { handle = handle, number = agent.sends, is_listed = true })
+  end
+  if not agent.kind then offer(agent, queue) end
+  announce_here()
+end
+
+---- Delayed sends ---------------------------------------------------------------------------------
+
+-- The agent's own index, `delayed`, has the same members and scores as `timers`. The rank of each
+-- is its `sent_at`, so sends that are due together keep their order.
+local DELAY = 's'
+
+local function delay(agent, handle, fields)
+  local member = timer(DELAY, handle, fields.sent_at)
+  set('handle', handle, fields)
+  set_timer(member, fields.due)
+  call('ZADD', key('delayed', agent.name), fields.due, member)
+  agent.delayed = 1
+end
+
+local function end_delay(agent, handle)
+  local member = timer(DELAY, handle, tonumber((get('handle', handle, 'sent_at'))))
+  unset('handle', handle, 'due')
+  cancel_timer(member)
+  call('ZREM', key('delayed', agent.name), member)
+  if call('EXISTS', key('delayed', agent.name)) == 0 then agent.delayed = nil end
+end
+
+local function due_handles(agent, time)
+  if not agent.delayed then return {} end
+  return map(call('ZRANGEBYSCORE', key('delayed', agent.name), '-inf', time or now), timer_name)
+end
+
+local function delayed_handles(agent)
+  return due_handles(agent, '+inf')
+end
+
+local function admit(handle)
+  local name, unlisted = get('handle', handle, 'agent', 'unlisted')
+  local agent = agent_named(name)
+  end_delay(agent, handle)
+  arrive(agent, handle, { unlisted = unlisted }, kind_of(agent))
+end
+
+when_due[DELAY] = admit
+
+local function admit_due(agent)
+  for _, handle in ipairs(due_handles(agent)) do admit(handle) end
+end
+
+-- Returns the agent's running handle, its inbox, and then its delayed sends.
+local function unsettled_handles(agent)
+  local handles = open_handles(agent)
+  for _, handle in ipairs(sorted(delayed_handles(agent))) do handles[#handles + 1] = handle end
+  return handles
 end
 
 ---- Expiry ----------------------------------------------------------------------------------------
@@ -122,20 +132,21 @@ end
 -- Settling a handle aborts those that it owns, and aborting one may settle it.
 local abort
 
-local function settle(agent, changed, again, has_failed)
+local function settle(agent, changed, ending, has_failed)
   local handle, expires_at = changed.handle, now + request.retention * 1000
   local owned = call('SMEMBERS', key('owned', handle))
   set('handle', handle, {
     state = changed.state,
     outcome = changed.outcome,
-    again = again,
+    again = ending and ending.again,
+    retry = ending and ending.retry,
     failed = has_failed and 1,
     expires_at = expires_at,
   })
   unset('handle', handle, 'payload', 'slot', 'tried')
   notify_watchers(changed)
-  drop_approvals(agent, handle)
-  remove(handle, 'notes', 'controls', 'waits', 'watchers', 'owned')
+  drop_requests(agent, handle)
+  remove(handle, 'notes', 'controls', 'waits', 'watchers', 'owned', 'closed')
   expire(agent, handle, expires_at, has_failed)
   for _, child in ipairs(owned) do
     if is_open(get('handle', child, 'state')) then abort(child, '') end
@@ -176,14 +187,19 @@ local function dequeue(agent, handle, state, outcome)
 end
 
 function abort(handle, reason)
-  local name, state = get('handle', handle, 'agent', 'state')
+  local name, state, due = get('handle', handle, 'agent', 'state', 'due')
   local agent = agent_named(name)
   offer_to_all(agent)
+  if due then
+    end_delay(agent, handle)
+    settle(agent, { handle = handle, state = 'aborted', position = 0, outcome = reason })
+    return true
+  end
   if state == 'queued' then
     dequeue(agent, handle, 'aborted', reason)
     return true
   end
-  drop_approvals(agent, handle)
+  drop_requests(agent, handle)
   return state == 'running' and tell(agent, { id = ABORT, data = reason }) ~= nil
 end
 
@@ -192,150 +208,21 @@ local function cut_off(agent)
   local handle = agent.running
   local position = call('LLEN', key('events', handle))
   notify_owner(agent)
+  stand_down(agent)
   agent.running = nil
-  withdraw(agent)
   settle(agent, { handle = handle, state = 'aborted', position = position, outcome = '' })
 end
 
----- Waits -----------------------------------------------------------------------------------------
-
-local function awaited_by(name)
-  local running, names = agent_named(name).running, {}
-  for _, handle in ipairs(running and call('HVALS', key('waits', running)) or {}) do
-    local needed, state = get('handle', handle, 'agent', 'state')
-    if is_open(state) then names[#names + 1] = needed end
+local function delete(agent)
+  if agent.running then cut_off(agent) end
+  for _, handle in ipairs(delayed_handles(agent)) do abort(handle, '') end
+  for _, handle in ipairs(open_handles(agent)) do
+    call('ZREM', key('queued', kind_of(agent)), handle)
+    settle(agent, { handle = handle, state = 'aborted', position = 0, outcome = '' })
   end
-  return sorted(names)
-end
-
--- Returns the agents of the cycle that a wait by `waiter` on `target` would close, if any.
-local function cycle(waiter, target)
-  local reached_from, pending = { [target] = waiter }, { target }
-  while #pending > 0 and not reached_from[waiter] do
-    local agent = table.remove(pending)
-    for _, needed in ipairs(awaited_by(agent)) do
-      if not reached_from[needed] then
-        reached_from[needed], pending[#pending + 1] = agent, needed
-      end
-    end
-  end
-  if not reached_from[waiter] then return {} end
-  local agents, agent = { waiter }, reached_from[waiter]
-  while agent ~= waiter do
-    table.insert(agents, 2, agent)
-    agent = reached_from[agent]
-  end
-  return agents
-end
-
----- The operations --------------------------------------------------------------------------------
-
--- Take a handle's settlement back, so that it can run again.
-local function unsettle(agent, handle)
-  local turn = open_turn(handle)
-  if turn.is_listed and number_of(agent, handle) == turn.number then
-    drop_known(agent, turn)
-    turn.is_listed = false
-    add_known(agent, turn)
-  end
-  forget_handle(agent, handle)
-end
-
--- With `tried`, the handle is queued anew.
-local function enqueue(op, tried)
-  local agent, handle = agent_named(op.agent), op.handle
-  if op.bounded and agent.entry and call('XLEN', key('inbox', op.agent)) >= request.capacity then
-    return false
-  end
-  if tried then unsettle(agent_named(get('handle', handle, 'agent')), handle) end
-  if not exists(agent) then create(agent, 0) end
-  offer_to_all(agent)
-  agent.sends, agent.may_have_moved = agent.sends + 1, true
-  join_inbox(agent, handle, {
-    agent = agent.name,
-    state = 'queued',
-    number = agent.sends,
-    fingerprint = op.fingerprint,
-    payload = op.payload,
-    sent_at = now,
-    unlisted = not op.is_listed and 1,
-    tried = tried,
-  })
-  if op.is_listed then
-    add_known(agent, { handle = handle, number = agent.sends, is_listed = true })
-  end
-  if not agent.entry then offer(agent, op.kind) end
-  announce_here()
-  return true
-end
-
-function operations.post(op)
-  local waiter = op.waiter
-  if waiter and not holder(waiter.lease) then return { status = 'stale' } end
-  local known, fingerprint, again = get('handle', op.handle, 'state', 'fingerprint', 'again')
-  local tried = op.repeats and again
-  if known and fingerprint ~= op.fingerprint then return { status = 'conflict' } end
-  if known and not is_open(known) and not tried then return { status = 'known' } end
-  local agents = waiter and cycle(waiter.lease.agent, op.agent) or {}
-  if #agents > 0 then return { status = 'deadlock', cycle = agents } end
-  if (tried or not known) and not enqueue(op, tried) then return { status = 'full' } end
-  call('SADD', key('watchers', op.handle), request.process)
-  if waiter then
-    call('HSETNX', key('waits', waiter.lease.handle), waiter.id, op.handle)
-    call('SADD', key('owned', waiter.lease.handle), op.handle)
-  end
-  if known then return { status = tried and 'again' or 'known' } end
-  return { status = 'new', running = op.control and tell(agent_named(op.agent), op.control) }
-end
-
-function operations.wait(op)
-  local lease = op.waiter.lease
-  local target, state = get('handle', op.handle, 'agent', 'state')
-  if not is_open(state) or not holder(lease) then return {} end
-  local agents = cycle(lease.agent, target)
-  if #agents == 0 then call('HSETNX', key('waits', lease.handle), op.waiter.id, op.handle) end
-  return agents
-end
-
-function operations.unwait(op)
-  if holder(op.waiter.lease) then unset('waits', op.waiter.lease.handle, op.waiter.id) end
-end
-
-function operations.read(op)
-  local agent, state, outcome = get('handle', op.handle, 'agent', 'state', 'outcome')
-  if not agent then return nil end
-  if is_open(state) then call('SADD', key('watchers', op.handle), request.process) end
-  local events = list_values('events', op.handle, op.since)
-  return { agent = agent, state = state, events = events, outcome = bytes(outcome) }
-end
-
-function operations.abort(op)
-  local aborted = {}
-  for _, handle in ipairs(op.handle and { op.handle } or open_handles(agent_named(op.agent))) do
-    if get('handle', handle, 'agent') == op.agent and abort(handle, op.reason) then
-      aborted[#aborted + 1] = handle
-    end
-  end
-  return aborted
-end
-
-function operations.tell(op)
-  return tell(agent_named(op.agent), op.control)
-end
-
-function operations.pending(op)
-  return map(list_approvals(op.ids, op.containing), function(item) return item.data end)
-end
-
-function operations.running(op)
-  return agent_named(op.agent).running
-end
-
-function operations.decide(op)
-  local handle = get('askers', nil, op.control.id)
-  if not handle then return false end
-  local agent = agent_named(get('handle', handle, 'agent'))
-  drop_approval(agent, handle, op.control.id)
-  tell(agent, op.control)
-  return true
+  withdraw(agent)
+  for _, settled in ipairs(settled_handles(agent)) do forget_handle(agent, settled.handle) end
+  drop_expired(key('failed', kind_of(agent)))
+  remove(agent.name, 'agent', 'inbox', 'journal', 'settled', 'turns', 'listed', 'unlisted')
+  for _, field in ipairs(FIELDS) do agent[field] = nil end
 end

@@ -1,7 +1,8 @@
 #!lua flags=no-cluster
 -- The operations of a Valkey or Redis store. `ops.py` says what each must do. `valkey.py` joins the
--- files of this folder into one script, in which each file sees the locals of those before it. One
--- call runs one batch. This file has the request, the keys, and the ways to read and write them.
+-- files of this folder into one script, in which each file sees the locals of the shared files
+-- before it. One call runs one batch. This file has the request, the keys, and the ways to read and
+-- write them.
 --
 -- A script does not roll back. With the first line above, a server that is full or read-only
 -- refuses the script before it starts, and does not stop it for memory afterwards.
@@ -12,8 +13,8 @@
 --                          searched:KIND (when no lease had lapsed)
 -- work:KIND        stream  one entry for each agent that has work; see leases.lua
 -- agent:AGENT      hash    see agents.lua
--- agents:CONDITION:KIND       zset  the kind's agents in that condition, by time; see indexes.lua
--- shelf:CONDITION:KIND/START  zset  the same for one shelf
+-- agents:GROUP:KIND       zset  the kind's agents in that group, by time; see indexes.lua
+-- shelf:GROUP:KIND/START  zset  the same for one shelf
 -- shelves:KIND     zset    where its shelves start
 -- sizes:KIND       hash    the number of agents on each of those
 -- kinds            set     the kinds that have an agent
@@ -24,18 +25,20 @@
 -- unlisted:AGENT   zset    the handles of its other settled turns, by number
 -- settled:AGENT    zset    its settled handles, by expiry
 -- handle:HANDLE    hash    agent, state, fingerprint, number, unlisted, sent_at, started_at;
---                          payload, slot (in inbox) and tried (its last again), or outcome,
---                          again, failed and expires_at
+--                          payload, tried (its last again) and slot (in inbox) or due, or else
+--                          outcome, again, retry, failed and expires_at
 -- events:HANDLE    list    expires with the handle
 -- queued:KIND      zset    the handles in its agents' inboxes, by the time of their sending
 -- failed:KIND      zset    the handles of its failed turns, by expiry
--- approvals        items   the requests that wait, by id
--- askers           hash    the handle of each of those
--- asked_at         hash    the time of each of those
+-- delayed:AGENT    zset    its delayed sends, by when they are due; see handles.lua
+-- request:ID       hash    an open request: agent, role, data, asked_at, tool, owner and due
+-- requests:ROLE&FILTER=VALUE...  zset  the open requests that pass those filters; see requests.lua
+-- timers           zset    delayed sends, deadlines and the ends of parking; see timers.lua
 -- batch:PROCESS    hash    its last batch's number and reply, and its last stamp; expires
 --
 -- A handle has these only until it settles: notes (list), controls (items), waits (hash of the
--- awaited handle by id), and the sets watchers, owned and asked.
+-- awaited handle by id), and the sets watchers (see parking.lua), owned, asked (the ids of its open
+-- requests) and closed (ids).
 
 ---- Lists and text --------------------------------------------------------------------------------
 
@@ -103,6 +106,11 @@ local request = cmsgpack.unpack(ARGV[1])
 -- The key of each is the name of its class in `ops.py`, in lower case.
 local operations = {}
 
+-- What is remembered for a retry holds no text of a conversation. It would be written to disk
+-- again, and would outlast a reset, a rewind or a delete. So the answers that hold text are made
+-- afresh, each from its operation and the second value that the operation returned.
+local afresh = {}
+
 local function key(role, name)
   return request.prefix .. ':' .. role .. (name and ':' .. name or '')
 end
@@ -149,17 +157,11 @@ local function put_item(items, id, data)
   return call('HSETNX', items, id, order .. data) == 1
 end
 
--- With `ids` only those are read, and with `containing` only those that hold it are listed.
-local function list_items(items, ids, containing)
-  local flat, found = ids and {} or call('HGETALL', items), {}
-  for i, id in ipairs(ids or {}) do
-    flat[2 * i - 1], flat[2 * i] = id, call('HGET', items, id)
-  end
+local function list_items(items)
+  local flat, found = call('HGETALL', items), {}
   for i = 1, #flat, 2 do
     local value = flat[i + 1]
-    if value and value:find(containing or '', 9, true) then
-      found[#found + 1] = { id = flat[i], order = struct.unpack('>d', value), data = value:sub(9) }
-    end
+    found[#found + 1] = { id = flat[i], order = struct.unpack('>d', value), data = value:sub(9) }
   end
   table.sort(found, function(a, b) return a.order < b.order end)
   return map(found, function(item) return { id = item.id, data = bytes(item.data) } end)
@@ -215,14 +217,6 @@ local function notify(process, notice)
     own_notices[#own_notices + 1] = notice
   elseif process then
     call('PUBLISH', request.channel .. ':' .. process, pack(notice))
-  end
-end
-
-local function notify_watchers(changed)
-  changed.notice = 'changed'
-  changed.live, changed.outcome = bytes(changed.live), bytes(changed.outcome)
-  for _, process in ipairs(call('SMEMBERS', key('watchers', changed.handle))) do
-    notify(process, changed)
   end
 end
 

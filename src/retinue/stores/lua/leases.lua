@@ -34,6 +34,7 @@ end
 
 -- Move an agent that has no live lease from the queue of a place to that of its kind.
 local function offer_to_all(agent)
+  if agent.parked then agent.kind = kind_of(agent) end
   if not agent.entry or agent.kind == kind_of(agent) or has_live_lease(agent) then return end
   withdraw(agent)
   offer(agent, kind_of(agent))
@@ -99,6 +100,18 @@ local function claimable(kind, count)
       and call('XREADGROUP', 'GROUP', GROUP, CONSUMER, 'COUNT', 1, 'STREAMS', work, '>')
     return fresh and value_of(fresh[1][2][1]) or nil
   end
+end
+
+-- Every queue that has ever had a lease has its clock in `meta`.
+function operations.leased()
+  for _, field in ipairs(call('HKEYS', key('meta'))) do
+    local work = starts_with(field, 'clock:') and key('work', field:sub(7))
+    local leases = work and call('EXISTS', work) == 1 and call('XPENDING', work, GROUP)[1] or 0
+    if leases > 0 and #call('XPENDING', work, GROUP, 'IDLE', LAPSE, '-', '+', leases) < leases then
+      return true
+    end
+  end
+  return false
 end
 
 -- Returns the lease's agent, unless the lease is lost.

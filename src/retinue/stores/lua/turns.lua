@@ -169,6 +169,10 @@ local function erase_turn(agent, turn)
   unset('turns', agent.name, turn.number, context_field(turn.number))
 end
 
+local function journal_of(agent)
+  return agent.journal_of and map(stream_values('journal', agent.name), bytes) or {}
+end
+
 local function empty_journal(agent)
   remove(agent.name, 'journal')
   agent.journal_of = nil

@@ -75,12 +75,25 @@ function operations.renew(op)
   return list_items(key('controls', op.lease.handle)), true
 end
 
-local function release(agent, handle, queue)
-  if agent.running then remove(handle, 'waits') end
-  withdraw(agent)
-  if has_work(agent) then
-    offer(agent, queue and not is_aborting(handle) and queue or kind_of(agent))
+function afresh.claim(_, leases)
+  local claims = {}
+  for _, taken in ipairs(leases) do
+    local agent = holder(taken.lease)
+    if agent then claims[#claims + 1] = claimed(agent, taken) end
   end
+  return claims
+end
+
+function afresh.renew(op, was_held)
+  return was_held and list_items(key('controls', op.lease.handle)) or nil
+end
+
+local function release(agent, handle, queue, park)
+  queue = queue and not is_aborting(handle) and queue or kind_of(agent)
+  if park and not has_news(handle, park) then return park_turn(agent, queue, park) end
+  if agent.running and not park then remove(handle, 'waits') end
+  withdraw(agent)
+  if has_work(agent) then offer(agent, queue) end
   announce_here()
 end
 
@@ -103,18 +116,19 @@ end
 local function write_items(agent, op)
   local handle = op.lease.handle
   append('notes', handle, { op.note })
-  if #op.asked > 0 and not is_aborting(handle) then
-    for _, approval in ipairs(op.asked) do add_approval(handle, approval, stamp()) end
-    agent.may_have_moved = true
-  end
-  for _, id in ipairs(op.withdrawn) do drop_approval(agent, handle, id) end
   for _, control in ipairs(op.absorbed) do
     unset('controls', handle, control.id)
-    local name, state = get('handle', control.id, 'agent', 'state')
-    if name == agent.name and state == 'queued' then
-      dequeue(agent, control.id, 'done', control.data)
-    end
+    local name, slot = get('handle', control.id, 'agent', 'slot')
+    local is_in_inbox = name == agent.name and slot and control.id ~= handle
+    if is_in_inbox and control.data ~= '' then dequeue(agent, control.id, 'done', control.data) end
   end
+  if #op.asked > 0 and not is_aborting(handle) then
+    for _, asked in ipairs(op.asked) do
+      if not has_control(handle, asked.id) then open_request(agent, asked) end
+    end
+    agent.may_have_moved = true
+  end
+  for _, id in ipairs(op.withdrawn) do close_request(agent, id) end
 end
 
 -- Replace all that came before the turn with this `number`.
@@ -135,6 +149,7 @@ local function restart(agent, number, replacement)
   for _, settled in ipairs(settled_handles(agent)) do
     if settled.number < number then
       set('handle', settled.handle, { outcome = replacement.outcome })
+      unset('handle', settled.handle, 'retry')
       remove(settled.handle, 'events')
     end
   end
@@ -176,11 +191,11 @@ function operations.write(op)
     local has_failed = end_turn(agent, ending)
     release(agent, handle)
     changed.state, changed.outcome = ending.state, ending.outcome
-    settle(agent, changed, ending.again, has_failed)
+    settle(agent, changed, ending, has_failed)
     return true
   end
   if op.release then
-    release(agent, handle, op.queue)
+    release(agent, handle, op.queue, op.park)
   else
     extend(agent)
     agent.writes = agent.writes + 1

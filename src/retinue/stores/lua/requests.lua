@@ -1,0 +1,202 @@
+-- What a running turn is told and what it asks for: its controls and its requests.
+
+local ABORT, DEADLINE = 'abort', 'd'
+
+---- Controls --------------------------------------------------------------------------------------
+
+local function has_control(handle, id)
+  return call('HEXISTS', key('controls', handle), id) == 1
+end
+
+local function is_aborting(handle)
+  return has_control(handle, ABORT)
+end
+
+local function tell(agent, control)
+  if not agent.running or is_aborting(agent.running) then return nil end
+  put_item(key('controls', agent.running), control.id, control.data)
+  notify_owner(agent)
+  wake(agent)
+  return agent.running
+end
+
+function operations.tell(op)
+  return tell(agent_named(op.agent), op.control)
+end
+
+---- The indexes of requests -----------------------------------------------------------------------
+
+-- There is an index for each role and each mix of these filters, so a page reads nothing in vain.
+-- A member is `asked_at` in 16 digits and then the id. All scores are 0.
+local FILTERS = { 'kind', 'tool', 'owner' }
+
+local function narrowed(index, filter, value)
+  return index .. '&' .. filter .. '=' .. value:gsub('[%%&]', { ['%'] = '%25', ['&'] = '%26' })
+end
+
+local function indexes_of(asked)
+  local indexes = { key('requests', asked.role) }
+  for _, filter in ipairs(FILTERS) do
+    for i = 1, asked[filter] and #indexes or 0 do
+      indexes[#indexes + 1] = narrowed(indexes[i], filter, asked[filter])
+    end
+  end
+  return indexes
+end
+
+local function place_of(asked_at, id)
+  return asked_at < 0 and '' or digits(math.min(asked_at, 2 ^ 53)) .. id
+end
+
+---- Opening and closing ---------------------------------------------------------------------------
+
+-- All of an open request but its data.
+local function request_named(id)
+  local name, role, asked_at, tool, owner, due =
+    get('request', id, 'agent', 'role', 'asked_at', 'tool', 'owner', 'due')
+  return name and {
+    id = id,
+    agent = name,
+    kind = (split_name(name)),
+    role = role,
+    asked_at = tonumber(asked_at),
+    tool = tool,
+    owner = owner or nil,
+    due = tonumber(due),
+  }
+end
+
+local function is_due(asked)
+  return asked.due ~= nil and asked.due <= now
+end
+
+local function open_request(agent, asked)
+  if call('EXISTS', key('request', asked.id)) == 1 then return end
+  local due = asked.timeout and due_in(asked.timeout) or asked.due
+  set('request', asked.id, {
+    agent = agent.name,
+    role = asked.role,
+    data = asked.data,
+    asked_at = asked.asked_at,
+    tool = asked.tool,
+    owner = asked.owner,
+    due = due,
+  })
+  call('SADD', key('asked', agent.running), asked.id)
+  asked.kind = kind_of(agent)
+  for _, index in ipairs(indexes_of(asked)) do
+    call('ZADD', index, 0, place_of(asked.asked_at, asked.id))
+  end
+  if due then set_timer(timer(DEADLINE, asked.id), due) end
+end
+
+-- This does nothing unless the turn `handle` has a request with that id.
+local function drop_request(agent, handle, id)
+  if call('SREM', key('asked', handle), id) == 0 then return end
+  local asked = request_named(id)
+  for _, index in ipairs(indexes_of(asked)) do call('ZREM', index, place_of(asked.asked_at, id)) end
+  if asked.due then cancel_timer(timer(DEADLINE, id)) end
+  remove(id, 'request')
+  agent.may_have_moved = true
+end
+
+local function drop_requests(agent, handle)
+  for _, id in ipairs(call('SMEMBERS', key('asked', handle))) do drop_request(agent, handle, id) end
+end
+
+local function close_request(agent, id)
+  drop_request(agent, agent.running, id)
+  call('SADD', key('closed', agent.running), id)
+end
+
+local function close_with(agent, control)
+  close_request(agent, control.id)
+  tell(agent, control)
+end
+
+when_due[DEADLINE] = function(id)
+  close_with(agent_named((get('request', id, 'agent'))), { id = id, data = '' })
+end
+
+local function answer_early(handle, control)
+  local name, state = get('handle', handle, 'agent', 'state')
+  if state ~= 'running' or is_aborting(handle) or has_control(handle, control.id) then
+    return false
+  end
+  if call('SISMEMBER', key('closed', handle), control.id) == 1 then return false end
+  close_with(agent_named(name), control)
+  return true
+end
+
+function operations.answer(op)
+  local asked = request_named(op.control.id)
+  if not asked then return op.early_for ~= nil and answer_early(op.early_for, op.control) end
+  if asked.role ~= op.role then return false end
+  if is_due(asked) then
+    when_due[DEADLINE](asked.id)
+    return false
+  end
+  close_with(agent_named(asked.agent), op.control)
+  return true
+end
+
+---- Lists -----------------------------------------------------------------------------------------
+
+local function with_data(asked)
+  asked.data, asked.agent, asked.kind = bytes((get('request', asked.id, 'data'))), nil, nil
+  return asked
+end
+
+-- The open requests among these ids, each once, in the order of their indexes.
+local function requests_among(ids)
+  local found, is_found = {}, {}
+  for _, id in ipairs(ids) do
+    found[#found + 1], is_found[id] = not is_found[id] and request_named(id) or nil, true
+  end
+  table.sort(found, function(a, b)
+    if a.asked_at ~= b.asked_at then return a.asked_at < b.asked_at end
+    return precedes(a.id, b.id)
+  end)
+  return found
+end
+
+local function requests_of(handle)
+  return requests_among(call('SMEMBERS', key('asked', handle)))
+end
+
+local function page_among(op, candidates, after)
+  local page = {}
+  for _, asked in ipairs(candidates) do
+    local is_wanted = #page < op.count and not is_due(asked)
+    for _, filter in ipairs({ 'role', 'agent', unpack(FILTERS) }) do
+      is_wanted = is_wanted and (op[filter] or asked[filter]) == asked[filter]
+    end
+    if is_wanted and precedes(after, place_of(asked.asked_at, asked.id)) then
+      page[#page + 1] = with_data(asked)
+    end
+  end
+  return page
+end
+
+local function page_of_index(op, after)
+  local page, indexes = {}, indexes_of(op)
+  local step = limit(math.min(op.count, 1000))
+  repeat
+    local members = call('ZRANGEBYLEX', indexes[#indexes], '(' .. after, '+', 'LIMIT', 0, step)
+    for _, member in ipairs(members) do
+      if #page >= op.count then break end
+      local asked = request_named(rest_of(member))
+      if not is_due(asked) then page[#page + 1] = with_data(asked) end
+    end
+    after, step = members[#members], 256
+  until not after or #page >= op.count
+  return page
+end
+
+function operations.listrequests(op)
+  local after = op.after and place_of(unpack(op.after)) or ''
+  if op.ids then return page_among(op, requests_among(op.ids), after) end
+  if not op.agent then return page_of_index(op, after) end
+  local handle = agent_named(op.agent).running
+  return page_among(op, handle and requests_of(handle) or {}, after)
+end
