@@ -7,12 +7,23 @@ import pytest
 import trio
 
 from retinue.errors import RetinueError
-from retinue.stores.ops import Claim, ListAgents, Post, ReadHistory, ReadTurns, Settlement, Write
+from retinue.stores.ops import (
+    Claim,
+    ListAgents,
+    ListRequests,
+    Post,
+    ReadHistory,
+    ReadTurns,
+    Request,
+    Settlement,
+    Write,
+)
 from retinue.stores.store import Link
 from retinue.stores.urls import store_for
 
 A, B, C = "kind/a", "kind/b", "kind/c"
 DONE = Settlement("done", b"\xffoutcome")
+APPROVALS = ListRequests("approval", 99)
 
 DURABLE = ["sqlite", "valkey", "postgres"]
 durable = pytest.mark.parametrize("url", DURABLE, indirect=True)
@@ -20,6 +31,10 @@ durable = pytest.mark.parametrize("url", DURABLE, indirect=True)
 
 def post(handle, agent=A, **fields):
     return Post(agent, "kind", handle, b"\xff" + handle.encode(), **{"fingerprint": "f", **fields})
+
+
+def ask(id, role="approval", asked_at=1, **fields):
+    return Request(id, role, b"\xff" + id.encode(), asked_at, **fields)
 
 
 class Process:
@@ -61,6 +76,9 @@ class Process:
     async def listing(self, agent=A):
         (found,) = [each for each in await self.do(ListAgents(99)) if each.agent == agent]
         return found
+
+    async def request_ids(self, role="approval", count=99, **filters):
+        return [each.id for each in await self.do(ListRequests(role, count, **filters))]
 
     async def resume(self, lease):
         await self.do(Write(lease, release=True))
@@ -111,3 +129,16 @@ async def refusal(url, code):
         await Process(url).store.run()
 
     return await error_of(run(), code)
+
+
+async def race(*entries):
+    """Each process does its operation at the same time. Returns their answers."""
+    answers = [None] * len(entries)
+
+    async def run(place, process, op):
+        answers[place] = await process.do(op)
+
+    async with trio.open_nursery() as nursery:
+        for place, entry in enumerate(entries):
+            nursery.start_soon(run, place, *entry)
+    return answers

@@ -2,19 +2,19 @@
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from retinue.stores import ops
 from retinue.stores.ops import (
     Abort,
+    Answer,
     Changed,
     Claim,
     Control,
-    Decide,
     Delete,
     Edge,
     Entries,
     Lease,
-    Pending,
     Posted,
     Read,
     ReadHistory,
@@ -29,7 +29,7 @@ from retinue.stores.ops import (
     Write,
 )
 from retinue.stores.store import MAX_BATCH
-from tests.stores.processes import DONE, A, B, C, durable, post, running
+from tests.stores.processes import APPROVALS, DONE, A, B, C, ask, durable, post, running
 
 X, Y = Control("x", b"\xffx"), Control("y", b"")
 
@@ -92,7 +92,7 @@ async def test_a_released_turn_resumes_with_all_that_it_stored(one, two):
     lease = await one.start()
     await one.batch(
         Write(lease, entry=b"\x00e", note=b"n2", events=[b"1", b""]),
-        Write(lease, entry=b"", note=b"n1", events=[b"3"], asked=[Y]),
+        Write(lease, entry=b"", note=b"n1", events=[b"3"], asked=[ask("y")]),
         Tell(A, Y),
         Tell(A, X),
         Write(lease, release=True),
@@ -100,10 +100,10 @@ async def test_a_released_turn_resumes_with_all_that_it_stored(one, two):
     got = await two.claim()
     assert (got.lease.handle, got.crashed) == ("h", False)
     assert (got.length, got.notes, got.controls) == (2, [b"n2", b"n1"], [Y, X])
-    assert await one.batch(ReadHistory(A), Read("h", 1), Pending(), Renew(lease)) == [
+    assert await one.batch(ReadHistory(A), Read("h", 1), APPROVALS, Renew(lease)) == [
         Entries(got.generation, [b"\x00e", b""], 2),
         Status(A, "running", [b"", b"3"]),
-        [Y.data],
+        [ask("y")],
         None,
     ]
 
@@ -144,9 +144,9 @@ async def test_renewing_extends_a_lease(url, one):
 
 async def test_a_settled_turn_leaves_only_its_outcome_and_events(one):
     lease = await one.start()
-    await one.batch(Write(lease, note=b"n", asked=[X]), Tell(A, Y), post("next"))
+    await one.batch(Write(lease, note=b"n", asked=[ask("x")]), Tell(A, Y), post("next"))
     await one.do(Write(lease, events=[b"e"], settlement=DONE))
-    assert await one.batch(Read("h"), Pending()) == [Status(A, "done", [b"e"], DONE.outcome), []]
+    assert await one.batch(Read("h"), APPROVALS) == [Status(A, "done", [b"e"], DONE.outcome), []]
     claimed = await one.claim()
     assert (claimed.notes, claimed.controls) == ([], [])
 
@@ -205,7 +205,7 @@ async def test_an_absorbed_control_settles_its_queued_handle(one, two):
 
 async def test_an_abort_settles_the_queued_and_tells_the_running(one, two):
     lease = await one.start()
-    await one.batch(post("2"), post("1"), post("3"), Write(lease, asked=[X]))
+    await one.batch(post("2"), post("1"), post("3"), Write(lease, asked=[ask("x")]))
     assert await two.batch(
         Abort(B, "1", b""),
         Abort(A, "3", b"one"),
@@ -213,7 +213,7 @@ async def test_an_abort_settles_the_queued_and_tells_the_running(one, two):
         Abort(A, None, b""),
     ) == [[], ["3"], ["h", "2", "1"], []]
     await one.hears(Changed("3", "aborted", 0, None, b"one"))
-    assert await one.batch(Tell(A, X), Write(lease, asked=[Y]), Pending(), Renew(lease)) == [
+    assert await one.batch(Tell(A, X), Write(lease, asked=[ask("y")]), APPROVALS, Renew(lease)) == [
         None,
         True,
         [],
@@ -232,18 +232,6 @@ async def test_a_turn_is_running_from_its_claim_until_it_settles(one):
     assert await one.batch(Write(claimed.lease, release=True), running) == [True, "h"]
     [claimed] = await one.do(Claim("kind", 1))
     assert await one.batch(Write(claimed.lease, settlement=DONE), running) == [True, None]
-
-
-async def test_approvals_wait_oldest_first_and_are_decided_once(one, two):
-    a, b = await one.start(), await one.start("i", B)
-    await one.batch(Write(b, asked=[Y]), Write(a, asked=[X, Control("w", b"w")]))
-    assert await two.do(Pending()) == [Y.data, X.data, b"w"]
-    some = Pending(["w", "none", "y"]), Pending([]), Pending(containing=b"w"), Pending(["x"], b"w")
-    assert await two.batch(*some) == [[Y.data, b"w"], [], [b"w"], []]
-    await one.do(Write(a, withdrawn=["w"]))
-    yes = Control("x", b"yes")
-    assert await two.batch(Decide(yes), Decide(yes), Pending()) == [True, False, [Y.data]]
-    assert await one.batch(Renew(a), Renew(b)) == [[yes], []]
 
 
 async def test_a_wait_that_closes_a_cycle_is_refused_with_its_agents(one):
@@ -293,13 +281,13 @@ async def test_a_turn_that_settles_aborts_what_it_posted_and_waited_for(one):
 async def test_delete_aborts_and_removes_everything(one, two):
     await one.do(Write(await one.start("old"), entry=b"e", settlement=DONE))
     lease = await one.start()
-    await one.batch(post("queued"), Write(lease, events=[b"1"], asked=[X]))
+    await one.batch(post("queued"), Write(lease, events=[b"1"], asked=[ask("x")]))
     await two.batch(Delete(A), Delete("absent"))
     await one.hears(Changed("h", "aborted", 1, None, b""))
     await one.hears(Changed("queued", "aborted", 0, None, b""))
     await one.hears(Told(A))
     assert await one.batch(Read("old"), Read("h"), Read("queued"), Renew(lease)) == [None] * 4
-    assert await one.batch(ReadHistory(A), Pending(), Claim("kind", 1)) == [
+    assert await one.batch(ReadHistory(A), APPROVALS, Claim("kind", 1)) == [
         Entries(0, []),
         [],
         [],
@@ -318,11 +306,19 @@ async def test_names_are_any_text_without_nul_and_data_any_bytes(one):
 
 
 async def test_a_name_with_a_nul_finds_nothing(one):
-    await one.do(Write(await one.start(), asked=[X]))
+    await one.do(Write(await one.start(), asked=[ask("x")]))
     handles = Read("h\0"), ops.ReadTurns(A, 1, "h\0"), ops.Rewind(A, "h\0", b"")
     assert await one.batch(*handles, ops.Fork(A, B, "h\0")) == [None, None, None, "unknown"]
-    others = Abort(A, "h\0", b""), Pending(["x\0"]), Decide(Control("x\0", b""))
-    assert await one.batch(*others, Pending()) == [[], [], False, [X.data]]
+    others = (
+        Abort(A, "h\0", b""),
+        replace(APPROVALS, ids=["x\0"]),
+        Answer("approval", Control("x\0", b"")),
+    )
+    assert await one.batch(*others, APPROVALS) == [[], [], False, [ask("x")]]
+    filters = [replace(APPROVALS, **{name: "\0"}) for name in ("kind", "agent", "tool", "owner")]
+    early = Answer("result", Y, "h\0")
+    assert await one.batch(*filters, ops.ReadOpen(["h\0"]), early) == [*[[]] * 5, False]
+    assert await one.do(post("next", follows="h\0")) == Posted("moved")
 
 
 async def test_a_write_lands_only_at_the_position_that_it_expects(one):

@@ -15,7 +15,8 @@ from tests.stores.processes import DURABLE, running
 AGENTS = ["k/a", "k/u%2Fb", "k/u%2Fc", "j/d"]
 COPIES = ["k/u%2Fe", "j/f"]
 EVERYONE = AGENTS + COPIES
-TIMES = {"started_at", "ended_at", "sent_at", "expires_at", "asked_at", "oldest"}
+ROLES = ["approval", "approval", "result"]
+TIMES = {"started_at", "ended_at", "sent_at", "expires_at", "due", "oldest"}
 
 
 class Side:
@@ -28,6 +29,7 @@ class Side:
 
     def __init__(self, process, seed):
         self.process = process
+        self.seed = seed
         self.random = random.Random(seed)
         self.leases = [Lease("k/a", "a0", 0)]
         self.seen = {}
@@ -58,7 +60,21 @@ class Side:
             link=maybe(data()),
             usage=maybe(data()),
             restart=maybe(Restart(turns, data()), 0.08),
+            retry=maybe(data()),
         )
+
+    def request(self, agent):
+        """A timer is due at once or never, so no answer depends on how long a step takes."""
+        pick, maybe = self.pick, self.maybe
+        id, role = f"{agent[-1]}-{pick(['x', 'y', self.seed])}", pick(ROLES)
+        filters = pick(["", "t"]), pick([None, "", "o"])
+        return ops.Request(id, role, self.data(), pick([1, 2]), *filters, maybe(pick([0, 1e6])))
+
+    def list_requests(self, agent):
+        pick, maybe, like = self.pick, self.maybe, self.request(agent)
+        after, ids = (like.asked_at, like.id), [self.request(agent).id for _ in range(3)]
+        filters = after, ids, agent[0], agent, like.tool, like.owner
+        return ops.ListRequests(pick(ROLES), pick([0, 1, 9, 9]), *(maybe(f, 0.2) for f in filters))
 
     def operation(self, step):
         pick, maybe, data = self.pick, self.maybe, self.data()
@@ -71,34 +87,45 @@ class Side:
         queue = agent[0] + place
         post = ops.Post(
             agent, queue, handle, data, pick("fffffg"), True, maybe(edge), maybe(control),
-            pick([True, False]), not maybe(True, 0.15),
+            pick([True, False]), not maybe(True, 0.15), maybe(past, 0.1),
+            maybe(pick([0, 1e-6, 1e-6, 1e6]), 0.2), maybe(pick([1, 2**52]), 0.05),
         )  # fmt: skip
+        asked = [self.request(lease.agent) for _ in range(pick([0, 1, 2]))]
+        reply = Control(self.request(lease.agent).id, data)
+        awaited = [(pick(self.leases[-5:]).handle, pick([1, 9])), (past, 0)][: pick([0, 1, 1, 2])]
+        heard = [control.id, "x", "y", reply.id, *(each.id for each in asked)]
+        park = ops.Park(heard, awaited, maybe(pick([0, 1e6])))
+        # A copy lacks the closed ids, so only an id with this seed is answered early.
+        early_for = maybe(lease.handle, 0.8 * reply.id.endswith(str(self.seed)))
         write = ops.Write(
             lease,
             maybe(data),
             maybe(data),
             [data] * pick(range(3)),
             maybe(data),
-            asked=some,
-            withdrawn=[pick("xyz")],
-            absorbed=some * pick([0, 1]),
-            settlement=maybe(self.settlement(), 0.5),
-            release=bool(maybe(True, 0.1)),
+            asked=asked,
+            withdrawn=[reply.id] * pick([0, 0, 1]),
+            absorbed=pick([[], some, [reply]]),
+            settlement=maybe(self.settlement(), 0.4),
+            release=bool(maybe(True, 0.3)),
             queue=maybe(lease.agent[0] + place),
             position=maybe(pick(range(3)), 0.2),
             serial=maybe(pick(range(2)), 0.1),
+            park=maybe(park, 0.8),
         )
         common = [post, write, write, ops.Claim(queue, len(EVERYONE))]
         rare = [
             ops.Abort(pick([agent, *AGENTS]), maybe(handle, 0.8), data),
             ops.Backlog([queue], agent),
-            ops.Decide(control),
+            *(ops.Answer(pick(ROLES), reply, early_for) for _ in range(4)),
+            *[ops.Fire()] * 2,
             ops.Export(agent),
             ops.Fork(agent, pick(COPIES), maybe(past, 0.6)),
             ops.GiveUp(lease, data),
             ops.Leased(),
             ops.Measure(),
-            ops.Pending(maybe([pick("xyz")])),
+            *(self.list_requests(lease.agent) for _ in range(2)),
+            ops.ReadOpen([lease.handle, past, lease.handle]),
             ops.Read(past, pick(range(3))),
             ops.ReadHistory(agent, maybe(pick(range(-2, 12)))),
             ops.ReadTurns(agent, pick([1, 3, 99]), pick([None, past, pick(range(-2, 12))])),
@@ -110,7 +137,7 @@ class Side:
             ops.Wait(edge, handle),
         ]
         removal = maybe(ops.Delete(pick(COPIES * 3 + AGENTS)), 0.02) or maybe(ops.Forget(-1), 0.002)
-        return removal or pick(common * 5 + rare)
+        return removal or pick(common * 6 + rare)
 
     async def step(self, step):
         self.batch = batch = [self.operation(step) for _ in range(self.random.randrange(1, 6))]
@@ -154,6 +181,8 @@ class Side:
         if name in ("token", "generation", "since"):
             seen = self.seen.setdefault((agent, name), {0: 0})
             return seen.setdefault(value, len(seen))
+        if isinstance(value, float):  # It is the answer to a `Fire`.
+            return value > 1000
         if isinstance(value, dict):
             agent = value.get("lease", value).get("agent", agent)
             return {name: self.comparable(item, agent, name) for name, item in value.items()}
@@ -201,7 +230,11 @@ async def test_a_copy_is_exported_unchanged_and_then_behaves_alike(url, is_sourc
         before = Side(source, seed)
         for step in range(80):
             await before.step(step)
-        await source.batch(*(ops.GiveUp(lease, b"") for lease in before.leases))
+        # Nor are parking and waits copied, so each turn is woken, claimed and given back.
+        await source.batch(*(ops.Tell(agent, Control("wake", b"")) for agent in EVERYONE))
+        claims = await source.batch(*(ops.Claim(q, 9) for q in ("j", "k", "j@here", "k@here")))
+        leases = before.leases + [claimed.lease for each in claims for claimed in each]
+        await source.batch(*(ops.GiveUp(lease, b"") for lease in leases))
         stored = await before.exports()
         assert all(await target.batch(*(ops.Import(each) for each in stored if each)))
         left, right = Side(source, seed + 1), Side(target, seed + 1)
@@ -225,7 +258,6 @@ async def test_valkey_keeps_nothing_of_deleted_agents(server, valkey_url):
 
 
 HARMLESS_SCANS = {
-    "SCAN items USING INDEX items_approvals",  # It holds just what `Pending` answers.
     "SCAN agents USING INDEX agents_leased",  # `Leased` stops at the first live lease.
     "SCAN kinds",
     "SCAN named",  # These are a few agents that were found by name.
@@ -249,5 +281,5 @@ async def test_sqlite_scans_no_table_and_keeps_nothing_of_deleted_agents(sqlite_
         scans = {plan for plan in plans if re.match(of_a_table, plan)}
         assert scans - HARMLESS_SCANS == set()
         assert len(plans) > 10
-        for table in ("agents", "handles", "journal", "events", "items", "turns"):
+        for table in ("agents", "handles", "journal", "events", "items", "turns", "requests"):
             assert db.execute(f"SELECT * FROM {table}").fetchall() == []

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from retinue.stores.ops import (
     FORGET_AT_ONCE,
     Abort,
+    Answer,
     Claim,
     Control,
     Cursor,
-    Decide,
     Delete,
     Export,
     Forget,
@@ -31,7 +31,7 @@ from retinue.stores.ops import (
     Tell,
     Write,
 )
-from tests.stores.processes import DONE, A, B, C, post, running
+from tests.stores.processes import DONE, A, B, C, ask, post, running
 
 X, Y = Control("x", b"x"), Control("y", b"y")
 
@@ -56,9 +56,9 @@ async def test_a_listing_follows_its_agent_and_since_moves_only_with_news(one):
     assert await after() == ("running", True)
     lease = (await one.resume(lease)).lease
     assert await after(Write(lease, b"e", absorbed=[X]), Renew(lease)) == ("running", False)
-    assert await after(Abort(A, "hidden", b""), Tell(A, X)) == ("running", False)
-    assert await after(Write(lease, asked=[X, Y])) == ("waiting", True)
-    assert await after(Decide(X)) == ("waiting", False)
+    assert await after(Abort(A, "hidden", b""), Tell(A, Control("z", b""))) == ("running", False)
+    assert await after(Write(lease, asked=[ask("x"), ask("y")])) == ("waiting", True)
+    assert await after(Answer("approval", X)) == ("waiting", False)
     assert await after(Write(lease, withdrawn=["y"])) == ("running", True)
     assert await after(Abort(A, "2", b"")) == ("running", True)
     assert replace(seen[-1], since=0) == Listing(A, "running", 0, 2, 0, None, "1", "2", "aborted")
@@ -131,7 +131,7 @@ async def test_the_load_is_measured_by_kind(one):
     await one.turn("4", "b/2", state="failed")
     await one.turn("no turn", "b/2", state="failed", is_listed=False)
     await one.start("5", "a/1")
-    await one.do(Write(await one.start("6", "a/2"), asked=[X]))
+    await one.do(Write(await one.start("6", "a/2"), asked=[ask("x")]))
     await one.do(post("7", "a/1"))
     await trio.sleep(0.1)
     started = time.time()
@@ -163,7 +163,7 @@ async def test_only_agents_that_have_long_been_idle_or_failed_are_forgotten(one)
     await one.turn("1", "k/idle")
     await one.turn("2", "other/failed", state="failed")
     await one.start("3", "k/running")
-    await one.do(Write(await one.start("4", "k/waiting"), asked=[X]))
+    await one.do(Write(await one.start("4", "k/waiting"), asked=[ask("x")]))
     await one.batch(post("5", "k/queued"), Import(StoredAgent("k/ancient", 1, 0)))
     assert await one.batch(Forget(float("inf")), Forget(3600)) == [[], ["k/ancient"]]
     await trio.sleep(0.02)

@@ -7,17 +7,19 @@ from msgspec.structs import replace
 
 from retinue.stores.ops import (
     Abort,
-    Approval,
+    Answer,
     Claim,
     Control,
-    Decide,
+    Delete,
     Edge,
     Export,
+    Fire,
+    Forget,
     Import,
     Leased,
     Listing,
     Measure,
-    Pending,
+    Park,
     Posted,
     Read,
     ReadHistory,
@@ -30,7 +32,7 @@ from retinue.stores.ops import (
     Turn,
     Write,
 )
-from tests.stores.processes import DONE, A, B, C, durable, post, running
+from tests.stores.processes import APPROVALS, DONE, A, B, C, ask, durable, post, running
 
 X, Y = Control("x", b"x"), Control("y", b"y")
 THEN = 1_700_000_000_123_457  # All its digits count.
@@ -39,8 +41,23 @@ THEN = 1_700_000_000_123_457  # All its digits count.
 def stored_agent():
     later = round(time.time() + 600) * 10**6 + 1
     failed = StoredHandle(
-        "1", 1, "failed", "f", THEN, True, True, THEN + 1, later, b"out", [b"e"], again=b"try"
+        "1",
+        1,
+        "failed",
+        "f",
+        THEN,
+        True,
+        True,
+        THEN + 1,
+        later,
+        b"out",
+        [b"e"],
+        again=b"try",
+        retry=b"retry",
     )
+    delayed = [
+        StoredHandle(name, 0, "queued", "f", THEN + 8, payload=b"p", due=later) for name in "45"
+    ]
     resumed = StoredHandle(
         *("2", 3, "running", "g", THEN + 3),
         started_at=THEN + 4,
@@ -49,7 +66,10 @@ def stored_agent():
         tried=b"tried",
         notes=[b"n2", b"n1"],
         controls=[Y, X],
-        approvals=[Approval("z", b"z", THEN + 5), Approval("w", b"w", THEN + 5)],
+        requests=[
+            ask("w", asked_at=THEN + 5),
+            ask("z", "result", THEN + 5, tool="t", owner="o", due=later),
+        ],
         owned=["Child", "child"],
     )
     queued = StoredHandle("3", 4, "queued", "f", THEN + 6, is_listed=False, payload=b"p3")
@@ -62,17 +82,21 @@ def stored_agent():
         *("k/a", THEN + 7, 9, "k@here", b"usage", b"link", "failed", turns),
         journal=[b"j1", b"j2"],
         journal_of=3,
-        handles=[failed, resumed, queued],
+        handles=[*delayed, failed, resumed, queued],
     )
 
 
 async def test_an_export_holds_all_that_lasts_of_an_agent(one):
     assert await one.do(Export(A)) is None
-    await one.turn("1", state="failed", again=b"try", context=b"c", link=b"l", usage=b"u")
+    await one.turn(
+        "1", state="failed", again=b"try", retry=b"r", context=b"c", link=b"l", usage=b"u"
+    )
     lease = await one.start("2")
     await one.batch(*(post(name, B, waiter=Edge(name, lease)) for name in ("y", "Y", "x")))
     await one.batch(Tell(A, Y), post("3", is_listed=False))
-    await one.do(Write(lease, b"j", b"n", [b"e"], asked=[X], release=True, queue="kind@here"))
+    await one.do(
+        Write(lease, b"j", b"n", [b"e"], asked=[ask("x")], release=True, queue="kind@here")
+    )
     stored = await one.do(Export(A))
     assert replace(stored, turns=[], handles=[]) == StoredAgent(
         A, (await one.listing()).since, 3, "kind@here", b"u", b"l", "failed", [], [b"j"], 2
@@ -84,9 +108,9 @@ async def test_an_export_holds_all_that_lasts_of_an_agent(one):
         *("1", 1, "failed", "f", first.sent_at, True, True, turn.started_at, first.expires_at),
         outcome=b"outcome",
         again=b"try",
+        retry=b"r",
     )
     assert abs(first.expires_at - turn.ended_at - 3600e6) < 1e6
-    asked_at = second.approvals[0].asked_at
     assert second == StoredHandle(
         *("2", 2, "running", "f", second.sent_at),
         started_at=second.started_at,
@@ -94,11 +118,11 @@ async def test_an_export_holds_all_that_lasts_of_an_agent(one):
         payload=b"\xff2",
         notes=[b"n"],
         controls=[Y],
-        approvals=[Approval("x", b"x", asked_at)],
+        requests=[ask("x")],
         owned=["Y", "x", "y"],
     )
     assert third == StoredHandle("3", 3, "queued", "f", third.sent_at, False, payload=b"\xff3")
-    assert first.sent_at < second.sent_at < third.sent_at < asked_at < time.time() * 1e6 + 1e6
+    assert first.sent_at < second.sent_at < third.sent_at < time.time() * 1e6 + 1e6
 
 
 async def test_an_export_leaves_out_the_handles_that_have_expired(url):
@@ -124,7 +148,11 @@ async def test_an_imported_agent_goes_on_where_it_was(one, two):
     load, _ = await two.do(Measure())
     assert (load.queued, load.running, load.waiting, load.failed) == (1, 0, 1, 1)
     assert abs(load.oldest - (time.time() - THEN / 1e6)) < 60
-    assert await two.batch(Leased(), Claim("k", 1), Pending()) == [False, [], [b"z", b"w"]]
+    assert await two.batch(Leased(), Claim("k", 1), APPROVALS) == [
+        False,
+        [],
+        [ask("w", asked_at=THEN + 5)],
+    ]
     (it,), history = await two.batch(Claim("k@here", 1), ReadHistory("k/a"))
     assert (it.payload, it.again, it.notes, it.controls) == (
         b"p2",
@@ -136,7 +164,7 @@ async def test_an_imported_agent_goes_on_where_it_was(one, two):
     assert history.entries == [b"c0", b"e2", b"link", b"j1", b"j2"]
     assert history.generation == it.generation != 0
     yes = Control("w", b"yes")
-    assert await two.batch(Decide(yes), Renew(it.lease)) == [True, [Y, X, yes]]
+    assert await two.batch(Answer("approval", yes), Renew(it.lease)) == [True, [Y, X, yes]]
     await two.do(Write(it.lease, events=[b"e3"], settlement=DONE))
     assert await two.batch(Read("2", 1), Read("child"), post("1", "k/a", repeats=True)) == [
         Status("k/a", "done", [b"", b"e3"], DONE.outcome),
@@ -148,13 +176,34 @@ async def test_an_imported_agent_goes_on_where_it_was(one, two):
     assert (it.number, it.again) == (10, b"try")
 
 
-async def test_imported_approvals_wait_in_the_order_in_which_they_were_asked(one):
-    await one.do(Write(await one.start(), asked=[X]))
-    for name, asked_at in [(B, THEN + 1), (C, THEN)]:
-        asked = [Approval(name, b"%d" % (asked_at - THEN), asked_at)]
-        handle = StoredHandle(name, 1, "running", "f", THEN, payload=b"", approvals=asked)
+async def test_imported_requests_are_listed_by_every_filter_and_keep_their_deadlines(one):
+    await one.do(Write(await one.start(), asked=[ask("x", asked_at=THEN + 2)]))
+    for name, asked_at, due in [(B, THEN + 1, None), (C, THEN, None), ("kind/due", THEN, THEN)]:
+        asked = [ask(name, asked_at=asked_at, tool="t", owner=name, due=due)]
+        handle = StoredHandle(name, 1, "running", "f", THEN, payload=b"", requests=asked)
         await one.do(Import(StoredAgent(name, THEN, 1, "kind", handles=[handle])))
-    assert await one.do(Pending()) == [b"0", b"1", b"x"]
+    assert await one.request_ids() == [C, B, "x"]
+    assert await one.request_ids(kind="kind", tool="t", owner=B) == [B]
+    assert await one.do(Fire()) is None
+    assert (await one.do(Export("kind/due"))).handles[0].controls == [Control("kind/due", b"")]
+
+
+async def test_a_parked_turn_is_exported_with_its_queue_and_imported_awake(one):
+    park = Write(await one.start(), release=True, queue="kind@here", park=Park(seconds=600))
+    *_, stored, _ = await one.batch(park, Export(A), Delete(A))
+    assert stored.queue == "kind@here"
+    assert await one.batch(Import(stored), Fire()) == [True, None]
+    assert [it.lease.handle for it in await one.do(Claim("kind@here", 1))] == ["h"]
+
+
+async def test_imported_delayed_sends_come_due_in_their_order_and_keep_their_agent(one):
+    handles = [
+        StoredHandle(name, 0, "queued", "f", sent_at, payload=b"", due=due)
+        for name, sent_at, due in [("1", 2, THEN), ("2", 1, THEN), ("3", 3, THEN - 1)]
+    ]
+    await one.do(Import(StoredAgent(A, THEN, 0, handles=handles)))
+    assert await one.batch(Forget(0), Claim("kind", 1), Fire()) == [[], [], None]
+    assert await one.transcript() == ["3", "2", "1"]
 
 
 async def test_an_imported_handle_expires_at_its_own_time(one):
@@ -166,7 +215,7 @@ async def test_an_imported_handle_expires_at_its_own_time(one):
 async def test_a_store_is_leased_while_a_turn_has_an_owner(one):
     assert (await one.batch(post("h"), Leased()))[1] is False
     lease = (await one.claim()).lease
-    steps = Leased(), Write(lease, asked=[X]), Leased(), Write(lease, release=True), Leased()
+    steps = Leased(), Write(lease, asked=[ask("x")]), Leased(), Write(lease, release=True), Leased()
     assert (await one.batch(*steps))[::2] == [True, True, False]
 
 

@@ -17,7 +17,6 @@ from retinue.stores.ops import (
     Export,
     Fork,
     Import,
-    Pending,
     Posted,
     Read,
     ReadHistory,
@@ -34,7 +33,7 @@ from retinue.stores.ops import (
     Turn,
     Write,
 )
-from tests.stores.processes import DONE, A, B, C, post, running
+from tests.stores.processes import APPROVALS, DONE, A, B, C, ask, post, running
 
 X = Control("x", b"x")
 
@@ -184,7 +183,7 @@ async def test_a_page_with_the_running_turn_has_its_journal_notes_and_wait(one):
     await one.batch(post("3"), Write(lease, entry=b"j", note=b"n"))
     busy, _, waiting, later, earlier = await one.batch(
         ReadTurns(A, 2),
-        Write(lease, asked=[X]),
+        Write(lease, asked=[ask("x")]),
         ReadTurns(A, 2),
         ReadTurns(A, 1),
         ReadTurns(A, 9, 2),
@@ -315,12 +314,12 @@ async def test_a_rewind_only_aborts_while_one_of_its_turns_is_running(one):
 async def test_a_forced_rewind_ends_the_running_turn_at_once(one, two):
     first = await one.turn("1", link=b"link")
     lease = await one.start("2")
-    await one.do(Write(lease, entry=b"j", events=[b"e"], asked=[X]))
+    await one.do(Write(lease, entry=b"j", events=[b"e"], asked=[ask("x")]))
     await one.do(post("child", B, waiter=Edge("w", lease)))
     assert await two.do(Rewind(A, "2", b"why", is_forced=True)) == Rewound()
     await one.hears(Changed("2", "aborted", 1, None, b""))
     await one.hears(Told(A))
-    assert await one.batch(Renew(lease), Read("2"), Pending(), Read("child"), Claim("kind", 9)) == [
+    assert await one.batch(Renew(lease), Read("2"), APPROVALS, Read("child"), Claim("kind", 9)) == [
         *(None, None, [], Status(B, "aborted", [], b""), []),
     ]
     assert (await one.history(), (await one.listing()).condition) == ([b"1"], "idle")

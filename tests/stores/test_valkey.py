@@ -12,6 +12,7 @@ from contextlib import suppress
 import pytest
 import trio
 
+from retinue.stores import ops
 from retinue.stores.ops import (
     BATCH_BYTES,
     Claim,
@@ -23,7 +24,6 @@ from retinue.stores.ops import (
     ListAgents,
     Measure,
     Missed,
-    Pending,
     Post,
     Posted,
     Read,
@@ -37,7 +37,18 @@ from retinue.stores.ops import (
     Turn,
     Write,
 )
-from tests.stores.processes import DONE, A, B, C, error_of, linked, post, refusal, running
+from tests.stores.processes import (
+    APPROVALS,
+    DONE,
+    A,
+    B,
+    C,
+    error_of,
+    linked,
+    post,
+    refusal,
+    running,
+)
 from tests.support.needs import missing
 from tests.support.valkey import Valkey, free_port
 
@@ -107,12 +118,15 @@ async def test_a_remembered_reply_holds_no_text(server, valkey_url):
         await process.turn("old", entry=secret, usage=secret)
         lease = await process.start()
         await process.batch(
-            Write(lease, secret, secret, [secret], secret, [control]),
+            Write(
+                lease, secret, secret, [secret], secret, [ops.Request("r", "approval", secret, 1)]
+            ),
             Tell(A, control),
             Post(B, "kind", "i", secret, "f"),
-            *(Claim("kind", 1), Renew(lease), Pending(), Read("h"), ReadHistory(A)),
-            *(ReadTurns(A, 9), Export(A), ListAgents(9)),
-            Write(lease, settlement=Settlement("done", secret)),
+            *(Claim("kind", 1), Renew(lease), APPROVALS, Read("h"), ReadHistory(A)),
+            *(ReadTurns(A, 9), Export(A), ListAgents(9), ops.ReadOpen(["h"])),
+            Write(lease, settlement=Settlement("done", secret, retry=secret)),
+            Read("h"),
         )
     kept = server.command("--no-raw", "HGET", f"{prefix}:batch:{process.store.process}", "reply")
     assert "crashed" in kept and "s3cret" not in kept
