@@ -16,7 +16,7 @@ from retinue.stores.ops import Claim, Control, Edge, Write
 from retinue.testing import ScriptedModel, call
 from tests.durable.kit import Gate, raises_code, until
 from tests.postgres.kit import at_port, connected, eventually, refusal, said, send, value
-from tests.stores.processes import DONE, A, B, C, linked, post, running
+from tests.stores.processes import APPROVALS, DONE, A, B, C, ask, linked, post, running
 from tests.support.needs import posix_only
 from tests.support.postgres import PgBouncer, Postgres
 
@@ -87,24 +87,42 @@ async def every_write(url):
         for op in (post("h"), post("i"), post("j", B)):
             await do(op)
         lease = (await do(Claim("kind", 1)))[0].lease
-        await do(Write(lease, entry=b"e", note=b"n", events=[b"v"], asked=[Control("ask", b"?")]))
+        await do(
+            Write(
+                lease,
+                entry=b"e",
+                note=b"n",
+                events=[b"v"],
+                asked=[ask("ask"), ask("due", timeout=0)],
+            )
+        )
         for op in (
-            ops.Decide(Control("ask", b"yes")),
+            APPROVALS,
+            ops.Answer("approval", Control("ask", b"yes")),
+            ops.Answer("result", Control("early", b"yes"), "h"),
+            post("soon", B, delay=1e-6),
+            ops.Fire(),
+            post("later", B, delay=600),
+            ops.ReadOpen(["h"]),
             ops.Tell(A, Control("steer", b"s")),
             ops.Wait(Edge("edge", lease), "j"),
             ops.Unwait(Edge("edge", lease)),
             ops.Abort(A, "i", b"why"),
-            ops.GiveUp(lease, b"note"),
+            Write(lease, release=True, park=ops.Park(["ask", "early", "due", "steer"], [], 0)),
+            ops.Fire(),
         ):
             await do(op)
+        await do(ops.GiveUp((await do(Claim("kind", 2)))[1].lease, b"note"))
+        await do(ops.Abort(B, "soon", b""))
         for claimed in await do(Claim("kind", 2)):
             await do(Write(claimed.lease, settlement=ops.Settlement("done", b"o", entry=b"t")))
+        await do(post("retry", follows="i"))
         await do(ops.Fork(A, C))
         await do(ops.Rewind(A, "i", b""))
         stored = await do(ops.Export(B))
         for op in (ops.Delete(B), ops.Import(stored), *map(ops.Export, (A, B, C)), ops.Forget(0)):
             await do(op)
-    return re.sub(r"\d{8,}", "N", str(msgspec.to_builtins(answers)))
+    return re.sub(r"\d{8,}|\d+\.\d+", "N", str(msgspec.to_builtins(answers)))
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -112,7 +130,7 @@ async def test_each_operation_takes_effect_once_if_its_commit_is_cut(postgres, n
     cutter = Cutter(postgres.port, when)
     cut = await every_write(await through(cutter, postgres.store_url(), nursery))
     assert cut == await every_write(postgres.store_url())
-    assert cutter.commits >= 2 * 19
+    assert cutter.commits >= 2 * 27
 
 
 class Shop:

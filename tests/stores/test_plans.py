@@ -3,6 +3,7 @@
 PostgreSQL's `auto_explain` reports the plan of each statement as the store really ran it.
 """
 
+import itertools
 import json
 import random
 import re
@@ -27,7 +28,7 @@ from tests.stores.test_differential import Side
 
 on_sql = pytest.mark.parametrize("url", ["sqlite", "postgres"], indirect=True)
 
-TABLES = ("agents", "handles", "turns", "journal", "events", "items", "notices")
+TABLES = ("agents", "handles", "turns", "journal", "events", "items", "requests", "notices")
 POSTGRES_TABLES = (*TABLES, "arrivals", "budgets")
 
 # A search of each index must be narrowed by these columns.
@@ -49,7 +50,13 @@ NARROWED_BY = {
     "journal_pkey": {"agent"},
     "events_pkey": {"handle"},
     "items_handle_role_name_key": {"handle"},
-    "items_approvals": {"name"},
+    "requests_pkey": {"id"},
+    "requests_by_agent": {"agent"},
+    "requests_due": {"due"},
+    "requests_in_order": {"role"},
+    "requests_by_kind": {"role", "kind"},
+    "requests_by_tool": {"role", "tool"},
+    "requests_by_owner": {"role", "owner"},
     "notices_by_process": {"process"},
     "notices_age": {"at"},
     "arrivals_pkey": {"id"},
@@ -58,6 +65,7 @@ NARROWED_BY = {
 }
 # These queries want any one entry of these indexes, or the first, and stop there.
 FIRST_ENTRY = {
+    "requests_due": r"SELECT due FROM requests WHERE due IS NOT NULL ORDER BY due LIMIT 1",
     "arrivals_pkey": r".*\(SELECT id FROM arrivals ORDER BY id DESC LIMIT 1\)",
     "agents_by_state": r"WITH RECURSIVE kinds|SELECT \(SELECT coalesce\(long_name",
     "agents_leased": r"SELECT 1 FROM agents WHERE token IS NOT NULL AND due > \$1 LIMIT 1",
@@ -112,8 +120,10 @@ def columns_in(condition):
 
 def is_intended(sql, scan, parent):
     index, narrowed = scan.get("Index Name"), columns_in(scan.get("Index Cond", ""))
-    if index == "items_approvals" and sql.endswith("name IS NOT NULL"):
-        return True  # The index holds just what `Pending` answers.
+    if index == "agents_by_state" and re.search("ORDER BY since", sql):
+        return "sign(" in scan["Index Cond"] and NARROWED_BY[index] <= narrowed
+    if index == "requests_in_order" and "data IS NOT NULL" not in sql:
+        return False  # It is only for a list with no filter.
     if parent == "Limit" and index in FIRST_ENTRY and re.match(FIRST_ENTRY[index], sql):
         return "Filter" not in scan
     # Only the rows of one agent or handle may be sifted for what another index would have found.
@@ -152,6 +162,17 @@ async def send_every_statement(process):
             for prefix in ("", "u", "a")
             for cursor in (None, ops.Cursor(1))
             for is_rising in (False, True)
+        ),
+        *(
+            ops.ListRequests(
+                "result",
+                2,
+                after,
+                *(v if is_on else None for v, is_on in zip(filters, mix, strict=True)),
+            )
+            for filters in [(["x"], "k", "k/a", "t", "o")]
+            for mix in itertools.product([False, True], repeat=5)
+            for after in (None, (1, "x"))
         ),
         ops.Forget(-1),
     )

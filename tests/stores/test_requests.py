@@ -179,7 +179,8 @@ async def test_every_mix_of_filters_is_read_in_pages_even_through_equal_times(on
         some = [
             ask(
                 f"{chance.choice('aBé')}{agent}{n}", chance.choice(["approval", "result"]),
-                1_800_000_000_000_001 + n % 3, tool=chance.choice(tools), owner=chance.choice(owners),
+                1_800_000_000_000_001 + n % 3, tool=chance.choice(tools),
+                owner=chance.choice(owners),
             )
             for n in range(16)
         ]  # fmt: skip

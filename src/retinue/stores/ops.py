@@ -88,7 +88,7 @@ class Edge(_Data, frozen=True):
 
 
 class Request(_Data, frozen=True):
-    """What a turn waits for. Its id is unique in the whole store.
+    """What a turn waits for. Its id is unique in the whole store, even among handles.
 
     `asked_at` is by the asker's clock, and only gives an order. `tool` and `owner` are for lists.
     When it is `due`, it is closed as if by an `Answer` with empty data. A `Write` gives `timeout`
@@ -131,15 +131,16 @@ class Post(Op[Posted], frozen=True):
     that an idle agent joins. A send that is no turn, such as a reset, has `is_listed` false.
 
     With `follows`, the answer is `"moved"` unless that handle is the agent's `latest`, and no send
-    is running or in the inbox. That is tested before all else. If the post is made, that handle
-    loses its `again`.
+    is running, in the inbox or due. That is tested before all else. If the post is made, that
+    handle loses its `again`.
 
     A send is *delayed* if `delay` seconds from now, or the time `at`, is still to come. It then has
     the state `"queued"` and the number 0, and is in no inbox, transcript or count. With `bounded`,
     the capacity applies to an agent's delayed sends by themselves. When it is due it joins the
     inbox, as if it were posted then to the agent's kind. If it is aborted before, it leaves no
     turn. `Rewind` and `Restart` leave it alone. Before a post adds a send to an agent, its delayed
-    sends that are due join its inbox.
+    sends that are due join its inbox. Those that are due together join as they were sent, and no
+    delay is longer than a century.
     """
 
     agent: str
@@ -244,7 +245,8 @@ class Answer(Op[bool], frozen=True):
 
     If no request has that id, the control goes to the turn `early_for`, ahead of a request that it
     may yet make. That turn must be running, must not be being aborted, and must not have closed
-    this id. An id stays closed until its turn settles, and giving this control closes it too.
+    this id or have a control with it. An id stays closed until its turn settles, and giving this
+    control closes it too.
     """
 
     role: RequestRole
@@ -269,7 +271,9 @@ class ReadOpen(Op[list[OpenTurn]], frozen=True):
 
 
 class Fire(Op[float | None], frozen=True):
-    """Act on up to `FIRE_AT_ONCE` timers that are due, the earliest first, and then by name.
+    """Act on up to `FIRE_AT_ONCE` timers that are due, the earliest first.
+
+    Those that are due together go by their `sent_at` or `asked_at`, and then by name.
 
     A timer is a delayed send, a request's deadline, or the `seconds` of a `Park`. The answer is how
     many seconds remain until the next one: 0 if one is still due, and `None` if there is none. The

@@ -50,8 +50,7 @@ end
 
 ---- Delayed sends ---------------------------------------------------------------------------------
 
--- The agent's own index, `delayed`, has the same members and scores as `timers`. The rank of each
--- is its `sent_at`, so sends that are due together keep their order.
+-- The agent's own index, `delayed`, has the same members and scores as `timers`.
 local DELAY = 's'
 
 local function delay(agent, handle, fields)

@@ -87,7 +87,7 @@ local function open_request(agent, asked)
   for _, index in ipairs(indexes_of(asked)) do
     call('ZADD', index, 0, place_of(asked.asked_at, asked.id))
   end
-  if due then set_timer(timer(DEADLINE, asked.id), due) end
+  if due then set_timer(timer(DEADLINE, asked.id, asked.asked_at), due) end
 end
 
 -- This does nothing unless the turn `handle` has a request with that id.
@@ -95,7 +95,7 @@ local function drop_request(agent, handle, id)
   if call('SREM', key('asked', handle), id) == 0 then return end
   local asked = request_named(id)
   for _, index in ipairs(indexes_of(asked)) do call('ZREM', index, place_of(asked.asked_at, id)) end
-  if asked.due then cancel_timer(timer(DEADLINE, id)) end
+  if asked.due then cancel_timer(timer(DEADLINE, id, asked.asked_at)) end
   remove(id, 'request')
   agent.may_have_moved = true
 end

@@ -2,6 +2,7 @@
 --
 -- A member of `timers` is a rank in 16 digits, a letter for its sort, and a name. Its score is when
 -- it is due. So those that are due together go by rank, and those of one sort then by name.
+-- The rank is a request's `asked_at`, a send's `sent_at`, or else 0.
 
 local CENTURY = 100 * 365 * 24 * 3600 -- This is as in `store.py`.
 
@@ -13,7 +14,7 @@ local function due_in(seconds)
 end
 
 local function timer(sort, name, rank)
-  return digits(rank or 0) .. sort .. name
+  return digits(math.min(rank or 0, 2 ^ 53)) .. sort .. name
 end
 
 local function timer_name(member)

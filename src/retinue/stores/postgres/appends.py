@@ -36,7 +36,9 @@ WITH given AS (
     FROM given
     WHERE agent = ? AND coalesce(token, 0) = ? AND writes = ? AND length = coalesce(?, length)
         AND (SELECT format FROM retinue_format) = {FORMAT}
-        AND NOT EXISTS (SELECT FROM items WHERE items.handle = given.handle AND role = 'sleeper')
+        AND (notice IS NULL OR (
+            SELECT count(*) FROM items WHERE items.handle = given.handle AND role = 'sleeper'
+        ) = 0)
         AND (? OR ({settings.UNSAFE_SETTING}) IS NULL)
     RETURNING given.*, agent, length, agents.events - cardinality(given.events) AS position
 ), watchers AS (

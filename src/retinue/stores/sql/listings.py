@@ -44,8 +44,12 @@ def list_agents(t: Tables, op: ops.ListAgents) -> list[ops.Listing]:
 
 def _pages(t: Tables, op: ops.ListAgents, kinds: list[str]) -> list[Rows]:
     """A page for each kind. The index says where they can end, so few rows are read in vain."""
-    times = t.ask(*(_page(op, kind, columns="since") for kind in kinds)) if len(kinds) > 1 else []
-    ends = sorted((since for page in times for (since,) in page), reverse=not op.is_rising)
+    times = (
+        t.ask(*(_page(op, kind, columns="since, agent") for kind in kinds))
+        if len(kinds) > 1
+        else []
+    )
+    ends = sorted((since for page in times for since, _ in page), reverse=not op.is_rising)
     if 0 < op.count < len(ends):
         pages = t.ask(*(_page(op, kind, end=ends[op.count - 1]) for kind in kinds))
         if sum(map(len, pages)) >= op.count:  # Otherwise some have changed in between.
@@ -104,8 +108,15 @@ def _page(
         tests.append("since <= ?" if op.is_rising else "since >= ?")
         values.append(end)
     order = "since, agent" if op.is_rising else "since DESC, agent DESC"
-    sql = f"SELECT {columns} FROM {source} WHERE {' AND '.join(tests)} ORDER BY {order} LIMIT ?"
-    return sql, [*values, op.count]
+    rows, first = (
+        f"SELECT {columns} FROM {source} WHERE {' AND '.join(tests)}",
+        f"ORDER BY {order} LIMIT ?",
+    )
+    if op.condition is None or source != "agents":
+        return f"{rows} {first}", [*values, op.count]
+    # The index by state is in two parts, each in that order.
+    parts = (f"SELECT * FROM ({rows} AND sign(delayed) = {n} {first}) AS nearest" for n in (0, 1))
+    return f"{' UNION ALL '.join(parts)} {first}", [*[*values, op.count] * 2, op.count]
 
 
 def measure(t: Tables, _: ops.Measure) -> list[ops.Load]:
@@ -129,7 +140,7 @@ def measure(t: Tables, _: ops.Measure) -> list[ops.Load]:
 def forget(t: Tables, op: ops.Forget) -> list[str]:
     sql = (
         f"SELECT {AGENT} FROM agents WHERE kind = ? AND state = ? AND since <= ? "
-        "AND delayed = 0 ORDER BY since LIMIT ? FOR UPDATE SKIP LOCKED"
+        "AND sign(delayed) = 0 ORDER BY since LIMIT ? FOR UPDATE SKIP LOCKED"
     )
     latest, agents = t.now_exactly - microseconds(op.seconds), list[Agent]()
     for kind in t.column(_KINDS):

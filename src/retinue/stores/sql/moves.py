@@ -84,7 +84,7 @@ def import_(t: Tables, op: ops.Import) -> bool:
         _import_handle(t, agent, handle)
         if handle.due is not None:
             agent.delayed += 1
-            t.add_timer(handle.handle, agent, "send", handle.due)
+            t.add_timer(handle.handle, agent, "send", handle.due, handle.sent_at)
         elif handle.state == "queued":
             agent.queued += 1
         elif handle.state == "running":

@@ -19,7 +19,8 @@ def list_requests(t: Tables, op: ops.ListRequests) -> list[Request]:
         values.append(op.ids)
     for column in ("agent", "owner", "tool", "kind"):
         if (wanted := getattr(op, column)) is not None:
-            tests.append(f"{column} = ?")
+            # Only the first may choose the index, since that is most likely the narrowest.
+            tests.append(f"{column} = ?" if len(tests) == 2 else f"coalesce({column} = ?, false)")
             values.append(wanted if column == "tool" else key_of(wanted))
     if len(tests) == 2:
         tests.append("data IS NOT NULL")  # This is always so, and allows `requests_in_order`.
@@ -69,7 +70,7 @@ def answer(t: Tables, op: ops.Answer) -> bool:
         return is_in_time
     if early is None or early.state != "running" or sends.is_aborting(t, early.handle):
         return False
-    closed = "SELECT 1 FROM items WHERE handle = ? AND role = 'closed' AND name = ?"
+    closed = "SELECT 1 FROM items WHERE handle = ? AND role IN ('closed', 'control') AND name = ?"
     if t.rows(closed, early.handle, id):
         return False
     _close(t, t.agent_of(early), op.control)
@@ -114,7 +115,7 @@ def fire(t: Tables, _: ops.Fire) -> float | None:
 
 def _fire_those_due(t: Tables) -> None:
     """An agent that another process has locked is left for the next time."""
-    sql = "SELECT id, agent, role FROM requests WHERE due <= ? ORDER BY due, id LIMIT ?"
+    sql = "SELECT id, agent, role FROM requests WHERE due <= ? ORDER BY due, asked_at, id LIMIT ?"
     keys = list({key for _, key, _ in t.rows(sql, t.now_exactly, ops.FIRE_AT_ONCE)})
     locking = f"SELECT {AGENT} FROM agents WHERE agent IN ? FOR UPDATE SKIP LOCKED"
     locked, due = t.ask((locking, [keys]), (sql, (t.now_exactly, ops.FIRE_AT_ONCE)))

@@ -41,7 +41,9 @@ CREATE TABLE agents (
 CREATE INDEX agents_leased ON agents (queue, due) WHERE token IS NOT NULL;
 CREATE INDEX agents_waiting ON agents (queue, due) WHERE token IS NULL AND due IS NOT NULL;
 CREATE INDEX agents_by_change ON agents (kind, since, agent) WHERE generation >= 0;
-CREATE INDEX agents_by_state ON agents (kind, state, since, agent) WHERE kind IS NOT NULL;
+-- Those that have a delayed send lie apart, so `Forget` need not pass over them.
+CREATE INDEX agents_by_state ON agents (kind, state, sign(delayed), since, agent)
+    WHERE kind IS NOT NULL;
 
 -- There is a row for each send. An agent's inbox is its queued handles, in the order of `number`.
 -- A handle is settled once it has an `expires_at`. `size` is that of its payload.
@@ -117,8 +119,8 @@ CREATE TABLE items (
 ) $busy;
 
 -- There is a row for each `ops.Request` of an agent's running turn, and for each other timer. Such a
--- timer has its handle's id, the role 'send' or 'park', and nothing after `due`. Here `due` is in
--- microseconds.
+-- timer has its handle's id, the role 'send' or 'park', and nothing after `asked_at`, which is when
+-- the send was sent, or 0. Here `due` is in microseconds.
 CREATE TABLE requests (
     id $text PRIMARY KEY,
     agent $text NOT NULL,
@@ -132,7 +134,7 @@ CREATE TABLE requests (
     data $bytes
 ) $busy;
 CREATE INDEX requests_by_agent ON requests (agent, role, due);
-CREATE INDEX requests_due ON requests (due, id) WHERE due IS NOT NULL;
+CREATE INDEX requests_due ON requests (due, asked_at, id) WHERE due IS NOT NULL;
 CREATE INDEX requests_in_order ON requests (role, asked_at, id) WHERE data IS NOT NULL;
 CREATE INDEX requests_by_kind ON requests (role, kind, asked_at, id) WHERE kind IS NOT NULL;
 CREATE INDEX requests_by_tool ON requests (role, tool, asked_at, id) WHERE tool IS NOT NULL;

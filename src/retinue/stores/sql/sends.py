@@ -1,16 +1,26 @@
 """The operations that any process makes on sends, and the steps by which a send ends."""
 
+import math
+
 from msgspec.structs import astuple
 
 from retinue.stores import ops
 from retinue.stores.ops import Changed, Control, Lease, Posted, Told
 from retinue.stores.sql.tables import HANDLE, TO_SETTLE, Agent, Handle, Tables, key_of, microseconds
 
+LISTED = "FROM turns WHERE agent = ? AND is_listed"
+
+# The index is in the order of numbers only within one state.
+OPEN_BY_STATE = [
+    f"FROM handles WHERE agent = ? AND state = '{state}' AND is_listed"
+    for state in ("queued", "running")
+]
+
 # Posting and reading
 
 
 def post(t: Tables, op: ops.Post, *, is_watched: bool = True) -> Posted:
-    if op.follows is not None and not _is_last(t.agent(op.agent), op.follows):
+    if op.follows is not None and _has_moved_on(t, t.agent(op.agent), op.follows):
         return Posted("moved")
     if op.waiter and not holder(t, op.waiter.lease):
         return Posted("stale")
@@ -26,7 +36,7 @@ def post(t: Tables, op: ops.Post, *, is_watched: bool = True) -> Posted:
         return Posted("deadlock", cycle)
     agent = t.agent(op.agent)
     if again is not None or not known:
-        if agent and agent.delayed:
+        if agent:
             _end_due_delays(t, agent)
         due = _due(t, op)
         count = 0 if agent is None else agent.queued if due is None else agent.delayed
@@ -34,6 +44,8 @@ def post(t: Tables, op: ops.Post, *, is_watched: bool = True) -> Posted:
             return Posted("full")
         if known:
             _take_back(t, known)
+            if due is not None:
+                note_latest(t, t.agent_of(known))
         if op.follows is not None:
             t.drop(op.follows, "again")
         _add(t, agent := agent or t.add_agent(op.agent), op, again, due)
@@ -47,14 +59,16 @@ def post(t: Tables, op: ops.Post, *, is_watched: bool = True) -> Posted:
     return Posted("new", running=give_control(t, agent, op.control) if op.control else None)
 
 
-def _is_last(agent: Agent | None, handle: str) -> bool:
-    return agent is not None and agent.latest == handle and not (agent.running or agent.queued)
+def _has_moved_on(t: Tables, agent: Agent | None, handle: str) -> bool:
+    if agent is None or agent.latest != handle:
+        return True
+    return bool(agent.running or agent.queued or _due_delays(t, agent))
 
 
 def _due(t: Tables, op: ops.Post) -> int | None:
     """When the send is to join the inbox, unless that is now."""
-    due = op.at if op.delay is None else t.now_exactly + microseconds(op.delay)
-    return due if due is not None and due > t.now_exactly else None
+    wait = (op.at or 0) - t.now_exactly if op.delay is None else microseconds(op.delay)
+    return t.now_exactly + min(wait, microseconds(math.inf)) if wait > 0 else None
 
 
 def _unexpired(t: Tables, id: str) -> Handle | None:
@@ -82,8 +96,8 @@ def _add(t: Tables, agent: Agent, op: ops.Post, again: bytes | None, due: int | 
     if due is None:
         _enqueue(t, agent, handle, key_of(op.kind))
     else:
-        agent.delayed += 1
-        t.add_timer(op.handle, agent, "send", due)
+        agent.delayed, handle.sent_at = agent.delayed + 1, t.moment()
+        t.add_timer(op.handle, agent, "send", due, handle.sent_at)
 
 
 def _enqueue(t: Tables, agent: Agent, handle: Handle, queue: str) -> None:
@@ -112,9 +126,14 @@ def _drop_delay(t: Tables, agent: Agent, id: str) -> None:
     t.remove("requests", id)
 
 
+def _due_delays(t: Tables, agent: Agent) -> list[str]:
+    sql = "SELECT due, asked_at, id FROM requests WHERE agent = ? AND role = 'send' AND due <= ?"
+    rows = t.rows(sql, agent.agent, t.now_exactly) if agent.delayed else []
+    return [id for *_, id in sorted(rows)]
+
+
 def _end_due_delays(t: Tables, agent: Agent) -> None:
-    sql = "SELECT due, id FROM requests WHERE agent = ? AND role = 'send' AND due <= ?"
-    if ids := [id for _, id in sorted(t.rows(sql, agent.agent, t.now_exactly))]:
+    if ids := _due_delays(t, agent):
         t.load(handles=ids, has_their_agents=True)
     for id in ids:
         end_delay(t, agent, id)
@@ -151,6 +170,12 @@ def open_handles(t: Tables, agent: Agent) -> list[Handle]:
         return []
     sql = f"SELECT {HANDLE} FROM handles WHERE agent = ? AND state IN ('queued', 'running')"
     return sorted(t.handles_in(t.rows(sql, agent.agent)), key=lambda handle: handle.number)
+
+
+def note_latest(t: Tables, agent: Agent) -> None:
+    last = "SELECT number, handle {} ORDER BY number DESC LIMIT 1"
+    found = t.ask(*((last.format(rows), [agent.agent]) for rows in (LISTED, *OPEN_BY_STATE)))
+    _, agent.latest = max((row for rows in found for row in rows), default=(0, None))
 
 
 def _delayed_handles(t: Tables, agent: Agent) -> list[Handle]:
@@ -242,11 +267,12 @@ def announce(t: Tables, news: Changed) -> None:
     """Notify a handle's watchers, and wake the turns that were parked to wait for it."""
     for process, _ in t.items(news.handle, "watcher"):
         t.notify(process, news)
-    if sleepers := [key for key, _ in t.items(news.handle, "sleeper")]:
+    if sleepers := [id for id, _ in t.items(news.handle, "sleeper")]:
         t.drop(news.handle, "sleeper")
-        t.load(sleepers)
-        for agent in filter(None, map(t.agent, sleepers)):
-            wake(t, agent)
+        t.load(handles=sleepers)
+        for handle in map(t.handle, sleepers):
+            if handle and handle.state == "running":
+                wake(t, t.agent_of(handle))
 
 
 def drop_requests(t: Tables, agent: Agent) -> None:

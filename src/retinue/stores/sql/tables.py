@@ -37,7 +37,7 @@ Role: TypeAlias = Literal[
     "control",  # The name is the control's id.
     "closed",  # The name is an id that takes no early answer any more.
     "watcher",  # The name is a process that is notified of the handle.
-    "sleeper",  # The name is an agent that was parked to wait for the handle.
+    "sleeper",  # The name is the handle of a turn that was parked to wait for this one.
     "wait",  # The name is the edge's id, and the target is the awaited handle.
     "owned",  # The name is a handle that is aborted when this one settles.
     "again",  # It lets a `Post` run the handle again. Only this and the next outlast a settlement.
@@ -529,8 +529,10 @@ class Tables:
     def _has_no_items(self, handle: str) -> None:
         self._items[handle] = dict.fromkeys(_ROLES, ())
 
-    def add_timer(self, handle: str, agent: Agent, role: Literal["send", "park"], due: int) -> None:
-        self.add("requests", handle, agent.agent, role, due, *[None] * 6)
+    def add_timer(
+        self, handle: str, agent: Agent, role: Literal["send", "park"], due: int, sent_at: int = 0
+    ) -> None:
+        self.add("requests", handle, agent.agent, role, due, sent_at, *[None] * 5)
 
     # Notices
 

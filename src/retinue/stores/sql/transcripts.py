@@ -8,19 +8,13 @@ from msgspec.structs import astuple, replace
 from retinue.stores import ops
 from retinue.stores.ops import Turn
 from retinue.stores.sql import sends
+from retinue.stores.sql.sends import LISTED, OPEN_BY_STATE
 from retinue.stores.sql.tables import HANDLE, TURN, Agent, Tables, new_token
 
 _BEFORE_ALL, _AFTER_ALL = -(2**62), 2**62
 
 _JOURNAL = "SELECT entry FROM journal WHERE agent = ? ORDER BY position"
 _OPEN = "FROM handles WHERE agent = ? AND state IN ('queued', 'running') AND is_listed"
-_LISTED = "FROM turns WHERE agent = ? AND is_listed"
-
-# The index is in the order of numbers only within one state.
-_OPEN_BY_STATE = [
-    f"FROM handles WHERE agent = ? AND state = '{state}' AND is_listed"
-    for state in ("queued", "running")
-]
 
 # A turn's name is its handle, with its number added if a later turn shares that.
 _NAME = (
@@ -71,8 +65,8 @@ def read_turns(t: Tables, op: ops.ReadTurns) -> ops.Transcript | None:
         return None
     page, values = "AND number < ? ORDER BY number DESC LIMIT ?", (agent.agent, before, op.count)
     settled, queued, running = t.ask(
-        (f"SELECT {_SHOWN} {_LISTED} {page}", values),
-        *((f"SELECT {HANDLE} {rows} {page}", values) for rows in _OPEN_BY_STATE),
+        (f"SELECT {_SHOWN} {LISTED} {page}", values),
+        *((f"SELECT {HANDLE} {rows} {page}", values) for rows in OPEN_BY_STATE),
     )
     turns, handles = [turn_in(row) for row in settled], t.handles_in(queued + running)
     t.load_items([handle.handle for handle in handles], ("payload",))
@@ -92,7 +86,7 @@ def _number_of(t: Tables, agent: Agent, turn: int | str | None) -> int | None:
         return _AFTER_ALL if turn is None else turn
     numbered = _NUMBERED.fullmatch(turn)
     values = agent.agent, numbered[1] if numbered else turn
-    found = t.ask(*((f"SELECT number {rows} AND handle = ?", values) for rows in (_OPEN, _LISTED)))
+    found = t.ask(*((f"SELECT number {rows} AND handle = ?", values) for rows in (_OPEN, LISTED)))
     numbers = (number for rows in found for (number,) in rows)
     return max((each for each in numbers if not numbered or each == int(numbered[2])), default=None)
 
@@ -172,16 +166,10 @@ def recount(t: Tables, agent: Agent) -> None:
     """Bring what the agent's row says of its turns up to date, after some were removed or added."""
     last = "ORDER BY number DESC LIMIT 1"
     sql = (
-        f"SELECT (SELECT count(*) {_LISTED}) + (SELECT count(*) {_OPEN}), "
-        f"(SELECT status {_LISTED} {last}), "
+        f"SELECT (SELECT count(*) {LISTED}) + (SELECT count(*) {_OPEN}), "
+        f"(SELECT status {LISTED} {last}), "
         f"coalesce((SELECT number FROM turns WHERE agent = ? AND entry IS NOT NULL {last}), 0)"
     )
     [(agent.turns, agent.ended, agent.through)] = t.rows(sql, *[agent.agent] * 4)
     agent.since = t.moment()
-    note_latest(t, agent)
-
-
-def note_latest(t: Tables, agent: Agent) -> None:
-    last = "SELECT number, handle {} ORDER BY number DESC LIMIT 1"
-    found = t.ask(*((last.format(rows), [agent.agent]) for rows in (_LISTED, *_OPEN_BY_STATE)))
-    _, agent.latest = max((row for rows in found for row in rows), default=(0, None))
+    sends.note_latest(t, agent)

@@ -216,7 +216,7 @@ def _park(t: Tables, agent: Agent, id: str, park: ops.Park) -> None:
         return
     agent.due = None
     for awaited, _ in park.awaited:
-        t.put(awaited, "sleeper", agent.agent)
+        t.put(awaited, "sleeper", id)
     if park.seconds is not None:
         t.add_timer(id, agent, "park", t.now_exactly + microseconds(park.seconds))
 
@@ -237,7 +237,7 @@ def _write_items(t: Tables, agent: Agent, op: ops.Write) -> None:
         if taken and taken.agent == agent.agent and taken.state == "queued":
             sends.dequeue(t, taken, Changed(control.id, "done", 0, None, control.data))
             agent.turns -= taken.is_listed
-            transcripts.note_latest(t, agent)
+            sends.note_latest(t, agent)
     if op.asked and not sends.is_aborting(t, id):
         answered = {name for name, _ in t.items(id, "control")}
         for request in op.asked:
