@@ -63,6 +63,10 @@ NARROWED_BY = {
     "arrivals_handle_key": {"handle"},
     "arrivals_by_agent": {"agent"},
 }
+# A list of requests goes by the first of these filters that it has.
+FILTERS = {"id": "requests_pkey"} | {
+    name: f"requests_by_{name}" for name in ("agent", "owner", "tool", "kind")
+}
 # These queries want any one entry of these indexes, or the first, and stop there.
 FIRST_ENTRY = {
     "requests_due": r"SELECT due FROM requests WHERE due IS NOT NULL ORDER BY due LIMIT 1",
@@ -122,8 +126,9 @@ def is_intended(sql, scan, parent):
     index, narrowed = scan.get("Index Name"), columns_in(scan.get("Index Cond", ""))
     if index == "agents_by_state" and re.search("ORDER BY since", sql):
         return "sign(" in scan["Index Cond"] and NARROWED_BY[index] <= narrowed
-    if index == "requests_in_order" and "data IS NOT NULL" not in sql:
-        return False  # It is only for a list with no filter.
+    if listed := re.search(r"FROM requests WHERE role = (.*) ORDER BY asked_at, id LIMIT", sql):
+        first = next((name for name in FILTERS if re.search(rf"\b{name} = ", listed[1])), None)
+        return index == FILTERS.get(first, "requests_in_order") and NARROWED_BY[index] <= narrowed
     if parent == "Limit" and index in FIRST_ENTRY and re.match(FIRST_ENTRY[index], sql):
         return "Filter" not in scan
     # Only the rows of one agent or handle may be sifted for what another index would have found.

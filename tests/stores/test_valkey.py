@@ -43,6 +43,7 @@ from tests.stores.processes import (
     A,
     B,
     C,
+    ask,
     error_of,
     linked,
     post,
@@ -403,6 +404,33 @@ async def test_the_work_of_an_operation_does_not_grow_with_the_store(server, val
             for prefix in ("ann%2F", "an", "none"):  # They read no more than one shelf.
                 assert await commands_for(server, process.do(ListAgents(3, prefix=prefix))) < 60
     assert counts[:2] == counts[2:]
+
+
+async def test_no_work_grows_with_the_turns_and_sends_that_wait(server, valkey_url):
+    counts = []
+    for size in (20, 1000):
+        async with running(f"{valkey_url}{size}") as process:
+            *_, claims = await process.batch(
+                *(post(f"later{n}", f"kind/idle{n}", delay=600) for n in range(size)),
+                *(post(f"h{n}", f"{'kind' if n < size - 5 else 'rare'}/{n}") for n in range(size)),
+                Claim("kind", size),
+            )
+            await process.batch(
+                *(
+                    Write(it.lease, asked=[asked], release=True, park=ops.Park(seconds=600))
+                    for n, it in enumerate(claims)
+                    for asked in [ask(f"r{n}", asked_at=n, tool="t", owner="o", timeout=600)]
+                )
+            )
+            idle = Claim("kind", 9), ops.Fire(), ops.Forget(0), ops.Leased(), Measure()
+            pages = [
+                ops.ListRequests("approval", 3, kind=kind, tool=tool, owner=owner)
+                for kind in (None, "rare")
+                for tool in (None, "t", "u")
+                for owner in (None, "o")
+            ]
+            counts += [await commands_for(server, process.batch(*idle, *pages))]
+    assert counts[0] == counts[1]
 
 
 async def test_prefixes_are_found_while_shelves_split_and_merge(server, valkey_url):
