@@ -126,7 +126,7 @@ def is_intended(sql, scan, parent):
     index, narrowed = scan.get("Index Name"), columns_in(scan.get("Index Cond", ""))
     if index == "agents_by_state" and re.search("ORDER BY since", sql):
         return "sign(" in scan["Index Cond"] and NARROWED_BY[index] <= narrowed
-    if listed := re.search(r"FROM requests WHERE role = (.*) ORDER BY asked_at, id LIMIT", sql):
+    if listed := re.search(r"FROM requests WHERE (.*) ORDER BY asked_at, id LIMIT", sql):
         first = next((name for name in FILTERS if re.search(rf"\b{name} = ", listed[1])), None)
         return index == FILTERS.get(first, "requests_in_order") and NARROWED_BY[index] <= narrowed
     if parent == "Limit" and index in FIRST_ENTRY and re.match(FIRST_ENTRY[index], sql):

@@ -12,14 +12,15 @@ OF_A_TURN = "role IN ('approval', 'result')"
 
 
 def list_requests(t: Tables, op: ops.ListRequests) -> list[Request]:
+    """The filter that is likely the narrowest chooses the index. `coalesce` hides the others."""
     tests = ["role = ?", "coalesce(due, ?) >= ?"]
     values: list[object] = [op.role, *[t.now_exactly + 1] * 2]
     if op.ids is not None:
+        tests[0] = "coalesce(role = ?, false)"
         tests.append("id IN ?")
         values.append(op.ids)
     for column in ("agent", "owner", "tool", "kind"):
         if (wanted := getattr(op, column)) is not None:
-            # Only the first may choose the index, since that is most likely the narrowest.
             tests.append(f"{column} = ?" if len(tests) == 2 else f"coalesce({column} = ?, false)")
             values.append(wanted if column == "tool" else key_of(wanted))
     if len(tests) == 2:
