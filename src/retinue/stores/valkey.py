@@ -49,18 +49,26 @@ try:
 except ImportError as error:
     raise invalid("A Valkey or Redis store needs coredis: pip install 'retinue[valkey]'") from error
 
-# Lua allows a script 200 local names at once. So a file that shares none has a block of its own.
 _SHARED = (
     "keys", "indexes", "agents", "leases", "turns", "timers", "parking", "requests", "handles",
 )  # fmt: skip
-_APART = ("sends", "conversations", "listings", "worker")
+_APART = ("sends", "answers", "conversations", "listings", "worker")
 
 
 def _lua(name: str) -> bytes:
     return (files(__package__) / "lua" / f"{name}.lua").read_bytes()
 
 
-_OPERATIONS = b"".join([*map(_lua, _SHARED), *(b"do\n%bend\n" % _lua(name) for name in _APART)])
+def _as_block(code: bytes) -> bytes:
+    """A file that shares no names is passed over by a batch that has none of its operations.
+
+    Each call of the script makes all its functions anew, and Lua allows only 200 names at once.
+    """
+    tags = re.findall(rb"^function operations\.(\w+)", code, re.MULTILINE)
+    return b"if %b then\n%bend\n" % (b" or ".join(b"is_used.%b" % tag for tag in tags), code)
+
+
+_OPERATIONS = b"".join([*map(_lua, _SHARED), *(_as_block(_lua(name)) for name in _APART)])
 _SCRIPT = _OPERATIONS + _lua("batch")
 _SCRIPT_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 

@@ -106,6 +106,10 @@ local request = cmsgpack.unpack(ARGV[1])
 -- The key of each is the name of its class in `ops.py`, in lower case.
 local operations = {}
 
+-- These are the operations that this call needs. A step of the migration has no batch, and imports.
+local is_used = { import = not request.ops }
+for _, op in ipairs(request.ops or {}) do is_used[op.op] = true end
+
 -- What is remembered for a retry holds no text of a conversation. It would be written to disk
 -- again, and would outlast a reset, a rewind or a delete. So the answers that hold text are made
 -- afresh, each from its operation and the second value that the operation returned.
