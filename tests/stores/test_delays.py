@@ -216,6 +216,14 @@ async def test_a_send_follows_only_the_latest_turn_of_an_agent_at_rest(one):
     assert await one.batch(post("r", follows="1"), retry, retry) == [MOVED, NEW, MOVED]
 
 
+async def test_a_handle_that_has_been_followed_cannot_run_again(one):
+    await one.turn("h", state="failed", again=b"try")
+    assert await one.batch(post("r", follows="h"), post("h", repeats=True)) == [
+        NEW,
+        Posted("known"),
+    ]
+
+
 async def test_a_send_that_is_due_has_moved_its_agent_on(one):
     await one.turn("h")
     await one.do(post("d", delay=SOON))

@@ -57,6 +57,7 @@ local function enqueue(op, tried)
   if op.bounded and is_full(agent, due > now) then return false end
   if tried then unsettle(agent_named(get('handle', handle, 'agent')), handle) end
   if not exists(agent) then create(agent, 0) end
+  if op.follows then unset('handle', op.follows, 'again') end
   local fields = {
     agent = agent.name,
     state = 'queued',
