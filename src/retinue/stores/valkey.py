@@ -52,7 +52,7 @@ except ImportError as error:
 _SHARED = (
     "keys", "indexes", "agents", "leases", "turns", "timers", "parking", "requests", "handles",
 )  # fmt: skip
-_APART = ("sends", "answers", "conversations", "listings", "worker")
+_APART = ("sends", "answers", "conversations", "listings", "worker", "budgets")
 
 
 def _lua(name: str) -> bytes:
@@ -64,7 +64,7 @@ def _as_block(code: bytes) -> bytes:
 
     Each call of the script makes all its functions anew, and Lua allows only 200 names at once.
     """
-    tags = re.findall(rb"^function operations\.(\w+)", code, re.MULTILINE)
+    tags = re.findall(rb"function operations\.(\w+)", code)
     return b"if %b then\n%bend\n" % (b" or ".join(b"is_used.%b" % tag for tag in tags), code)
 
 
