@@ -11,7 +11,7 @@ from retinue.actors.actor import ask_job
 from retinue.actors.handle import Handle
 from retinue.actors.root import Root
 from retinue.agents import records
-from retinue.agents.base import BaseAgent, configure, settings_of
+from retinue.agents.base import BaseAgent, configure, settings_of, tools_of
 from retinue.agents.budgets import DEFAULT_LIMITS, Budget, Limits
 from retinue.agents.compaction import (
     Compactor,
@@ -189,6 +189,9 @@ class Handoff(BaseTool):
 
     def prepare(self, root: Root) -> None:
         prepare_once(self.target, root)
+
+    def below(self) -> Iterable[object]:
+        return tools_of(self.target)
 
     async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         turn, name = turn_of(context), settings_of(self.target).role

@@ -4,7 +4,7 @@ A subclass says how a turn is driven. Opening and closing one is the same for al
 with `Actor`, what the rest of Retinue needs of an agent is in functions beside the class.
 """
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -207,6 +207,11 @@ class _TakingTurns:
             usage=job.usage,
             turn=summary,
         )
+
+
+def tools_of(agent: object) -> Iterable[object]:
+    """None are known of a factory, an address or a plain actor."""
+    return agent._registry if isinstance(agent, BaseAgent) else ()
 
 
 def settings_of(agent: BaseAgent) -> Settings:

@@ -9,7 +9,7 @@ one from a stored request for approval, change what was approved, or repeat one 
 """
 
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -305,6 +305,9 @@ class _Batch(BaseTool):
 
     def prepare(self, root: Root) -> None:
         self._tool.prepare(root)
+
+    def below(self) -> Iterable[object]:
+        return (self._tool,)
 
     def with_approval(self, always: bool | None, approver: Approver | None) -> BaseTool:
         return _Batch(self._tool.with_approval(always, approver), self._max_items, self._width)

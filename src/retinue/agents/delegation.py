@@ -8,7 +8,7 @@ import functools
 import inspect
 import itertools
 import typing
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias, cast
 from weakref import WeakSet
 
@@ -18,7 +18,7 @@ from retinue.actors.actor import Actor, ask_job, cell_of, prepare
 from retinue.actors.portal import StandIn, real
 from retinue.actors.root import Root
 from retinue.actors.user_code import call_sync
-from retinue.agents.base import BaseAgent, fresh_copy, settings_of
+from retinue.agents.base import BaseAgent, fresh_copy, settings_of, tools_of
 from retinue.agents.budgets import Budget, checked_budget
 from retinue.agents.output import output_for
 from retinue.agents.sends import Send, user_message
@@ -159,6 +159,9 @@ class _Subagent(_Delegation):
         if isinstance(self._template, BaseAgent):
             prepare_once(self._template, root)
 
+    def below(self) -> Iterable[object]:
+        return tools_of(self._template)
+
     def _fresh(self) -> BaseAgent:
         if isinstance(self._template, BaseAgent):
             return fresh_copy(self._template)
@@ -200,6 +203,9 @@ class _Peer(_Delegation):
         self.idempotent = isinstance(actor, Addressee)  # Asked again, it finds the first send.
         if isinstance(actor, Addressee):
             self.resumes_by = f"address {actor.kind}"
+
+    def below(self) -> Iterable[object]:
+        return tools_of(self._actor)
 
     async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         return await self._actor.ask(self._message(arguments))

@@ -25,6 +25,7 @@ from retinue.messages.failures import Failure
 from retinue.messages.history import StopReason, Turn, checked
 from retinue.messages.parts import File, Message, Text, text_for
 from retinue.messages.text import clean
+from retinue.messages.tools import ToolSpec
 from retinue.messages.usage import Usage
 from retinue.models.model import ModelOptions
 
@@ -56,6 +57,8 @@ class Send(msgspec.Struct, frozen=True):
     """The slice of the history that an earlier try at this send added."""
     goes_on: bool = False
     """Whether it retries a failed turn. Then `message` is used only if the model spoke last."""
+    tools: tuple[ToolSpec, ...] = ()
+    """Those that a front end has declared, and runs itself."""
 
 
 def make_send(

@@ -16,10 +16,11 @@ from retinue.actors.root import Root
 from retinue.actors.user_code import call_back
 from retinue.agents import records
 from retinue.agents.budgets import release_requests, reserve_request
+from retinue.agents.client_tools import with_client_tools
 from retinue.agents.hooks import expect
 from retinue.agents.omissions import Recovery
 from retinue.agents.overrides import Overrides
-from retinue.agents.turn import ActiveTurn, Work
+from retinue.agents.turn import ActiveTurn
 from retinue.checks import check_type, invalid
 from retinue.messages.events import Compacted
 from retinue.messages.failures import Failure, ModelFailure, RefusalFailure
@@ -81,9 +82,10 @@ class Persona:
     def model_under(self, root: Root) -> Model:
         return root.service(Overrides).model_for(self.name, self.kind, self.model)
 
-    def toolset(self, turn: Work) -> Awaitable[Toolset]:
+    async def toolset(self, turn: ActiveTurn) -> Toolset:
         root = turn.job.cell.root
-        return toolset_of(self.registry, root, self.model_under(root).native_search)
+        own = await toolset_of(self.registry, root, self.model_under(root).native_search)
+        return with_client_tools(own, turn.send.tools) if turn.send.tools else own
 
     async def system_prompt(self, context: TurnContext) -> str | None:
         system = await call_back(self.system, context) if callable(self.system) else self.system
@@ -103,6 +105,8 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     model = overrides.model_for(persona.name, persona.kind, persona.model)
     registry, output = persona.registry, turn.send.output
     turn.toolset = await toolset_of(registry, root, model.native_search)
+    if turn.send.tools:
+        turn.toolset = with_client_tools(turn.toolset, turn.send.tools)
     history, recovery = turn.conversation.snapshot(), turn.conversation.recovery
     request = ModelRequest(
         history if recovery is None else recovery.applied_to(history),

@@ -22,6 +22,7 @@ from retinue.actors.supervision import Restart, Tree
 from retinue.agents.agent import Handoff
 from retinue.agents.base import BaseAgent, settings_of
 from retinue.agents.budgets import DEFAULT_LIMITS, Budget, Limits, refreshed
+from retinue.agents.client_tools import with_client_tools
 from retinue.agents.hooks import NO_HOOKS, Hooks
 from retinue.agents.loop import check_held, conclude, stopped
 from retinue.agents.overrides import Overrides
@@ -195,6 +196,7 @@ class ClaudeCode(BaseAgent):
     async def _run(self, turn: ActiveTurn, session: Session) -> tuple[Run, ResultMessage | None]:
         """Send the history's last message, to a new process if the one at hand does not suit."""
         toolset = await toolset_of(self._registry, turn.job.cell.root, native_search=False)
+        toolset = with_client_tools(toolset, turn.send.tools) if turn.send.tools else toolset
         schema = None if turn.send.output is None else turn.send.output.schema
         setup, initialize = _Setup(schema, mcp_tools(toolset), usd_left(turn)), None
         # The program counts dollars from its start, so a run with such a budget needs its own.

@@ -218,7 +218,7 @@ def _stored(send: Send) -> StoredSend:
     given = send.context, send.budget, send.options
     return StoredSend(
         nonce, send.message, schema, *given, trace=trace_headers(), wants_text=send.wants_text,
-        type_name=name_of(send.output.kind) if send.output else None,
+        type_name=name_of(send.output.kind) if send.output else None, tools=send.tools,
     )  # fmt: skip
 
 

@@ -29,7 +29,7 @@ from retinue.messages.history import Checker, digest
 from retinue.messages.parts import Message, ToolResult
 from retinue.messages.secrets import redact
 from retinue.messages.text import from_json, to_json
-from retinue.messages.tools import ApprovalRequest
+from retinue.messages.tools import ApprovalRequest, ToolSpec
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import ModelOptions
 from retinue.models.protocols.codec import storable
@@ -68,6 +68,7 @@ class StoredSend(_Stored, frozen=True, tag="turn"):
     """Whether `schema` is a client's, which must not get around the agent's own checks."""
     goes_on: bool = False
     """Whether it retries a turn that had begun, as `Send.goes_on` says."""
+    tools: tuple[ToolSpec, ...] = ()
     named: tuple[Budget, ...] = ()
     """The named budgets above the turn that asked. `allowance` stands for all the others."""
 

@@ -53,7 +53,7 @@ from retinue.errors import (
     leaves,
     text_of,
 )
-from retinue.messages.events import Event, StepCompleted
+from retinue.messages.events import ApprovalRequested, Event, StepCompleted, ToolWaiting
 from retinue.messages.failures import ParseFailure
 from retinue.messages.text import to_json
 from retinue.messages.usage import NO_USAGE
@@ -62,6 +62,7 @@ from retinue.stores import ops
 from retinue.stores.store import Call, Link
 
 _BUCKETS = 1024
+_WAITS = (ApprovalRequested, ToolWaiting)
 
 
 class RemoteJob:
@@ -194,6 +195,8 @@ class RemoteJob:
                 self.events.append(event)
                 if isinstance(event, StepCompleted):
                     self.usage += event.usage
+                elif isinstance(event, _WAITS):
+                    self._tracker.release(self)
                 if self.asker is not None:
                     self.asker.relay(self.id, position if is_stored else None, event)
         self.changed.notify()
@@ -304,9 +307,15 @@ class Tracker:
         return next((job for job in self._jobs.get(handle, ()) if job.is_first), None)
 
     def hold(self, handle: str) -> None:
-        """Keep the first job, if it is here, even when nobody has its handle."""
-        if job := self.first_job(handle):
+        """Keep the first job, if it is here, even when nobody has its handle.
+
+        That ends when its turn first waits, which may be for days.
+        """
+        if (job := self.first_job(handle)) and not any(isinstance(e, _WAITS) for e in job.events):
             self._held.add(job)
+
+    def release(self, job: RemoteJob) -> None:
+        self._held.discard(job)
 
     def forget(self, job: RemoteJob) -> None:
         job.twins.discard(job)

@@ -15,12 +15,14 @@ from retinue.errors import RetinueError
 from retinue.messages.failures import ParseFailure
 from retinue.stores.ops import Status
 
+GO_ON = "Go on from where you stopped."
+
 
 def kept_for_retry(send: StoredSend, outcome: Outcome, has_begun: bool) -> bytes:
     """The input of a turn that never began is in no history, so its retry sends that again."""
     if not has_begun:
         return encode(send)
-    text = "Go on from where you stopped."
+    text = GO_ON
     if isinstance(outcome.result, Err) and isinstance(
         failure := outcome.result.error, ParseFailure
     ):

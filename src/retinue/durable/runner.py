@@ -266,7 +266,7 @@ class Runner:
         local = Send(
             send.message, self._output, send.context, send.budget, send.options,
             self._meters_above(send), send.depth_left, self.journal, send.wants_text,
-            self._earlier_try(send), send.goes_on,
+            self._earlier_try(send), send.goes_on, send.tools,
         )  # fmt: skip
         self.journal.nonce = send.nonce
         self.job = job = send_job(hosted.actor, local)

@@ -15,13 +15,12 @@ import trio
 from msgspec.structs import asdict, replace
 from starlette.types import Receive, Scope, Send
 
-from retinue.actors.root import logger
 from retinue.agents.journal import request_id
 from retinue.agents.sends import Ok
 from retinue.errors import AbortError, RetinueError
 from retinue.messages.parts import File
 from retinue.messages.text import from_json, shorten, to_json
-from retinue.messages.tools import Decision, Deny
+from retinue.messages.tools import Allow, Decision, Deny, WaitingCall
 from retinue.serve.ag_ui_events import (
     APPROVAL_ACTIVITY,
     Events,
@@ -29,12 +28,21 @@ from retinue.serve.ag_ui_events import (
     stored_messages,
     token_usage,
 )
-from retinue.serve.chat import SEND_REFUSALS, Asked, Camel, Chat, Id, flush
+from retinue.serve.chat import (
+    SEND_REFUSALS,
+    Answers,
+    Asked,
+    Camel,
+    Chat,
+    Given,
+    Id,
+    client_tools,
+    flush,
+)
 from retinue.serve.chat_events import Json, Seen, without_nulls
 from retinue.serve.chat_turns import STORED_PREFIX, ChatTurn, Question, is_steer
 from retinue.serve.operations import Operation, Request
 from retinue.serve.responses import EVENT_STREAM, EventStream, Write, bad_request
-from retinue.supervisor import root_of
 
 _VERSION = "1.0"
 _YES = {"yes", "approve", "approved", "accept", "accepted", "allow", "confirm", "confirmed"}
@@ -85,11 +93,25 @@ class RunMessage(Camel, frozen=True):
         id = self.tool_call_id
         return id if self.role == "tool" and id and self.id != result_id(id) else None
 
+    def given(self, field: str) -> Given:
+        def read(call: WaitingCall) -> object:
+            if isinstance(self.content, list):
+                text, files = _text_and_files(self.content, field)
+                return [text, *files] if files else text
+            if isinstance(self.content, str) and call.schema not in (None, {"type": "string"}):
+                with suppress(ValueError):
+                    return from_json(self.content)
+            return self.content
+
+        return Given(read, self.error or None, may_be_decision=True)
+
 
 class RunTool(Camel, frozen=True):
-    """A tool of the front end's. It is asked to approve the calls that have its name."""
+    """A tool of the front end's. If the agent has one of its name, it answers for that one."""
 
     name: str
+    description: str | None = None
+    parameters: Any = None
 
 
 class RunResolved(Camel, frozen=True, tag_field="status", tag="resolved"):
@@ -101,6 +123,9 @@ class RunResolved(Camel, frozen=True, tag_field="status", tag="resolved"):
     def decision(self) -> Decision:
         return _decision_in(self.payload)
 
+    def given(self) -> Given:
+        return Given(lambda call: self.payload)
+
 
 class RunCancelled(Camel, frozen=True, tag_field="status", tag="cancelled"):
     """An interrupt that its user dismissed."""
@@ -109,6 +134,9 @@ class RunCancelled(Camel, frozen=True, tag_field="status", tag="cancelled"):
 
     def decision(self) -> Decision:
         return Deny("the user dismissed the request.")
+
+    def given(self) -> Given:
+        return Given(error="The user dismissed the request, and gave no answer.")
 
 
 class Note(msgspec.Struct, frozen=True):
@@ -167,8 +195,7 @@ class RunAgentInput(Camel, frozen=True):
         parts = [RunPart("text", content)] if isinstance(content, str) else content
         if not isinstance(parts, list):
             raise bad_request(field, "A user's message holds text, or a list of parts.")
-        text = "\n".join(part.text for part in parts if part.type == "text")
-        files = [_file(p, f"{field}[{n}].source") for n, p in enumerate(parts) if p.type != "text"]
+        text, files = _text_and_files(parts, field)
         state, note, is_copilotkit = self.state, self.note(), self.is_from_copilotkit()
         if isinstance(state, dict):
             state = {key: value for key, value in state.items() if key != _NOTE}
@@ -183,7 +210,27 @@ class RunAgentInput(Camel, frozen=True):
             may_regenerate=is_copilotkit,
             had_answer=lambda turn: turn.id == note.answered,
             latest=note.latest,
+            tools=client_tools([(t.name, t.description, t.parameters) for t in self.tools or ()]),
+            follows_calls=() if self.resume else self._calls_before(message, text),
         )
+
+    def _calls_before(self, question: RunMessage, text: str) -> set[str]:
+        """Those with no result, or with the one that an earlier try of this run has given."""
+        earlier = reversed(self.messages[: self.messages.index(question)])
+        shown = list(takewhile(lambda message: message.role != "user", earlier))
+        calls = {call.id for message in shown for call in message.tool_calls or ()}
+        if shown and shown[0].content == text and not shown[0].answered_call:
+            del shown[0]
+        return calls - {message.tool_call_id for message in shown}
+
+    def answers(self) -> Answers:
+        results = {
+            call_id: message.given(f"messages[{number}].content")
+            for number, message in enumerate(self.messages)
+            if (call_id := message.answered_call)
+        }
+        resumed = {entry.interrupt_id: entry.given() for entry in self.resume or ()}
+        return Answers(self.decisions(), results | resumed)
 
     def decisions(self) -> dict[str, Decision]:
         """The user's answers since their last message, by request id."""
@@ -206,13 +253,19 @@ def _decision_in(answer: object) -> Decision:
     if isinstance(answer, bool) or word in _YES | _NO:
         return answer is True or word in _YES
     if isinstance(answer, dict):
-        # Any other field may be an edit or a condition, which the call would not keep.
+        # Any other field may be a condition, which the call would not keep.
         fields = {name: value for name, value in answer.items() if name != "reason"}
+        edited = fields.pop("editedArgs") if isinstance(fields.get("editedArgs"), dict) else None
         if fields and all(name in _FLAGS and value is True for name, value in fields.items()):
-            return True
+            return True if edited is None else Allow(edited)
         if any(fields.get(name) is False for name in _FLAGS):
             return Deny(reason if isinstance(reason := answer.get("reason"), str) else "")
     return Deny(f"the user's answer was not a plain yes: {shorten(to_json(answer), _MAX_QUOTED)}")
+
+
+def _text_and_files(parts: list[RunPart], field: str) -> tuple[str, list[File]]:
+    files = [_file(p, f"{field}[{n}].source") for n, p in enumerate(parts) if p.type != "text"]
+    return "\n".join(part.text for part in parts if part.type == "text"), files
 
 
 def _file(part: RunPart, field: str) -> File:
@@ -230,10 +283,9 @@ def _file(part: RunPart, field: str) -> File:
 
 async def ag_ui(request: Request) -> "_Run":
     """Run a turn by the AG-UI protocol, 1.0. The thread's id is the conversation's."""
-    kind, body = request.kind(), await request.body(RunAgentInput)
+    request.kind()
+    body = await request.body(RunAgentInput)
     chat = Chat(request, request.address(body.thread_id), aborts_on_leaving=True)
-    if body.tools:
-        root_of(request.supervisor).service(_UnofferedTools).report(kind, body.tools)
     try:
         return _Run(request, chat, body, await _turn_for(chat, body))
     except RetinueError as error:
@@ -253,38 +305,19 @@ async def _turn_for(chat: Chat, body: RunAgentInput) -> Asked | None:
     if is_answer or not is_last or (is_steer(message.id) and not body.is_from_copilotkit()):
         if is_stored and not body.decisions():
             return None
-        turn = await chat.turn_of(message.id)
+        # A message that was the answer to a question has no turn of its own.
+        turn = await chat.turn_of([message.id] if is_last or is_stored else body.question_ids())
         if turn and not body.shows_another(message, turn.id):
             return Asked(handle) if (handle := await chat.find(turn.id)) else None
         if turn or is_stored or not is_last:
             return None
         if any(body.decisions().values()):
             raise bad_request("resume", "A run cannot both approve a call and bring a new message.")
-    asked = await chat.ask(body.question(message))
+    asked = await chat.ask(body.question(message), body.answers())
     if isinstance(asked, ChatTurn):
         return None
     is_loaded = is_stored and asked.is_repeat and not body.resume
     return None if is_loaded else asked
-
-
-class _UnofferedTools:
-    """Says once for each kind that its front end's tools do not reach the model.
-
-    To refuse the run would not do, since a front end approves a call through a tool of its name.
-    """
-
-    def __init__(self) -> None:
-        self._kinds: set[str] = set()
-
-    def report(self, kind: str, tools: list[RunTool]) -> None:
-        if kind not in self._kinds:
-            self._kinds.add(kind)
-            logger.warning(
-                "A front end of %s has the tools %s. The model is not offered a front end's tools: "
-                'one is only asked to approve a server\'s tool of its name with approver="user".',
-                kind,
-                shorten(to_json([tool.name for tool in tools]), _MAX_QUOTED),
-            )
 
 
 class _Run:
@@ -310,8 +343,8 @@ class _Run:
         self._note = body.note()
         self._refusal = refusal
         self._ids = {"threadId": body.thread_id, "runId": body.run_id}
-        self._decisions = body.decisions()
-        self._owns_turn = asked is not None or (bool(self._decisions) and not refusal)
+        self._answers = body.answers()
+        self._owns_turn = asked is not None or (bool(self._answers.decisions) and not refusal)
         self._events: Events | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -353,20 +386,25 @@ class _Run:
             raise self._refusal
         if (handle := self._handle) is None:
             return self._finished({"type": "success"})
-        events = self._events = Events(handle.id, _seen_in(messages))
+        tools = {tool.name for tool in self._body.tools or ()}
+        own = {id: None if m.error else m.content for m in messages if (id := m.answered_call)}
+        events = self._events = Events(handle.id, _seen_in(messages), tools, own)
         if not self._is_behind:
             await self._update_note(write, latest=handle.id)
-        ending = await self._chat.follow(handle, events, self._decisions, write)
+        await self._chat.make_way(handle)
+        ending = await self._chat.follow(handle, events, self._answers, write)
         if isinstance(ending, list) or handle.state not in ("queued", "running"):
             await self._update_note(write, answered=handle.id)
         if events.needs_snapshot:
             await flush(write, events, self._snapshot(await self._chat.turns()))
         last = self._body.last_said()
         if isinstance(ending, Ok) and last and last.answered_call and not events.asked:
-            message = "The server takes no tool result from a front end, only an approval."
+            message = "No call of this turn has waited for a result from its front end."
             raise bad_request("messages", message)
         if isinstance(ending, list):
-            return self._finished(events.ask(ending, {t.name for t in self._body.tools or ()}))
+            # Once an interrupt has expired, CopilotKit can neither answer it nor run again.
+            may_edit, may_expire = self._view.caller.operator, not self._body.is_from_copilotkit()
+            return self._finished(events.ask(ending, may_edit=may_edit, may_expire=may_expire))
         return self._last_event(ending) | {"usage": token_usage(handle.usage)}
 
     async def _load_thread(self, write: Write) -> list[RunMessage]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from retinue.messages.parts import Message, ToolCall, ToolResult
 from retinue.messages.text import to_json
+from retinue.messages.tools import WaitingCall
 from retinue.messages.usage import Usage
 from retinue.serve.chat_events import (
     Ask,
@@ -12,6 +13,7 @@ from retinue.serve.chat_events import (
     Seen,
     Speaker,
     Translator,
+    question_in,
     step_id,
     without_nulls,
 )
@@ -19,41 +21,53 @@ from retinue.serve.chat_turns import ChatTurn, question_text, stored_ids
 
 APPROVAL_ACTIVITY = "approval"  # An activity of this type shows a call waiting for an operator.
 
-_APPROVAL_SCHEMA = {
-    "type": "object",
-    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
-    "required": ["approved"],
-    "additionalProperties": False,
-}
+_APPROVAL_FIELDS = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
+_EDIT_FIELDS = {"editedArgs": {"type": "object"}}
 _PREFIX = {Channel.TEXT: "TEXT_MESSAGE", Channel.REASONING: "REASONING_MESSAGE"}
 
 
 class Events(Translator):
-    """A turn as AG-UI's events."""
+    """A turn as AG-UI's events.
 
-    def __init__(self, turn_id: str, seen: Seen) -> None:
-        super().__init__(turn_id, seen)
+    `own_results` has the text of the front end's own tool messages, or `None` for an error.
+    """
+
+    def __init__(
+        self,
+        turn_id: str,
+        seen: Seen,
+        tools: Collection[str],
+        own_results: Mapping[str, object],
+    ) -> None:
+        super().__init__(turn_id, seen, tools)
+        self._own_results = own_results
         self.needs_snapshot = False
         """Whether the front end shows text that the model's finished step does not begin with."""
 
-    def ask(self, asks: list[Ask], tools: Collection[str]) -> Json:
+    def ask(self, asks: list[Ask], *, may_edit: bool, may_expire: bool) -> Json:
         """Show these calls and suspend the subagents, and give the outcome that ends the run.
 
         A front end with one of its own `tools` for a call is left the call, and answers with a tool
         message. Some cannot do that while an interrupt is open, so the others wait for a later run.
         """
-        left = [ask for ask in asks if ask.call.name in tools]
+        left = [ask for ask in asks if self._is_left(ask)]
         interrupts = [] if left else asks
         for ask in left or asks:
             self.announce(ask.speaker, ask.call)
         for speaker in reversed(self.speakers.values()):
             if speaker.caller:
-                ids = [ask.request_id for ask in interrupts if ask.speaker is speaker]
+                ids = [ask.id for ask in interrupts if ask.speaker is speaker]
                 outcome = without_nulls(type="suspended", interruptIds=ids or None)
                 self._emit(speaker, "SUBAGENT_FINISHED", outcome=outcome)
         if left:
             return {"type": "success", "pendingToolCallIds": [ask.call.id for ask in left]}
-        return {"type": "interrupt", "interrupts": list(map(_interrupt, interrupts))}
+        shown = [_interrupt(ask, may_edit, may_expire) for ask in interrupts]
+        return {"type": "interrupt", "interrupts": shown}
+
+    def _is_left(self, ask: Ask) -> bool:
+        """A call has one tool message, which cannot both approve it and be its result."""
+        is_free = ask.is_approval or ask.call.id not in self.put_to_user
+        return ask.is_client_tool or (is_free and ask.call.name in self.tools)
 
     def begin_text(self, speaker: Speaker, channel: Channel) -> None:
         id = channel.id_in(speaker.next_step)
@@ -96,6 +110,11 @@ class Events(Translator):
         self._show_activity(speaker, f"{call_id}-progress", "tool_progress", content)
 
     def show_result(self, speaker: Speaker, result: ToolResult) -> None:
+        own = self._own_results.get(result.call_id, False)
+        if own == (None if result.is_error else result.content) and (
+            result.call_id not in self.put_to_user
+        ):
+            return  # A second message would only repeat the front end's own.
         id = result_id(result.call_id)
         self._emit(speaker, "TOOL_CALL_RESULT", messageId=id, **_result_fields(result))
 
@@ -122,15 +141,30 @@ def _subagent_run_id(speaker: Speaker) -> str | None:
     return speaker.turn_id if speaker.caller else None
 
 
-def _interrupt(ask: Ask) -> Json:
+def _interrupt(ask: Ask, may_edit: bool, may_expire: bool) -> Json:
+    about, name = ask.about, ask.call.name
+    metadata: Json = {"tool": name, "arguments": ask.call.arguments}
+    if isinstance(about, WaitingCall):
+        reason, message = "input_required", question_in(about) or f"{name} needs an answer."
+        schema = about.schema
+        metadata["info"] = about.info
+    else:
+        reason, message = "tool_call", f"Allow {name}?"
+        schema = {
+            "type": "object",
+            "properties": _APPROVAL_FIELDS | (_EDIT_FIELDS if may_edit else {}),
+            "required": ["approved"],
+            "additionalProperties": False,
+        }
     return without_nulls(
-        id=ask.request_id,
-        reason="tool_call",
-        message=f"Allow {ask.call.name}?",
+        id=ask.id,
+        reason=reason,
+        message=message,
         toolCallId=ask.call.id,
-        responseSchema=_APPROVAL_SCHEMA,
+        responseSchema=schema,
+        expiresAt=about.deadline if may_expire else None,
         subagentRunId=_subagent_run_id(ask.speaker),
-        metadata={"tool": ask.call.name, "arguments": ask.call.arguments},
+        metadata=metadata,
     )
 
 

@@ -8,7 +8,7 @@ after the last two. So hanging up never ends a turn here, and stopping has a rou
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection
 from itertools import takewhile
 from typing import Any, Literal
 from urllib.parse import unquote_to_bytes
@@ -18,12 +18,13 @@ import msgspec
 from starlette.responses import Response
 
 from retinue.actors.handle import Handle
+from retinue.agents.later import ASK_USER
 from retinue.agents.sends import Ok
 from retinue.errors import RetinueError
 from retinue.messages.parts import File
-from retinue.messages.tools import Decision, Deny
-from retinue.serve.ai_sdk_events import Chunks, stored_messages
-from retinue.serve.chat import SEND_REFUSALS, Camel, Chat, Id, flush
+from retinue.messages.tools import Deny
+from retinue.serve.ai_sdk_events import AFTER, Chunks, stored_messages
+from retinue.serve.chat import SEND_REFUSALS, Answers, Camel, Chat, Given, Id, client_tools, flush
 from retinue.serve.chat_events import Channel, Json, Seen
 from retinue.serve.chat_turns import ChatTurn, Question
 from retinue.serve.operations import UNKNOWN_KIND, Operation, Request
@@ -70,6 +71,9 @@ class UIPart(Camel, frozen=True):
     filename: str | None = None
     tool_call_id: str | None = None
     state: str = ""
+    output: Any = None
+    error_text: str | None = None
+    provider_executed: bool = True
     approval: UIApproval | None = None
     provider_metadata: UIProviderMetadata | None = None
     call_provider_metadata: UIProviderMetadata | None = None
@@ -78,6 +82,14 @@ class UIPart(Camel, frozen=True):
     def step(self) -> str | None:
         metadata = self.provider_metadata or self.call_provider_metadata
         return metadata.retinue.step if metadata and metadata.retinue else None
+
+    @property
+    def has_output(self) -> bool:
+        return self.state.startswith("output-")
+
+    def given(self) -> Given:
+        is_error = self.state != "output-available"
+        return Given(lambda call: self.output, self.error_text or "" if is_error else None)
 
     def file(self, field: str) -> File:
         if not (head := _DATA_URL.match(self.url)):
@@ -108,11 +120,17 @@ class UIMessage(Camel, frozen=True):
             raise bad_request(f"{field}.parts", "A user's message needs a text part or a file.")
         return Question(self.id, text, files, {"ai_sdk": {"body": body, "metadata": self.metadata}})
 
-    def decisions(self) -> dict[str, Decision]:
-        answers = [p.approval for p in self.parts if p.approval and p.state == "approval-responded"]
-        return {each.id: each.approved or Deny(each.reason or "") for each in answers}
+    def answers(self) -> Answers:
+        said = [p.approval for p in self.parts if p.approval and p.state == "approval-responded"]
+        return Answers(
+            {each.id: each.approved or Deny(each.reason or "") for each in said},
+            {p.tool_call_id: p.given() for p in self.parts if p.tool_call_id and p.has_output},
+        )
 
-    def continuation(self) -> Chunks:
+    def open_calls(self) -> set[str]:
+        return {p.tool_call_id for p in self.parts if p.tool_call_id and not p.has_output}
+
+    def continuation(self, tools: Collection[str]) -> Chunks:
         """A translator that sends only what this message lacks."""
         pieces, step = defaultdict[str, list[str]](list), None
         for part in self.parts:
@@ -120,21 +138,39 @@ class UIMessage(Camel, frozen=True):
             if part.step and part.type in ("text", "reasoning"):
                 pieces[Channel(part.type).id_in(part.step)].append(part.text)
         calls = {part.tool_call_id: part for part in self.parts if part.tool_call_id}
-        results = {id for id, part in calls.items() if part.state.startswith("output-")}
+        results = {id for id, part in calls.items() if part.has_output and part.provider_executed}
         seen = Seen({id: "".join(each) for id, each in pieces.items()}, set(calls), results)
-        asking = {id for id, part in calls.items() if part.state == "approval-requested"}
+        asking = {id for id, part in calls.items() if not part.provider_executed}
+        approvals = (part.approval for part in self.parts if part.state == "approval-requested")
+        asking |= {each.id for each in approvals if each}
         denied = {id for id, p in calls.items() if p.approval and p.approval.approved is False}
-        return Chunks(self.id, seen, step, asking, denied)
+        return Chunks(self.id, seen, tools, step, asking, denied)
 
 
 class ChatRequest(Camel, frozen=True):
-    """`useChat`'s request. Only the last of `messages` counts, and may come alone as `message`."""
+    """`useChat`'s request. Only the last of `messages` counts, and may come alone as `message`.
+
+    `tools` may give the `description` and `parameters` of each of the page's tools, by its name.
+    """
 
     id: Id
     messages: tuple[UIMessage, ...] = ()
     message: UIMessage | None = None
     trigger: str = "submit-message"
     message_id: str | None = None
+    tools: Any = None
+
+    def declared(self) -> list[tuple[str, object, object]]:
+        """The page's tools, as assistant-ui sends them. Any other `tools` is the program's own."""
+        tools = self.tools.items() if isinstance(self.tools, dict) else ()
+        if all(isinstance(t, dict) and t.keys() & {"description", "parameters"} for _, t in tools):
+            return [(name, t.get("description"), t.get("parameters")) for name, t in tools]
+        return []
+
+    def answer_before(self, message: UIMessage) -> UIMessage | None:
+        """The assistant's message that the user wrote this one below."""
+        earlier = list(takewhile(lambda each: each.id != message.id, self.messages))
+        return earlier[-1] if earlier and earlier[-1].role == "assistant" else None
 
     def subject(self) -> tuple[str, UIMessage]:
         """The message to answer or to continue, and the field that it is in."""
@@ -215,27 +251,36 @@ async def ai_sdk(request: Request) -> EventStream:
     request.kind()
     body = await request.body(ChatRequest)
     chat, (field, message) = _chat(request, body.id), body.subject()
-    is_regenerate = body.trigger == "regenerate-message"
+    declared = body.declared()
+    tools = {ASK_USER, *(name for name, _, _ in declared)}
     if message.role != "user":
-        if is_regenerate or (handle := await chat.find(message.id)) is None:
+        handle = await chat.find(message.id.partition(AFTER)[0])
+        if handle is None or body.trigger == "regenerate-message":
             raise not_found("The last message is of no turn that can go on. Send a new message.")
-        return _stream(request, chat, handle, message.continuation(), message.decisions())
+        return _stream(request, chat, handle, message.continuation(tools), message.answers())
     fields = await request.body(dict[str, Any])
-    question = message.question(
-        field, {k: v for k, v in fields.items() if k not in _PROTOCOL_FIELDS}
+    ours = _PROTOCOL_FIELDS | ({"tools"} if declared else set())
+    question = message.question(field, {k: v for k, v in fields.items() if k not in ours})
+    before = body.answer_before(message)
+    question = attrs.evolve(
+        body.placed(question, _delivered(request)),
+        tools=client_tools(declared),
+        follows_calls=before.open_calls() if before else (),
     )
-    asked = await chat.ask(body.placed(question, _delivered(request)))
+    answers = Answers(results=before.answers().results if before else {})
+    asked = await chat.ask(question, answers)
     if isinstance(asked, ChatTurn):
         return _replay(request, asked)
     request.hosting.tracker.hold(asked.handle.id)  # A resume here then has the text so far.
-    return _stream(request, chat, asked.handle, Chunks(asked.handle.id, Seen()), {})
+    id = f"{asked.handle.id}{AFTER}{asked.answered}" if asked.answered else asked.handle.id
+    return _stream(request, chat, asked.handle, Chunks(id, Seen(), tools), answers)
 
 
 async def ai_sdk_resume(request: Request) -> EventStream | Response:
     """Send the open turn from its start, and follow it."""
     chat = _chat(request)
     if handle := await chat.open_turn():
-        return _stream(request, chat, handle, Chunks(handle.id, Seen()), {})
+        return _stream(request, chat, handle, Chunks(handle.id, Seen(), [ASK_USER]), Answers())
     return Response(status_code=204, headers={"Cache-Control": "no-store"})
 
 
@@ -252,7 +297,7 @@ async def ai_sdk_stop(request: Request) -> Stopped:
     chat, body = _chat(request), await request.body(Stop)
     if body.assistant_message is None:
         return Stopped(await request.address().clear(_STOPPED) > 0)
-    handle = await chat.find(body.assistant_message.id)
+    handle = await chat.find(body.assistant_message.id.partition(AFTER)[0])
     return Stopped(handle is not None and await request.cancel(handle, _STOPPED))
 
 
@@ -265,7 +310,7 @@ def _stream(
     chat: Chat,
     handle: Handle[Any],
     chunks: Chunks,
-    decisions: Mapping[str, Decision],
+    answers: Answers,
 ) -> EventStream:
     """The response that follows a turn."""
     _delivered(request).discard(handle.id)
@@ -273,15 +318,15 @@ def _stream(
     async def produce(write: Write) -> None:
         try:
             await chat.make_way(handle)
-            ending = await chat.follow(handle, chunks, decisions, write)
+            ending = await chat.follow(handle, chunks, answers, write)
         except RetinueError as error:
             ending = request.view.error(error)
         if not isinstance(ending, list):
             chunks.finish(ending)
         else:
             chunks.ask(ending)
-            if any(ask.call.id in chunks.seen.results for ask in ending):
-                message = "The server takes no tool output. Answer with addToolApprovalResponse."
+            if any(ask.is_approval and ask.call.id in chunks.seen.results for ask in ending):
+                message = "This call needs no output. Answer with addToolApprovalResponse."
                 chunks.finish(bad_request("messages", message))
         await flush(write, chunks)
         await write(frame(b"[DONE]"))

@@ -1,7 +1,11 @@
 """The AI SDK's chunks for what a chat shows, and its messages for a stored conversation. No I/O.
 
 A turn is one assistant message, with the turn's id. Its parts have no ids that the client keeps, so
-each names its step in its provider metadata, which the client posts back.
+each names its step in its provider metadata, which the client posts back. A message that
+answers a question cuts the turn in two, and the id of the second half names that question's call.
+
+A call is marked as the provider's, except while the page is to give its result. That is what makes
+the client run it, and then send the result once.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -13,6 +17,7 @@ from retinue.agents.sends import Ok
 from retinue.errors import AbortError, RetinueError
 from retinue.messages.parts import Message, ToolCall, ToolResult
 from retinue.messages.text import from_json
+from retinue.messages.tools import WaitingCall
 from retinue.serve.chat_events import (
     Ask,
     Channel,
@@ -25,30 +30,55 @@ from retinue.serve.chat_events import (
 )
 from retinue.serve.chat_turns import ChatTurn, question_text, stored_ids
 
+AFTER = "~after~"
+
 
 class Chunks(Translator):
     """A turn as the chunks of a UI message stream.
 
-    The front end's message ends in `step`, if it has one. It is asking its user about the calls in
-    `asking`, and its user has said no to those in `denied`.
+    The front end's message has the `id`, and ends in `step` if it has one. It has been given the
+    asks whose ids are in `asking`, and its user has said no to the calls in `denied`.
     """
 
     def __init__(
         self,
-        turn_id: str,
+        id: str,
         seen: Seen,
+        tools: Collection[str] = (),
         step: str | None = None,
         asking: Collection[str] = (),
         denied: Collection[str] = (),
     ) -> None:
-        super().__init__(turn_id, seen)
+        turn_id, _, self._begins_after = id.partition(AFTER)
+        super().__init__(turn_id, seen, tools)
+        self._id = id
         self._step_shown = step
         self._asking = asking
         self._denied = denied
+        self._above: set[str] = set()  # These calls are in an earlier message, out of reach.
         self._has_started = self._is_in_step = False
 
     def ask(self, asks: list[Ask]) -> None:
-        """End the response with requests for the user's approval."""
+        """End the response with calls for the page to answer, or else with approvals.
+
+        The client has a rule for when to send each of the two, and neither waits for the other.
+        """
+        self._begins_after = ""
+        if calls := [ask for ask in asks if not ask.is_approval]:
+            for ask in calls:
+                self._hand_over(ask)
+        else:
+            self._ask_approvals(asks)
+        self._end_step()
+        self._emit("finish", finishReason="tool-calls")
+
+    def _hand_over(self, ask: Ask) -> None:
+        assert isinstance(ask.about, WaitingCall)
+        if ask.id not in self._asking:
+            info = None if ask.is_client_tool else ask.about.info
+            self._show_input(ask.speaker, ask.call, is_ours=False, **without_nulls(info=info))
+
+    def _ask_approvals(self, asks: list[Ask]) -> None:
         # The client sends its answers only once each call of its last step has an answer or a
         # result. So the calls that are still running, such as a subagent's, must be left behind.
         others = {id for speaker in self.speakers.values() for id in speaker.unanswered}
@@ -56,14 +86,12 @@ class Chunks(Translator):
             self._step_shown = None
         for ask in asks:
             self.announce(ask.speaker, ask.call)
-            if ask.call.id not in self._asking:
-                ids = {"approvalId": ask.request_id, "toolCallId": ask.call.id}
-                self._emit("tool-approval-request", **ids)
-        self._end_step()
-        self._emit("finish", finishReason="tool-calls")
+            if ask.id not in self._asking:
+                self._emit("tool-approval-request", approvalId=ask.id, toolCallId=ask.call.id)
 
     def finish(self, ending: Ok[Any] | RetinueError) -> None:
         """End the response with the turn's outcome."""
+        self._begins_after = ""
         self._end_step()
         if isinstance(ending, Ok):
             usage = ending.usage
@@ -112,6 +140,11 @@ class Chunks(Translator):
         return True
 
     def show_call(self, speaker: Speaker, call: ToolCall) -> None:
+        if self._begins_after:
+            self._above.add(call.id)
+        self._show_input(speaker, call, is_ours=True)
+
+    def _show_input(self, speaker: Speaker, call: ToolCall, is_ours: bool, **more: object) -> None:
         top = speaker
         while top.caller:
             top = top.caller
@@ -122,8 +155,8 @@ class Chunks(Translator):
             toolCallId=call.id,
             toolName=call.name,
             input=call.arguments,
-            providerExecuted=True,  # The client would otherwise try to run it too.
-            providerMetadata=_mark(top.last_step, **(below if speaker.caller else {})),
+            providerExecuted=is_ours,
+            providerMetadata=_mark(top.last_step, **(below if speaker.caller else {}), **more),
         )
 
     def show_wait(self, speaker: Speaker, call: ToolCall, *, waiting: bool) -> None:
@@ -135,19 +168,24 @@ class Chunks(Translator):
 
     def show_result(self, speaker: Speaker, result: ToolResult) -> None:
         id = result.call_id
-        if not result.is_error:
-            self._emit("tool-output-available", toolCallId=id, output=_output(result))
+        about = {"toolCallId": id, "providerExecuted": True}
+        if id == self._begins_after:
+            self._begins_after = ""
+        elif id in self._above:
+            pass
+        elif not result.is_error:
+            self._emit("tool-output-available", **about, output=_output(result))
         elif id in self._denied and result.content.startswith(DENIED):
             self._emit("tool-output-denied", toolCallId=id)
         else:
-            self._emit("tool-output-error", toolCallId=id, errorText=result.content)
+            self._emit("tool-output-error", **about, errorText=result.content)
 
     def show_subagent(self, speaker: Speaker, status: str) -> None:
         data = {"name": speaker.name, "toolCallId": speaker.call_id, "status": status}
         self._emit("data-subagent", id=speaker.turn_id, data=data)
 
     def _enter(self, step: str) -> None:
-        if step != self._step_shown:
+        if step != self._step_shown and not self._begins_after:
             self._end_step()
             self._emit("start-step")
             self._step_shown, self._is_in_step = step, True
@@ -158,20 +196,30 @@ class Chunks(Translator):
             self._emit("finish-step")
 
     def _emit(self, type: str, **fields: object) -> None:
+        if self._begins_after:
+            return
         if not self._has_started:
             self._has_started = True
-            self._emit("start", messageId=self.turn_id)
+            self._emit("start", messageId=self._id)
         self.outbox.append({"type": type, **fields})
 
 
 def stored_messages(turns: list[ChatTurn]) -> list[Json]:
     """A conversation as UI messages. Of an open turn, a resume sends all but the question."""
     id_of = stored_ids(turns)
-    return [message for turn in turns for message in _messages_of(turn, id_of)]
+    shown: list[Json] = []
+    for message in (message for turn in turns for message in _messages_of(turn, id_of)):
+        # A retry goes on in the message of the turn that failed, so they are regenerated as one.
+        if shown and shown[-1]["role"] == message["role"] == "assistant":
+            shown[-1]["parts"] += message["parts"]
+        else:
+            shown.append(message)
+    return shown
 
 
 def _messages_of(turn: ChatTurn, id_of: Callable[[ChatTurn, int], str]) -> list[Json]:
-    turn_id, messages = turn.id, turn.messages[:1] if turn.is_open else turn.messages
+    question = turn.messages[:1] if turn.has_question else []
+    turn_id, messages = turn.id, question if turn.is_open else turn.messages
     results = {result.call_id: result for message in messages for result in message.results}
     converted: list[Json] = []
     steps = 0

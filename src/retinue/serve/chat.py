@@ -9,8 +9,8 @@ how a later request finds the turn, and when it replaces it.
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import attrs
@@ -18,6 +18,8 @@ import msgspec
 import trio
 
 from retinue.actors.handle import Handle, ticket_of
+from retinue.agents.answers import id_of
+from retinue.agents.client_tools import checked_client_tools
 from retinue.agents.instruct import Instruct
 from retinue.agents.sends import Ok
 from retinue.durable.address import Address
@@ -25,23 +27,37 @@ from retinue.durable.formats import DELTAS
 from retinue.durable.handles import RemoteJob
 from retinue.durable.names import MAX_LENGTH, agent_name
 from retinue.errors import RetinueError
-from retinue.messages.events import ApprovalRequested, Event, StepCompleted
+from retinue.messages.events import (
+    ApprovalRequested,
+    Event,
+    StepCompleted,
+    ToolFinished,
+    ToolWaiting,
+)
 from retinue.messages.text import to_json
-from retinue.messages.tools import ApprovalRequest, Decision
-from retinue.serve.chat_events import Ask, Json, Place, Translator, place_of
-from retinue.serve.chat_turns import ChatTurn, Plan, Question, names_of, plan
+from retinue.messages.tools import ApprovalRequest, Decision, ToolSpec, WaitingCall
+from retinue.serve.chat_events import (
+    Ask,
+    Json,
+    Place,
+    Translator,
+    is_for_user,
+    place_of,
+    question_in,
+)
+from retinue.serve.chat_turns import ChatTurn, Plan, Question, names_of, plan, with_retries
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Request
 from retinue.serve.responses import Refused, Write, bad_request, checking, conflict, frame
 from retinue.stores import ops
 
-# After one call asks the user for approval, the other calls of its step get this many seconds to
+# After one call asks something of the user, the other calls of its step get this many seconds to
 # ask too, so that one form has them all.
 GATHER_TIME = 0.1
 
 # A queued message looks at the turn before it after this many seconds, and then ever less often.
 _FIRST_LOOK = 0.5
 _LONGEST_BETWEEN_LOOKS = 15.0
-_DECLINED = "the user sent a new message instead of approving"
+_DECLINED = "the user sent a new message instead of answering"
 
 # A search reads this many turns at first, and then ever more. That for a message that comes alone,
 # with no sign that it was sent before, gives up after `_RECENT`.
@@ -72,6 +88,37 @@ class Asked(NamedTuple):
     """Whether the page lacks turns that come before it."""
     is_repeat: bool = False
     """Whether an earlier request began it."""
+    answered: str | None = None
+    """The call whose question the message answers, if it has no turn of its own."""
+
+
+class Given(NamedTuple):
+    """A front end's result for a call. `read` gives the value, in the form that the call wants."""
+
+    read: Callable[[WaitingCall], object] = lambda call: None
+    error: str | None = None
+    may_be_decision: bool = False
+    """Whether a decision about the same call would look just like it."""
+
+
+@attrs.frozen
+class Answers:
+    """What a request says to a turn's asks: `decisions` by request id, `results` by call id."""
+
+    decisions: Mapping[str, Decision] = attrs.field(factory=dict)
+    results: Mapping[str, Given] = attrs.field(factory=dict)
+
+    def has(self, ask: Ask, translator: Translator) -> bool:
+        if ask.is_approval:
+            return ask.id in self.decisions
+        if (given := self.results.get(ask.id)) is None:
+            return False
+        return not (given.may_be_decision and ask.id in translator.put_to_user)
+
+
+def client_tools(declared: Sequence[tuple[str, object, object]]) -> tuple[ToolSpec, ...]:
+    with checking("tools"):
+        return checked_client_tools(declared)
 
 
 @attrs.frozen
@@ -88,10 +135,10 @@ class Chat:
         read = await self._request.turns(self._address, last=last, before=before)
         return list(map(ChatTurn.of, read))
 
-    async def turn_of(self, message_id: str) -> ChatTurn | None:
-        """The turn that a user's message began."""
-        names = self.names_of([message_id])
-        return next((turn for turn in await self._back_to(names) if turn.name in names), None)
+    async def turn_of(self, message_ids: Iterable[str]) -> ChatTurn | None:
+        """The turn of the last of a user's messages that began one, or the latest retry of that."""
+        turns = await self._back_to(self.names_of(message_ids))
+        return with_retries(turns)[-1] if turns else None
 
     def names_of(self, message_ids: Iterable[str]) -> dict[str, str]:
         return names_of(message_ids, self._agent)
@@ -137,39 +184,82 @@ class Chat:
 
     # Starting and stopping them
 
-    async def ask(self, question: Question) -> Asked | ChatTurn:
+    async def ask(self, question: Question, answers: Answers) -> Asked | ChatTurn:
         """Start the question's turn, in the place of any that it replaces, or rejoin it.
 
         The answer is the turn itself if the request repeats it and its handle has expired.
+        `answers` has the results that the page got before its user wrote the message.
         """
         names = self.names_of([*question.earlier, question.id])
         turns = await self._back_to(names, is_unlikely=question.is_plain and not question.earlier)
+        is_new = turns and turns[0].name not in self.names_of([question.id])
+        if is_new and question.follows_calls and not question.files:
+            turn = next((turn for turn in turns if turn.is_open), turns[-1])
+            if asked := await self._take_as_answer(question, turn):
+                return asked
         planned = plan(question, turns, self._agent)
         if isinstance(planned, Plan):
-            return Asked(await self._send(planned), planned.is_behind)
+            return Asked(await self._send(planned, answers), planned.is_behind)
         handle = await self.find(planned.id)
         return Asked(handle, is_repeat=True) if handle else planned
 
-    async def _send(self, planned: Plan) -> Handle[Any]:
+    async def _take_as_answer(self, message: Question, turn: ChatTurn) -> Asked | None:
+        """A message that is typed below the one question on a page is the answer to it.
+
+        If another answer or the deadline came first, it is a message like any other.
+        """
+        if turn.status in ("failed", "aborted") or not (handle := await self.find(turn.id)):
+            return None
+        calls = (e.call for e in _job_of(handle).events if isinstance(e, ToolWaiting))
+        ids = [c.call_id for c in calls if c.call_id in message.follows_calls and question_in(c)]
+        if len(ids) != 1:
+            return None
+        if await self._request.resolve(ids[0], message.text):
+            return Asked(handle, answered=ids[0])
+        if message.is_named or message.answer:
+            raise conflict(
+                "This message answered a question within a turn, and a turn is only replaced "
+                "whole. Regenerate or edit the message that began it."
+            )
+        async for event in handle.events():
+            if isinstance(event, ToolFinished) and event.result.call_id == ids[0]:
+                is_repeat = event.result.content == message.text
+                return Asked(handle, answered=ids[0]) if is_repeat else None
+        return None
+
+    async def _send(self, planned: Plan, answers: Answers) -> Handle[Any]:
         question, removed = planned.question, [turn.id for turn in planned.removed]
         ahead, waiting = await self._waiting_before([planned.turn_id, *removed])
         # The message would queue, unseen, for as long as the operator takes.
-        if theirs := [each.tool for each in waiting if each.approver != "user"]:
+        if theirs := [each.tool for each in waiting if not is_for_user(each)]:
             raise bad_request(
                 "messages",
-                f"The conversation waits for an operator to decide a call of {theirs[0]}. Send "
+                f"The conversation waits for an operator to answer a call of {theirs[0]}. Send "
                 "the message after that, or clear the conversation first.",
             )
-        if ahead and not question.declines:
+        calls = [each for each in waiting if isinstance(each, WaitingCall)]
+        if waiting and not (calls or question.declines):
             raise bad_request(
                 "resume",
-                f"The thread waits for the approval {waiting[0].id!r}. Answer it in `resume` "
+                f"The thread waits for the approval {id_of(waiting[0])!r}. Answer it in `resume` "
                 "first. A run with no messages shows it again.",
             )
         handle = await self._post(question, planned.turn_id, removed)
         if ahead and handle.state == "queued":
+            await self._keep_results(calls, answers)
             await self._request.cancel(ahead, _DECLINED)
         return handle
+
+    async def _keep_results(self, calls: list[WaitingCall], answers: Answers) -> None:
+        """A page may run a call and say so only with the next message. The model must hear of it.
+
+        The turn is stopped first, so that it takes no step with them before it is aborted.
+        """
+        if given := [call for call in calls if call.call_id in answers.results]:
+            await self._address.stop()
+        for call in given:
+            with suppress(Refused):
+                await self._resolve(call, answers.results[call.call_id])
 
     async def make_way(self, handle: Handle[Any]) -> None:
         """Wait for a turn to begin, and decline whatever the one before it comes to ask the user.
@@ -182,25 +272,42 @@ class Chat:
                 await anext(handle.events(), None)
                 return
             ahead, waiting = await self._waiting_before([handle.id])
-            if ahead and handle.state == "queued" and any(r.approver == "user" for r in waiting):
+            if ahead and handle.state == "queued" and any(map(is_for_user, waiting)):
                 await self._request.cancel(ahead, _DECLINED)
             patience = min(2 * patience, _LONGEST_BETWEEN_LOOKS)
 
     async def _waiting_before(
         self, turn_ids: Collection[str]
-    ) -> tuple[Handle[Any] | None, list[ApprovalRequest]]:
-        """Another turn of this chat that waits for approvals, if there is one, and those."""
+    ) -> tuple[Handle[Any] | None, list[ApprovalRequest | WaitingCall]]:
+        """Another turn of this chat that waits, if there is one, and what it waits for."""
         running = await self._request.hosting.link.do(ops.Running(self._agent))
         if running is None or running in turn_ids or not (ahead := await self.find(running)):
             return None, []
-        asked = {e.request.id for e in _job_of(ahead).events if isinstance(e, ApprovalRequested)}
-        waiting = await self._request.waiting(list(asked))
+        waiting = await self._still_waiting(
+            event.request if isinstance(event, ApprovalRequested) else event.call
+            for event in _job_of(ahead).events
+            if isinstance(event, ApprovalRequested | ToolWaiting)
+        )
         return (ahead if waiting else None), waiting
+
+    async def _still_waiting(
+        self, asked: Iterable[ApprovalRequest | WaitingCall]
+    ) -> list[ApprovalRequest | WaitingCall]:
+        """Those of these that nobody has answered, as the store has them."""
+        asked = list(asked)
+        requests = [each.id for each in asked if isinstance(each, ApprovalRequest)]
+        calls = [each.call_id for each in asked if isinstance(each, WaitingCall)]
+        return [
+            *(await self._request.waiting(requests) if requests else ()),
+            *(await self._request.waiting_calls(calls) if calls else ()),
+        ]
 
     async def _post(self, question: Question, id: str, removed: list[str]) -> Handle[Any]:
         prompt = Instruct(question.text, files=question.files, vars="optional")
         with checking("body"), _unless_rewound():
-            sent = await self._request.send_as(self._address, prompt, question.context, id, removed)
+            sent = await self._request.send_as(
+                self._address, prompt, question.context, id, removed, question.tools
+            )
         try:
             await sent.accepted()
             return await self._request.handle(sent.id, with_deltas=True)
@@ -212,24 +319,27 @@ class Chat:
     # Following them
 
     async def follow(
-        self,
-        handle: Handle[Any],
-        translator: Translator,
-        decisions: Mapping[str, Decision],
-        write: Write,
+        self, handle: Handle[Any], translator: Translator, answers: Answers, write: Write
     ) -> Ending:
-        """Send a turn's events until it ends or needs the user. `decisions` go by request id.
+        """Send a turn's events until it ends or needs the user.
 
-        A decision counts only if the turn asks the user for it, so none reaches another turn.
+        An answer counts only if the turn asks the user for it, so none reaches another turn.
         """
         job, view = _job_of(handle), self._request.view
         events, deltas, taken, ask_at = handle.events(), _Deltas(job), 0, math.inf
+        old, given = len(job.events), set[str]()
+        has_news = False
         while True:
+            if has_news and taken >= old:
+                has_news = False
+                await self._give(answers, translator, given)
+                if any(ask.id not in given for ask in translator.asks.values()):
+                    ask_at = min(ask_at, trio.current_time() + GATHER_TIME)
             # A request may be answered by an event that is here already, so read those first.
             is_behind = taken < len(job.events)
             if not is_behind and trio.current_time() >= ask_at:
                 ask_at = math.inf
-                if asks := await self._undecided(translator, decisions):
+                if asks := await self._unanswered(translator, given):
                     translator.pause()
                     return asks
             with trio.move_on_at(math.inf if is_behind else ask_at) as waiting:
@@ -239,27 +349,47 @@ class Chat:
             if event is None:
                 return await self._outcome(handle, translator)
             taken += 1
-            if not (deltas.allow(taken, event) and (event := view.event(event))):
-                continue
-            translator.translate(event)
-            await flush(write, translator)
-            if isinstance(event, ApprovalRequested) and event.request.approver == "user":
-                if (decision := decisions.get(event.request.id)) is None:
-                    ask_at = min(ask_at, trio.current_time() + GATHER_TIME)
-                elif await self._open_to_user([event.request.id]):
-                    await self._request.decide(event.request.id, decision)
+            if deltas.allow(taken, event) and (event := view.event(event)):
+                translator.translate(event)
+                await flush(write, translator)
+                has_news |= isinstance(event, ApprovalRequested | ToolWaiting | ToolFinished)
 
-    async def _undecided(
-        self, translator: Translator, decisions: Mapping[str, Decision]
-    ) -> list[Ask]:
-        """The turn's requests to the user that nobody has decided, here or elsewhere."""
-        asks = [ask for ask in translator.asks.values() if ask.request_id not in decisions]
-        still_open = await self._open_to_user([a.request_id for a in asks]) if asks else set()
-        return [ask for ask in asks if ask.request_id in still_open]
+    async def _give(self, answers: Answers, translator: Translator, given: set[str]) -> None:
+        """Pass on the answers that are not among those `given`. One that is refused stops none."""
+        asks = [a for a in translator.asks.values() if a.id not in given]
+        asks = [ask for ask in asks if answers.has(ask, translator)]
+        given |= {ask.id for ask in asks}
+        refusals = []
+        for about, _, _ in await self._open_to_user(asks):
+            try:
+                if isinstance(about, WaitingCall):
+                    await self._resolve(about, answers.results[about.call_id])
+                else:
+                    await self._request.decide(about.id, answers.decisions[about.id])
+            except Refused as refusal:
+                refusals.append(refusal)
+        if refusals:
+            raise refusals[0]
 
-    async def _open_to_user(self, ids: list[str]) -> set[str]:
-        """Those of these requests that wait, and are on record as ones that a user may decide."""
-        return {each.id for each in await self._request.waiting(ids) if each.approver == "user"}
+    async def _resolve(self, call: WaitingCall, given: Given) -> None:
+        value = given.read(call) if given.error is None else None
+        await self._request.resolve(call.call_id, value, given.error)
+
+    async def _unanswered(self, translator: Translator, given: set[str]) -> list[Ask]:
+        """The turn's asks that nobody has answered, here or elsewhere.
+
+        None is made while the page has yet to hear that its results were taken, or it would send
+        them again and again.
+        """
+        if any(ask.id in given and not ask.is_approval for ask in translator.asks.values()):
+            return []
+        return await self._open_to_user([a for a in translator.asks.values() if a.id not in given])
+
+    async def _open_to_user(self, asks: list[Ask]) -> list[Ask]:
+        """Those of these that wait, and are on record as ones that a user may answer."""
+        waiting = await self._still_waiting(ask.about for ask in asks)
+        ids = {id_of(each) for each in waiting if is_for_user(each)}
+        return [ask for ask in asks if ask.id in ids]
 
     async def _outcome(self, handle: Handle[Any], translator: Translator) -> Ending:
         if handle.state not in ("queued", "running"):  # A suspended turn is not over.

@@ -9,13 +9,16 @@ end says that it has. That is why a repeated or resumed request needs no state o
 
 import enum
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
+from retinue.agents.answers import id_of
+from retinue.agents.client_tools import CLIENT_INFO
 from retinue.messages import events
 from retinue.messages.parts import Message, Thinking, ToolCall, ToolResult
-from retinue.messages.tools import ApprovalRequest
+from retinue.messages.tools import ApprovalRequest, WaitingCall
 
 Json: TypeAlias = dict[str, Any]
 Place: TypeAlias = tuple[tuple[str, ...], str | None]
@@ -86,9 +89,32 @@ class Speaker:
 class Ask(NamedTuple):
     """A call that waits for the chat's user, with the name and arguments that would run."""
 
-    request_id: str
+    about: ApprovalRequest | WaitingCall
     call: ToolCall
     speaker: Speaker
+
+    @property
+    def id(self) -> str:
+        return id_of(self.about)
+
+    @property
+    def is_approval(self) -> bool:
+        return isinstance(self.about, ApprovalRequest)
+
+    @property
+    def is_client_tool(self) -> bool:
+        return isinstance(self.about, WaitingCall) and self.about.info == CLIENT_INFO
+
+
+def is_for_user(about: ApprovalRequest | WaitingCall) -> bool:
+    return (about.resolver if isinstance(about, WaitingCall) else about.approver) == "user"
+
+
+def question_in(call: WaitingCall) -> str | None:
+    """The question, if the call is one of `ask_user`, under whatever name."""
+    question = call.info.get("question") if isinstance(call.info, dict) else None
+    is_text = call.schema == {"type": "string"} and isinstance(question, str)
+    return question if is_text and is_for_user(call) else None
 
 
 class Translator(ABC):
@@ -96,19 +122,23 @@ class Translator(ABC):
 
     A call is shown when it starts, ends or is asked about, and not with its step. So the user
     approves the arguments that would run, and is never offered a call that cannot be decided yet.
+    The front end would run a call of one of its own `tools`, so that is not shown when it starts.
     """
 
-    def __init__(self, turn_id: str, seen: Seen) -> None:
+    def __init__(self, turn_id: str, seen: Seen, tools: Collection[str] = ()) -> None:
         self.turn_id = turn_id
         self.seen = seen
+        self.tools = tools
         self.outbox: list[Json] = []
         self.speakers: dict[Place, Speaker] = {}
         # The rest go by a call's id.
         self.asks: dict[str, Ask] = {}
-        """The requests to the user whose calls have not started, in turns that are still open."""
+        """What waits for the user's approval or result, in turns that are still open."""
         self.operator_waits: set[str] = set()
         self.asked: set[str] = set()
-        """Every call that has needed an approval."""
+        """Every call that has waited for anyone."""
+        self.put_to_user: set[str] = set()
+        """Every call that has needed the user's approval."""
         self._callers: dict[str, Speaker] = {}
 
     def translate(self, event: events.Event) -> None:
@@ -124,13 +154,21 @@ class Translator(ABC):
             case events.StepCompleted(message=message):
                 self._step(speaker, message)
             case events.ApprovalRequested(request=request):
-                self._wait(speaker, request)
+                id = request.id.removesuffix("-approval")
+                self._wait(speaker, ToolCall(id, request.tool, request.arguments), request)
+            case events.ToolWaiting(call=waiting):
+                call = ToolCall(waiting.call_id, waiting.tool, waiting.arguments)
+                self._wait(speaker, speaker.unanswered.get(call.id, call), waiting)
             case events.ToolStarted(call=call):
                 self._callers[call.id] = speaker
                 # No step has announced it if it is an item of a batch.
-                self._end_wait(speaker, speaker.unanswered.setdefault(call.id, call))
+                call = speaker.unanswered.setdefault(call.id, call)
+                if call.name not in self.tools:
+                    self.announce(speaker, call)
+                self._end_wait(speaker, call)
             case events.ToolProgress(call_id=call_id, progress=progress):
                 if call_id not in self.seen.results:
+                    self._announce_running(speaker, call_id)
                     self.show_progress(speaker, call_id, progress)
             case events.ToolFinished(result=result):
                 self._result(speaker, result)
@@ -205,6 +243,7 @@ class Translator(ABC):
         name = event.path[-1].partition("/")[0].partition("#")[0]
         speaker = self.speakers[place_of(event)] = Speaker(event.turn_id, name, caller, call_id)
         if caller is not None:
+            self._announce_running(caller, call_id)
             self.show_subagent(speaker, "running")
 
     def _end(self, speaker: Speaker, status: str) -> None:
@@ -257,12 +296,19 @@ class Translator(ABC):
 
     # Calls
 
-    def _wait(self, speaker: Speaker, request: ApprovalRequest) -> None:
-        call = ToolCall(request.id.removesuffix("-approval"), request.tool, request.arguments)
+    def _announce_running(self, speaker: Speaker, call_id: str | None) -> None:
+        if call := speaker.unanswered.get(call_id or ""):
+            self.announce(speaker, call)
+
+    def _wait(self, speaker: Speaker, call: ToolCall, about: ApprovalRequest | WaitingCall) -> None:
         speaker.unanswered[call.id] = call
         self.asked.add(call.id)
-        if request.approver == "user":
-            self.asks[call.id] = Ask(request.id, call, speaker)
+        if is_for_user(about):
+            # A hook may have changed what the model asked for.
+            shown = ToolCall(call.id, about.tool, about.arguments)
+            self.asks[call.id] = ask = Ask(about, shown, speaker)
+            if ask.is_approval:
+                self.put_to_user.add(call.id)
         elif call.id not in self.seen.results:
             self.operator_waits.add(call.id)
             self.announce(speaker, call)
@@ -270,13 +316,13 @@ class Translator(ABC):
 
     def _end_wait(self, speaker: Speaker, call: ToolCall) -> None:
         self.asks.pop(call.id, None)
-        self.announce(speaker, call)
         if call.id in self.operator_waits:
             self.operator_waits.remove(call.id)
             self.show_wait(speaker, call, waiting=False)
 
     def _result(self, speaker: Speaker, result: ToolResult) -> None:
         if call := speaker.unanswered.pop(result.call_id, None):
+            self.announce(speaker, call)
             self._end_wait(speaker, call)
             if call.id not in self.seen.results:
                 self.show_result(speaker, result)

@@ -14,18 +14,20 @@ that it loaded or sent, since it has not dropped the others but never shown them
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from hashlib import sha256
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from typing import NamedTuple, Self
 
 import attrs
 
 from retinue.durable.names import handle_for
+from retinue.durable.retries import GO_ON
 from retinue.durable.transcripts import Detailed, TurnState
 from retinue.errors import RetinueError
 from retinue.messages.failures import ModelFailure, is_retryable
 from retinue.messages.parts import File, Message
+from retinue.messages.tools import ToolSpec
 from retinue.serve.chat_events import Json
 from retinue.serve.masks import is_rejection
 from retinue.serve.responses import Refused, conflict
@@ -77,6 +79,8 @@ class ChatTurn:
         turn = read.turn
         own = 1 if _TURN_ID.fullmatch(turn.id) else 0  # The user's words stay, whatever they are.
         messages = [*turn.messages[:own], *(m for m in turn.messages[own:] if not is_rejection(m))]
+        if not own and messages and (messages[0].role, messages[0].text) == ("user", GO_ON):
+            del messages[0]
         may_pass = isinstance(turn.error, ModelFailure) and is_retryable(turn.error)
         return cls(turn.id, read.number, turn.status, messages, may_pass)
 
@@ -103,6 +107,11 @@ class ChatTurn:
 
     def digest(self, part: str) -> str | None:
         return found[part] if (found := _TURN_ID.fullmatch(self.id)) else None
+
+
+def with_retries(turns: Sequence[ChatTurn]) -> list[ChatTurn]:
+    """The first of these turns, and those that go on from it with no message of their own."""
+    return [turns[0], *takewhile(lambda turn: not turn.has_question, turns[1:])]
 
 
 def is_steer(message_id: str) -> bool:
@@ -157,6 +166,10 @@ class Question:
     """Whether the page is known to have shown a turn's answer, which it has then dropped."""
     latest: str | None = None
     """The id of the last turn that the page has heard of, if the protocol tells."""
+    tools: tuple[ToolSpec, ...] = ()
+    """The front end's own."""
+    follows_calls: Collection[str] = ()
+    """The calls that the page shows just before it, and to which it may be the answer."""
 
     @property
     def is_stored(self) -> bool:
@@ -252,7 +265,7 @@ def _for_known(question: Question, turns: Sequence[ChatTurn], agent: str) -> Pla
         question = question.with_files_of(turn.messages[0])
     is_edit = not question.is_that_of(turn)
     if not (is_edit or _wants_another(question, turns)):
-        return turn
+        return with_retries(turns)[-1]
     # A client that numbers its messages from 1 again after a restart is not editing them.
     if is_edit and question.is_plain and not (question.earlier or question.latest):
         raise Refused(
@@ -269,7 +282,7 @@ def _wants_another(question: Question, turns: Sequence[ChatTurn]) -> bool:
     """Whether the same message again is for a new answer. In doubt, no call may run twice."""
     turn = turns[0]
     if question.answer:
-        return question.answer == turn.id
+        return any(question.answer == each.id for each in with_retries(turns))
     if any(map(question.had_answer, turns)):
         return True
     if len(turns) > 1:

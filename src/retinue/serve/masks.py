@@ -37,6 +37,9 @@ _MESSAGE_BY_CODE = {
 _REST_OF_STRING = r'(?:[^"\\]++|\\.)*+'
 _FAILED_ITEM = re.compile(r'(?<=[\[,]\{"ok":false,"error":")' + _REST_OF_STRING)
 _FAILED_AGENT = re.compile(rf"{AGENT_FAILED} \({_REST_OF_STRING}")
+_TOO_LATE = re.compile(
+    rf"({DENIED}: nobody decided|The call ran, but no result came) within [\d.e+-]+ seconds\."
+)
 
 
 def masked_error(error: RetinueError) -> RetinueError:
@@ -92,4 +95,6 @@ def _without_refusal(text: str) -> str:
 
 
 def _without_cause(error: str) -> str:
+    if _TOO_LATE.fullmatch(error):
+        return error  # Whoever answers after the deadline must learn why that had no effect.
     return f"{DENIED}." if error.startswith(DENIED) else "The call failed."

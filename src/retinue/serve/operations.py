@@ -20,6 +20,7 @@ import attrs
 import msgspec
 import starlette.requests
 import starlette.routing
+from msgspec.structs import replace
 from starlette.types import ASGIApp
 
 from retinue.actors.handle import Handle
@@ -32,7 +33,7 @@ from retinue.durable.names import MAX_LENGTH, agent_name, readable
 from retinue.durable.transcripts import Detailed, read_turns
 from retinue.errors import RetinueError
 from retinue.messages.text import from_json
-from retinue.messages.tools import Allow, ApprovalRequest, Decision, WaitingCall
+from retinue.messages.tools import Allow, ApprovalRequest, Decision, ToolSpec, WaitingCall
 from retinue.serve.callers import View
 from retinue.serve.pages import Page, read_page
 from retinue.serve.responses import (
@@ -174,11 +175,17 @@ class Request:
         return send_to(address, send, key, is_trusted=caller.operator)
 
     async def send_as(
-        self, address: Address, input: object, context: Any, id: str, replacing: Sequence[str]
+        self,
+        address: Address,
+        input: object,
+        context: Any,
+        id: str,
+        replacing: Sequence[str],
+        tools: tuple[ToolSpec, ...] = (),
     ) -> Handle[Result[Any]]:
         """Like `send`, under the handle `id`, and in the place of the last turns, `replacing`."""
         own, budget = self.view.context(context), self.view.caller.budget
-        send = make_send(input, None, context=own, budget=budget)
+        send = replace(make_send(input, None, context=own, budget=budget), tools=tools)
         if replacing:
             await self._log_calls(address, replacing[0])
         return await send_as(address, send, id, replacing)

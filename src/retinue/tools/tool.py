@@ -14,7 +14,7 @@ A new kind of tool is a subclass of `BaseTool` that overrides `invoke`.
 import copy
 import inspect
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeAlias, get_args
 
 from retinue.actors import user_code
@@ -95,6 +95,10 @@ class BaseTool(Tool):
 
     def prepare(self, root: Root) -> None:
         """Raise now, from `spawn`, if this tool could never work under `root`."""
+
+    def below(self) -> Iterable[object]:
+        """The tools that its calls can lead to, as far as that is known before one runs."""
+        return ()
 
     def with_approval(self, always: bool | None, approver: Approver | None) -> "BaseTool":
         """A copy that asks about every call, or asks another approver. `None` changes nothing."""

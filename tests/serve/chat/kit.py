@@ -87,6 +87,36 @@ def paying(paid):
     return refund
 
 
+async def results_in(s, id="t"):
+    history = await s.address("lead", id).history()
+    return [result.content for message in history for result in message.results]
+
+
+def screen(seen):
+    """For `useChat`, each message's texts, and each call's output or else its state."""
+    return [
+        [
+            part.get("text") or part.get("output") or part["state"]
+            for part in message["parts"]
+            if "text" in part or "state" in part
+        ]
+        for message in seen.messages
+    ]
+
+
+def said(seen):
+    """For AG-UI, the text of each message but a subagent's."""
+    own = (each for each in seen.messages if "subagentRunId" not in each)
+    return [message["content"] for message in own if message.get("content")]
+
+
+def resolving(seen, *payloads):
+    return [
+        {"interruptId": interrupt["id"], "status": "resolved", "payload": payload}
+        for interrupt, payload in zip(seen.interrupts, payloads, strict=True)
+    ]
+
+
 async def stored_texts(address):
     """What the transcript holds, which must also be what the model would see."""
     messages = [message for turn in await address.turns() for message in turn.messages]

@@ -40,7 +40,7 @@ exports.example = async ({ url, headers, id, jsx }) => {
   return { ...screen, state: () => ({ text: screen.text() }) };
 };
 
-exports.useChat = async ({ url: api, headers, id, load, lastOnly }) => {
+exports.useChat = async ({ url: api, headers, id, load, lastOnly, tools, manual }) => {
   const { useChat } = require("@ai-sdk/react");
   const ai = require("ai");
   const messages = load ? await (await fetch(`${api}/${id}/messages`, { headers })).json() : [];
@@ -51,6 +51,8 @@ exports.useChat = async ({ url: api, headers, id, load, lastOnly }) => {
     localCalls: 0,
     get parts() { return page.chat.messages.at(-1)?.parts ?? []; },
     get asked() { return page.parts.filter((part) => part.state === "approval-requested"); },
+    get open() { return page.parts.filter((p) => p.state === "input-available" && !p.providerExecuted); },
+    give: ({ toolCallId }, output) => page.chat.addToolOutput({ toolCallId, output }),
     get idle() { return ["ready", "error"].includes(page.chat.status); },
     shows: (text) => JSON.stringify(page.chat.messages).includes(text),
     answer: (part, approved, reason) =>
@@ -68,6 +70,7 @@ exports.useChat = async ({ url: api, headers, id, load, lastOnly }) => {
   const transport = new ai.DefaultChatTransport({
     api,
     headers,
+    body: { tools },
     prepareSendMessagesRequest: lastOnly ? onlyTheLast : undefined,
     fetch: (url, request) => ((page.posts += request.method === "POST"), fetch(url, request)),
   });
@@ -77,7 +80,12 @@ exports.useChat = async ({ url: api, headers, id, load, lastOnly }) => {
       messages,
       transport,
       resume: load,
-      onToolCall: () => void page.localCalls++,
+      onToolCall: ({ toolCall: { toolCallId, toolName, input } }) => {
+        page.localCalls++;
+        if (manual || !tools?.[toolName]) return;
+        const failed = { state: "output-error", errorText: "No such colour." };
+        page.chat.addToolOutput({ toolCallId, ...(input.colour ? { output: `Now ${input.colour}.` } : failed) });
+      },
       sendAutomaticallyWhen: (chat) =>
         ai.lastAssistantMessageIsCompleteWithApprovalResponses(chat)
         || ai.lastAssistantMessageIsCompleteWithToolCalls(chat),
@@ -87,7 +95,7 @@ exports.useChat = async ({ url: api, headers, id, load, lastOnly }) => {
   return page;
 };
 
-exports.copilotKit = async ({ url, headers, id, humanInTheLoop, interrupts, jsx }) => {
+exports.copilotKit = async ({ url, headers, id, humanInTheLoop, interrupts, jsx, paint }) => {
   const hooks = require("@copilotkit/react-core/v2/headless");
   const { CopilotKitContext, CopilotKitCoreReact } = require("@copilotkit/react-core/v2/context");
   // CopilotKit has a copy of AG-UI's client of its own.
@@ -101,17 +109,28 @@ exports.copilotKit = async ({ url, headers, id, humanInTheLoop, interrupts, jsx 
   const page = {
     agent,
     cards: {},
+    painted: [],
     form: null,
     get card() { return Object.values(page.cards).find((card) => card.respond); },
     get done() { return !agent.isRunning && agent.messages.at(-1)?.content === "Done."; },
     run: () => copilotkit.runAgent({ agent }),
     say: (content) => (agent.addMessage({ id: crypto.randomUUID(), role: "user", content }), page.run()),
-    state: () => ({ messages: agent.messages, errors, card: page.card ?? null }),
+    state: () => ({ messages: agent.messages, errors, card: page.card ?? null, painted: page.painted }),
   };
 
   function Approval() {
     const render = (props) => ((page.cards[props.toolCallId] = props), null);
     hooks.useHumanInTheLoop({ name: humanInTheLoop, parameters, render }, []);
+    return null;
+  }
+  function Paint() {
+    const handler = async ({ colour }) => {
+      page.painted.push(colour);
+      if (!colour) throw new Error("No such colour.");
+      return `Now ${colour}.`;
+    };
+    const parameters = z.object({ colour: z.string() });
+    hooks.useFrontendTool({ name: "paint", description: "Paints.", parameters, handler, ...paint }, []);
     return null;
   }
   function Interrupts() {
@@ -137,7 +156,7 @@ exports.copilotKit = async ({ url, headers, id, humanInTheLoop, interrupts, jsx 
       onToolExecutionEnd: () => setExecuting([]),
     }).unsubscribe, []);
     const value = { copilotkit, executingToolCallIds: new Set(executing) };
-    const children = [humanInTheLoop && h(Approving), interrupts && h(Interrupts), h(Calls)];
+    const children = [humanInTheLoop && h(Approving), interrupts && h(Interrupts), paint && h(Paint), h(Calls)];
     return h(CopilotKitContext.Provider, { value }, ...children);
   });
   return Object.assign(page, screen);

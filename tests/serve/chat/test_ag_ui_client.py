@@ -29,14 +29,8 @@ from tests.serve.chat.kit import (
     host,
     host_two_levels_above,
     refunding,
+    resolving,
 )
-
-
-def answers(seen, *payloads):
-    return [
-        {"interruptId": interrupt["id"], "status": "resolved", "payload": payload}
-        for interrupt, payload in zip(seen.interrupts, payloads, strict=True)
-    ]
 
 
 def waits(seen):
@@ -130,8 +124,8 @@ async def test_approvals_are_interrupts(s, new_tab):
     assert asked.interrupts[0]["toolCallId"] == asked.messages[1]["toolCalls"][0]["id"]
     assert asked.interrupts[0]["metadata"] == {"tool": "refund", "arguments": {"order": 1}}
     assert paid == []
-    asked = await run(resume=answers(asked, {"approved": True}))
-    done = await run(resume=answers(asked, {"approved": False, "reason": "Too late."}))
+    asked = await run(resume=resolving(asked, {"approved": True}))
+    done = await run(resume=resolving(asked, {"approved": False, "reason": "Too late."}))
 
     assert paid == [1]
     assert done.said[:3] == [("user", "Refund."), ("assistant", "Asking."), ("tool", "Refunded 1.")]
@@ -155,7 +149,7 @@ async def test_an_approval_far_below_suspends_the_agents_above_it(s, new_tab, ho
         {"type": "suspended", "interruptIds": [asked.interrupts[0]["id"]]},
         {"type": "suspended"},
     ]
-    done = await run(resume=answers(asked, {"approved": True}))
+    done = await run(resume=resolving(asked, {"approved": True}))
     assert done.of("SUBAGENT_STARTED") == [above, below]
     assert (paid, done.last["result"]) == ([1], "Done.")
 
@@ -271,7 +265,7 @@ async def test_a_message_that_an_interrupt_cut_in_two_ends_up_whole(s, new_tab):
     run = new_tab()
     asked = await run("Go.")
     go_on.set()
-    done = await run(resume=answers(asked, {"approved": True}))
+    done = await run(resume=resolving(asked, {"approved": True}))
     assert [m["content"] for m in asked.messages if "subagentRunId" in m] == ["One "]
     assert [m["content"] for m in done.messages if "subagentRunId" in m] == ["One two three."]
 
@@ -348,9 +342,7 @@ async def test_files_reach_the_model_and_context_only_the_program(s, new_tab):
         [{"type": "text", "text": "What is {{this}}?"}, image],
         context=page,
         forwardedProps={"user": 7},
-        tools=[{"name": "confetti", "description": "In the browser."}],
     )
     [request] = model.requests
     assert request.messages[0].parts == (Text("What is {{this}}?"), File(b"\0\1\2", "image/png"))
-    assert not request.tools
     assert contexts == [{"ag_ui": {"context": page, "state": {}, "forwardedProps": {"user": 7}}}]

@@ -122,7 +122,7 @@ YES = [True, "true", " Yes ", '"approved"', '{"approved": true}', {"accepted": T
 NO = [False, "false", "no", "Denied", {"approved": False}, {"approved": True, "confirmed": False}]
 UNCLEAR = [
     *(None, 1, "", "ok", "not approved", "yes, but only $5", "Error: aborted", [True], {}),
-    *({"approved": "no"}, {"approved": 1}, {"approved": True, "editedArgs": {}}, {"reason": "yes"}),
+    *({"approved": "no"}, {"approved": 1}, {"approved": True, "editedArgs": 5}, {"reason": "yes"}),
 ]
 
 
@@ -155,14 +155,13 @@ async def test_a_new_message_that_dismisses_the_interrupt_is_answered(s, client)
     assert (await s.address("lead", "t").history())[-2].text == "No."
 
 
-async def test_a_front_ends_own_tools_and_results_are_not_passed_over_in_silence(s, client, caplog):
+async def test_a_result_that_nothing_waited_for_is_not_passed_over_in_silence(s, client):
     s.host("lead", lambda id: Agent(ScriptedModel(["Done."])))
     body = asking(tools=[{"name": "confetti"}])
     await last_of(client, body)
     body["messages"].append({"id": "r", "role": "tool", "toolCallId": "c", "content": "Thrown."})
-    assert "takes no tool result" in (await last_of(client, body))["message"]
+    assert "has waited for a result" in (await last_of(client, body))["message"]
     assert len(await s.address("lead", "t").history()) == 2
-    assert ["confetti" in record.getMessage() for record in caplog.records] == [True]
 
 
 async def test_an_interrupt_outlasts_its_server(tmp_path):

@@ -18,24 +18,12 @@ from retinue import (
 )
 from retinue.models import Fallback, ModelResponse
 from retinue.testing import ScriptedModel, call
-from tests.serve.chat.kit import DEFER, Streaming, host, host_two_levels_above, refunding
+from tests.serve.chat.kit import DEFER, Streaming, host, host_two_levels_above, refunding, screen
 from tests.serve.kit import serving
 
 REFUND = call("refund", order=1)
 GO = "chat.sendMessage({text: 'Go.'})"
 ASKED, DONE = "idle && asked.length", "idle && shows('Done.')"
-
-
-def screen(seen):
-    """Each message's texts, and each call's output or else its state."""
-    return [
-        [
-            part.get("text") or part.get("output") or part["state"]
-            for part in message["parts"]
-            if "text" in part or "state" in part
-        ]
-        for message in seen.messages
-    ]
 
 
 def parts(seen, type):

@@ -7,18 +7,9 @@ from msgspec.structs import replace
 from retinue import Agent, Hooks, ModelFailure, subagent, tool
 from retinue.serve.chat import GATHER_TIME
 from retinue.testing import ScriptedModel, call
-from tests.serve.chat.kit import DEFER, host, refunding
+from tests.serve.chat.kit import DEFER, host, refunding, results_in, said
 
 REFUND = call("refund", order=1)
-
-
-async def results(s):
-    history = await s.address("lead", "t").history()
-    return [result.content for message in history for result in message.results]
-
-
-def said(seen):
-    return [message["content"] for message in seen.messages if message.get("content")]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +30,7 @@ async def test_human_in_the_loop_decides(s, open_page, answer, result):
     asked = await page("say('Refund.')", until="card")
     assert (asked.card["args"], paid) == ({"order": 1}, [])
     done = await page(f"card.respond({answer})", until="done")
-    assert (await results(s), done.errors) == ([result], [])
+    assert (await results_in(s), done.errors) == ([result], [])
     assert said(done)[-2:] == [result, "Done."]
 
 

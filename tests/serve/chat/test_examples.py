@@ -3,10 +3,10 @@
 import pytest
 import trio
 
-from retinue import AbortError, ModelFailure, tool
+from retinue import AbortError, ModelFailure, ask_user, tool
 from retinue.testing import call
 from tests.manual.kit import block
-from tests.serve.chat.kit import DEFER, host, stored_texts
+from tests.serve.chat.kit import DEFER, host, results_in, stored_texts
 
 WRITE = call("write_file", path="note", content="7")
 
@@ -46,6 +46,21 @@ async def test_the_ai_sdks_page_retries_and_regenerates(s, open_page):
     seen = await page("press('Regenerate')", until="text().includes('Two.') && !button('Stop')")
     assert "One." not in seen.text
     assert await stored_texts(s.address("lead", "t")) == ["Go.", "Two."]
+
+
+async def test_the_ai_sdks_page_runs_its_tool_and_answers_questions(s, open_page):
+    colour = call("ask_user", question="Which colour?", choices=["Red", "Blue"])
+    host(
+        s,
+        [call("get_time_zone"), colour, call("ask_user", question="Why?"), "Done."],
+        tools=[ask_user()],
+    )
+    page = await open_page("example", jsx=block("chat.md", "jsx", "useChat"))
+    await page("type('Go.')", until="button('Blue') && !button('Stop')")
+    await page("press('Blue')", until="text().includes('Why?') && !button('Stop')")
+    await page("type('It is calm.')", until="text().includes('Done.')")
+    zone, *answers = await results_in(s)
+    assert (zone.isprintable(), " " in zone, answers) == (True, False, ["Blue", "It is calm."])
 
 
 @pytest.mark.parametrize(("label", "paths"), [("Allow", ["note"]), ("Deny", [])])

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from retinue import Agent, Deny, Hooks, ModelFailure
-from retinue.stores.ops import Pending
+from retinue.stores.ops import ListRequests
 from retinue.supervisor import hosting_of
 from retinue.testing import ScriptedModel
 from tests.serve.users import SECRET, desk, site
@@ -108,9 +108,9 @@ async def test_a_user_reads_none_of_anothers_requests_from_the_store(s, monkeypa
 
     async def do(op, do=link.do):
         answer = await do(op)
-        if isinstance(op, Pending):
+        if isinstance(op, ListRequests):
             queries.append(op)
-            assert b"bob" not in b"".join(answer)
+            assert b"bob" not in b"".join(each.data for each in answer)
         return answer
 
     async def say(client, id):
