@@ -256,6 +256,14 @@ async def test_bad_tools_are_refused_with_the_cause(s, client, tools, cause):
     assert await s.address("lead", "t").turns() == []
 
 
+async def test_tools_at_the_limits_are_offered(s, client):
+    model = host(s, ["Done."])
+    schema = SCHEMA | {"anyOf": [{"$ref": "#/properties/colour"}] * (MAX_REFERENCES // MAX_TOOLS)}
+    tool = {"description": "x" * (MAX_CHARS // MAX_TOOLS - 160), "parameters": schema}
+    await last_of(client, running(tools=[{"name": f"t{n}"} | tool for n in range(MAX_TOOLS)]))
+    assert len(model.requests[0].tools) == MAX_TOOLS
+
+
 async def test_a_name_may_not_come_twice_and_a_list_in_use_chats_body_is_only_data(s, client):
     contexts = []
     model = host(s, ["Done."], system=lambda ctx: contexts.append(ctx.context) or "Help.")
