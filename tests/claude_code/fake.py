@@ -2,7 +2,7 @@
 
 A script has the recordings' form: frames to expect (`in`), frames to write (`out`) and an exit.
 It may also hold `raw` text to write `times` over `to` a stream, a `sleep`, or `deaf` to SIGTERM.
-`$PROMPT` in a frame stands for the id of the latest prompt.
+`$PROMPT` in a frame stands for the id of the latest prompt. What it hears is kept in a file.
 """
 
 import json
@@ -14,6 +14,8 @@ import time
 
 def expect(wanted, ids):
     got = json.loads(sys.stdin.readline())
+    with open(os.environ["FAKE_SCRIPT"] + ".heard", "a") as heard:
+        print(json.dumps(got), file=heard)
     assert got["type"] == wanted["type"], f"expected {wanted}, got {got}"
     ids[wanted.get("request_id")] = got.get("request_id")
     ids["$PROMPT"] = got.get("uuid", ids.get("$PROMPT"))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trio
 
-from retinue import Agent, ModelFailure, Text, ToolCall, ToolFatalError, Usage
+from retinue import Agent, Later, ModelFailure, Text, ToolCall, ToolFatalError, Usage, tool
 from retinue.models import Model, ModelResponse, Price
 from retinue.teams import Team
 
@@ -42,8 +42,8 @@ async def act(step, stream):
                     await trio.sleep(0.05)
             case {"fail": message}:
                 return ModelFailure(message)
-            case {"call": tool, **arguments}:
-                calls += [ToolCall("", tool, arguments)] * arguments.pop("times", 1)
+            case {"call": name, **arguments}:
+                calls += [ToolCall("", name, arguments)] * arguments.pop("times", 1)
     return ModelResponse([Text(words), *calls] if words else calls)
 
 
@@ -60,7 +60,20 @@ async def give_up() -> str:
     raise ToolFatalError("The card is frozen.")
 
 
-TOOLS = ["read_file", "write_file", "run_command", "give_up"]
+async def sign(document: str) -> Later:
+    """Have a document signed."""
+    with open("envelopes", "a") as envelopes:
+        print(document, file=envelopes)
+    return Later({"envelope": 7})
+
+
+@tool(approval=True, approval_timeout=2)
+async def bid() -> str:
+    """Bid, if that is allowed in time."""
+    return "bid"
+
+
+TOOLS = ["read_file", "write_file", "run_command", "give_up", "ask_user", "sign", "bid"]
 AGENTS = {
     "lead": {"tools": TOOLS, "subagents": ["helper"], "peers": ["critic"]},
     "helper": {"description": "Helps.", "tools": TOOLS},
@@ -72,7 +85,7 @@ def __getattr__(name):
     """`team` is loaded when asked for, so that its tools work in the test's folder."""
     if name != "team":
         raise AttributeError(name)
-    return Team.load({"version": 1, "agents": AGENTS}, tools=[give_up], model=Puppet())
+    return Team.load({"version": 1, "agents": AGENTS}, tools=[give_up, sign, bid], model=Puppet())
 
 
 def hang() -> None:

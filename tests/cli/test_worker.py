@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import pytest
 import trio
 
-from retinue import ApprovalRequested, Supervisor
-from tests.cli.crew import command
+from retinue import ApprovalRequested, Deny, Supervisor, ToolWaiting
+from tests.cli.crew import command, script
 from tests.cli.screen import RETINUE, TEAM, environment
 from tests.durable.kit import first as first_event
 from tests.support.valkey import Valkey
@@ -133,3 +133,25 @@ def test_each_command_answers_the_approvals_that_a_worker_defers(folder, store):
         options = "--prompt", "{{text}}", "--out", "out.jsonl", "--store", store, "--yes"
         send(folder, "batch", "rows.jsonl", *options)
     assert allowed in json.loads((folder / "out.jsonl").read_text())["response"]
+
+
+async def test_a_worker_logs_what_waits_and_who_decided_but_not_what_was_said(folder):
+    calls = [
+        {"call": "ask_user", "question": "secret?"},
+        {"call": "run_command", "command": "secret"},
+    ]
+    with worker("--defer") as process:
+        async with Supervisor(store=STORE) as s:
+            handle = s.address("lead", "7").send(script(*calls))
+            id = (await first_event(ApprovalRequested, handle)).request.id
+            call_id = (await first_event(ToolWaiting, handle)).call_id
+            await s.decide(id, Deny("secret"), by="ops\nlead/7 done")
+            await s.resolve(call_id, "secret")
+            await handle.result()
+            await (failed := s.address("lead", "8").send(script({"fail": "Down."}))).result()
+        process.terminate()
+        log = process.stderr.read()
+    assert f"lead/7 approval {id} was denied by ops lead/7 done\n" in log
+    assert f"lead/7 waits for result {call_id} of ask_user\n" in log
+    assert f"Its handle is {failed.id}\n" in log
+    assert "secret" not in log

@@ -309,8 +309,11 @@ class _Batch(BaseTool):
     def below(self) -> Iterable[object]:
         return (self._tool,)
 
-    def with_approval(self, always: bool | None, approver: Approver | None) -> BaseTool:
-        return _Batch(self._tool.with_approval(always, approver), self._max_items, self._width)
+    def with_approval(
+        self, always: bool | None, approver: Approver | None, timeout: float | None
+    ) -> BaseTool:
+        tool = self._tool.with_approval(always, approver, timeout)
+        return _Batch(tool, self._max_items, self._width)
 
     async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         turn = turn_of(context)

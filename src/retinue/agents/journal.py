@@ -74,6 +74,10 @@ class Journal:
         """Marks a wait of the current task that a resume takes up again with nothing lost."""
         return nullcontext()
 
+    def pinned(self) -> AbstractContextManager[None]:
+        """Marks work that a resume could not take up again, so the turn must not be parked."""
+        return nullcontext()
+
     # Spending
 
     def meters(self, key: str, *budgets: Budget | None) -> Meters:

@@ -45,6 +45,7 @@ from retinue.tools.registry import (
     prepare_tools,
     toolset_of,
 )
+from retinue.tools.tool import checked_approval_timeout
 
 T = TypeVar("T")
 
@@ -56,14 +57,16 @@ class _Setup:
     schema: Frame | None
     tools: list[Frame]
     usd: float | None
+    reports_calls: bool
 
 
 class ClaudeCode(BaseAgent):
     """One conversation with Claude Code. Its process starts with the first turn, and serves many.
 
     `tools` are Python tools, as for any agent. `builtin_tools` names the program's own, by default
-    all. Those that need permission go to the approver, unless `allowed_tools` covers them.
-    `resume` is the `session_id` of an earlier conversation. A failed run raises `ResultError`.
+    all. Those that need permission go to the approver, unless `allowed_tools` covers them, and are
+    denied after `approval_timeout` seconds. `resume` is the `session_id` of an earlier
+    conversation. A failed run raises `ResultError`.
     """
 
     _is_copy = False
@@ -83,6 +86,7 @@ class ClaudeCode(BaseAgent):
         tools: Iterable[ToolLike] = (),
         builtin_tools: Iterable[str] | None = None,
         allowed_tools: Iterable[str] = (),
+        approval_timeout: float | None = None,
         permission_mode: str = "default",
         max_turns: int | None = None,
         hooks: Hooks = NO_HOOKS,
@@ -110,6 +114,7 @@ class ClaudeCode(BaseAgent):
             setting_sources=strings("setting_sources", setting_sources),
             extra_args=strings("extra_args", extra_args),
         )
+        self._approval_timeout = checked_approval_timeout(approval_timeout)
         self._registry = ToolRegistry(tools)
         for entry in self._registry:
             if isinstance(entry, (Handoff, ProviderSideTool)):
@@ -163,7 +168,8 @@ class ClaudeCode(BaseAgent):
                 "its effects. It was not run again. The next send goes on with the conversation."
             )
         try:
-            return await self._converse(turn, session)
+            with turn.journal.pinned():
+                return await self._converse(turn, session)
         finally:
             if is_hosted:  # Another worker may take the next turn, and needs the session saved.
                 await self._end_process()
@@ -198,7 +204,8 @@ class ClaudeCode(BaseAgent):
         toolset = await toolset_of(self._registry, turn.job.cell.root, native_search=False)
         toolset = with_client_tools(toolset, turn.send.tools) if turn.send.tools else toolset
         schema = None if turn.send.output is None else turn.send.output.schema
-        setup, initialize = _Setup(schema, mcp_tools(toolset), usd_left(turn)), None
+        may_be_edited = turn.approving is not None and self._options.builtin_tools != ()
+        setup, initialize = _Setup(schema, mcp_tools(toolset), usd_left(turn), may_be_edited), None
         # The program counts dollars from its start, so a run with such a budget needs its own.
         if self._process is None or self._process.exited or setup != self._setup or setup.usd:
             await self._end_process()
@@ -206,9 +213,10 @@ class ClaudeCode(BaseAgent):
                 session.flags(), serves_tools=bool(setup.tools), usd=setup.usd
             )
             self._process = await Process.start(command, self._options, self._nursery)
-            self._setup, initialize = setup, initialize_frame(self._options.system, schema)
+            self._setup = setup
+            initialize = initialize_frame(self._options.system, schema, setup.reports_calls)
         prompt = prompt_frame(session.next_message(), schema)
-        run = Run(self._process, turn, toolset, session, prompt)
+        run = Run(self._process, turn, toolset, session, prompt, self._approval_timeout)
         return run, await run.complete(initialize)
 
     async def _failure(self, result: ResultMessage) -> ResultError:

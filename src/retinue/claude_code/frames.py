@@ -30,6 +30,8 @@ PREFIX = f"mcp__{SERVER}__"
 """What the program puts before the name of each Python tool."""
 
 _NO_SUCH_METHOD = -32601
+_AFTER_A_CALL = ("PostToolUse", "PostToolUseFailure")
+_HOOK_SECONDS = 5  # Between two runs nobody answers a hook, and the program waits this long.
 _OUTPUT_INSTRUCTION = (
     "Your final answer must be JSON that fits the schema below. Give it through the "
     "StructuredOutput tool if you have that, and otherwise reply with only the JSON.\n{}"
@@ -79,14 +81,35 @@ def request_frame(subtype: str, **fields: object) -> Frame:
     return {"type": "control_request", "request_id": f"req_{next(_serials)}", "request": request}
 
 
-def initialize_frame(system: str | None, schema: Frame | None) -> Frame:
-    """The first frame that a new process is sent. What it sets cannot be changed later."""
+def initialize_frame(system: str | None, schema: Frame | None, reports_calls: bool) -> Frame:
+    """The first frame that a new process is sent. What it sets cannot be changed later.
+
+    If it `reports_calls`, it sends a hook's request after each one, which `hook_response` answers.
+    """
     settings: Frame = {}
+    if reports_calls:
+        settings["hooks"] = {
+            event: [{"matcher": None, "hookCallbackIds": [event], "timeout": _HOOK_SECONDS}]
+            for event in _AFTER_A_CALL
+        }
     if system is not None:
         settings["systemPrompt"] = [system]
     if schema is not None:
         settings["jsonSchema"] = schema
     return request_frame("initialize", **settings)
+
+
+def response_frame(request: Frame, **outcome: object) -> Frame:
+    """Our response to a control request of the program's."""
+    response = {"request_id": request.get("request_id"), "subtype": "success", **outcome}
+    return {"type": "control_response", "response": response}
+
+
+def hook_response(request: Frame, notice: str | None) -> Frame:
+    """The program gives its model the `notice`, together with the result of the call."""
+    event = text_in(object_in(request, "request"), "callback_id")
+    output = {"hookSpecificOutput": {"hookEventName": event, "additionalContext": notice}}
+    return response_frame(request, response=output if notice else {})
 
 
 def prompt_frame(message: Message, schema: Frame | None) -> Frame:

@@ -18,19 +18,22 @@ from collections import deque
 from contextvars import copy_context
 
 import trio
+from msgspec.structs import replace
 
 from retinue.actors.tasks import run_in
-from retinue.agents.approvals import ask_approval
+from retinue.agents.approvals import ask_approval, notice_of_edit
 from retinue.agents.calls import run_call
 from retinue.agents.tool_results import error_text
 from retinue.agents.turn import ActiveTurn, FatalCall
 from retinue.claude_code.frames import (
     PREFIX,
     Frame,
+    hook_response,
     mcp_call_response,
     mcp_response,
     object_in,
     request_frame,
+    response_frame,
     text_in,
 )
 from retinue.claude_code.program import Process
@@ -58,14 +61,20 @@ class Run:
     """The exchange over one `prompt`."""
 
     def __init__(
-        self, process: Process, turn: ActiveTurn, toolset: Toolset, session: Session, prompt: Frame
+        self,
+        process: Process,
+        turn: ActiveTurn,
+        toolset: Toolset,
+        session: Session,
+        prompt: Frame,
+        approval_timeout: float | None,
     ) -> None:
         self._process = process
         self._turn = turn
         self._session = session
         self._prompt = _Prompt(prompt, process)
         self.transcript = Transcript(turn, session)
-        self._answerer = _Answerer(turn, toolset, self.transcript)
+        self._answerer = _Answerer(turn, toolset, self.transcript, approval_timeout)
         self._held: deque[Frame] = deque()
         self._answering: dict[str, trio.CancelScope] = {}
         self._errors: list[Exception] = []
@@ -143,6 +152,9 @@ class Run:
         elif kind == "system" and frame.get("subtype") == "init":
             self._underway |= is_ours
             self._session.adopt(text_in(frame, "session_id"))
+        elif object_in(frame, "request").get("subtype") == "hook_callback":
+            # The call's result waits for this, so it is answered even while the run is stopping.
+            self._process.send(self._answerer.after_call(frame))
         elif kind in _FRAMES_ABOUT_CALLS:
             self._held.append(frame)
         elif is_ours:
@@ -211,12 +223,20 @@ class Run:
 
 
 class _Answerer:
-    """Answers the program's control requests: for a permission, or to the MCP server."""
+    """Answers the program's control requests: for a permission, a hook or the MCP server."""
 
-    def __init__(self, turn: ActiveTurn, toolset: Toolset, transcript: Transcript) -> None:
+    def __init__(
+        self,
+        turn: ActiveTurn,
+        toolset: Toolset,
+        transcript: Transcript,
+        approval_timeout: float | None,
+    ) -> None:
         self._turn = turn
         self._toolset = toolset
         self._transcript = transcript
+        self._approval_timeout = approval_timeout
+        self._notices: dict[str, str] = {}  # The key is the program's id of an edited call.
         self._slots = trio.Semaphore(turn.limits.max_parallel_tools)
         self._call_numbers = itertools.count(1)
         self.running = 0
@@ -225,17 +245,19 @@ class _Answerer:
     async def answer(self, frame: Frame) -> Frame:
         request = object_in(frame, "request")
         subtype, message = text_in(request, "subtype"), object_in(request, "message")
-        outcome: Frame = {"subtype": "success"}
         if subtype == "can_use_tool":
-            outcome["response"] = await self._permit(request)
-        elif subtype != "mcp_message":
-            outcome = {"subtype": "error", "error": f"Retinue does not answer {subtype!r}."}
-        elif message.get("method") == "tools/call":
-            outcome["response"] = await self._call(message)
-        else:
-            outcome["response"] = mcp_response(message, self._toolset)
-        response = {"request_id": frame.get("request_id"), **outcome}
-        return {"type": "control_response", "response": response}
+            return response_frame(frame, response=await self._permit(request))
+        if subtype != "mcp_message":
+            error = f"Retinue does not answer {subtype!r}."
+            return response_frame(frame, subtype="error", error=error)
+        if message.get("method") == "tools/call":
+            return response_frame(frame, response=await self._call(message))
+        return response_frame(frame, response=mcp_response(message, self._toolset))
+
+    def after_call(self, frame: Frame) -> Frame:
+        """The program runs an edited call without a word to its model, so a hook tells it."""
+        wire_id = text_in(object_in(object_in(frame, "request"), "input"), "tool_use_id")
+        return hook_response(frame, self._notices.pop(wire_id, None))
 
     async def _permit(self, request: Frame) -> Frame:
         name, arguments = text_in(request, "tool_name"), object_in(request, "input")
@@ -244,9 +266,10 @@ class _Answerer:
             return allow  # A Python tool has its own approval, when it is called.
         if self._turn.progress.stopping:
             return {"behavior": "deny", "message": "The budget is spent."}
-        known = self._transcript.calls.get(text_in(request, "tool_use_id"))
+        wire_id = text_in(request, "tool_use_id")
+        call = self._as_call(self._transcript.calls.get(wire_id), name, arguments)
         try:
-            decision = await ask_approval(self._turn, self._as_call(known, name, arguments))
+            decision = await ask_approval(self._turn, call, timeout=self._approval_timeout)
         except Exception as error:
             for leaf in leaves(error):
                 if isinstance(leaf, ToolFatalError):
@@ -255,10 +278,18 @@ class _Answerer:
         if decision is True:
             return allow
         if isinstance(decision, Allow):
+            self._note_edit(wire_id, call, decision.arguments)
             return allow | {"updatedInput": decision.arguments}
         reason = text_of(decision.reason)
         said = f"The call was denied: {reason}" if reason else "The call was denied."
         return {"behavior": "deny", "message": said}
+
+    def _note_edit(self, wire_id: str, call: ToolCall, arguments: Frame) -> None:
+        if notice := notice_of_edit(call.arguments, arguments):
+            self._notices[wire_id] = notice
+            if started := self._turn.progress.running.get(call.id):
+                edited = replace(call, arguments=arguments)
+                self._turn.commit(replace(started, rewritten=edited, notice=notice))
 
     async def _call(self, message: Frame) -> Frame:
         params = object_in(message, "params")

@@ -2,8 +2,8 @@
 
 Each subcommand has a module of its own name, which is imported only when it is used. The other
 modules hold what the subcommands share: `target` (what TEAM names), `exits`, `terminal`, `stdin`,
-`foreground` (signals), `approver`, `conversation`, and `display`, `live` and `tree`, which show a
-turn.
+`foreground` (signals), `conversation`, `operating` (a store with no team), `display`, `live` and
+`tree`, which show a turn, and `attendant`, `person` and `entries`, for what a turn waits for.
 """
 
 import importlib
@@ -22,6 +22,9 @@ _COMMANDS = {
     "batch": "Give a team each row of a table.",
     "worker": "Run a team for the other processes that share a store.",
     "serve": "Serve a team over HTTP, with a live console.",
+    "approvals": "List what waits in a store, and allow, deny or answer it.",
+    "send": "Leave a message in a store, now or for later.",
+    "retry": "Go on from a turn that failed.",
     "store": "Copy a stopped store to another.",
 }
 

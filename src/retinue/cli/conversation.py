@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import click
@@ -11,24 +11,26 @@ from msgspec.structs import replace
 
 from retinue import (
     AbortError,
-    ApprovalRequest,
-    ApprovalRequested,
     Handle,
     Result,
     RetinueError,
     Supervisor,
 )
 from retinue.checks import invalid
-from retinue.cli.approver import DeferredApprovals, TerminalApprover
+from retinue.cli.attendant import Attendant
 from retinue.cli.display import Display
 from retinue.cli.exits import Exit, report_error
 from retinue.cli.foreground import FORCE_QUIT_SECONDS
+from retinue.cli.person import Person
 from retinue.cli.target import DEFAULT_CONCURRENCY, Target
 from retinue.cli.terminal import as_text, note, say, warnings_to
-from retinue.durable import names
+from retinue.durable.names import agent_name
+from retinue.stores.ops import Running
+from retinue.supervisor import hosting_of
 
 # A shared store may have given this process the turns of other conversations too.
 _DRAIN_SECONDS = 20.0
+_POLL_SECONDS = 0.5
 
 id_option = click.option(
     "--id", metavar="NAME", help="Start or continue this conversation. Needs --store."
@@ -42,7 +44,7 @@ def conversation_id(given: str | None, store: str | None) -> str:
 
 
 class Conversation:
-    """Takes turns, shows them, and asks the person about their approvals.
+    """Takes turns, shows them, and asks the person about what they wait for.
 
     Approvals are always deferred and then decided here, since any process that shares the store
     may be the one that runs a turn.
@@ -50,29 +52,27 @@ class Conversation:
 
     def __init__(self, supervisor: Supervisor, kind: str, id: str, yes: bool) -> None:
         self.address = supervisor.address(kind, id)
-        # The names of the main agent and of its peers all end in this.
-        self._suffix = names.readable(names.agent_name("", id))
-        self._requested: set[str] = set()  # the ids of the approvals in this turn's events
+        self._supervisor = supervisor
+        self._has_store = hosting_of(supervisor).link.store.durable
         self._interrupted = trio.Event()
-        self._approver = TerminalApprover(yes, label=_without_id)
-        self._deferred = DeferredApprovals(supervisor, self._approver, self._is_ours)
+        self._person = Person(yes, label=_without_id)
 
     async def take_turn(self, input: object, display: Display) -> Handle[Result[Any]]:
         """Send `input`, and show the turn until its handle has settled."""
-        self._interrupted, self._requested = trio.Event(), set()
-        self._approver.pause = display.paused
+        self._interrupted, self._person.pause = trio.Event(), display.paused
+        attendant = Attendant(self._supervisor, self._person, "URL" if self._has_store else None)
         handle = self.address.send(input)
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(display.animate)
-                nursery.start_soon(self._answer_until_interrupted, display)
+                nursery.start_soon(self._answer_until_interrupted, attendant, display)
+                if self._has_store:
+                    nursery.start_soon(self._follow_earlier_turns, attendant, handle)
                 async for event in handle.events():
+                    attendant.see(event)
                     if not display.shows_ids:
                         event = replace(event, path=tuple(map(_without_id, event.path)))
                     display.show(event)
-                    if isinstance(event, ApprovalRequested):
-                        self._requested.add(event.request.id)
-                        self._deferred.poll_now()
                 nursery.cancel_scope.cancel()
         finally:
             display.close()
@@ -92,8 +92,8 @@ class Conversation:
     def say_how_to_continue(self) -> None:
         note(f"To continue this conversation later, add --id {as_text(self.address.id)}")
 
-    async def _answer_until_interrupted(self, display: Display) -> None:
-        """Answer approvals until Ctrl-C, and then clear the agent."""
+    async def _answer_until_interrupted(self, attendant: Attendant, display: Display) -> None:
+        """Answer what waits until Ctrl-C, and then clear the agent."""
 
         def tell(text: str) -> None:
             with display.paused():
@@ -101,7 +101,7 @@ class Conversation:
 
         with warnings_to(tell):
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._deferred.answer_forever)
+                nursery.start_soon(attendant.run)
                 await self._interrupted.wait()
                 nursery.cancel_scope.cancel()
         async with trio.open_nursery() as nursery:
@@ -109,8 +109,15 @@ class Conversation:
             await trio.sleep(FORCE_QUIT_SECONDS)
             tell("Waiting for the work to stop. Ctrl-C again quits at once.")
 
-    def _is_ours(self, request: ApprovalRequest) -> bool:
-        return request.id in self._requested or request.path[0].endswith(self._suffix)
+    async def _follow_earlier_turns(self, attendant: Attendant, own: Handle[Any]) -> None:
+        """A turn that an earlier command left comes first, and it may wait for the person too."""
+        running = Running(agent_name(self.address.kind, self.address.id))
+        while own.state == "queued":
+            with suppress(RetinueError):  # The turn may be gone, or the store down for now.
+                id = await hosting_of(self._supervisor).link.do(running)
+                if id is not None and id != own.id:
+                    await attendant.follow(await self._supervisor.handle(id))
+            await trio.sleep(_POLL_SECONDS)
 
 
 @asynccontextmanager

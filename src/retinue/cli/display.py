@@ -72,11 +72,12 @@ class Narration(Display):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        held = self._held = []
+        outer, held = self._held, list[Event]()
+        self._held = held
         try:
             yield
         finally:
-            self._held = None
+            self._held = outer
             for event in held:
                 self.show(event)
 

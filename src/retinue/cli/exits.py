@@ -18,7 +18,7 @@ from retinue.messages.text import guesses
 # This is not kept in click's context, which trio's thread cannot see.
 _DEBUGGING = ContextVar("retinue.debugging", default=False)
 _SILENCE = logging.NullHandler()
-_BAD_INPUT = {"INVALID_OPTIONS", "INVALID_DEFINITION", "INSTRUCT_VARIABLE_ERROR"}
+_BAD_INPUT = {"INVALID_OPTIONS", "INVALID_DEFINITION", "INSTRUCT_VARIABLE_ERROR", "INVALID_RESULT"}
 _STOPS = {
     "max-steps": "it took as many steps as `limits: max_steps` allows",
     "token-limit": "its history reached `limits: max_context_tokens`",

@@ -9,8 +9,8 @@ import trio
 
 from retinue.agents.hooks import ApproveHook
 from retinue.checks import invalid
-from retinue.cli.approver import TerminalApprover
 from retinue.cli.exits import Command, Exit, report_error
+from retinue.cli.person import Person
 from retinue.cli.target import TEAM_HELP, load_target, team_options
 from retinue.cli.terminal import say
 from retinue.cli.worker import Worker, concurrency_option, drain_option
@@ -70,7 +70,7 @@ def serve(
     logger, faults = logging.getLogger("retinue.serve"), _FaultLog()
     logger.addHandler(faults)
     click.get_current_context().call_on_close(lambda: logger.removeHandler(faults))
-    approve: ApproveHook = TerminalApprover(yes) if yes else "defer"
+    approve: ApproveHook = Person(yes).approve if yes else "defer"
     worker = Worker(load_target(team, model), store, approve, concurrency, drain)
 
     async def run() -> Exit:

@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from typing import TextIO
 
 import click
@@ -90,6 +91,11 @@ def count(number: int, noun: str) -> str:
 def duration(seconds: float) -> str:
     minutes, rest = divmod(int(seconds), 60)
     return f"{minutes}m {rest:02}s" if minutes else f"{seconds:.1f}s"
+
+
+def moment(when: datetime) -> str:
+    """In local time."""
+    return when.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
 def dollars(usage: Usage) -> str:

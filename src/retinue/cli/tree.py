@@ -37,6 +37,7 @@ class _Node:
     task: str = ""
     doing: str = "starting"
     calls: dict[str, ToolCall] = attrs.Factory(dict)  # the running calls of plain tools
+    waiting: set[str] = attrs.Factory(set)  # the ids of those whose results come from outside
     delegated: dict[str, _Node] = attrs.Factory(dict)  # the children at work, by call id
     problem: str = ""  # what its parent was told, if it gave no answer
     since: float = 0.0
@@ -80,7 +81,10 @@ class _Node:
                     node.turn_usage += usage
             case events.ToolStarted(call=call):
                 self.calls[call.id] = call
+            case events.ToolWaiting(call_id=call_id):
+                self.waiting.add(call_id)
             case events.ToolFinished(result=result):
+                self.waiting.discard(result.call_id)
                 self.calls.pop(result.call_id, None)
                 if (child := self.delegated.pop(result.call_id, None)) and result.is_error:
                     child.problem = excerpt(result.content)
@@ -177,8 +181,9 @@ def _activity(node: _Node) -> Text:
     if node.calls:
         call = next(iter(node.calls.values()))
         others = f"(+{len(node.calls) - 1}) " if len(node.calls) > 1 else ""
+        verb = "waiting for " if call.id in node.waiting else ""
         return Text.assemble(
-            (excerpt(call.name), "cyan"), " ", (others, "dim"), brief_arguments(call)
+            verb, (excerpt(call.name), "cyan"), " ", (others, "dim"), brief_arguments(call)
         )
     if working := sum(child.status == "running" for child in node.children):
         return Text(f"waiting for {count(working, 'agent')}")

@@ -11,11 +11,20 @@ import attrs
 import click
 import trio
 
-from retinue import ActorCrashed, ApprovalRequested, Event, RequestRetried, TurnEnded, TurnStarted
+from retinue import (
+    ActorCrashed,
+    ApprovalDecided,
+    ApprovalRequested,
+    Event,
+    RequestRetried,
+    ToolWaiting,
+    TurnEnded,
+    TurnStarted,
+)
 from retinue.agents.hooks import ApproveHook
 from retinue.checks import invalid
-from retinue.cli.approver import TerminalApprover
 from retinue.cli.exits import Command, Exit
+from retinue.cli.person import Person
 from retinue.cli.target import DEFAULT_CONCURRENCY, TEAM_HELP, Target, load_target, team_options
 from retinue.cli.terminal import as_text, excerpt, say, spent, warnings_to
 from retinue.supervisor import Supervisor
@@ -60,7 +69,7 @@ def worker(
         raise invalid("A worker gets its work from a store. Add --store sqlite:///agents.db")
     if yes and defer:
         raise invalid("--yes allows every call, and --defer asks the sender. Give only one.")
-    approve: ApproveHook = "defer" if defer else TerminalApprover(yes)
+    approve: ApproveHook = "defer" if defer else Person(yes).approve
     return trio.run(Worker(load_target(team, model), store, approve, concurrency, drain).run)
 
 
@@ -108,10 +117,16 @@ def _log_event(event: Event) -> None:
     match event:
         case TurnStarted(path=[_]):
             text = "started a turn"
+        case TurnEnded(path=[_], status="failed", usage=usage, turn_id=handle):
+            text = f"failed: {spent(usage)}. Its handle is {handle}"
         case TurnEnded(path=[_], status=status, usage=usage):
             text = f"{status}: {spent(usage)}"
         case ApprovalRequested(request=request):
             text = f"waits for approval {request.id} to call {request.tool}"
+        case ApprovalDecided(request=request):
+            text = f"approval {request.id} {_outcome(event)}"
+        case ToolWaiting(call=call):
+            text = f"waits for result {call.call_id} of {call.tool}"
         case RequestRetried(failure=failure, delay=delay):
             text = f"retries in {delay:.1f} s: {excerpt(failure.message)}"
         case ActorCrashed(error=error):
@@ -119,6 +134,19 @@ def _log_event(event: Event) -> None:
         case _:
             return
     _log(f"{' > '.join(event.path)} {text}")
+
+
+def _outcome(event: ApprovalDecided) -> str:
+    if event.at == event.request.deadline:
+        return "timed out"
+    verb = (
+        "denied"
+        if not event.allowed
+        else "allowed"
+        if event.arguments is None
+        else "edited and allowed"
+    )
+    return f"was {verb}" if event.by is None else f"was {verb} by {excerpt(event.by)}"
 
 
 def _log(line: str) -> None:

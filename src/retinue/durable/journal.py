@@ -117,8 +117,10 @@ class StoredJournal(Journal):
         """The tasks that wait for something outside the turn."""
         self.rests: dict[Task, Rest] = {}
         """Those of them that parking would not harm."""
+        self.pins = 0
+        """While this is above zero, parking would harm the turn, however its tasks rest."""
         self.asking = 0
-        """How many of them wait for an address."""
+        """How many of the idle tasks wait for an address."""
         self.rejoined: set[str] = set()
         """The sends that were found again by their numbers."""
         self.steps = 0
@@ -279,6 +281,14 @@ class StoredJournal(Journal):
                 yield
         finally:
             del self.rests[task]
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        self.pins += 1
+        try:
+            yield
+        finally:
+            self.pins -= 1
 
     def set_idle(self, is_idle: bool) -> None:
         """While a turn only waits, a crash is not its fault, and so is not counted against it."""

@@ -401,7 +401,9 @@ class Runner:
             self.suspend()
 
     def _parking(self) -> Park | None:
-        if self.job is None or self._writer.is_behind or self.controls.unapplied:
+        if self.job is None or self.journal.pins:
+            return None
+        if self._writer.is_behind or self.controls.unapplied:
             return None
         return parking_for(self.job, self.journal.rests, self.controls.heard)
 

@@ -65,6 +65,9 @@ class ServerSettings(Struct, frozen=True):
     approver: Annotated[
         Approver | dict[str, Approver] | None, _doc("Who may approve: for every tool, or by name.")
     ] = None
+    approval_timeout: Annotated[
+        float | dict[str, float] | None, _doc("Seconds to decide: for every tool, or by name.")
+    ] = None
     timeout: Annotated[float | None, _doc("Seconds for each call.")] = None
     connect_timeout: float | None = None
 
@@ -75,6 +78,8 @@ class ToolSettings(Struct, frozen=True):
     name: Annotated[str, _doc("A built-in tool, or module:function.")]
     approval: Annotated[bool | None, _doc("With true, every call needs it.")] = None
     approver: Annotated[Approver | None, _doc("With user, the person in the chat may too.")] = None
+    approval_timeout: Annotated[float | None, _doc("Seconds until a call is denied.")] = None
+    timeout: Annotated[float | None, _doc("For ask_user: seconds to wait for an answer.")] = None
 
 
 class Compaction(Struct, frozen=True):
@@ -118,6 +123,7 @@ class ClaudeCodeMember(_BaseMember, frozen=True, kw_only=True):
     model: Annotated[str | None, _doc("The program's name for a model, such as sonnet.")] = None
     builtin_tools: Annotated[list[str] | None, _doc("The program's own. By default, all.")] = None
     allowed_tools: Annotated[list[str], _doc("Those that need no approval.")] = []
+    approval_timeout: Annotated[float | None, _doc("Seconds to decide about its own tools.")] = None
     permission_mode: str = "default"
     max_turns: int | None = None
     cli_path: str | None = None
@@ -296,6 +302,7 @@ def _choices(kind: inspect.Type) -> list[inspect.Type]:
 
 def _as_number(value: object, wanted: set[str]) -> object:
     """`"50"` and `50.0` can only mean 50 where nothing but a number fits."""
+    wanted = wanted - {_MAPPING}
     if isinstance(value, str) and wanted == {_WHOLE} and re.fullmatch(r"\d{1,18}", value):
         return int(value)
     if isinstance(value, str) and wanted == {_NUMBER} and re.fullmatch(r"\d+(\.\d+)?", value):

@@ -13,6 +13,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from retinue.agents.later import ASK_USER, ask_user
 from retinue.agents.summaries import PromptCompactor
 from retinue.errors import text_of
 from retinue.messages.secrets import Secret, looks_random, secrets_in
@@ -27,6 +28,7 @@ from retinue.teams.definition import (
     ServerSettings,
     ToolSettings,
 )
+from retinue.tools.function import from_function
 from retinue.tools.mcp.client import MCP
 from retinue.tools.registry import ProviderSideTool, ToolLike, ToolRegistry, ToolSource
 from retinue.tools.tool import BaseTool, Tool
@@ -47,6 +49,7 @@ class Resources:
         """`model` replaces every agent's. `home` is the folder of the team's file."""
         self.folder = workspace.folder
         self._tools: dict[str, ToolLike] = {name: getattr(workspace, name) for name in BUILT_IN}
+        self._tools[ASK_USER] = self._ask_user = ask_user()
         self._tools |= {tool.name: tool for tool in ToolRegistry(tools)}
         self._model_for_all = model
         self._home = home
@@ -97,7 +100,10 @@ class Resources:
         if isinstance(settings, str):
             return self._named(settings, where)
         tool = self._named(settings.name, where / "name")
-        if settings.approval is None and settings.approver is None:
+        if settings.timeout is not None:
+            tool = self._asking_for(settings.timeout, tool, where / "timeout")
+        rules = settings.approval, settings.approver, settings.approval_timeout
+        if all(rule is None for rule in rules):
             return tool
         if isinstance(tool, ToolSource | ProviderSideTool):
             raise where.error(
@@ -105,7 +111,16 @@ class Resources:
                 "here. Give its name alone."
             )
         with where.locating_errors():
-            return tool.with_approval(settings.approval, settings.approver)
+            return tool.with_approval(*rules)
+
+    def _asking_for(self, seconds: float, tool: object, where: Location) -> BaseTool:
+        if tool is not self._ask_user:
+            raise where.error(
+                f"Only the built-in {ASK_USER} takes a timeout here. For an approval, write "
+                "approval_timeout. For a function, use @tool(timeout=...)."
+            )
+        with where.locating_errors():
+            return from_function(ask_user(timeout=seconds))
 
     def _named(self, name: str, where: Location) -> BaseTool | ToolSource:
         if name not in self._tools:

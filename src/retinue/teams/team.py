@@ -201,7 +201,7 @@ class Role:
 
     @property
     def uses_folder(self) -> bool:
-        """Whether it has built-in tools, ours or Claude Code's."""
+        """Whether it has built-in tools that act on the folder, ours or Claude Code's."""
         has_ours = any(name in BUILT_IN for name in self.tool_names)
         return has_ours or isinstance(self.member, ClaudeCodeMember)
 
@@ -234,6 +234,7 @@ def _constructor(
         env=resources.fill(member.env, where / "env"),
         builtin_tools=member.builtin_tools,
         allowed_tools=member.allowed_tools,
+        approval_timeout=member.approval_timeout,
         permission_mode=member.permission_mode,
         max_turns=member.max_turns,
     )

@@ -48,6 +48,7 @@ from retinue.tools.tool import (
     CallFailed,
     Tool,
     checked_approval,
+    checked_approval_timeout,
     checked_approver,
     convert_arguments,
 )
@@ -132,8 +133,6 @@ class FunctionTool(BaseTool, Generic[P, R]):
             raise invalid(f"A tool is a function, not {shown(function)}.")
         if timeout is not None:
             check_amount("timeout", timeout, zero=False)
-        if approval_timeout is not None:
-            check_amount("approval_timeout", approval_timeout, zero=False)
         check_type("idempotent", idempotent, bool)
         check_type("asyncio", asyncio, bool)
         if name is None:
@@ -150,7 +149,7 @@ class FunctionTool(BaseTool, Generic[P, R]):
         self._timeout = timeout
         self.approval = checked_approval(approval)
         self.approver = checked_approver(approver)
-        self.approval_timeout = approval_timeout
+        self.approval_timeout = checked_approval_timeout(approval_timeout)
         self.idempotent = idempotent
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -19,7 +19,7 @@ from typing import Any, TypeAlias, get_args
 
 from retinue.actors import user_code
 from retinue.actors.root import Root
-from retinue.checks import check_choice, check_type, invalid, shown
+from retinue.checks import check_amount, check_choice, check_type, invalid, shown
 from retinue.messages.text import clean
 from retinue.messages.tools import Approver, ProviderTool, ToolSpec
 from retinue.tools.context import ToolContext
@@ -100,13 +100,18 @@ class BaseTool(Tool):
         """The tools that its calls can lead to, as far as that is known before one runs."""
         return ()
 
-    def with_approval(self, always: bool | None, approver: Approver | None) -> "BaseTool":
-        """A copy that asks about every call, or asks another approver. `None` changes nothing."""
+    def with_approval(
+        self, always: bool | None, approver: Approver | None, timeout: float | None
+    ) -> "BaseTool":
+        """A copy with these settings for approval. Each that is `None` changes nothing."""
         if always is False and self.approval:
             raise invalid(f"{self.name} needs approval, and that stays. Remove `approval: false`.")
         if approver and always is None and not self.approval:
             raise invalid(f"No call of {self.name} needs an approver. Add `approval: true`.")
+        if timeout is not None and not (always or self.approval):
+            raise invalid(f"No call of {self.name} waits for approval. Add `approval: true`.")
         changed = copy.copy(self)
+        changed.approval_timeout = checked_approval_timeout(timeout) or self.approval_timeout
         changed.approval = always or self.approval
         changed.approver = approver or self.approver
         return changed
@@ -162,6 +167,12 @@ def checked_approval(rule: Approval) -> Approval:
     if not (isinstance(rule, bool) or callable(rule)):
         raise invalid(f"approval is True, False or a function of the arguments, not {shown(rule)}.")
     return rule
+
+
+def checked_approval_timeout(seconds: float | None) -> float | None:
+    if seconds is not None:
+        check_amount("approval_timeout", seconds, zero=False)
+    return seconds
 
 
 def checked_approver(approver: Approver) -> Approver:

@@ -28,6 +28,7 @@ async def test_a_tool_outside_the_allow_list_is_neither_offered_nor_run(s, stub)
         ({"allow": ["pid", "pod"]}, "allow names 'pod'.*Its tools are: reply, pid"),
         ({"approval": {"dye": True}}, "approval names 'dye'"),
         ({"approval": True, "approver": {"dye": "user"}}, "approver names 'dye'"),
+        ({"approval": True, "approval_timeout": {"dye": 5}}, "approval_timeout names 'dye'"),
         ({"env": {"TOOLS": "a.b a/b"}}, "'a.b' and 'a/b'.*both be named 'a_b'"),
     ],
 )
@@ -201,6 +202,9 @@ async def test_a_server_gets_a_minimal_environment_and_cannot_echo_a_key(s, stub
         ({"command": ["x"], "approval": {"read": "yes"}}, "approval is"),
         ({"command": ["x"], "approval": True, "approver": "me"}, "one of 'operator', 'user'"),
         ({"command": ["x"], "approver": "user"}, "Add approval"),
+        ({"command": ["x"], "approval_timeout": 5}, "Add approval"),
+        ({"command": ["x"], "approval": True, "approval_timeout": 0}, "approval_timeout must"),
+        ({"command": ["x"], "approval": {"a": True}, "approval_timeout": {"b": 5}}, "names 'b'"),
         ({"command": ["x"], "approval": {"a": True}, "approver": {"b": "user"}}, "names 'b'"),
         ({"command": ["x"], "timeout": 0}, "timeout must be"),
         ({"url": "localhost:8000"}, "HTTP address"),

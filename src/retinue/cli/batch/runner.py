@@ -5,6 +5,7 @@ with a store, a run that follows a stop rejoins the row's turn instead of starti
 """
 
 import re
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,6 @@ from rich.text import Text
 
 from retinue import (
     Address,
-    ApprovalRequest,
     Budget,
     Err,
     Handle,
@@ -31,11 +31,12 @@ from retinue import (
 from retinue.actors.handle import ticket_of
 from retinue.agents.budgets import Meters, has_tool_call
 from retinue.checks import invalid
-from retinue.cli.approver import DeferredApprovals, TerminalApprover
+from retinue.cli.attendant import Attendant
 from retinue.cli.batch.results import ResultsFile, Row, error_for
 from retinue.cli.batch.unfinished import Attempt, Unfinished
 from retinue.cli.display import Canvas
 from retinue.cli.exits import Exit, stop_reason
+from retinue.cli.person import Person
 from retinue.cli.target import Target
 from retinue.cli.terminal import as_text, count, dollars, duration, excerpt, is_live, say, spent
 from retinue.durable.handles import RemoteJob
@@ -160,17 +161,16 @@ class Runner:
     _budget: Budget | None
     _yes: bool
     _at_work: dict[str, Row] = attrs.field(factory=dict, init=False)  # by conversation
+    _attendant: Attendant = attrs.field(init=False)
     _unserved: int = attrs.field(default=0, init=False)  # rows in succession
     _reason_to_end: str | None = attrs.field(default=None, init=False)
 
     async def run(self, rows: Iterator[Row]) -> Exit:
-        approver, store = TerminalApprover(self._yes, self._label), self._unfinished.store
-        approver.pause = self._progress.canvas.paused
-
-        def is_ours(request: ApprovalRequest) -> bool:
-            return request.path[0].partition("/")[2] in self._at_work
-
+        person, store = Person(self._yes, self._label), self._unfinished.store
+        person.pause = self._progress.canvas.paused
         has_own_store = self._unfinished.has_own_store
+        # A URL that the user gave may hold a password.
+        shown = store and (as_text(shlex.quote(store)) if has_own_store else "URL")
         orphans = await self._abort_orphans()
         async with (
             Supervisor(
@@ -182,11 +182,12 @@ class Runner:
             ) as supervisor,
             trio.open_nursery() as helpers,
         ):
-            self._target.team.host(supervisor, approve=approver, max_running=self._concurrency)
+            self._target.team.host(
+                supervisor, approve=person.approve, max_running=self._concurrency
+            )
             helpers.start_soon(self._progress.animate)
-            if store is not None and not has_own_store:
-                # Another process may take a row, and defer its calls.
-                helpers.start_soon(DeferredApprovals(supervisor, approver, is_ours).answer_forever)
+            self._attendant = Attendant(supervisor, person, shown)
+            helpers.start_soon(self._attendant.run)
             async with trio.open_nursery() as workers:
                 for _ in range(self._concurrency):
                     workers.start_soon(self._work, supervisor, rows)
@@ -269,6 +270,8 @@ class Runner:
 
     async def _outcome(self, handle: Handle[Result[Any]]) -> Result[Any] | Exception:
         try:
+            if self._unfinished.store:  # Without one, the team has no tool that could wait.
+                await self._attendant.follow(handle)
             return await handle.result()
         except Exception as error:
             if isinstance(error, RetinueError) and error.code in _ENDS_THE_RUN:

@@ -41,6 +41,7 @@ from retinue.tools.tool import (
     CallFailed,
     as_tool_name,
     checked_approval,
+    checked_approval_timeout,
     checked_approver,
 )
 
@@ -62,9 +63,9 @@ class MCP(ToolSource):
     """All the tools of an MCP server: a `command` to run, or a streamable HTTP `url`.
 
     Agents that share this object share one connection, which opens at the first step to need it
-    and ends with their supervisor or with this object. `allow` and the keys of `approval` and
-    `approver` are the server's own names for its tools, without `prefix`. `timeout` bounds each
-    call, in seconds.
+    and ends with their supervisor or with this object. `allow` and the keys of `approval`,
+    `approver` and `approval_timeout` are the server's own names for its tools, without `prefix`.
+    `timeout` bounds each call, in seconds.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class MCP(ToolSource):
         allow: Collection[str] | None = None,
         approval: Approval | Mapping[str, Approval] = False,
         approver: Approver | Mapping[str, Approver] = "operator",
+        approval_timeout: float | Mapping[str, float | None] | None = None,
         timeout: float | None = 300,
         connect_timeout: float = 60,
     ) -> None:
@@ -99,7 +101,10 @@ class MCP(ToolSource):
         self._allow = None if allow is None else _checked_names(allow)
         self._approval: _PerTool[Approval] = _per_tool(approval, False, checked_approval)
         self._approver: _PerTool[Approver] = _per_tool(approver, "operator", checked_approver)
-        self._check_approvers()
+        self._approval_timeout: _PerTool[float | None] = _per_tool(
+            approval_timeout, None, checked_approval_timeout
+        )
+        self._check_approvals()
         self._timeout = math.inf if timeout is None else timeout
         self._connect_timeout = connect_timeout
         check_amount("timeout", self._timeout, zero=False)
@@ -135,19 +140,26 @@ class MCP(ToolSource):
                     code="TOOL_REGISTRY_DUPLICATE",
                     details={"name": name},
                 )
-            approval, approver = self._approval[listed.name], self._approver[listed.name]
-            tools[name] = _RemoteTool(name, listed, ref, approval, approver, self._timeout)
+            tools[name] = tool = _RemoteTool(name, listed, ref, self._timeout)
+            tool.approval, tool.approver = self._approval[listed.name], self._approver[listed.name]
+            tool.approval_timeout = self._approval_timeout[listed.name]
         return list(tools.values())
 
-    def _check_approvers(self) -> None:
-        """An approver alone guards nothing, though it reads as if it did."""
+    def _check_approvals(self) -> None:
+        """An approver or a timeout alone guards nothing, though it reads as if it did."""
         if self._approval.default:
             return
         guarded = self._approval.named.keys()
         if self._approver.default == "user" and not guarded:
             raise invalid("approver says who may decide a call, but none needs it. Add approval.")
-        if unguarded := sorted(map(repr, self._approver.named.keys() - guarded)):
-            raise invalid(f"approver names {', '.join(unguarded)}, so approval must name it too.")
+        if self._approval_timeout.default and not guarded:
+            raise invalid("approval_timeout limits a wait that no call has. Add approval.")
+        for option, named in (
+            ("approver", self._approver.named),
+            ("approval_timeout", self._approval_timeout.named),
+        ):
+            if unguarded := ", ".join(sorted(map(repr, named.keys() - guarded))):
+                raise invalid(f"{option} names {unguarded}, so approval must name it too.")
 
     def _check_names(self, names: list[str]) -> None:
         """A misspelled name in `approval` would leave the real tool unguarded."""
@@ -155,6 +167,7 @@ class MCP(ToolSource):
             ("allow", self._allow or ()),
             ("approval", self._approval.named),
             ("approver", self._approver.named),
+            ("approval_timeout", self._approval_timeout.named),
         ):
             if unknown := sorted(map(repr, set(wanted) - set(names))):
                 raise invalid(
@@ -190,22 +203,12 @@ def _checked_names(allow: Collection[str]) -> frozenset[str]:
 class _RemoteTool(BaseTool):
     """One of a server's tools."""
 
-    def __init__(
-        self,
-        name: str,
-        listed: types.Tool,
-        ref: _ConnectionRef,
-        approval: Approval,
-        approver: Approver,
-        timeout: float,
-    ) -> None:
+    def __init__(self, name: str, listed: types.Tool, ref: _ConnectionRef, timeout: float) -> None:
         schema = json_object(f"The schema of {name!r}", listed.input_schema)
         schema["properties"] = schema.get("properties") or {}  # Some providers require it.
         super().__init__(name, listed.description or listed.title or "", schema)
         self.listed_name = listed.name
         self._ref = ref
-        self.approval = approval
-        self.approver = approver
         self._timeout = timeout
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
