@@ -12,6 +12,7 @@ from retinue import (
     Agent,
     ApprovalDecided,
     ApprovalRequested,
+    Budget,
     Hooks,
     Later,
     ModelFailure,
@@ -172,3 +173,12 @@ async def test_a_failed_turn_is_retried_once(s, operator):
     )
     assert (await retried.result()).response == "Back."
     assert "moved on" in (await operator("retry", failed.id)).stderr
+
+
+async def test_a_named_budget_is_read(s, operator):
+    await s.address("clerk", "1").ask("Hi", budget=Budget(name="ana"))
+    assert (
+        await operator("spent", "ana")
+    ).stdout == "In all: 0 tool calls, 1 request, 15 tokens.\n"
+    assert json.loads((await operator("spent", "ana", "--json")).stdout)["usage"]["requests"] == 1
+    assert "Nothing is counted" in (await operator("spent", "anna", "--period", "day")).stdout

@@ -84,6 +84,8 @@ async def test_a_command_says_which_folder_a_turn_waits_for(folder, arguments):
         assert first.wait() == 0
     async with Supervisor(store=STORE) as s:
         await s.address("lead", "7").send("Hi").accepted()
+        [request] = await s.approvals()
+        await s.decide(request.id, True)  # Until then it is parked, and waits for a person alone.
     (other := folder / "other").mkdir()
     line = [*RETINUE, arguments[0], TEAM, *arguments[1:], "--store", "sqlite:///../agents.db"]
     options = {"cwd": other, "env": environment(), "stderr": subprocess.PIPE, "text": True}

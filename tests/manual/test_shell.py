@@ -69,6 +69,14 @@ async def test_a_store_is_copied():
     assert said == "Copied and checked 1 conversation.\n"
 
 
+async def test_an_operator_sends_lists_and_reads_a_budget():
+    async with Supervisor(store="sqlite:///agents.db") as s:
+        said = await output_of(block("command.md", "sh", "retinue send"))
+        id, spent = said.splitlines()
+        assert (await s.handle(id)).state == "queued"
+    assert "Nothing is counted" in spent
+
+
 async def test_a_worker_answers_through_a_server_with_the_manuals_settings(provider):
     settings = [f"--{line}".split() for line in block("operations.md", "ini").splitlines()]
     with Valkey("valkey", *(word for setting in settings for word in setting)) as server:

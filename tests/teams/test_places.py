@@ -87,6 +87,7 @@ async def test_another_place_says_what_a_conversation_waits_for_and_can_clear_it
     async with command("theirs", approve=lambda request: True) as s:
         address = s.address("lead", "1")
         behind = address.send("own")
+        await approved(s)  # Until then the turn is parked, and waits for a person alone.
         await until(lambda: f"team.yaml in {tmp_path / 'ours'}" in caplog.text)
         (found := await s.handle(stopped.id)).cancel()
         await aborted(found)

@@ -25,6 +25,7 @@ _COMMANDS = {
     "approvals": "List what waits in a store, and allow, deny or answer it.",
     "send": "Leave a message in a store, now or for later.",
     "retry": "Go on from a turn that failed.",
+    "spent": "Show what a named budget has spent.",
     "store": "Copy a stopped store to another.",
 }
 

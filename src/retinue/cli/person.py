@@ -185,7 +185,7 @@ async def _read_answer(question: str, *, gap: bool = True) -> str:
                     termios.tcflush(terminal, termios.TCIFLUSH)
             say("\n" * (gap + (not b"".join(lines).endswith(b"\n"))), err=True, end="")
     if any(len(line) >= _LINE_BYTES for line in lines):
-        note(f"The terminal cut that line at {_LINE_BYTES - 1:,} bytes. Type a shorter one.")
+        note("The terminal cut that line, since it is too long. Type a shorter one.")
         return await _read_answer(question, gap=gap)
     return os.fsdecode(b"".join(lines)).strip()
 
