@@ -117,3 +117,8 @@ async def test_a_hosted_run_is_not_parked_while_it_waits(fake, tmp_path, kind, i
             assert await s.decide(event.request.id, True)
         assert (await handle.result()).response == "Hi."
     assert ("That one." if kind is ToolWaiting else "allow") in json.dumps(responses(tmp_path))
+
+
+async def test_a_question_under_query_gets_an_error_since_nobody_could_answer(fake, tmp_path):
+    await query("Go", tools=[ask_user()], **fake(calls("ask_user", question="Which?")))
+    assert "needs a Supervisor" in json.dumps(responses(tmp_path))

@@ -113,8 +113,8 @@ def expect_result(turn: ActiveTurn, call: ToolCall, later: Later) -> Expected:
     started, requests = turn.progress.running[call.id], turn.top_root.service(Requests)
     if not requests.can_be_answered:
         raise CallFailed(
-            "The call ran, but nobody can give it a result under generate() or stream(). That "
-            "needs a Supervisor."
+            "The call ran, but nobody can give it a result under generate(), stream() or "
+            "query(). That needs a Supervisor."
         )
     if (expected := started.expected) is None:
         arguments, context = copy.deepcopy((call.arguments, turn.context.context))

@@ -26,6 +26,7 @@ from retinue.agents.client_tools import with_client_tools
 from retinue.agents.hooks import NO_HOOKS, Hooks
 from retinue.agents.loop import check_held, conclude, stopped
 from retinue.agents.overrides import Overrides
+from retinue.agents.requests import Requests
 from retinue.agents.sends import Result
 from retinue.agents.turn import ActiveTurn, Finished
 from retinue.checks import invalid
@@ -285,6 +286,7 @@ async def query(
     if settings_of(agent).hooks.approve == "defer":
         raise invalid("query() has no supervisor to decide a deferred approval. Use ClaudeCode.")
     root = Tree(Restart(then="stop"), on_event=on_event)
+    root.service(Requests).can_be_answered = False
     async with root.running():
         root.top.spawn(agent, None, 1)
         return await agent.ask(prompt, output=output, context=context)
