@@ -11,12 +11,13 @@ import trio
 from click.testing import CliRunner
 from msgspec.structs import replace
 
-from retinue import Supervisor
+from retinue import Agent, AgentAbortError, Later, ModelFailure, Supervisor, peer
 from retinue.cli import main
 from retinue.durable.copying import copy_store
 from retinue.stores import ops
+from retinue.testing import ScriptedModel, call
 from tests.cli import screen
-from tests.durable.kit import raises_code
+from tests.durable.kit import host, parked, parrot, raises_code, until
 from tests.durable.moving import shop
 from tests.durable.moving.kit import Place, check_goes_on
 from tests.support.needs import posix_only
@@ -61,6 +62,49 @@ def test_all_work_goes_on_in_the_copy(source, empty, kind):
     trio.run(check_goes_on, target, histories)
     status, said = run("copy", url, target)
     assert (status, "which the source lacks or has otherwise" in said) == (2, True)
+
+
+@pytest.mark.usefixtures("quick_parking")
+@pytest.mark.parametrize(("one", "other"), list(zip(KINDS, KINDS[1:] + KINDS[:1], strict=True)))
+async def test_parked_turns_timers_and_retries_go_on_in_the_copy(empty, one, other):
+    url, target, asked = empty(one), empty(other), []
+    flaky = ScriptedModel([ModelFailure("no", status=401), "second try"])
+
+    async def sign(seconds: float) -> Later:
+        asked.append(seconds)
+        return Later(timeout=seconds)
+
+    def host_all(s):
+        host(s, "patient", call("sign", seconds=600), "signed", tools=[sign])
+        host(s, "hasty", call("sign", seconds=1), "gave up", tools=[sign])
+        clerk = peer(s.address("patient", "1"), name="clerk", description="Gets signatures.")
+        host(s, "boss", call("clerk", task="go"), "done", tools=[clerk])
+        s.host("parrot", parrot)
+        s.host("flaky", lambda id: Agent(flaky))
+
+    async with Supervisor(store=url) as s:
+        host_all(s)
+        failed = s.address("flaky", "1").send("go")
+        assert not (await failed.result()).ok
+        handles = [s.address(kind, "1").send("go") for kind in ("boss", "hasty")]
+        await until(lambda: len(asked) == 2)
+        await parked(s)
+        before = await s.waiting("patient")
+        handles += [s.address("parrot", "1").send(str(n), delay=n) for n in (1, 600)]
+        await handles[-1].accepted()
+    await copy_store(url, target, lambda *_: None)
+    async with Supervisor(store=target) as s:
+        host_all(s)
+        assert await s.waiting("patient") == before
+        assert await s.resolve(before[0].call_id, "yes")
+        *soon, late = [await s.handle(handle.id) for handle in handles]
+        answers = [(await each.result()).unwrap() for each in (*soon, await s.retry(failed.id))]
+        assert answers == ["done", "gave up", "1", "second try"]
+        assert len(await s.address("parrot", "1").turns()) == 1
+        late.cancel()
+        with pytest.raises(AgentAbortError):
+            await late.result()
+    assert sorted(asked) == [1, 600]
 
 
 def test_a_source_of_format_1_is_left_as_it_is(old, empty):
