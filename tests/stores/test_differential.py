@@ -33,6 +33,7 @@ class Side:
         self.random = random.Random(seed)
         self.leases = [Lease("k/a", "a0", 0)]
         self.seen = {}
+        self.listings = []
 
     def pick(self, choices):
         return self.random.choice(choices)
@@ -76,7 +77,24 @@ class Side:
         filters = after, ids, agent[0], agent, like.tool, like.owner
         return ops.ListRequests(pick(ROLES), pick([0, 1, 9, 9]), *(maybe(f, 0.2) for f in filters))
 
+    def likely_to_act(self, step):
+        """An operation that fits an agent as it was last listed, which few blind ones would."""
+        pick, maybe, it = self.pick, self.maybe, self.pick(self.listings)
+        held = [lease for lease in self.leases if lease.handle == it.running]
+        if not held:
+            handle = f"{it.agent[-1]}{step // 8 + 3}"
+            return ops.Post(it.agent, it.agent[0], handle, b"", "f", follows=it.latest)
+        asked = self.request(it.agent)
+        if it.condition == "waiting" and maybe(True, 0.5):
+            return ops.Answer(asked.role, Control(asked.id, self.data()))
+        heard = ["x", "y", *(f"{it.agent[-1]}-{end}" for end in ("x", "y", self.seed))]
+        awaited = [(each.running, 9) for each in self.listings if each.running and maybe(True)]
+        park = ops.Park(heard, awaited, maybe(pick([0, 1e6])))
+        return ops.Write(held[-1], asked=[asked] * pick([0, 1]), release=True, park=park)
+
     def operation(self, step):
+        if self.listings and self.maybe(True, 0.15):
+            return self.likely_to_act(step)
         pick, maybe, data = self.pick, self.maybe, self.data()
         agent, lease = pick(AGENTS * 3 + COPIES), pick(self.leases[-5:])
         handle = f"{agent[-1]}{step // 8 + pick(range(4))}"
@@ -152,6 +170,7 @@ class Side:
         notices = {notice for notice in self.process.notices if notice != Ready()}
         self.process.notices.clear()
         listings.sort(key=lambda listing: listing.agent)
+        self.listings = listings
         pairs = zip([*batch, None], msgspec.to_builtins([*answers, listings]), strict=True)
         return [
             self.comparable(answer, getattr(op, "agent", None)) for op, answer in pairs
