@@ -85,6 +85,8 @@ class RemoteJob:
         """Whether it has a key, so that its id may turn out to be an earlier send's."""
         self.may_be_old = False
         """Whether its id is from a key, or from a call that may be a resumed one."""
+        self.has_waited = False
+        """Whether it was delayed, or its turn has waited for an answer. Either may take days."""
         self.follows_unheard = False
         """Whether notices of an earlier send with its id may still be on their way."""
         self.ending: ops.Changed | None = None
@@ -196,6 +198,7 @@ class RemoteJob:
                 if isinstance(event, StepCompleted):
                     self.usage += event.usage
                 elif isinstance(event, _WAITS):
+                    self.has_waited = True
                     self._tracker.release(self)
                 if self.asker is not None:
                     self.asker.relay(self.id, position if is_stored else None, event)
@@ -309,9 +312,9 @@ class Tracker:
     def hold(self, handle: str) -> None:
         """Keep the first job, if it is here, even when nobody has its handle.
 
-        That ends when its turn first waits, which may be for days.
+        That ends when it first waits, so that waiting costs this process nothing.
         """
-        if (job := self.first_job(handle)) and not any(isinstance(e, _WAITS) for e in job.events):
+        if (job := self.first_job(handle)) and not job.has_waited:
             self._held.add(job)
 
     def release(self, job: RemoteJob) -> None:
@@ -341,6 +344,7 @@ class Tracker:
         self.link.submit(op, partial(self._posted, job))
         self._unaccepted[op.agent] = waiting + 1
         job.follows_unheard = job.id in self._unheard
+        job.has_waited = op.delay is not None or op.at is not None
         self._watch(job)
         if self.link.store.durable:
             return

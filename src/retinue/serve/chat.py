@@ -383,7 +383,7 @@ class Chat:
         """
         if any(ask.id in given and not ask.is_approval for ask in translator.asks.values()):
             return []
-        return await self._open_to_user([a for a in translator.asks.values() if a.id not in given])
+        return await self._open_to_user([a for a in translator.in_order() if a.id not in given])
 
     async def _open_to_user(self, asks: list[Ask]) -> list[Ask]:
         """Those of these that wait, and are on record as ones that a user may answer."""

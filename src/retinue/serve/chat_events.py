@@ -186,6 +186,11 @@ class Translator(ABC):
             for result in message.results:
                 self._result(speaker, result)
 
+    def in_order(self) -> list[Ask]:
+        """The asks as the model made their calls, which is how a page must run them."""
+        calls = (id for speaker in self.speakers.values() for id in speaker.unanswered)
+        return [self.asks[id] for id in calls if id in self.asks]
+
     def pause(self) -> None:
         """End the texts that are streaming, since the response ends before the turn does."""
         for speaker in self.speakers.values():

@@ -13,14 +13,19 @@ from retinue import (
     Limits,
     ModelFailure,
     Supervisor,
+    ToolFinished,
     handoff,
     parallelize,
     peer,
     subagent,
 )
 from retinue.agents.client_tools import MAX_CHARS, MAX_REFERENCES, MAX_TOOLS
+from retinue.claude_code import ClaudeCode
 from retinue.testing import ScriptedModel, call
-from tests.durable.kit import parked
+from tests.claude_code.conftest import fake  # noqa: F401
+from tests.claude_code.scripts import END, OPENING, hears, writes
+from tests.claude_code.scripts import result as ends
+from tests.durable.kit import first, parked
 from tests.serve.chat.kit import DEFER, host, paying, refunding, results_in, said, screen
 from tests.serve.kit import events_in, serving
 from tests.serve.users import site
@@ -32,8 +37,8 @@ GO, DONE = "chat.sendMessage({text: 'Go.'})", "idle && shows('Done.')"
 
 
 def running(*messages, tools=({"name": "paint"} | PAINT,), thread="t"):
-    first = {"id": "m", "role": "user", "content": "Go."}
-    return {"threadId": thread, "runId": "r", "messages": [first, *messages], "tools": tools}
+    question = {"id": "m", "role": "user", "content": "Go."}
+    return {"threadId": thread, "runId": "r", "messages": [question, *messages], "tools": tools}
 
 
 def result(call_id, content, **more):
@@ -84,11 +89,11 @@ async def test_use_chat_runs_a_waiting_call_after_a_reload_and_the_first_result_
     s, open_page
 ):
     host(s, [RED, "Done."])
-    first = await open_page("useChat", tools={"paint": PAINT}, manual=True)
-    await first(GO, until="idle && open.length")
+    one = await open_page("useChat", tools={"paint": PAINT}, manual=True)
+    await one(GO, until="idle && open.length")
     second = await open_page("useChat", tools={"paint": PAINT}, load=True)
     assert screen(await second(until=DONE)) == [["Go."], ["Now red.", "Done."]]
-    late = await first("give(open[0], 'Late.')", until=DONE)
+    late = await one("give(open[0], 'Late.')", until=DONE)
     assert (screen(late)[1], await results_in(s)) == (["Now red.", "Done."], ["Now red."])
 
 
@@ -156,6 +161,12 @@ async def test_ag_uis_client_gives_a_file_and_a_repeated_run_changes_nothing(s, 
     assert ("See." in given.content, given.files) == (True, (File(b"\0\1\2", "image/png"),))
 
 
+async def test_calls_are_left_to_the_page_in_the_models_order(s, client):
+    host(s, [[RED] * 8])
+    ids = (await last_of(client, running()))["outcome"]["pendingToolCallIds"]
+    assert [id.rpartition(".")[2] for id in ids] == list("12345678")
+
+
 async def test_a_new_message_needs_no_resume_to_withdraw_a_call(s, new_tab):
     host(s, [RED, "Done."])
     run = new_tab()
@@ -206,6 +217,18 @@ async def test_they_replace_no_tool_of_the_team_and_reach_no_other_agent_or_turn
         (),
     )
     assert (await results_in(s))[0] == "Grey."
+
+
+async def test_claude_code_calls_them_too(s, client, fake):  # noqa: F811
+    message = {"id": 1, "method": "tools/call", "params": {"name": "paint", "arguments": {}}}
+    asks = writes("control_request", request={"subtype": "mcp_message", "message": message})
+    options = fake([*OPENING, asks, hears("control_response"), ends(), END])
+    s.host("lead", lambda id: ClaudeCode(**options))
+    last = await last_of(client, running(result(await pending(client, running()), "Red.")))
+    [turn] = await s.address("lead", "t").turns()
+    finished = await first(ToolFinished, await s.handle(turn.id))
+    assert (finished.result.content, last["result"]) == ("Red.", "Hi.")
+    await s.address("lead", "t").delete()
 
 
 async def test_hooks_and_budgets_apply(s, client):

@@ -222,7 +222,7 @@ async def test_an_operators_result_outlasts_an_ag_ui_tab(s, new_tab):
     assert left.of("ACTIVITY_SNAPSHOT")[0]["content"]["waiting"] is True
     await new_tab()(stop_at="ACTIVITY_SNAPSHOT")
     assert await s.resolve((await waiting_call(s)).call_id, "Signed.")
-    assert said(await new_tab()())[:2] == ["Go.", "Signed."]
+    assert said(await new_tab()())[-2:] == ["Signed.", "Done."]
 
 
 @pytest.mark.usefixtures("quick_parking")
