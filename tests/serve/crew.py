@@ -4,7 +4,7 @@ import os
 
 import trio
 
-from retinue import Agent, ToolContext, ToolFatalError, tool
+from retinue import Agent, Later, ToolContext, ToolFatalError, tool
 from retinue.testing import ScriptedModel, call
 
 
@@ -12,6 +12,11 @@ from retinue.testing import ScriptedModel, call
 async def pay() -> str:
     """Pay."""
     return "paid"
+
+
+async def sign() -> Later:
+    """Wait for an operator's word."""
+    return Later({"envelope": "e-17"}, output={"type": "object", "required": ["signed"]})
 
 
 async def explode() -> str:
@@ -39,6 +44,7 @@ async def snoop() -> str:
 
 
 TOOLS = {"snoop": snoop, "pay": pay, "explode": explode, "hold": hold, "flood": flood}
+TOOLS["sign"] = sign
 
 
 def script(request):

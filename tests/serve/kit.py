@@ -71,7 +71,8 @@ async def raw_request(client, path, *headers, body=b""):
     sock.setsockopt(trio.socket.SOL_SOCKET, trio.socket.SO_RCVBUF, 4096)
     await sock.connect(("127.0.0.1", client.base_url.port))
     stream = trio.SocketStream(sock)
-    token = f"Authorization: {client.headers['authorization']}"
+    name = "Authorization" if "Authorization" in client.headers else "Cookie"
+    token = f"{name}: {client.headers[name]}"
     method, length = ("POST", [f"Content-Length: {len(body)}"]) if body else ("GET", [])
     head = [f"{method} {path} HTTP/1.1", "Host: x", token, *length, *headers, "", ""]
     await stream.send_all("\r\n".join(head).encode() + body)

@@ -22,10 +22,10 @@ from retinue import (
     peer,
     subagent,
 )
+from retinue.durable.answering import Answering
 from retinue.messages import events
 from retinue.serve import Caller
 from retinue.serve.callers import view_for
-from retinue.supervisor import hosting_of
 from retinue.testing import ScriptedModel, call
 from tests.serve.kit import follow, send, settled, until
 from tests.serve.users import SECRET, as_user, desk, site
@@ -418,7 +418,7 @@ async def test_a_stores_error_does_not_name_the_store(s, clients, monkeypatch):
         raise RetinueError(f"Cannot reach {SECRET}:6379.", code="STORE_UNAVAILABLE")
 
     operator, ada, _ = clients
-    monkeypatch.setattr(hosting_of(s), "approvals", fail)
+    monkeypatch.setattr(Answering, "approvals", fail)
     assert SECRET in (await operator.get("/approvals")).text
     response = await ada.get("/approvals")
     assert (response.status_code, SECRET in response.text) == (503, False)

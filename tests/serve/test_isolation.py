@@ -71,6 +71,9 @@ VISITS = {
     "GET /handles/{id}/events": ({404}, body(None)),
     "GET /approvals": ({200}, body(None)),
     "POST /approvals/{id}": ({404}, body({"allow": True})),
+    "GET /waiting": ({200}, body(None)),
+    "POST /waiting/{id}": ({404}, body({"value": "red"})),
+    "POST /handles/{id}/retry": ({404}, body(None)),
     "GET /tree": ({403}, body(None)),
     "GET /healthz": ({200}, body(None)),
     "GET /openapi.json": ({200}, body(None)),
@@ -95,13 +98,15 @@ OTHER_VISITS = {
 
 @pytest.fixture
 async def clinic(s):
-    """Ada has a finished turn, and one that waits for her approval."""
+    """Ada's turns: one is done, two wait for her approval and her choice, and one has failed."""
     s.host("desk", desk)
     s.host("payroll", desk)
     async with site(s) as (operator, ada, bob):
         await settled(ada, done := await send(ada, PRIVATE, to="desk/1", key="k"))
         await until(operator, waiting := await send(ada, "confirm", "desk/1"), "approval_requested")
-        yield operator, ada, bob, [each.split("/")[-1] for each in (done, waiting)]
+        await until(operator, await send(ada, "pick", "desk/2"), "tool_waiting")
+        await settled(ada, failed := await send(ada, "explode", "desk/3"))
+        yield operator, ada, bob, [each.split("/")[-1] for each in (done, waiting, failed)]
 
 
 async def routes_of(client):
@@ -121,18 +126,19 @@ async def test_a_second_user_can_neither_read_nor_change_anything(s, clinic):
     _, ada, bob, handles = clinic
 
     async def state():
-        reads = ["/approvals", "/conversations", "/agents/desk/1/messages", "/agents/desk/1/turns"]
+        reads = ["/approvals", "/waiting", "/conversations"]
+        reads += ["/agents/desk/1/messages", "/agents/desk/1/turns"]
         reads += [f"/handles/{id}" for id in handles]
         return [(await ada.get(path)).json() for path in reads]
 
-    [approval], *_ = before = await state()
+    [approval], [call], *_ = before = await state()
     assert PRIVATE in str(before)
     for method, path, statuses, bodies in await routes_of(bob):
-        for id in [*THREADS, *handles, approval["id"]]:
+        for id in [*THREADS, *handles, approval["id"], call["call_id"]]:
             for json in bodies(id, handles[1], approval["id"]):
                 response = await bob.request(method, url(path, id), json=json)
                 assert response.status_code in statuses, (method, path, id, response.text)
-                for private in (PRIVATE, SECRET, "payroll", *handles, approval["id"]):
+                for private in (PRIVATE, SECRET, "payroll", "green", *handles, approval["id"]):
                     assert private not in response.text or private in f"{id}{json}", (path, id)
                 if "openapi" not in path and "confirm" not in f"{json}":
                     assert "confirm" not in response.text, (path, id)
@@ -157,9 +163,10 @@ async def test_a_kind_that_is_not_theirs_is_like_one_that_is_not_hosted(clinic):
 async def test_anothers_handle_or_approval_is_like_one_that_never_was(clinic):
     _, ada, bob, handles = clinic
     [approval] = (await ada.get("/approvals")).json()
+    [call] = (await ada.get("/waiting")).json()
     for method, path, statuses, bodies in await routes_of(bob):
         if statuses == {404}:
-            for id in (*handles, approval["id"]):
+            for id in (*handles, approval["id"], call["call_id"]):
                 real, unknown = [
                     await bob.request(method, url(path, each), json=bodies(each, each, each)[0])
                     for each in (id, "unknown")

@@ -34,12 +34,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http:ResourceWa
 
 
 @asynccontextmanager
-async def connected(client, mode):
+async def connected(client, mode, **options):
     transport = streamable_http_client(
         f"{client.base_url}".rstrip("/") + "/mcp", http_client=client
     )
     with trio.fail_after(60):
-        async with Client(transport, mode=mode) as mcp:
+        async with Client(transport, mode=mode, **options) as mcp:
             yield mcp
 
 

@@ -1,5 +1,6 @@
 """`/metrics`, as Prometheus's own client reads it."""
 
+import trio
 from prometheus_client.parser import text_string_to_metric_families
 
 from retinue import Hooks, Supervisor
@@ -52,3 +53,14 @@ async def test_any_kind_is_a_label(s, client):
     counts, _ = await scrape(client)
     assert counts.keys() == {*kinds[:3], "lone \\ud800"}
     assert sum(counts[kinds[2]]) == 1
+
+
+async def test_a_fleet_with_no_worker_sees_the_sends_that_are_due(tmp_path):
+    url = f"sqlite:///{tmp_path}/agents.db"
+    async with Supervisor(store=url) as sender:
+        sends = [sender.address("echo", str(n)).send("Hi", delay=0.5) for n in range(250)]
+        for handle in [*sends, sender.address("echo", "1").send("Hi", delay=3600)]:
+            await handle.accepted()
+    async with Supervisor(store=url) as s, serving(s) as client:
+        await trio.sleep(0.5)
+        assert (await scrape(client))[0] == {"echo": [250, 0, 0, 0]}

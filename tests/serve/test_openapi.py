@@ -27,6 +27,12 @@ include-name = ["GET /conversations", "POST /agents/{kind}/{id}/reset"]
 checks.positive_data_acceptance.expected-statuses = ["2xx", "400", "409"]
 generation.max-examples = 5
 
+# Nor which fields and filters go together.
+[[operations]]
+include-path-regex = "^/(approvals|waiting)"
+checks.positive_data_acceptance.expected-statuses = ["2xx", "400", "404"]
+generation.max-examples = 5
+
 # To cover each field of each kind of part would take as long as all the rest.
 [[operations]]
 include-name = "POST /agents/{kind}/{id}/reset"
@@ -58,15 +64,22 @@ async def test_real_turns_fit_the_document(team):
     def check(data, schema):
         jsonschema.Draft202012Validator({**document, **schema}).validate(data)
 
-    await until(team, await send(team, "pay", to="echo/2"), "approval_requested")
+    await until(team, paying := await send(team, "pay", to="echo/2"), "approval_requested")
+    await until(team, signing := await send(team, "sign", to="echo/3"), "tool_waiting")
+    for path in ("/approvals", "/waiting"):
+        [entry] = listed = (await team.get(path)).json()
+        check(listed, schema_of(path))
+        body = {"allow": True, "arguments": {}} if "id" in entry else {"value": {"signed": True}}
+        await team.post(f"{path}/{entry.get('id') or entry['call_id']}", json=body)
     await team.delete(aborted := await send(team, "hold"))
     unparsed = await send(team, "x", output={"type": "integer"})
-    for handle in [aborted, unparsed, await send(team, "explode"), await send(team, "Hi")]:
+    others = [await send(team, "explode"), await send(team, "Hi")]
+    for handle in [paying, signing, aborted, unparsed, *others]:
         check(await settled(team, handle), schema_of("/handles/{id}"))
         for _, event in await follow(team, handle):
             check(event, schema_of("/handles/{id}/events")["properties"]["data"]["contentSchema"])
     history = (await team.get("/agents/echo/1/messages")).json()
     check(history, schema_of("/agents/{kind}/{id}/messages"))
     check((await team.get("/agents/echo/1/turns")).json(), schema_of("/agents/{kind}/{id}/turns"))
-    for path in ("/approvals", "/tree", "/conversations"):
+    for path in ("/tree", "/conversations"):
         check((await team.get(path)).json(), schema_of(path))

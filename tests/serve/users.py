@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import httpx2
 
-from retinue import Agent, Budget, Hooks, ToolContext, tool
+from retinue import Agent, Budget, Hooks, Later, ToolContext, tool
 from retinue.serve import Caller
 from retinue.testing import ScriptedModel
 from tests.serve import crew
@@ -50,6 +50,11 @@ async def confirm() -> str:
     return "confirmed"
 
 
+async def pick() -> Later:
+    """Have the user choose."""
+    return Later({"among": ["red", "green"]}, output=str, resolver="user")
+
+
 async def who(ctx: ToolContext) -> dict:
     """Tell who asks."""
     return {name: value for name, value in ctx.context.items() if name != "plan"}
@@ -57,7 +62,7 @@ async def who(ctx: ToolContext) -> dict:
 
 def desk(id="", *more, **options):
     """It calls the tool that the message names, and then says only that it is done."""
-    tools = [*crew.TOOLS.values(), confirm, who, *more]
+    tools = [*crew.TOOLS.values(), confirm, pick, who, *more]
 
     def script(request):
         last = request.messages[-1]

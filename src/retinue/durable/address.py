@@ -231,7 +231,7 @@ def send_to(
     delay: float | None = None,
     at: datetime | None = None,
 ) -> Handle[Result[Any]]:
-    _check_time(delay, at)
+    check_time(delay, at)
     hosting, stored = address._hosting, _stored(send)
     if not is_trusted and send.output is not None:
         stored = replace(stored, is_untrusted=True)
@@ -243,7 +243,7 @@ def send_to(
     return Handle(job)
 
 
-def _check_time(delay: float | None, at: datetime | None) -> None:
+def check_time(delay: float | None, at: datetime | None) -> None:
     if delay is not None:
         check_amount("delay", delay)
         if at is not None:

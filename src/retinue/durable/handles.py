@@ -62,6 +62,7 @@ from retinue.stores import ops
 from retinue.stores.store import Call, Link
 
 _BUCKETS = 1024
+_QUIET_SECONDS = 30.0
 _WAITS = (ApprovalRequested, ToolWaiting)
 
 
@@ -281,7 +282,9 @@ class Tracker:
         # With no store nobody else will finish a send, so the supervisor waits for these.
         self._owed: set[RemoteJob] = set()
         self._delayed: dict[RemoteJob, float] = {}  # It waits for these only once they are due.
-        self._held: set[RemoteJob] = set()  # These are followed for readers yet to come.
+        # These are followed for readers yet to come. Each has its last count of events.
+        self._held: dict[RemoteJob, int | None] = {}
+        self._is_letting_go = False
         self._unread: set[RemoteJob] = set()  # These had a notice before they were accepted.
         # These ids may be used again, and the notices of their ends have yet to come.
         self._unheard = _Ids()
@@ -312,17 +315,31 @@ class Tracker:
     def hold(self, handle: str) -> None:
         """Keep the first job, if it is here, even when nobody has its handle.
 
-        That ends when it first waits, so that waiting costs this process nothing.
+        That ends when it first waits or goes quiet, so that waiting costs this process nothing.
         """
         if (job := self.first_job(handle)) and not job.has_waited:
-            self._held.add(job)
+            self._held[job] = None
+            if not self._is_letting_go:
+                self._is_letting_go = True
+                self.root.start_shared(self._let_go)
+
+    async def _let_go(self) -> None:
+        """No event tells that a send is queued behind a wait, or is parked for a peer."""
+        while self._held:
+            await trio.sleep(_QUIET_SECONDS)
+            self._held = {
+                job: len(job.events)
+                for job, count in self._held.items()
+                if count != len(job.events) or self.cell_of(job.agent)
+            }
+        self._is_letting_go = False
 
     def release(self, job: RemoteJob) -> None:
-        self._held.discard(job)
+        self._held.pop(job, None)
 
     def forget(self, job: RemoteJob) -> None:
         job.twins.discard(job)
-        self._held.discard(job)
+        self._held.pop(job, None)
         self._unread.discard(job)
         self._delayed.pop(job, None)
         if job in self._owed:

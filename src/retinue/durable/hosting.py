@@ -4,7 +4,7 @@ It holds the process's one link to the store, its sending side and its working s
 each of the store's notices to the side that it is for.
 """
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from hashlib import sha256
 from typing import Any
@@ -196,13 +196,16 @@ class Hosting:
         resident.catch_up(read)
         return resident.conversation
 
-    async def retry(self, id: str, output: Output | None) -> RemoteJob:
+    async def retry(
+        self, id: str, output: Output | None, edit: Callable[[StoredSend], StoredSend] = lambda s: s
+    ) -> RemoteJob:
         """A new send that goes on from a failed one, once the store has taken it."""
         status = await self.link.do(ops.Read(id := escaped("id", id), ops.PAST_EVERY_EVENT))
         if status is None:
             raise unknown_handle(id)
         job = self.tracker.new_job(status.agent, output)
-        self.submit(job, replace(self.post_for(job, send_to_retry(id, status), True), follows=id))
+        send = edit(send_to_retry(id, status))
+        self.submit(job, replace(self.post_for(job, send, True), follows=id))
         await job.accepted()
         return job
 

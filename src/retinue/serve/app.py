@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from retinue.checks import check_type, invalid, shown
-from retinue.serve import ag_ui, ai_sdk, budgets, console, conversations, mcp, metrics, rest
+from retinue.serve import ag_ui, ai_sdk, budgets, console, conversations, mcp, metrics, rest, waits
 from retinue.serve.gate import PREFIX, Authorize, Gate, Origins, Token
 from retinue.serve.openapi import Json, document_for
 from retinue.serve.operations import Operation, Request, Route
@@ -70,6 +70,7 @@ def _document() -> Json:
 
 OPERATIONS = [
     *rest.OPERATIONS,
+    *waits.OPERATIONS,
     *conversations.OPERATIONS,
     *budgets.OPERATIONS,
     *metrics.OPERATIONS,

@@ -16,25 +16,21 @@ from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
 from retinue.pauses import Patience
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Access, Operation, Parameter, Request
-from retinue.serve.pages import Page
+from retinue.serve.pages import Count, Name, Page
 from retinue.serve.responses import Error, checking, conflict
 from retinue.stores.ops import Condition
 
 RESET_TIMEOUT = 30.0
 
 _USUAL_PAGE = 100
-_LARGEST_PAGE = 1000
 
-_Count = Annotated[int, msgspec.Meta(ge=1, le=_LARGEST_PAGE)]
-_Name = Annotated[str, msgspec.Meta(max_length=MAX_LENGTH)]
-
-_KIND = Parameter("kind", "query", _Name, "Only conversations of this kind.")
+_KIND = Parameter("kind", "query", Name, "Only conversations of this kind.")
 _STATE = Parameter("state", "query", Condition, "Only conversations in this state.")
-_PREFIX = Parameter("prefix", "query", _Name, "Only conversations whose id begins with this.")
-_LIMIT = Parameter("limit", "query", _Count, f"The size of the page, by default {_USUAL_PAGE}.")
+_PREFIX = Parameter("prefix", "query", Name, "Only conversations whose id begins with this.")
+_LIMIT = Parameter("limit", "query", Count, f"The size of the page, by default {_USUAL_PAGE}.")
 _CURSOR = Parameter("cursor", "query", str, "The `next` of the page before.")
-_LAST = Parameter("last", "query", _Count, f"How many turns to give, by default {_USUAL_PAGE}.")
-_BEFORE = Parameter("before", "query", _Name, "The id of the turn that the page ends just before.")
+_LAST = Parameter("last", "query", Count, f"How many turns to give, by default {_USUAL_PAGE}.")
+_BEFORE = Parameter("before", "query", Name, "The id of the turn that the page ends just before.")
 
 _UNKNOWN_TURN = {404: "The kind is not hosted for this caller, or there is no such turn."}
 
@@ -62,21 +58,21 @@ class Transcript(msgspec.Struct, frozen=True):
 class Rewind(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """`turn` is the id of the first turn to remove."""
 
-    turn: _Name
+    turn: Name
 
 
 class Fork(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """`id` is the copy's. With `before`, only the turns before that one are copied."""
 
     id: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_LENGTH)]
-    before: _Name | None = None
+    before: Name | None = None
 
 
 class Reset(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """With `if_last`, nothing changes unless that turn has ended and is still the last."""
 
     history: list[Message]
-    if_last: _Name | None = None
+    if_last: Name | None = None
 
 
 class Stored(msgspec.Struct, frozen=True):

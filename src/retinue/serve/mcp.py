@@ -15,7 +15,6 @@ import trio
 from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
-from mcp.server.session import ServerSession
 from msgspec import Meta
 from starlette.types import ASGIApp
 
@@ -24,10 +23,11 @@ from retinue.agents.sends import Ok, Result
 from retinue.agents.tool_results import error_text
 from retinue.durable.names import MAX_LENGTH, unescaped
 from retinue.durable.residents import Kind
-from retinue.errors import FailureError, RetinueError
+from retinue.errors import FailureError, RetinueError, leaves
 from retinue.messages import events
 from retinue.messages.text import clean, from_json, to_json
 from retinue.serve.exchange import server_is_stopping
+from retinue.serve.mcp_questions import ask_in_call, can_ask, next_form
 from retinue.serve.mcp_sessions import Sessions
 from retinue.serve.operations import Access, Operation, Request
 from retinue.supervisor import Supervisor, root_of
@@ -55,14 +55,13 @@ def _server_for(s: Supervisor) -> Server[Any]:
 
     async def call_tool(
         context: ServerRequestContext[Any], params: types.CallToolRequestParams
-    ) -> types.CallToolResult:
+    ) -> types.CallToolResult | types.InputRequiredResult:
         kinds = _kinds(request := request_of(context))
         if (kind := kinds.get(params.name)) is None:
             names = ", ".join(kinds) or "none"
             message = f"There is no tool {params.name!r}. This server has: {names}."
             raise MCPError(types.INVALID_PARAMS, message)
-        arguments = params.arguments or {}
-        return await _call_agent(request, unescaped(kind.name), arguments, context.session)
+        return await _call_agent(request, unescaped(kind.name), params, context)
 
     return Server(
         "retinue", version=version("retinue"), on_list_tools=list_tools, on_call_tool=call_tool
@@ -118,19 +117,31 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 async def _call_agent(
-    request: Request, kind: str, given: dict[str, Any], session: ServerSession
-) -> types.CallToolResult:
+    request: Request,
+    kind: str,
+    params: types.CallToolRequestParams,
+    context: ServerRequestContext[Any],
+) -> types.CallToolResult | types.InputRequiredResult:
     try:
-        arguments = msgspec.convert(given, Arguments)
+        arguments = msgspec.convert(params.arguments or {}, Arguments)
     except msgspec.ValidationError as error:
         return _error_result("INVALID_REQUEST", f"The arguments are not valid: {error}.")
     key = arguments.key or None  # Models often write "" for what they mean to leave out.
     # A call that repeats a key must find the conversation that the first one started.
     fresh = sha256(key.encode()).digest() if key else os.urandom(12)
-    conversation = arguments.conversation or f"mcp-{fresh[:12].hex()}"
+    # The state needs no signature, since a caller finds only their own handles.
+    asking, _, begun = (params.request_state or "").partition(" ")
+    conversation = arguments.conversation or begun or f"mcp-{fresh[:12].hex()}"
     try:
-        handle = request.send(request.address(conversation, kind=kind), arguments.message, key=key)
-        result = request.view.result(await _follow(request, handle, session))
+        if asking:
+            handle = await request.handle(asking)
+        else:
+            address = request.address(conversation, kind=kind)
+            handle = request.send(address, arguments.message, key=key)
+        if questions := await _follow(request, handle, context, params.input_responses or {}):
+            state = f"{handle.id} {conversation}"
+            return types.InputRequiredResult(input_requests=questions, request_state=state)
+        result = request.view.result(await handle.result())
     except RetinueError as error:
         return _failed(request.view.error(error), conversation)
     if not isinstance(result, Ok):
@@ -142,20 +153,35 @@ async def _call_agent(
 
 
 async def _follow(
-    request: Request, handle: Handle[Result[Any]], session: ServerSession
-) -> Result[Any]:
-    """Report progress until the turn ends. The call owns the turn, as an `ask` does."""
-    count = 0
+    request: Request,
+    handle: Handle[Result[Any]],
+    context: ServerRequestContext[Any],
+    replies: types.InputResponses,
+) -> types.InputRequests | None:
+    """Report progress until the turn ends, or has a question with which this call must end.
+
+    The call owns the turn, as an `ask` does.
+    """
+    session, count = context.session, 0
     try:
-        async for event in handle.events():
-            if (seen := request.view.event(event)) and (progress := _progress(seen)):
-                count += 1
-                await session.report_progress(count, message=f"{seen.path[-1]} {progress}")
-        return await handle.result()
-    except trio.Cancelled:
-        if not server_is_stopping():  # If it is, the caller may come back with its key.
+        async with trio.open_nursery() as asking:
+            async for event in handle.events():
+                if (seen := request.view.event(event)) and (progress := _progress(seen)):
+                    count += 1
+                    await session.report_progress(count, message=f"{seen.path[-1]} {progress}")
+                if isinstance(seen, events.ToolWaiting) and can_ask(context, call := seen.call):
+                    if session.can_send_request:
+                        asking.start_soon(ask_in_call, request, context, call)
+                    elif form := await next_form(request, call, replies.get(call.call_id)):
+                        return {call.call_id: types.ElicitRequest(params=form)}
+            asking.cancel_scope.cancel()
+    except BaseException as raised:
+        error = leaves(raised)[0]
+        # If the server is stopping, the caller may come back with its key.
+        if isinstance(error, trio.Cancelled) and not server_is_stopping():
             handle.cancel("its MCP call was cancelled")
-        raise
+        raise error from None
+    return None
 
 
 def _progress(event: events.Event) -> str | None:
@@ -169,6 +195,8 @@ def _progress(event: events.Event) -> str | None:
             return "is making progress in a call"
         case events.ApprovalRequested(request=request):
             return f"waits for approval to call {request.tool}: {request.id}"
+        case events.ToolWaiting(call=waiting):
+            return f"waits for the result of {waiting.tool}: {waiting.call_id}"
         case events.RequestRetried():
             return "is retrying a request"
     return None

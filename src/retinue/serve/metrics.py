@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import trio
 from starlette.responses import Response
 
 from retinue.durable.names import unescaped
@@ -12,6 +13,7 @@ from retinue.stores import ops
 
 TIMEOUT = 8.0  # Prometheus gives a scrape ten seconds, and should get to hear why it failed.
 
+_FIRING_SECONDS = 2.0
 _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _STATES = ("queued", "running", "waiting", "failed")
@@ -21,7 +23,11 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 async def metrics(request: Request) -> Response:
     """Read each kind's turns by state, and the age of its oldest queued send, for Prometheus."""
     with Patience(TIMEOUT):
-        measured = await request.hosting.link.do(ops.Measure())
+        # With no worker running, nothing else would queue the work whose time has come.
+        link, enough = request.hosting.link, trio.current_time() + _FIRING_SECONDS
+        while await link.do(ops.Fire()) == 0 and trio.current_time() < enough:
+            pass
+        measured = await link.do(ops.Measure())
         loads = {kind: ops.Load(kind) for kind in request.kinds()}
         loads |= {unescaped(load.kind): load for load in measured}
         return Response("".join(_lines(loads)), headers=_HEADERS, media_type=_MEDIA_TYPE)

@@ -88,7 +88,10 @@ def _responses(operation: Operation, schemas: dict[Any, Json]) -> Json:
         data = {"type": "string", "contentMediaType": "application/json", "contentSchema": body}
         data = body if operation.response is str else data  # Then not every event is JSON.
         body = {"type": "object", "properties": {"id": {"type": "string"}, "data": data}}
-    success = {"description": "Success.", "content": {operation.media_type: {"schema": body}}}
+    success: Json = {"description": "Success.", "content": {operation.media_type: {"schema": body}}}
+    for name, meaning in operation.headers.items():
+        header = {"description": meaning, "schema": {"type": "string"}}
+        success.setdefault("headers", {})[name] = header
     refusal = {"application/json": {"schema": schemas[Refusal]}}
     refusals = {**_COMMON_REFUSALS, **operation.refusals}
     if operation.access is Access.OPERATOR:

@@ -13,6 +13,7 @@ import logging
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from datetime import datetime
 from typing import Any, Literal, TypeVar
 from urllib.parse import unquote
 
@@ -28,14 +29,15 @@ from retinue.agents.sends import Result, make_send
 from retinue.checks import shown
 from retinue.durable.address import Address, send_as, send_to, steer_with
 from retinue.durable.answering import Filter
+from retinue.durable.formats import StoredSend
 from retinue.durable.hosting import Hosting
 from retinue.durable.names import MAX_LENGTH, agent_name, readable
 from retinue.durable.transcripts import Detailed, read_turns
 from retinue.errors import RetinueError
 from retinue.messages.text import from_json
 from retinue.messages.tools import Allow, ApprovalRequest, Decision, ToolSpec, WaitingCall
-from retinue.serve.callers import View
-from retinue.serve.pages import Page, read_page
+from retinue.serve.callers import CLIENT, View
+from retinue.serve.pages import Page, read_answerable, read_page
 from retinue.serve.responses import (
     Refused,
     bad_request,
@@ -168,11 +170,29 @@ class Request:
         key: str | None = None,
         context: dict[str, Any] | None = None,
         output: object = None,
+        delay: float | None = None,
+        at: datetime | None = None,
     ) -> Handle[Result[Any]]:
         """Send with the caller's context and budget. `context` is what the body gave."""
         caller = self.view.caller
         send = make_send(input, output, context=self.view.context(context), budget=caller.budget)
-        return send_to(address, send, key, is_trusted=caller.operator)
+        return send_to(address, send, key, is_trusted=caller.operator, delay=delay, at=at)
+
+    async def retry(self, id: str) -> Handle[Result[Any]]:
+        """Retry one of the caller's handles. An operator's retry keeps the context and budget."""
+        view = self.view
+
+        def as_theirs(send: StoredSend) -> StoredSend:
+            # Someone else may have sent it, or their rights may have changed since.
+            given = (send.context or {}).get(CLIENT)
+            return replace(send, context=view.context(given), budget=view.caller.budget)
+
+        await self.handle(id)
+        if view.caller.operator:
+            return await self.supervisor.retry(id)
+        late = conflict("Only a failed send that is its conversation's last can be retried.")
+        with reworded(late):
+            return Handle(await self.hosting.retry(id, None, as_theirs))
 
     async def send_as(
         self,
@@ -270,6 +290,17 @@ class Request:
             await self.handle(handle.id)  # The store takes this read after the abort.
         return was_open
 
+    async def answerable(
+        self, sort: type[ApprovalRequest] | type[WaitingCall], wanted: Filter
+    ) -> list[ApprovalRequest | WaitingCall]:
+        """A page of what the caller may decide, or of what they may resolve."""
+        view = self.view
+        if wanted.kind is not None and not view.caller.operator:
+            self.kind(wanted.kind)
+            wanted = wanted._replace(id=wanted.id and self.address(wanted.id, kind=wanted.kind).id)
+        found = await read_answerable(answering_of(self.supervisor), view, sort, wanted)
+        return [view.call(e) if isinstance(e, WaitingCall) else view.approval(e) for e in found]
+
     # Approvals
 
     async def waiting(self, ids: list[str] | None = None) -> list[ApprovalRequest]:
@@ -324,8 +355,7 @@ class Request:
         if not (self.view.caller.operator or await self.resolvable([call_id])):
             return False
         try:
-            with checking("error"):
-                return await self.supervisor.resolve(call_id, value, error=error)
+            return await self.supervisor.resolve(call_id, value, error=error)
         except RetinueError as failure:
             if failure.code == "INVALID_RESULT":
                 raise Refused(failure.message, code=failure.code) from None
@@ -346,7 +376,8 @@ class Operation:
 
     `handler` returns data to send as JSON, or else a response, which may be any ASGI app. Its name
     and docstring go into the OpenAPI document, as do those of the types `body` and `response`.
-    `refusals` says what the statuses that are particular to this operation mean.
+    `refusals` says what the statuses that are particular to this operation mean, and `headers`
+    what those of a success do.
     """
 
     method: str
@@ -358,6 +389,7 @@ class Operation:
     media_type: str = "application/json"
     parameters: tuple[Parameter, ...] = ()
     refusals: Mapping[int, str] = attrs.field(factory=dict)
+    headers: Mapping[str, str] = attrs.field(factory=dict)
     access: Access = Access.CALLER
     is_documented: bool = True
 

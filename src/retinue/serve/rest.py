@@ -1,10 +1,11 @@
-"""The REST routes: sends, handles, approvals, and the supervisor's tree and health.
+"""The REST routes: sends, handles, and the supervisor's tree and health.
 
 The table of routes is at the end. The names and docstrings of the handlers, and of the bodies that
 they read and write, are published in the OpenAPI document.
 """
 
 from contextlib import suppress
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -14,12 +15,12 @@ from msgspec import UNSET, UnsetType
 from retinue.actors.handle import Handle, JobState
 from retinue.actors.supervision import TreeNode
 from retinue.agents.sends import Err, Ok
+from retinue.durable.address import check_time
 from retinue.durable.formats import AnyEvent, encode_event
 from retinue.durable.handles import NumberedEvents
 from retinue.durable.names import MAX_LENGTH
 from retinue.errors import RetinueError
 from retinue.messages.parts import Message
-from retinue.messages.tools import ApprovalRequest, Deny
 from retinue.pauses import Patience
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Access, Operation, Parameter, Request
 from retinue.serve.output_limits import check_cost
@@ -31,10 +32,9 @@ from retinue.serve.responses import (
     Write,
     checking,
     frame,
-    not_found,
 )
 from retinue.stores import ops
-from retinue.stores.store import Call, Link
+from retinue.stores.store import CENTURY, Call, Link
 from retinue.supervisor import hosting_if_any, root_of
 
 STEER_TIMEOUT = 30.0
@@ -49,12 +49,17 @@ _UNKNOWN_HANDLE = {404: "The handle has expired, never existed, or is another ca
 
 
 class Send(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """`input` is text, or data that the model sees as JSON. `output` is a JSON Schema."""
+    """`input` is text, or data that the model sees as JSON. `output` is a JSON Schema.
+
+    The send joins the inbox after `delay` seconds, or `at` a time with a zone, or else at once.
+    """
 
     input: str | dict[str, Any] | list[Any]
     key: Annotated[str, msgspec.Meta(max_length=MAX_LENGTH)] | None = None
     context: dict[str, Any] | None = None
     output: dict[str, Any] | None = None
+    delay: Annotated[float, msgspec.Meta(ge=0, le=CENTURY)] | None = None
+    at: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
 
 
 class Steer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -85,10 +90,18 @@ class Cleared(msgspec.Struct, frozen=True):
 async def send(request: Request) -> Accepted:
     """Send a message. The same `key` again gives the same handle, and repeats no tool call."""
     address, body = request.address(), await request.body(Send)
+    with checking("at"):
+        check_time(body.delay, body.at)
     with checking("output"):  # `Send` has checked every other field.
         check_cost(body.output or {})
         handle = request.send(
-            address, body.input, key=body.key, context=body.context, output=body.output
+            address,
+            body.input,
+            key=body.key,
+            context=body.context,
+            output=body.output,
+            delay=body.delay,
+            at=body.at,
         )
     await handle.accepted()
     return _accepted(request, handle)
@@ -176,6 +189,11 @@ async def cancel(request: Request) -> Cancelled:
     return Cancelled(await request.cancel(handle))
 
 
+async def retry(request: Request) -> Accepted:
+    """Go on from where a failed turn stopped, under a new handle. No finished call runs again."""
+    return _accepted(request, await request.retry(request.segment("id")))
+
+
 async def events(request: Request) -> EventStream:
     """Follow a handle's events until it settles. Leaving does not cancel the turn."""
     id, after = request.segment("id"), request.parameter(_LAST_EVENT)
@@ -188,35 +206,6 @@ async def events(request: Request) -> EventStream:
                 await write(frame(encode_event(seen), id=number))
 
     return EventStream(produce)
-
-
-# Approvals
-
-
-class Decision(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The model is told the `reason` of a denial."""
-
-    allow: bool
-    reason: str | None = None
-
-
-class Decided(msgspec.Struct, frozen=True):
-    """The decision has been taken."""
-
-    decided: Literal[True] = True
-
-
-async def approvals(request: Request) -> list[ApprovalRequest]:
-    """List the tool calls that wait for a decision, oldest first."""
-    return await request.approvals()
-
-
-async def decide(request: Request) -> Decided:
-    """Allow or deny a waiting tool call."""
-    id, body = request.segment("id"), await request.body(Decision)
-    if not await request.decide(id, body.allow or Deny(body.reason or "")):
-        raise not_found(f"No request {id!r} is waiting: it was decided, withdrawn or never made.")
-    return Decided()
 
 
 # The supervisor
@@ -313,14 +302,13 @@ OPERATIONS = [
         parameters=(_LAST_EVENT,),
         refusals=_UNKNOWN_HANDLE,
     ),
-    Operation("GET", "/approvals", approvals, response=list[ApprovalRequest]),
     Operation(
         "POST",
-        "/approvals/{id}",
-        decide,
-        body=Decision,
-        response=Decided,
-        refusals={404: "No such request is waiting."},
+        "/handles/{id}/retry",
+        retry,
+        response=Accepted,
+        status=202,
+        refusals=_UNKNOWN_HANDLE | {409: "It did not fail, or its conversation has moved on."},
     ),
     Operation("GET", "/tree", tree, response=TreeNode, access=Access.OPERATOR),
     Operation("GET", "/healthz", health, response=Health, access=Access.PUBLIC),

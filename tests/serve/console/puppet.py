@@ -4,7 +4,17 @@ from collections import defaultdict
 
 import trio
 
-from retinue import Agent, Hooks, ModelFailure, ToolFatalError, parallelize, subagent, tool
+from retinue import (
+    Agent,
+    Hooks,
+    Later,
+    ModelFailure,
+    ToolFatalError,
+    ask_user,
+    parallelize,
+    subagent,
+    tool,
+)
 from retinue.models import Price
 from retinue.testing import ScriptedModel, call
 
@@ -39,7 +49,9 @@ class Puppet(ScriptedModel):
             return call(verb, items=rest.split())
         if verb == "crowd":
             return [call("helper", task=f"number {n}") for n in range(int(rest))]
-        if verb in ("wait", "pay", "explode", "helper"):
+        if verb == "ask":
+            return call("ask_user", question=rest, choices=["<b>red</b>", "green"])
+        if verb in ("wait", "pay", "explode", "helper", "sign"):
             return call(verb, task=rest)
         return f"Echo: {last.text}"
 
@@ -56,6 +68,9 @@ class Puppet(ScriptedModel):
         async def explode(task: str) -> str:
             raise ToolFatalError("The ledger is gone.") from ConnectionError(task)
 
+        async def sign(task: str) -> Later:
+            return Later({"envelope": task}, output={"type": "object", "required": ["id"]})
+
         helper = Agent(self, name="helper", tools=[wait, pay, explode])
         tools = [wait, pay, parallelize(pay), subagent(helper, description="Help.")]
-        return Agent(self, tools=tools, hooks=Hooks(approve="defer"))
+        return Agent(self, tools=[*tools, sign, ask_user()], hooks=Hooks(approve="defer"))

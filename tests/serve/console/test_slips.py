@@ -139,14 +139,14 @@ def test_a_pressed_card_is_busy_until_the_server_answers(site, page, posts):
 
 def test_a_decided_card_does_not_come_back_with_a_poll_that_set_out_earlier(site, page):
     ask_elsewhere(site, page, "rent", "yacht")
-    with page.expect_response("**/approvals") as poll:
+    with page.expect_response("**/approvals?*") as poll:
         pass
     stale = poll.value.json()
-    page.route("**/approvals", lambda route: route.fulfill(json=stale))
+    page.route("**/approvals?*", lambda route: route.fulfill(json=stale))
     card(page, "rent").get_by_role("button", name="Approve").click()
     expect(card(page, "rent")).to_have_count(0)
     for _ in range(2):  # The second poll sets out once the first has been drawn.
-        with page.expect_response("**/approvals"):
+        with page.expect_response("**/approvals?*"):
             pass
     assert (card(page, "rent").count(), card(page, "yacht").count()) == (0, 1)
 

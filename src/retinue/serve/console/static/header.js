@@ -1,6 +1,6 @@
 // The top of the page: totals, the state of the link, and the tabs of a narrow window.
 
-import { otherApprovals } from "./approvals.js";
+import { countElsewhere, tally } from "./approvals.js";
 import { byId, h, render } from "./dom.js";
 import { count, number } from "./format.js";
 import { showPane } from "./navigation.js";
@@ -19,11 +19,12 @@ export function drawHeader() {
     h("span", null, dot("running"), `${number(running)} running`),
     h("span", null, dot("queued"), `${number(queued)} queued`),
     errors > 0 && h("span", null, dot("error"), count(errors, "error")),
-    asking > 0 && h("span", null, dot("approval"), `${number(asking)} to approve`),
+    asking > 0 && h("span", null, dot("approval"), `${tally("approvals")} to approve`),
+    state.calls.length > 0 && h("span", null, dot("waiting"), `${tally("calls")} waiting`),
   ];
   render(byId("totals"), state.nodes.length > 0 && totals);
   render(byId("link"), dot(state.link), state.link);
-  const elsewhere = otherApprovals().length;
+  const elsewhere = countElsewhere();
   render(
     byId("panes"),
     tab("agents", "Agents"),
@@ -31,7 +32,7 @@ export function drawHeader() {
     tab("details", "Details", elsewhere > 0 && h("span.tally.warn", null, number(elsewhere))),
   );
   document.body.dataset.link = state.link;
-  document.title = asking ? `(${asking}) Retinue` : "Retinue";
+  document.title = asking ? `(${tally("approvals")}) Retinue` : "Retinue";
 }
 
 function tab(pane, ...label) {

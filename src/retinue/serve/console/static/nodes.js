@@ -34,7 +34,7 @@ export function nodesOf(tree, kinds, conversations, approvals) {
   const asking = new Set(approvals.flatMap(({ path }) => path));
   const nodes = [...hosted, ...spawned];
   for (const node of walk(nodes)) {
-    if (node.state === "running" && asking.has(node.name)) node.state = "approval";
+    if (["running", "waiting"].includes(node.state) && asking.has(node.name)) node.state = "approval";
   }
   return nodes;
 }
@@ -69,7 +69,8 @@ function conversationNode(name, stored, here) {
   const atRest = stored?.state === "failed" ? "error" : "idle";
   const waiting = queued ? "queued" : atRest;
   const local = here && here.state !== "idle" ? here.state : waiting;
-  const state = stored?.running ? "running" : local;
+  const busy = stored?.state === "waiting" ? "waiting" : "running";
+  const state = stored?.running ? busy : local;
   const children = here?.children.map((child) => actor(child, key, target)) ?? [];
   return { key, name, label: target.id, target, state, queued, restarts: here?.restarts, children };
 }

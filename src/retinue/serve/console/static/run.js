@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { causesView } from "./failure.js";
-import { count, duration, spent } from "./format.js";
+import { count, duration, moment, spent, visible } from "./format.js";
 import { badge, clipped, dot, fields, fold } from "./parts.js";
 import { state, toggle } from "./state.js";
 
@@ -64,6 +64,7 @@ const callsOf = (run) => run.items.flatMap((item) => item.calls ?? []);
 function statusOf(call) {
   if (call.result) return call.result.is_error ? "failed" : "done";
   if (isAsking(call)) return "approval";
+  if (call.isWaiting) return "waiting";
   return call.start ? "running" : "queued";
 }
 
@@ -82,17 +83,30 @@ function callView(turn, call) {
     h("code.name", null, call.name),
     call.runs.length > 0 && h("span.tally", null, "agent"),
     h("span.preview", null, previewOf(call.arguments)),
+    call.decision && h("span.muted.decider", null, verdictOf(call.decision)),
     status !== "done" && badge(status),
     seconds > 0 && h("span.muted", null, duration(seconds)),
   ];
   return fold(".call", call.id, summary, () => callBody(turn, call));
 }
 
-function callBody(turn, { id, arguments: given, progress, result, runs, items }) {
+function verdictOf({ allowed, arguments: edited, by }) {
+  const verdict = allowed ? (edited ? "edited and approved" : "approved") : "denied";
+  return by ? `${verdict} by ${visible(by)}` : verdict;
+}
+
+function decisionView(id, decision) {
+  const { decided_at: at, reason, arguments: edited } = decision;
+  const told = { decision: `${verdictOf(decision)}, ${moment(Date.parse(at) / 1000)}` };
+  return fields(`${id} decision`, { ...told, ...(reason && { reason }), ...(edited && { edited }) });
+}
+
+function callBody(turn, { id, arguments: given, decision, progress, result, runs, items }) {
   const isEcho = runs.length === 1 && !result?.is_error; // the subagent's last words are the result
   const content = result && !isEcho && { [result.is_error ? "error" : "result"]: result.content };
   return [
     fields(id, given),
+    decision && decisionView(id, decision),
     items.map((item) => callView(turn, item)),
     runs.map((run) => subagentView(turn, run)),
     !result && progress !== undefined && fields(`${id} so far`, { progress }),

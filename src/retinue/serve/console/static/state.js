@@ -5,7 +5,9 @@ export const nothingRead = () => ({
   nodes: [], // see nodes.js
   kinds: [],
   listed: new Map(), // the recent conversations, by address
-  approvals: [],
+  approvals: [], // the oldest, and the open conversation's
+  calls: [], // the same, of those that wait for a result
+  hasMore: {}, // whether the store has more `approvals`, and more `calls`
   conversation: null,
   actor: null, // the key of the chosen node, if it is no conversation
   turn: null, // the handle whose details are shown, if not the newest
@@ -14,9 +16,12 @@ export const nothingRead = () => ({
 
 export const state = {
   link: "connecting", // or "live", "reconnecting", "signed out"
-  decisions: new Map(), // those made here, by the request's id: `{allow, isTaken}`
+  decisions: new Map(), // those made here, by the request's or call's id: `{allow, isTaken}`
   ...nothingRead(),
 };
+
+/** Whether a request or a call has yet to be answered from this page. */
+export const isOpen = ({ id }) => !state.decisions.get(id)?.isTaken;
 
 const DRAW_MILLISECONDS = 40;
 const views = [];

@@ -87,6 +87,12 @@ const EFFECTS = {
     const call = { id: id.replace(/-approval$/, ""), name: tool, arguments: given };
     story.callFor(call).approval ??= { id, start: number };
   },
+  approval_decided(_, { request, ...decision }, __, story) {
+    Object.assign(story.calls.get(request.id.replace(/-approval$/, "")) ?? {}, { decision });
+  },
+  tool_waiting(_, { call }, __, story) {
+    Object.assign(story.calls.get(call.call_id) ?? {}, { isWaiting: true });
+  },
   tool_finished(run, { result }, number, story) {
     Object.assign(story.calls.get(result.call_id) ?? {}, { result, end: number });
     run.openCalls.delete(result.call_id);
