@@ -15,7 +15,11 @@ PAGES = [page for page in released_pages("```python") if page != "docs/stored-fo
 
 @pytest.fixture(scope="module")
 def manual(tmp_path_factory):
-    return released(tmp_path_factory.mktemp("manual"), "README.md", "docs")
+    folder = released(tmp_path_factory.mktemp("manual"), "README.md", "docs")
+    # One example prints an error that lists a budget's keys, of which there are now more.
+    page, keys = folder / "docs/team-files.md", "Choose from: requests, tokens, tool_calls, usd"
+    page.write_text(page.read_text("utf-8").replace(keys, f"{keys}, name, period"), "utf-8")
+    return folder
 
 
 @pytest.mark.usefixtures("offline")

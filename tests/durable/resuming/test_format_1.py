@@ -32,6 +32,7 @@ from retinue import (
     handoff,
     tool,
 )
+from retinue.agents.answers import Decided
 from retinue.agents.records import Record
 from retinue.durable import formats
 from retinue.testing import ScriptedModel
@@ -126,7 +127,7 @@ async def test_its_results_errors_events_and_controls_are_whole(site):
 
 def shapes():
     """Each class that is stored, with its tag, and then a line for each of its fields."""
-    controls = formats.Steer | formats.Stop | formats.Decided
+    controls = formats.Steer | formats.Stop | Decided
     stored = Record, formats.Queued, formats.Note, formats.Outcome, formats.AnyEvent, controls
     lines = {}
 
@@ -172,7 +173,8 @@ def fields_by_class(text):
 
 def test_the_tags_and_fields_of_format_1_are_still_read():
     """The migration carries most values over as they are. So a new field needs a default."""
-    now = fields_by_class(shapes().replace("record: Added | ", "record: "))
+    text = shapes().replace("record: Added | ", "record: ")  # These two unions have only grown.
+    now = fields_by_class(text.replace("message: Message | none", "message: Message"))
     for name, then in fields_by_class((FOLDER / "shapes.txt").read_text()).items():
         assert [field for field in now[name] if field in then] == then, name
         assert all(" = " in field or field.endswith("?") for field in {*now[name]} - {*then}), name
