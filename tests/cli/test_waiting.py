@@ -187,7 +187,11 @@ def responses(folder):
 
 def test_a_batch_asks_at_a_terminal_and_takes_results_in_its_own_store(terminal, piped, folder):
     rows = batch(folder, question("Which?", "Red"), SIGN)
-    with terminal(*rows, "--concurrency", "1", "--budget", "requests=4", columns=300) as person:
+    with terminal(*rows, "--concurrency", "1") as person:
+        person.expect("own words):")
+        person.type(CTRL_C)
+        assert person.finish() == 130
+    with terminal(*rows, "--concurrency", "1", "--budget", "requests=3", columns=300) as person:
         person.expect("lead (row 1) asks")
         let_it_park(person)
         reply(person, "own words):", "1")
@@ -203,3 +207,26 @@ def test_a_batch_with_no_terminal_leaves_questions_unanswered(piped, folder):
     assert result.exit_code == 0
     assert ["Nobody is there" in each for each in responses(folder)] == [True, True]
     assert result.stderr.count("no terminal") == 1
+
+
+def test_ctrl_c_ends_the_turn_ahead_too_and_spares_a_delayed_send(terminal):
+    async def leave_two_sends(s):
+        address = s.address("lead", "a")
+        handles = [address.send(question("Which?")), address.send("Later", delay=3600)]
+        for handle in handles:
+            await handle.accepted()
+        return [handle.id for handle in handles]
+
+    async def states(s):
+        return [(await s.handle(id)).state for id in ids]
+
+    ids = in_store(leave_two_sends)
+    with terminal("chat", TEAM, *KEPT) as person:
+        person.say("One")
+        person.expect("skips it):")
+        let_it_park(person)
+        person.type(CTRL_C)
+        person.expect("Interrupted.")
+        person.say("Two")
+        person.expect(": Two")
+    assert in_store(states) == ["aborted", "queued"]

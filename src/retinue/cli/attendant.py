@@ -126,7 +126,8 @@ class Attendant:
 
     async def _announce(self, call: WaitingCall) -> None:
         if self._store is not None:
-            way = f"retinue approvals answer {as_text(call.call_id)} TEXT --store {self._store}"
+            value = "TEXT" if call.schema in (None, {"type": "string"}) else "--data JSON"
+            way = f"retinue approvals answer {as_text(call.call_id)} {value} --store {self._store}"
             await self._person.tell(f"To give it: {way}", about=call)
             return
         await self._person.tell("No result can reach it without a store. Add --store.", about=call)

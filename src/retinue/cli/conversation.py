@@ -55,6 +55,7 @@ class Conversation:
         self._supervisor = supervisor
         self._has_store = hosting_of(supervisor).link.store.durable
         self._interrupted = trio.Event()
+        self._ahead: Handle[Any] | None = None  # the earlier turn that ours waits behind
         self._person = Person(yes, label=_without_id)
 
     async def take_turn(self, input: object, display: Display) -> Handle[Result[Any]]:
@@ -65,7 +66,7 @@ class Conversation:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(display.animate)
-                nursery.start_soon(self._answer_until_interrupted, attendant, display)
+                nursery.start_soon(self._answer_until_interrupted, attendant, handle, display)
                 if self._has_store:
                     nursery.start_soon(self._follow_earlier_turns, attendant, handle)
                 async for event in handle.events():
@@ -79,7 +80,7 @@ class Conversation:
         return handle
 
     def interrupt(self) -> None:
-        """Clear the agent, if it is taking a turn."""
+        """Abort the turn, if one is being taken."""
         self._interrupted.set()
 
     def report(self, error: RetinueError) -> Exit:
@@ -92,8 +93,10 @@ class Conversation:
     def say_how_to_continue(self) -> None:
         note(f"To continue this conversation later, add --id {as_text(self.address.id)}")
 
-    async def _answer_until_interrupted(self, attendant: Attendant, display: Display) -> None:
-        """Answer what waits until Ctrl-C, and then clear the agent."""
+    async def _answer_until_interrupted(
+        self, attendant: Attendant, own: Handle[Any], display: Display
+    ) -> None:
+        """Answer what waits until Ctrl-C, and then abort the turn."""
 
         def tell(text: str) -> None:
             with display.paused():
@@ -104,10 +107,11 @@ class Conversation:
                 nursery.start_soon(attendant.run)
                 await self._interrupted.wait()
                 nursery.cancel_scope.cancel()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self.address.clear, "interrupted")
-            await trio.sleep(FORCE_QUIT_SECONDS)
-            tell("Waiting for the work to stop. Ctrl-C again quits at once.")
+        # To clear the address would also remove its delayed sends, such as next week's reminder.
+        for handle in filter(None, [own, self._ahead]):
+            handle.cancel("interrupted")
+        await trio.sleep(FORCE_QUIT_SECONDS)
+        tell("Waiting for the work to stop. Ctrl-C again quits at once.")
 
     async def _follow_earlier_turns(self, attendant: Attendant, own: Handle[Any]) -> None:
         """A turn that an earlier command left comes first, and it may wait for the person too."""
@@ -116,7 +120,8 @@ class Conversation:
             with suppress(RetinueError):  # The turn may be gone, or the store down for now.
                 id = await hosting_of(self._supervisor).link.do(running)
                 if id is not None and id != own.id:
-                    await attendant.follow(await self._supervisor.handle(id))
+                    self._ahead = await self._supervisor.handle(id)
+                    await attendant.follow(self._ahead)
             await trio.sleep(_POLL_SECONDS)
 
 

@@ -30,7 +30,7 @@ def spent(name: str, period: Period | None, store: str, as_json: bool) -> Exit:
         if as_json:
             terminal.say_json({"name": name, **spending._asdict()})
         elif spending.usage.requests or spending.usage.usd or spending.tool_calls:
-            when = f"This {spending.period} (UTC)" if spending.period else "In all"
+            when = f"In this UTC {spending.period}" if spending.period else "In all"
             calls = terminal.count(spending.tool_calls, "tool call")
             terminal.say(f"{when}: {calls}, {terminal.spent(spending.usage)}.")
         else:
