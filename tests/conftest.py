@@ -47,5 +47,4 @@ def quick_parking(monkeypatch):
     """Turns are parked after hundredths of a second, in place of a few seconds."""
     monkeypatch.setattr("retinue.durable.worker._TICK_SECONDS", 0.02)
     monkeypatch.setattr("retinue.durable.runner._PARK_SECONDS", 0.02)
-    monkeypatch.setattr("retinue.durable.parking._AHEAD_SECONDS", 0.2)
     monkeypatch.setattr("retinue.durable.parking._SHORTEST_SECONDS", 0.2)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 
@@ -10,13 +10,13 @@ import trio
 
 from retinue.actors.root import Root
 from retinue.actors.user_code import call_back
-from retinue.agents.answers import Decided, timeout_of
-from retinue.agents.journal import request_id
+from retinue.agents.answers import Answer, Decided, timeout_of
+from retinue.agents.journal import Journal, request_id
 from retinue.agents.requests import Requests, watch_for_abort
 from retinue.agents.turn import ActiveTurn
 from retinue.checks import check_type, invalid, json_object, shown
 from retinue.errors import text_of
-from retinue.messages.events import ApprovalDecided
+from retinue.messages.events import ApprovalDecided, ApprovalRequested, Event
 from retinue.messages.parts import ToolCall
 from retinue.messages.text import clean, to_json
 from retinue.messages.tools import Allow, ApprovalRequest, Approver, Decision, Deny
@@ -67,13 +67,26 @@ async def _asked_of(approve: Any, request: ApprovalRequest) -> object:
 
 async def _deferred(turn: ActiveTurn, request: ApprovalRequest, root: Root) -> Decision:
     answer, job = await root.service(Requests).wait(turn, request), turn.job
+    for event in events_of_decision(turn.journal, job.call_id, request, answer):
+        job.emit(event)
+    return _as_event(job.call_id, request, answer).decision
+
+
+def events_of_decision(
+    journal: Journal, call_id: str | None, request: ApprovalRequest, answer: Answer
+) -> Iterator[Event]:
+    """Those that have yet to be emitted. A worker may have died just as it stored the request."""
+    if journal.is_stored and journal.is_news(f"{request.id}#asked"):
+        yield ApprovalRequested(request.path, call_id, request)
+    if journal.is_news(f"{request.id}#decided"):
+        yield _as_event(call_id, request, answer)
+
+
+def _as_event(call_id: str | None, request: ApprovalRequest, answer: Answer) -> ApprovalDecided:
     if not isinstance(answer, Decided):
         answer = Decided(False, _too_late(request).reason, at=request.deadline)
     told = answer.allow, answer.reason, answer.arguments, answer.by, answer.at or datetime.now(UTC)
-    event = ApprovalDecided(job.path, job.call_id, request, *told)
-    if turn.journal.is_news(f"{request.id}#decided"):
-        job.emit(event)
-    return event.decision
+    return ApprovalDecided(request.path, call_id, request, *told)
 
 
 def _too_late(request: ApprovalRequest) -> Deny:

@@ -170,15 +170,19 @@ class _TakingTurns:
         job, outcome = turn.job, None
         turn.begin()
         try:
-            while outcome is None and not turn.is_aborted():
-                with job.new_scope(turn.deadline):
-                    await turn.journal.catch_up(job.id)
-                    if turn.progress.interrupted:  # It was resumed before it had unwound.
+            try:
+                while outcome is None and not turn.is_aborted():
+                    with job.new_scope(turn.deadline):
+                        await turn.journal.catch_up(job.id)
+                        if not turn.progress.interrupted:  # It may have been resumed just then.
+                            outcome = await self.actor._drive(turn)
+                    if outcome is None and not turn.is_aborted():
+                        await turn.journal.wind_up(job)
+                        turn.partial = None
                         turn.cut_calls(_INTERRUPTED)
-                    outcome = await self.actor._drive(turn)
-                if outcome is None and not turn.is_aborted():
-                    turn.partial = None
-                    turn.cut_calls(_INTERRUPTED)
+            finally:
+                if turn.progress.waiting:
+                    await turn.journal.wind_up(job)
         except FatalCall as call:
             fatal = turn.close_fatally(call.error, call.tool_name)
         except ToolFatalError as error:  # It came from a hook, a system function or a model.

@@ -26,7 +26,7 @@ from retinue.agents.budgets import has_tool_call, refreshed, take_tool_call
 from retinue.agents.hooks import expect
 from retinue.agents.later import ENDED, Later, expect_result, wait_for_result
 from retinue.agents.overrides import raises_tool_errors
-from retinue.agents.records import WITHHELD, CallStarted
+from retinue.agents.records import WITHHELD, CallStarted, Cut, cut_call
 from retinue.agents.requests import Requests
 from retinue.agents.tool_results import batch_result, error_text, result_for
 from retinue.agents.turn import ActiveTurn, FatalCall, turn_of
@@ -64,6 +64,7 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
     except Exception as error:
         if not isinstance(error, (CallFailed, RetinueError)):
             logger.error("A hook or an approval rule failed for %s", asked.name, exc_info=error)
+        await turn.journal.wind_up(turn.job, asked.id)
         turn.start_call(asked, asked)
         text = WITHHELD if turn.progress.running[asked.id].returned else error_text(error)
         result, ending = _failed(turn, asked, error, text)
@@ -80,6 +81,8 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
         if hook := turn.hooks.after_tool:
             work = _after_tool(turn, hook, work, tool, call)
         result, ending = await turn.tracer.call(work, call)
+        if result.is_error:
+            await turn.journal.wind_up(turn.job, asked.id)
         turn.add_result(result)
     if ending is None:
         return result
@@ -328,10 +331,10 @@ class _Batch(BaseTool):
         try:
             await each(left, partial(run_call, turn, toolset), width)
         except Exception as error:
+            await turn.journal.wind_up(turn.job, context.call_id)
             for call in left:
-                if call.id in turn.progress.running:  # It may have taken effect.
-                    text = "The turn failed while this call ran."
-                    turn.add_result(ToolResult(call.id, call.name, text, True))
+                if started := progress.running.get(call.id):  # It may have taken effect.
+                    cut_call(turn, started, Cut.because("The turn failed"))
             if isinstance(error, FatalCall):
                 raise error.error from error.error.__cause__
             raise

@@ -61,6 +61,13 @@ class Journal:
     async def catch_up(self, turn_id: str) -> None:
         """Apply the controls that came while no turn ran, `sync`, and raise a recorded failure."""
 
+    async def wind_up(self, job: Job, call_id: str | None = None) -> None:
+        """End what this call of the job's turn has left behind, or what all of its calls have.
+
+        Await it just before calls that have unwound, or will not run, get their errors. It never
+        raises a cancel. Afterwards the turn's answers have all that came in time.
+        """
+
     # Waiting
 
     async def proceed(self) -> None:

@@ -383,19 +383,21 @@ def cut_calls(recorder: Recorder, cut: Cut) -> None:
     """Give a result to each call that has none (G3). That is an error, unless its own has come."""
     progress = recorder.conversation.progress
     for started in reversed(list(progress.running.values())):  # Items go before their batch.
-        text = cut.if_not if started.never_ran else cut.if_it_ran
-        text += progress.items_done(started.call_id)
-        result = ToolResult(started.call_id, started.name, text, True)
-        if started.expected and isinstance(
-            answer := recorder.answers.get(result.call_id), Resolved
-        ):
-            withheld = replace(result, content=WITHHELD, is_error=answer.is_error)
-            result = withheld if started.expected.is_hooked else result_of(started, answer)
-        elif started.expected:
-            result = replace(result, content=f"{text} Its result had not come.")
-        recorder.add_result(result)
+        cut_call(recorder, started, cut)
     for call in list(progress.waiting.values()):
         recorder.add_result(ToolResult(call.id, call.name, cut.if_not, True))
+
+
+def cut_call(recorder: Recorder, started: CallStarted, cut: Cut) -> None:
+    text = cut.if_not if started.never_ran else cut.if_it_ran
+    text += recorder.conversation.progress.items_done(started.call_id)
+    result = ToolResult(started.call_id, started.name, text, True)
+    if started.expected and isinstance(answer := recorder.answers.get(result.call_id), Resolved):
+        withheld = replace(result, content=WITHHELD, is_error=answer.is_error)
+        result = withheld if started.expected.is_hooked else result_of(started, answer)
+    elif started.expected:
+        result = replace(result, content=f"{text} Its result had not come.")
+    recorder.add_result(result)
 
 
 def close_turn(recorder: Recorder, status: TurnStatus, cut: Cut) -> Turn:

@@ -127,10 +127,10 @@ class Answering:
             check_result(decode(asked[0].data, Expected), answer)
         elif (found := await _open_call(self._link, call_id)) is None:
             return False
-        elif (expected := found[1].expected) is not None:  # It has only just begun to wait.
-            check_result(expected, answer)
         else:
-            early_for = found[0]
+            early_for, started = found
+            if started.expected is not None:  # It is about to wait, or has only just begun to.
+                check_result(started.expected, answer)
         control = ops.Control(_stored_id(call_id), encode(answer))
         return await self._link.do(ops.Answer("result", control, early_for))
 

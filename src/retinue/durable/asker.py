@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from retinue.actors.mailbox import Caller
+from retinue.actors.mailbox import Caller, Job
 from retinue.actors.root import Root
 from retinue.agents.budgets import AMOUNTS, NO_LIMIT, Books, Budget, Meters, Till, joined
 from retinue.agents.records import CallStarted
@@ -80,7 +80,7 @@ class Asker:
             id = asks.by_note(journal, journal.name_ask(started.call_id, what[:16]))
         if len(id) <= _LONGEST_ID or await asks.was_sent(link, journal, id):
             return id
-        return sha256(id.encode()).hexdigest()[:32]
+        return _shortened(id)
 
     def _stored_call(self) -> CallStarted | None:
         """The call on record that the caller works for, perhaps through actors of its own."""
@@ -137,9 +137,7 @@ class Asker:
         """Pass a callee's event up. `number` is `None` for a delta."""
         if self.will_resume or (number is not None and not self._is_news(f"{handle}#{number}")):
             return
-        for job in self._caller.job.lineage():
-            job.events.append(event)
-            job.changed.notify()
+        pass_up(self._caller.job, event)
 
     def charge(self, handle: str, state: State, outcome: Outcome) -> None:
         """Count what a callee spent at every level above it, once (G5)."""
@@ -169,3 +167,19 @@ class Asker:
         """If the callee crashed, have the caller's model told so, as for a local actor."""
         if error.code == "REMOTE_ERROR":
             self._caller.crash = error, name
+
+
+def pass_up(job: Job, event: Event) -> None:
+    """Give a callee's event to a job and those above. Its own worker has told `on_event`."""
+    for each in job.lineage():
+        each.events.append(event)
+        each.changed.notify()
+
+
+def peer_send_id(call_id: str, nonce: str) -> str:
+    """What `Asker.id_for` gives the one send of a `peer`."""
+    return _shortened(f"{call_id}-1-{nonce}")
+
+
+def _shortened(id: str) -> str:
+    return id if len(id) <= _LONGEST_ID else sha256(id.encode()).hexdigest()[:32]

@@ -29,12 +29,6 @@ class Controls:
         return self._abort is not None
 
     @property
-    def has_interrupt(self) -> bool:
-        """Whether a steer that is yet to be applied will cut the turn's calls short."""
-        read = (_read(control) for control in self.unapplied if control.id != Abort.ABORT)
-        return any(isinstance(each, Steer) and each.interrupt for each in read)
-
-    @property
     def heard(self) -> list[str]:
         """The ids of those in the store that the turn need not be woken for."""
         return [*self._lasting, *self._journal.answers]
@@ -76,6 +70,8 @@ class Controls:
             case Steer(text, interrupt) if agent is not None and not job.aborted:
                 # A steer is also a queued send, which runs by itself unless a turn takes it here.
                 agent.steer(text, interrupt=interrupt)
+                if interrupt:  # Once its sender hears that it was taken, no answer may win.
+                    self._journal.withdraw_within(self._journal.stem(job.id))
                 taken = encode(Outcome(Done(job.id)))
                 self._journal.pending.absorbed.append(Control(control.id, taken))
                 return

@@ -10,14 +10,16 @@ world could see, it calls `sync`, and so a crash can lose only work that is safe
 
 A turn that is suspended unwinds as if aborted, but from then on `pending` gives batches that are
 thrown away. The next worker goes on from before the unwinding. All that is still recorded is what
-was spent or counted, and that a started call was never entered.
+was spent or counted, that a started call was never entered, and that a tool has returned `Later`.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import Any, NamedTuple, Protocol
 
+from msgspec.structs import replace
 from trio.lowlevel import Task, checkpoint_if_cancelled, current_task
 
 from retinue.actors.mailbox import Job
@@ -73,6 +75,7 @@ class Batch:
 class AwaitedSend(Protocol):
     id: str
     position: int
+    is_accepted: bool
 
 
 class Rest(NamedTuple):
@@ -90,6 +93,8 @@ class Host(Protocol):
         """There is something to store, or the turn has begun or ended a wait."""
 
     def apply_controls(self) -> None: ...
+
+    async def wind_up(self, job: Job, call_id: str | None) -> None: ...
 
     async def confirm_lease(self) -> None: ...
 
@@ -110,6 +115,7 @@ class StoredJournal(Journal):
         self.nonce = ""
         """A random mark of this send, which goes into the ids of those that it makes."""
         self.is_suspended = False
+        self.is_resumed = claimed.length > 0
         self.is_draining = False
         """Whether its worker is shutting down, so that the turn may start nothing new."""
         self.answers: dict[str, Answer] = {}
@@ -131,6 +137,8 @@ class StoredJournal(Journal):
         self._notes = Notes(claimed.notes, claimed.lease.handle)
         self.requests = {*self._notes.asked, *self._notes.awaited}
         """The ids of those that may be open in the store."""
+        self.closing: set[str] = set()
+        """Those that were withdrawn, and whose answers may still turn out to have come first."""
         self._taken_names = set(self._notes.names.values())
         self._asks: Counter[tuple[str, str]] = Counter()
         self._batch = Batch()
@@ -191,7 +199,7 @@ class StoredJournal(Journal):
         if isinstance(record, records.CallFinished):
             self._call_ended(record.result)
         batch = self.pending
-        if isinstance(record, records.CallStarted) and record.never_ran:
+        if isinstance(record, records.CallStarted) and (record.never_ran or record.expected):
             batch = self._batch  # The next worker needs this one, even from a suspended turn.
         if turn_id == self.lease.handle:
             self.steps += type(record) is records.Stepped
@@ -246,6 +254,10 @@ class StoredJournal(Journal):
             if note.tool_name is not None and isinstance(error, ToolFatalError):
                 raise FatalCall(error, note.tool_name)
             raise error
+
+    async def wind_up(self, job: Job, call_id: str | None = None) -> None:
+        if not self.is_suspended:
+            await self._host.wind_up(job, call_id)
 
     # Waiting
 
@@ -312,9 +324,14 @@ class StoredJournal(Journal):
 
     async def store_request(self, question: Question) -> None:
         id = id_of(shown_of(question))
-        if id in self._notes.asked or id in self._notes.awaited:
+        is_known = id in self._notes.asked or id in self._notes.awaited
+        # What withdrew it before a resume, such as a timeout, may not do so in today's code.
+        if is_known and f"{id}#withdrawn" not in self._notes.charged:
             return
         request, batch = stored_request(question), self.pending
+        if request.timeout is not None:  # It may be stored long after it was made.
+            passed = max(0, int((datetime.now(UTC) - shown_of(question).since).total_seconds()))
+            request = replace(request, timeout=max(0, request.timeout - passed))
         batch.notes.append(Awaited(id) if isinstance(question, Expected) else Asked(question))
         batch.asked.append(request)
         self.requests.add(id)
@@ -325,11 +342,18 @@ class StoredJournal(Journal):
     def add_answer(self, id: str, answer: Answer) -> None:
         self.answers[id] = answer
         self.requests.discard(id)
+        self.closing.discard(id)
 
     def withdraw(self, id: str) -> None:
         if id in self.requests:
             self.requests.remove(id)
+            self.closing.add(id)
+            self.is_news(f"{id}#withdrawn")
             self.pending.withdrawn.append(id)
+
+    def withdraw_within(self, id: str) -> None:
+        for each in sorted(each for each in self.requests if is_within(each, id)):
+            self.withdraw(each)
 
     def refuse_answer(self, id: str) -> None:
         self._notes.awaited.discard(id)
@@ -338,7 +362,7 @@ class StoredJournal(Journal):
     def _close_requests(self, call_id: str) -> None:
         """Remove the requests and answers of an ended call, and of its items or children."""
         for id in [*self.requests, *self.answers]:
-            if id == call_id or id.startswith((f"{call_id}-", f"{call_id}.")):
+            if is_within(id, call_id):
                 self.withdraw(id)
                 if self.answers.pop(id, None):
                     self.pending.absorbed.append(Control(id, b""))
@@ -428,6 +452,11 @@ class Account(Meter):
 
     def receipts(self, keys: list[str]) -> Meters:
         return (Receipts(self._journal.spend, keys),)
+
+
+def is_within(id: str, stem: str) -> bool:
+    """Whether `id` is that of this call or turn, or of a request, item or child beneath it."""
+    return id == stem or id.startswith((f"{stem}-", f"{stem}."))
 
 
 def journal_above(job: Job) -> StoredJournal | None:

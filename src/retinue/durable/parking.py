@@ -13,8 +13,6 @@ from retinue.actors.supervision import stalled_jobs
 from retinue.durable.journal import Rest
 from retinue.stores.ops import Park
 
-# A turn is woken this long before its `Limits.timeout`, so that it meets that as a live turn does.
-_AHEAD_SECONDS = 2.0
 _SHORTEST_SECONDS = 2.0
 
 _MOST_RESTING = 50
@@ -28,8 +26,10 @@ def parking_for(job: Job, rests: Mapping[Task, Rest], heard: list[str]) -> Park 
     scopes = [each.scope for rest in asleep.values() for each in rest.job.lineage() if each.scope]
     if any(scope.cancel_called for scope in scopes):
         return None
-    left = min(scope.deadline for scope in scopes) - trio.current_time() - _AHEAD_SECONDS
+    left = min(scope.deadline for scope in scopes) - trio.current_time()
     sends = [rest.send for rest in asleep.values() if rest.send]
+    if not all(send.is_accepted for send in sends):  # The store may yet refuse it as a deadlock.
+        return None
     awaited = [(send.id, send.position) for send in sends]
     return Park(heard, awaited, None if left == math.inf else max(0.0, left))
 

@@ -13,7 +13,9 @@ what it waits for, so the store can tell whether anything came meanwhile, and no
 """
 
 import enum
-import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -30,6 +32,7 @@ from retinue.agents.budgets import Meters, meters_for
 from retinue.agents.journal import Hosted
 from retinue.agents.requests import Requests
 from retinue.agents.sends import Ok, Send
+from retinue.durable.asker import pass_up
 from retinue.durable.controls import Controls
 from retinue.durable.formats import (
     DELTAS,
@@ -50,13 +53,14 @@ from retinue.durable.notes import excuse
 from retinue.durable.outputs import HostedOutput, hosted_output
 from retinue.durable.packing import pack
 from retinue.durable.parking import Crowd, is_worth_parking, parking_for
+from retinue.durable.remains import OpenTurn, Remains
 from retinue.durable.residents import Kind, Residents
 from retinue.durable.slots import Scheduler
 from retinue.durable.timers import Timers
 from retinue.durable.transcripts import moved_on
-from retinue.durable.writer import Unwritable, Writer, fail_unwritten
-from retinue.errors import AgentAbortError, RetinueError, leaves
-from retinue.messages.events import TurnEnded
+from retinue.durable.writer import ENDED, Unwritable, Writer, fail_unwritten
+from retinue.errors import AgentAbortError, NotRunningError, RetinueError, leaves
+from retinue.messages.events import Event
 from retinue.messages.failures import Failure, is_retryable
 from retinue.messages.history import TurnStatus
 from retinue.stores.ops import Backlog, Claimed, GiveUp, Park, ReadTurns, Renew, State
@@ -80,7 +84,6 @@ _FIRST_LOOK_SECONDS = 0.05
 _LAST_LOOK_SECONDS = 60.0
 
 _PARK_SECONDS = 2.0  # A turn that only rests is parked once it has written nothing for this long.
-_REJOIN_SECONDS = 1.0
 
 _SUSPENDED = "the turn was suspended"
 
@@ -133,14 +136,17 @@ class Runner:
         self._making = trio.CancelScope()  # This goes around the factory, which may never return.
         self._writer = Writer(shared.link, self.journal, claimed)
         self._quiet = -1, 0.0  # It has had this many writes since this time.
-        self._rejoin_by = -math.inf
-        self._is_withdrawing = False
+        self._winding_up: set[trio.CancelScope] = set()
 
     # From claim to end
 
     async def run(self) -> None:
         """Run the turn. This never raises, since whatever goes wrong concerns this turn alone."""
-        await self._run()
+        try:
+            await self._run()
+        except BaseException:
+            self.suspend()  # The turn may wait for a write behind a shield.
+            raise
         self._shared.crowd.leave(self)
         self.journal.detach()
         self.renewer.end()
@@ -173,6 +179,7 @@ class Runner:
         writer = self._writer
         if not isinstance(send, StoredSend):
             return await self._reset(send)
+        self.journal.nonce = send.nonce
         place = self.journal.place or send.place
         is_ours = self.kind.takes(place)
         if is_ours and self.kind.place and self.kind.place != place:
@@ -186,9 +193,9 @@ class Runner:
         writer.resident = await self._shared.residents.load(self._claimed)
         writer.close_leftover()
         if self.journal.resumes > _MAX_RESUMES:
-            return self._abandon(send, _resume_limit())
+            return await self._abandon(send, _resume_limit())
         if not is_ours:
-            return self._abandon(send, self.controls.abort_error())
+            return await self._abandon(send, self.controls.abort_error())
         return None if self.journal.is_suspended else await self._take(send)
 
     async def _reset(self, reset: StoredReset) -> Ending | None:
@@ -227,16 +234,16 @@ class Runner:
                 logger.error("Could not start %s", self.lease.agent, exc_info=error)
             else:  # A shutdown has overtaken the turn, which is no failure of its own.
                 self.suspend()
-            return self._abandon(
+            return await self._abandon(
                 send, self.controls.abort_error() if self.controls.has_abort else error
             )
         if job is None:
-            return self._abandon(send, self.controls.abort_error())
+            return await self._abandon(send, self.controls.abort_error())
         await self._follow(job)
         if self.journal.is_suspended:
             return None
         if self._writer.conversation.turn_id is not None:  # It never got to resume.
-            return self._abandon(send, job.error or AgentAbortError())
+            return await self._abandon(send, job.error or AgentAbortError())
         result = job.outcome() if job.error is None else Raised(pack(job.error))
         if isinstance(result, Ok) and self._output is not None:
             result = replace(result, response=self._output.data)
@@ -245,8 +252,6 @@ class Runner:
     async def _start(self, send: StoredSend) -> Job | None:
         """Send to the agent. Returns `None` if a suspension or abort came while it was made."""
         resident = self._writer.resident
-        if self._has_waits_to_rejoin():
-            self._rejoin_by = trio.current_time() + _REJOIN_SECONDS
         self._stop_making()
         root = self._shared.root
         try:
@@ -268,7 +273,6 @@ class Runner:
             self._meters_above(send), send.depth_left, self.journal, send.wants_text,
             self._earlier_try(send), send.goes_on, send.tools,
         )  # fmt: skip
-        self.journal.nonce = send.nonce
         self.job = job = send_job(hosted.actor, local)
         job.id, job.path, job.call_id = self.lease.handle, self._path(send), send.call_id
         job.trace = trace_in(send.trace)
@@ -320,8 +324,7 @@ class Runner:
                 writer.discard()
             if journal.is_suspended or job.settled:
                 return
-            if self.controls.unapplied:
-                await self._bring_in_controls()
+            self.apply_controls()
             may_idle = journal.idle_tasks and (journal.resumes or self._scheduler.holds(self))
             if may_idle and self.only_waits:
                 self._give_up_slot()
@@ -351,21 +354,65 @@ class Runner:
             with trio.move_on_after(_DELTA_SECONDS):
                 await self._urgent.wait()
 
-    def _abandon(self, send: StoredSend, error: BaseException) -> Ending | None:
+    async def _abandon(self, send: StoredSend, error: BaseException) -> Ending | None:
         """End the turn without its agent."""
-        if self.journal.is_suspended:
-            return None
+        writer, journal = self._writer, self.journal
         state: TurnStatus = "aborted" if isinstance(error, AgentAbortError) else "failed"
+        if writer.conversation.turn_id is not None and not journal.is_suspended:
+            place = self.lease.handle, self._path(send), send.call_id
+            top = OpenTurn(journal, writer.conversation, *place, self._emit)
+            if (remains := Remains(top, None, None)).has_requests:
+                await writer.write()
+            with self._until_suspended():
+                await self._end(remains, lambda event: writer.events.append(event))
+            if not journal.is_suspended:
+                turn = top.close(state, ENDED)
+                if isinstance(error, AgentAbortError):
+                    usage = journal.total.usage
+                    error = AgentAbortError(
+                        reason=error.reason, messages=turn.messages, usage=usage, turn=turn
+                    )
+        if journal.is_suspended:
+            return None
+        return state, self.journal.outcome(Raised(pack(error)), journal.total.usage)
+
+    def _emit(self, event: Event) -> None:
+        self._writer.events.append(event)
+        self._shared.root.publish(event)
+
+    # Calls that are cut short
+
+    async def wind_up(self, job: Job, call_id: str | None) -> None:
+        top = OpenTurn(self.journal, job.work.conversation, job.id, job.path, job.call_id, job.emit)
+        remains = Remains(top, call_id, job)
+        with self._until_suspended(shield=True):
+            if remains.has_requests:
+                await self.journal.written()
+            await self._end(remains, partial(pass_up, job))
+
+    async def _end(self, remains: Remains, relay: Callable[[Event], None]) -> None:
+        if remains.has_requests:
+            if (controls := await read_leased(self._shared.link, Renew(self.lease))) is None:
+                raise LeaseLost("its lease has passed to another worker, or it was deleted")
+            self.controls.add(controls)
+        await remains.abort_peers(self._shared.tracker, relay)
         self.controls.apply_answers(self._shared.root.service(Requests))
-        turn, total = self._writer.close_turn(state), self.journal.total
-        if turn is not None:
-            ended = TurnEnded(self._path(send), send.call_id, turn.id, state, total.usage)
-            self._writer.events.append(ended)
-            if isinstance(error, AgentAbortError):
-                error = AgentAbortError(
-                    reason=error.reason, messages=turn.messages, usage=total.usage, turn=turn
-                )
-        return state, self.journal.outcome(Raised(pack(error)), total.usage)
+        if not self.journal.is_suspended:
+            remains.close()
+
+    @contextmanager
+    def _until_suspended(self, *, shield: bool = False) -> Iterator[None]:
+        """A store that is out of reach suspends the turn, and the next worker does this again."""
+        with trio.CancelScope(shield=shield) as scope:
+            self._winding_up.add(scope)
+            if self.journal.is_suspended:
+                scope.cancel()
+            try:
+                yield
+            except (LeaseLost, NotRunningError):
+                self.suspend()
+            finally:
+                self._winding_up.remove(scope)
 
     # Suspending and waking
 
@@ -381,6 +428,8 @@ class Runner:
             return
         self._writer.park = self._parking()
         self._writer.suspend()
+        for scope in self._winding_up:
+            scope.cancel()
         if self.job is not None:
             self.job.abort(_SUSPENDED)
         self.wake()
@@ -427,10 +476,8 @@ class Runner:
 
     def _stop_making(self) -> None:
         """Cancel the factory, if its agent is no longer needed."""
-        if self.journal.is_suspended:
+        if self.journal.is_suspended or self.controls.has_abort:
             self._making.cancel()
-        elif self.controls.has_abort:
-            self._making.deadline = self._rejoin_by
 
     async def confirm_lease(self) -> None:
         await self.renewer.confirm()
@@ -440,59 +487,12 @@ class Runner:
     def apply_controls(self) -> None:
         # Only the resident holds the agent, since a runner may outlive an eviction.
         job, hosted = self.job, self._writer.resident.hosted
-        if not (self.controls.unapplied and job and hosted and job.state == "running"):
-            return
-        if not self._holds_controls():
+        if self.controls.unapplied and job and hosted and job.state == "running":
             self.controls.apply(job, hosted.steering)
-            self.woken.notify()
-
-    def _holds_controls(self) -> bool:
-        """Whether they would cut calls short, and the turn is not ready. It then starts nothing.
-
-        A resumed turn first rejoins its waits. An abort or a steer then reaches its subagents and
-        peers, and counts their usage, just as if the turn had never been away.
-        """
-        if self._is_withdrawing or self._must_withdraw():
-            return True
-        is_rejoining = trio.current_time() < self._rejoin_by
-        return is_rejoining and (self.controls.has_abort or self.controls.has_interrupt)
-
-    def _has_waits_to_rejoin(self) -> bool:
-        conversation = self._writer.conversation
-        if conversation.turn_id is None:
-            return False
-        calls = conversation.progress.running.values()
-        return bool(self.journal.requests) or any(started.is_delegated for started in calls)
-
-    def _must_withdraw(self) -> bool:
-        hosted = self._writer.resident.hosted
-        return bool(self.journal.requests and hosted and hosted.steering) and (
-            self.controls.has_interrupt
-        )
-
-    async def _bring_in_controls(self) -> None:
-        """Before a steer cuts calls short, close their requests and read any answer that won."""
-        if trio.current_time() < self._rejoin_by and self._holds_controls():
-            if not self.only_waits:
-                return
-            self._rejoin_by = -math.inf
-        while self._must_withdraw() and not self.journal.is_suspended:
-            self._is_withdrawing = True
-            for id in list(self.journal.requests):
-                self.journal.withdraw(id)
-            await self._writer.write()
-            if (controls := await read_leased(self._shared.link, Renew(self.lease))) is None:
-                raise LeaseLost("its lease has passed to another worker, or it was deleted")
-            self.controls.add(controls)
-        self._is_withdrawing = False
-        self.apply_controls()
 
     # Slots
 
     async def take_slot(self) -> None:
-        while self.controls.unapplied and self._holds_controls():
-            with self.journal.idling():
-                await self.woken.wait()
         if self._scheduler.take_slot(self):
             return
         self._wanting += 1

@@ -33,14 +33,13 @@ from retinue.durable.retries import kept_for_retry
 from retinue.durable.transcripts import as_turns
 from retinue.errors import RetinueError
 from retinue.messages.events import Event
-from retinue.messages.history import Turn, TurnStatus
 from retinue.messages.parts import Message, ToolResult
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.stores.ops import Claimed, Park, Renew, Restart, Settlement, State, Write
 from retinue.stores.store import Link
 
 _TRIES = 3  # A write is tried this often, if the store works in between.
-_ENDED = Cut(
+ENDED = Cut(
     "The turn ended, and its outcome is unknown.", "The turn ended, and this call did not run."
 )
 
@@ -193,13 +192,8 @@ class Writer:
     def close_leftover(self) -> None:
         """End a turn that `fail_unwritten` left open. Only the history will have its messages."""
         if self.conversation.turn_id not in (None, self._journal.lease.handle):
-            self.close_turn("failed")
+            records.close_turn(self, "failed", ENDED)
             self.conversation.was_replaced, self.conversation.last_added = True, None
-
-    def close_turn(self, status: TurnStatus) -> Turn | None:
-        """End the open turn without its agent, if there is one."""
-        is_open = self.conversation.turn_id is not None
-        return records.close_turn(self, status, _ENDED) if is_open else None
 
 
 def fold(conversation: Conversation) -> tuple[bytes, bytes | None, bytes | None]:

@@ -1,0 +1,167 @@
+"""What the calls of a hosted turn leave behind when they are cut short, and how that is ended.
+
+A call that is running unwinds by itself. But after a resume a call may be cut before it is taken up
+again, and then its subagent is only records, and its peer goes on. Both are ended from records,
+with no code of the user's, and give the events and usage that they would have given (G2, G5).
+
+In either case an answer may have reached the store before its request was withdrawn. Its giver was
+told that it won, so it is read before the call gets a result.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import attrs
+
+from retinue.actors.mailbox import CALLER_CANCELLED, Caller, Job
+from retinue.agents import records
+from retinue.agents.answers import Answer
+from retinue.agents.approvals import events_of_decision
+from retinue.agents.records import Conversation, Cut, Record
+from retinue.durable.asker import Asker, peer_send_id
+from retinue.durable.formats import AnyEvent, Charged, Outcome, decode, read_outcome
+from retinue.durable.handles import RemoteJob, Tracker
+from retinue.durable.journal import Account, StoredJournal, is_within
+from retinue.durable.leases import read_leased
+from retinue.durable.receipts import Receipts
+from retinue.errors import RetinueError
+from retinue.messages.events import Event, ToolFinished, TurnEnded
+from retinue.messages.history import Turn, TurnStatus
+from retinue.messages.parts import ToolResult
+from retinue.pauses import Patience
+from retinue.stores.ops import Read, State
+
+_ABORTED = Cut.because("The turn was aborted")
+
+
+@attrs.frozen
+class OpenTurn:
+    """A turn that has begun and not ended, as its records have it. It is a `Recorder`."""
+
+    journal: StoredJournal
+    conversation: Conversation
+    id: str
+    path: tuple[str, ...]
+    call_id: str | None
+    emit: Callable[[Event], None]
+    parent: "OpenTurn | None" = None
+
+    @property
+    def answers(self) -> Mapping[str, Answer]:
+        return self.journal.answers
+
+    def commit(self, record: Record) -> None:
+        self.conversation.apply(record)
+        self.journal.append(self.id, record)
+
+    def add_result(self, result: ToolResult) -> None:
+        started = self.conversation.progress.running.get(result.call_id)
+        self.commit(records.CallFinished(result := records.with_notice(result, started)))
+        if started:
+            self.emit(ToolFinished(self.path, self.call_id, result))
+
+    def close(self, status: TurnStatus, cut: Cut) -> Turn:
+        turn = records.close_turn(self, status, cut)
+        self.emit(TurnEnded(self.path, self.call_id, self.id, status, self.journal.spent(self.id)))
+        return turn
+
+    def subagent_of(self, call_id: str) -> "OpenTurn | None":
+        """Its turn, unless that has ended or has been taken up again."""
+        id, conversation = f"{call_id}-1", Conversation(())
+        recorded = list(self.journal.replay(id))
+        if not recorded or any(isinstance(each, records.Settled) for each in recorded):
+            return None
+        for record in recorded:
+            conversation.apply(record)
+        path = (*self.path, self.journal.notes.names[call_id])
+        return OpenTurn(self.journal, conversation, id, path, call_id, self.emit, self)
+
+
+class Remains:
+    """Those of one call of `top`, or of all. `job` is that turn's, if an agent has taken it."""
+
+    def __init__(self, top: OpenTurn, call_id: str | None, job: Job | None) -> None:
+        self._journal = journal = top.journal
+        self._top, self._job = top, job
+        self._within = call_id or journal.stem(top.id)
+        self._peers: list[tuple[OpenTurn, str]] = []  # Each is an asker and the id of its send.
+        self._turns = list(self._search(top))
+        journal.withdraw_within(self._within)
+        self.has_requests = any(is_within(id, self._within) for id in journal.closing)
+        """If so, store the batch and read the controls before `close`."""
+
+    def _search(self, turn: OpenTurn) -> Iterator[OpenTurn]:
+        """The open turns beneath this one, the deepest first, and then itself."""
+        journal = self._journal
+        for id, started in turn.conversation.progress.running.items():
+            if not is_within(id, self._within):
+                continue
+            if started.expected and id not in journal.answers:
+                journal.requests.add(id)  # The store takes a result even before it has the request.
+            elif started.asks_an_address and journal.is_resumed:
+                if (send := peer_send_id(id, journal.nonce)) not in journal.notes.charged:
+                    self._peers.append((turn, send))
+            elif child := turn.subagent_of(id):
+                yield from self._search(child)
+        yield turn
+
+    async def abort_peers(self, tracker: Tracker, relay: Callable[[Event], None]) -> None:
+        """Wait for them as a cancelled `ask` does, and count what they did."""
+        if not self._peers:
+            return
+        link = tracker.link
+        with self._journal.idling(for_address=True):
+            jobs = [job for _, id in self._peers if (job := await _aborted(tracker, id))]
+            with Patience(link.store.timing.patience if link.store.durable else math.inf):
+                for job in jobs:
+                    while not job.settled:
+                        await job.finished.wait()
+        for turn, id in self._peers:
+            if status := await read_leased(link, Read(id)):
+                for number, event in enumerate(status.events, 1):
+                    if self._journal.is_news(f"{id}#{number}"):
+                        relay(decode(event, AnyEvent))
+                if status.outcome is not None:
+                    self._charge(tracker, turn, id, status.state, read_outcome(status.outcome))
+
+    def _charge(
+        self, tracker: Tracker, turn: OpenTurn, id: str, state: State, outcome: Outcome
+    ) -> None:
+        journal = self._journal
+        if journal.is_suspended:
+            return
+        if self._job is not None:
+            Asker(Caller(self._job, None), tracker.root).charge(id, state, outcome)
+        else:
+            journal.charges_once(Charged(id))
+            for key, drawn in outcome.drawn.items():
+                Receipts(journal.spend, [key]).record(*drawn)
+        level: OpenTurn | None = turn
+        while level is not None and (level is not self._top or self._job is None):
+            account = Account(journal, level.id)
+            for name, usage in (outcome.by_agent or {"": outcome.usage}).items():
+                account.add(usage, name)
+            account.add_calls(outcome.tool_calls)
+            level = level.parent
+
+    def close(self) -> None:
+        """Tell of the decisions that no call came to read, and end the subagents' turns."""
+        journal = self._journal
+        turns = {turn.path: turn for turn in self._turns}
+        for id, answer in journal.answers.items():
+            request = journal.notes.asked.get(id)
+            if request and is_within(id, self._within) and (turn := turns.get(request.path)):
+                for event in events_of_decision(journal, turn.call_id, request, answer):
+                    turn.emit(event)
+        for turn in self._turns[:-1]:
+            turn.close("aborted", _ABORTED)
+
+
+async def _aborted(tracker: Tracker, id: str) -> RemoteJob | None:
+    """`None` if the send was never made. The store aborts one that is out of reach in the end."""
+    try:
+        job = await tracker.find(id, None)
+    except RetinueError:
+        return None
+    job.abort(CALLER_CANCELLED)
+    return job
