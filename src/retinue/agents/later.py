@@ -6,7 +6,8 @@ from typing import Any, final
 from msgspec.structs import replace
 
 from retinue.actors.root import logger
-from retinue.agents.answers import Expected, Resolved, timeout_of
+from retinue.agents.answers import Answer, Expected, Resolved, timeout_of
+from retinue.agents.journal import Journal
 from retinue.agents.output import output_for, output_for_stored
 from retinue.agents.records import result_of
 from retinue.agents.requests import Requests
@@ -130,20 +131,26 @@ def expect_result(turn: ActiveTurn, call: ToolCall, later: Later) -> Expected:
 
 async def wait_for_result(turn: ActiveTurn, name: str, expected: Expected) -> ToolResult:
     """`name` is what the model called."""
-    call = expected.call
-    while isinstance(
-        answer := await turn.top_root.service(Requests).wait(turn, expected), Resolved
-    ):
-        try:
-            check_shape(call, answer)
-        except RetinueError as error:  # It came before its shape was known.
-            logger.warning("An early result for %s was dropped. %s", call.call_id, error.message)
-            turn.journal.refuse_answer(call.call_id)
-            del turn.answers[call.call_id]
-        else:
+    call, requests = expected.call, turn.top_root.service(Requests)
+    drop_if_misshapen(turn.journal, turn.answers, call)
+    while isinstance(answer := await requests.wait(turn, expected), Resolved):
+        if not drop_if_misshapen(turn.journal, turn.answers, call):
             return result_of(turn.progress.running[call.call_id], answer)
     text = f"The call ran, but no result came within {timeout_of(call) or 0:g} seconds."
     return ToolResult(call.call_id, name, text, True)
+
+
+def drop_if_misshapen(journal: Journal, answers: dict[str, Answer], call: WaitingCall) -> bool:
+    """A result that came before its shape was known could not be refused to its giver."""
+    try:
+        if isinstance(answer := answers.get(call.call_id), Resolved):
+            check_shape(call, answer)
+    except RetinueError as error:
+        logger.warning("An early result for %s was dropped. %s", call.call_id, error.message)
+        journal.refuse_answer(call.call_id)
+        del answers[call.call_id]
+        return True
+    return False
 
 
 def resolved(value: object, error: str | BaseException | None) -> Resolved:

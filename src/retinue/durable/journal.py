@@ -332,7 +332,11 @@ class StoredJournal(Journal):
         if request.timeout is not None:  # It may be stored long after it was made.
             passed = max(0, int((datetime.now(UTC) - shown_of(question).since).total_seconds()))
             request = replace(request, timeout=max(0, request.timeout - passed))
-        batch.notes.append(Awaited(id) if isinstance(question, Expected) else Asked(question))
+        if isinstance(question, Expected):
+            batch.notes.append(Awaited(id))
+        else:
+            batch.notes.append(Asked(question))
+            self._notes.asked[id] = question
         batch.asked.append(request)
         self.requests.add(id)
         await self.written()

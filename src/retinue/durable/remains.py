@@ -17,6 +17,7 @@ from retinue.actors.mailbox import CALLER_CANCELLED, Caller, Job
 from retinue.agents import records
 from retinue.agents.answers import Answer
 from retinue.agents.approvals import events_of_decision
+from retinue.agents.later import drop_if_misshapen
 from retinue.agents.records import Conversation, Cut, Record
 from retinue.durable.asker import Asker, peer_send_id
 from retinue.durable.formats import AnyEvent, Charged, Outcome, decode, read_outcome
@@ -153,8 +154,12 @@ class Remains:
             if request and is_within(id, self._within) and (turn := turns.get(request.path)):
                 for event in events_of_decision(journal, turn.call_id, request, answer):
                     turn.emit(event)
-        for turn in self._turns[:-1]:
-            turn.close("aborted", _ABORTED)
+        for turn in self._turns:
+            for id, started in turn.conversation.progress.running.items():
+                if started.expected and is_within(id, self._within):
+                    drop_if_misshapen(journal, journal.answers, started.expected.call)
+            if turn is not self._top:
+                turn.close("aborted", _ABORTED)
 
 
 async def _aborted(tracker: Tracker, id: str) -> RemoteJob | None:

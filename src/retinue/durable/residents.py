@@ -19,7 +19,7 @@ from retinue.agents.records import Conversation, Settled
 from retinue.durable.formats import corrupt, records_in, replay
 from retinue.durable.leases import LeaseLost, read_leased
 from retinue.durable.names import NO_FOLDER, id_in, queue_for, readable, unescaped
-from retinue.stores.ops import Claimed, Entries, ReadHistory
+from retinue.stores.ops import Claimed, Entries, ReadHistory, Renew
 from retinue.stores.store import Link
 
 Factory: TypeAlias = Callable[[str], BaseAgent | Awaitable[BaseAgent]]
@@ -140,6 +140,8 @@ class Residents:
         if read.generation != claimed.generation or read.length > claimed.length:
             raise LeaseLost("its conversation has changed since it was claimed")
         if read.length < claimed.length:
+            if await read_leased(self._link, Renew(claimed.lease)) is None:
+                raise LeaseLost("another worker has ended it since it was claimed")
             raise corrupt("a part of the journal is missing")
         return read
 

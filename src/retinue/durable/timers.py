@@ -33,7 +33,9 @@ class Timers:
         return math.inf if self._is_firing else self._next_at
 
     def fire_if_due(self) -> None:
-        if not self._is_firing and (now := trio.current_time()) >= self._next_at:
+        if self._link.is_closed:  # A shutdown has given up on the store.
+            self._next_at = math.inf
+        elif not self._is_firing and (now := trio.current_time()) >= self._next_at:
             self._is_firing, self._next_at = True, now + self._poll
             self._link.submit(Fire(), self._fired)
 
