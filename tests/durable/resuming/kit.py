@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager, closing
 import trio
 
 from retinue import Supervisor, ToolContext, tool
+from retinue.stores.ops import Control, Tell
+from retinue.supervisor import hosting_of
 
 
 class Site:
@@ -40,6 +42,10 @@ class Site:
         """Let a new worker finish a turn, and return its result."""
         async with self.worker(agent) as s:
             return await (await s.handle(handle_id)).result()
+
+    async def wake(self, s):
+        """Have the turn taken up if it is parked, by an answer to nothing that it has asked."""
+        await hosting_of(s).link.do(Tell("agent/1", Control("nothing", b"")))
 
     async def history(self):
         async with self.worker() as s:

@@ -29,7 +29,7 @@ from tests.agents.kit import (
     scripted,
     texts,
 )
-from tests.durable.kit import events_of, raises_code
+from tests.durable.kit import events_of, raises_code, running_here, until
 from tests.durable.resuming.kit import Stall, is_unknown, stored
 
 
@@ -72,6 +72,7 @@ async def test_an_approval_for_a_call_that_todays_code_cannot_make_is_withdrawn(
     }
     await site.begin(lead(guarded(paid)), stored(ApprovalRequested))
     async with site.worker(today[change]) as s:
+        await site.wake(s)
         await stall.reached()
         assert await s.approvals() == []
     assert paid == []
@@ -107,7 +108,9 @@ async def test_a_stored_request_and_its_decision_bind_later_code(site, change, d
     async with site.worker(today) as s:
         handle = await s.handle(handle_id)
         if decision is None:
-            assert (await stored(ApprovalRequested, 2)(handle)).request == request
+            await site.wake(s)
+            await until(lambda: running_here(s))
+            assert await s.approvals() == [request]
             assert await s.decide(request.id, False)
         assert (await handle.result()).unwrap() == "done"
         told = next(e.result for e in await events_of(handle) if isinstance(e, ToolFinished))
