@@ -15,6 +15,7 @@ from retinue import Supervisor
 from tests.chaos.audit import audit
 from tests.chaos.fleet import fleet_of
 from tests.chaos.log import until
+from tests.chaos.waiting import Races
 from tests.support.needs import posix_only
 
 pytestmark = posix_only("forks and signals")
@@ -91,7 +92,7 @@ class Chaos:
         await trio.sleep(self.random.uniform(0, 1.5 * LEASE))
         await trio.to_thread.run_sync(self.server.start)
 
-    async def run(self):
+    async def run(self, races):
         faults = [self.kill] * SIZE.kills + [self.shutdown] * SIZE.shutdowns
         if self.server:
             faults += [self.pause] * SIZE.pauses + [self.restart] * SIZE.restarts
@@ -99,6 +100,7 @@ class Chaos:
         for fault in faults:
             await self.fleet.ready()
             self.send(-(-SIZE.messages // len(faults)))
+            races.start(-(-SIZE.conversations // len(faults)))
             await fault(await self.freeze_a_busy_worker())
             self.counts[f"{fault.__name__}s"] += 1
 
@@ -108,8 +110,10 @@ async def test_nothing_is_lost_repeated_or_reordered(url, server, log):
     with trio.fail_after(SIZE.seconds):
         async with fleet_of(url, log, *["shop"] * 3) as fleet, Supervisor(store=url) as s:
             chaos = Chaos(s, fleet, log, server)
-            await chaos.run()
+            async with trio.open_nursery() as nursery:
+                await chaos.run(races := Races(s, log, nursery, SEED))
             counts = await audit(s, chaos.sent, log, chaos.paused)
-    print(dict(chaos.counts), dict(counts))
+            assert await s.waiting() == await s.approvals() == []
+    print(dict(chaos.counts), dict(counts), dict(races.winners))
     assert counts["conversations"] == SIZE.conversations and counts["messages"] >= SIZE.messages
     assert counts["payments of unknown outcome"] > 0

@@ -10,7 +10,9 @@ from functools import partial
 import anyio
 
 from retinue import Agent, DeadlockError, Supervisor, ToolContext, subagent, tool
+from retinue.durable import runner
 from retinue.testing import ScriptedModel, call
+from tests.chaos import waiting
 from tests.chaos.log import Log, until
 
 
@@ -118,6 +120,8 @@ async def serve(url, kind):
     with anyio.open_signal_receiver(signal.SIGTERM) as signals:
         async with Supervisor(store=url) as s:
             s.host(kind, partial(factory, s, kind), max_running=10)  # so that workers share
+            if kind == "shop":
+                s.host("desk", partial(waiting.desk, log))
             log.note("ready")
             await anext(signals)
 
@@ -129,6 +133,6 @@ def end_with_parent():
 
 def main(url, log_path, kind, host_loop):
     global log
-    log = Log(log_path)
+    log, runner._PARK_SECONDS = Log(log_path), 0.1
     threading.Thread(target=end_with_parent, daemon=True).start()
     anyio.run(serve, url, kind, backend=host_loop)

@@ -1,13 +1,8 @@
-"""One turn with all that can be resumed, and a process that dies in it.
+"""One turn with all that can be resumed.
 
 The lead charges in parallel, delegates two levels down, runs a batch, and hands over to billing,
 whose refund is approved, whose gift is denied, and whose long message causes a compaction.
 """
-
-import json
-import os
-import re
-import signal
 
 import anyio
 
@@ -15,14 +10,11 @@ from retinue import (
     Agent,
     Hooks,
     PromptCompactor,
-    Supervisor,
     ToolContext,
     handoff,
     parallelize,
     tool,
 )
-from retinue.stores.ops import Write
-from retinue.stores.store import Link
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import batch, delegate, scripted
 
@@ -105,41 +97,3 @@ async def serve(s, log, is_lax=False):
         await handle.result()
         nursery.cancel_scope.cancel()
     return handle
-
-
-def contents(write):
-    """What a write stores, in words that are the same in every run."""
-    for data in filter(None, [write.entry, write.note]):
-        yield from json.loads(re.sub(rb'"at":[\d.]+', b'"at":0', data))
-    for event in write.events:
-        yield json.loads(event) | {"at": 0, "turn_id": None}  # a compactor's id is random
-
-
-def serve_until_killed(url, log, tried, host_loop):
-    """Die just before or after the first write that stores something at which no run has died.
-
-    Counting writes would skip some, since what shares a write depends on timing. The file `tried`
-    has a line for each death.
-    """
-    execute, deaths = Link._execute, tried.read_text().splitlines()
-    known = {each for line in deaths for each in json.loads(line)}
-
-    def perhaps_die(when, calls):
-        writes = [each.op for each in calls if isinstance(each.op, Write)]
-        if new := {f"{when} {each}" for write in writes for each in contents(write)} - known:
-            tried.write_text("\n".join([*deaths, json.dumps(list(new))]))
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    async def execute_or_die(link, number, calls):
-        perhaps_die("before", calls)
-        answers = await execute(link, number, calls)
-        perhaps_die("after", calls)
-        return answers
-
-    async def main():
-        with anyio.fail_after(60):
-            async with Supervisor(store=url) as s:
-                await serve(s, log)
-
-    Link._execute = execute_or_die
-    anyio.run(main, backend=host_loop)

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 from collections import Counter
+from functools import partial
 from itertools import product
 
 import anyio
@@ -22,11 +23,13 @@ from retinue import (
 )
 from tests.agents.kit import assert_sound, counts, requests
 from tests.durable.kit import events_of
-from tests.durable.resuming import shop
+from tests.durable.resuming import dying, office, shop
 from tests.durable.resuming.kit import is_unknown
 from tests.support.needs import posix_only
 
 pytestmark = posix_only("forks and signals")
+
+IS_FULL = os.environ.get("RETINUE_CHAOS") == "full"
 
 
 @pytest.fixture
@@ -40,13 +43,14 @@ def new_store(request, tmp_path):
     return lambda name: f"{server.url}?lease=3&prefix=killed-{run}-{name}"
 
 
-def is_killed(url, log, tried, host_loop):
+def is_killed(serve, url, log, tried, host_loop, places):
     """Whether a worker found a new place to die. Forks of one process spare each the imports."""
     forks = multiprocessing.get_context("forkserver")
     stores = ["retinue.stores.sqlite", "retinue.stores.valkey", "retinue.stores.postgres.store"]
     hosts = ["retinue.actors.guest", "anyio._backends._asyncio", "anyio._backends._trio"]
-    forks.set_forkserver_preload(["pytest", shop.__name__, *stores, *hosts])
-    process = forks.Process(target=shop.serve_until_killed, args=(url, log, tried, host_loop))
+    forks.set_forkserver_preload(["pytest", __name__, *stores, *hosts])
+    arguments = serve, url, log, tried, host_loop, places
+    process = forks.Process(target=dying.serve_until_killed, args=arguments)
     process.start()
     process.join()
     assert process.exitcode in (0, -signal.SIGKILL)
@@ -126,25 +130,51 @@ def check_effects(events, effects):
     indirect=["new_store"],
 )
 def test_a_turn_survives_a_kill_at_every_write(new_store, tmp_path, code, host_loop):
-    killed, tried = [], tmp_path / "tried"
+    killed = kill_everywhere(shop.serve, new_store, tmp_path, host_loop)
+    unknown = resume_all(partial(resume, is_lax=code != "same code"), killed, host_loop)
+    assert set().union(*unknown) == shop.EFFECTS  # each was caught between its two records
+
+
+@pytest.mark.parametrize(
+    ("new_store", "host_loop"),
+    [*product(["sqlite", "valkey", "postgres"], ["trio", "asyncio"])][: None if IS_FULL else 1],
+    indirect=["new_store"],
+)
+@pytest.mark.usefixtures("quick_parking")
+def test_a_turn_that_waits_survives_a_kill_at_every_write(new_store, tmp_path, host_loop):
+    """Unless RETINUE_CHAOS=full, it dies only after the writes that open or end a wait."""
+    places = "" if IS_FULL else "after waits"
+    killed = kill_everywhere(office.serve_and_park, new_store, tmp_path, host_loop, places)
+    resume_all(office.resume, killed, host_loop)
+    print(len(killed), "kills")
+    deaths = (tmp_path / "tried").read_text()
+    assert all(f"waits: {part}" in deaths for part in ("asked", "park", "absorbed", "withdrawn"))
+
+
+def kill_everywhere(serve, new_store, folder, host_loop, places=""):
+    """The store and the log of each run that was killed."""
+    killed, tried = [], folder / "tried"
     tried.touch()
-    for run in range(200):
-        url, log = new_store(run), tmp_path / f"{run}.log"
-        if not is_killed(url, log, tried, host_loop):
-            break
+    for run in range(250):
+        url, log = new_store(run), folder / f"{run}.log"
+        if not is_killed(serve, url, log, tried, host_loop, places):
+            return killed
         killed.append((url, log))
-    else:
-        pytest.fail("What the turn stores differs from run to run.")
-    unknown = set()
+    pytest.fail("What the turn stores differs from run to run.")
+
+
+def resume_all(resume, killed, host_loop):
+    """Call this only once all have been killed, when most leases have run out."""
+    left, results = iter(killed), []
 
     async def resume_some():
-        while killed:
-            unknown.update(await resume(*killed.pop(0), code != "same code"))
+        for each in left:
+            results.append(await resume(*each))
 
-    async def resume_all():
+    async def main():
         async with anyio.create_task_group() as group:
             for _ in range(4):
                 group.start_soon(resume_some)
 
-    anyio.run(resume_all, backend=host_loop)  # only now, when most leases have run out
-    assert unknown == shop.EFFECTS  # each was caught between its two records
+    anyio.run(main, backend=host_loop)
+    return results

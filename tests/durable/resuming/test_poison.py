@@ -1,15 +1,17 @@
 """Turns that keep killing their workers."""
 
 import sys
+from functools import partial
 
 import pytest
 import trio
 
 from retinue import Agent, ApprovalRequested, Hooks, TurnEnded, tool
 from retinue.durable.residents import Residents
+from retinue.supervisor import hosting_of
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import counts, echo, guarded, lead_of, requests, results, scripted
-from tests.durable.kit import events_of, raises_code
+from tests.durable.kit import events_of, raises_code, running_here, until
 from tests.durable.resuming.kit import Site, Stall, is_unknown, stored
 
 
@@ -75,14 +77,21 @@ async def test_a_shutdown_is_no_crash(durable):
     assert (await site.finish(agent, await lose_workers(site, agent, stall, 6))).ok
 
 
+def only_waits(s):
+    worker = hosting_of(s).worker
+    kind = worker.kinds["agent"]
+    return running_here(s) and worker.scheduler.free_for(kind) == kind.max_running
+
+
 async def test_a_crash_while_it_waits_for_a_person_is_not_its_fault(crashes):
     agent = scripted(call("pay"), "done", tools=[guarded([])], hooks=Hooks(approve="defer"))
     handle_id = await crashes.begin(agent, stored(ApprovalRequested))
-    for times in range(2, 7):
+    for _ in range(5):
         async with crashes.worker(agent) as s:
-            event = await stored(ApprovalRequested, times)(await s.handle(handle_id))
+            await until(partial(only_waits, s))
     async with crashes.worker(agent) as s:
-        await s.decide(event.request.id, True)
+        [request] = await s.approvals()
+        await s.decide(request.id, True)
         assert (await (await s.handle(handle_id)).result()).ok
 
 
