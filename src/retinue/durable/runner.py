@@ -12,7 +12,6 @@ To park a turn is to suspend it while it only rests. Its release then says what 
 what it waits for, so the store can tell whether anything came meanwhile, and no wake-up is lost.
 """
 
-import enum
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -35,7 +34,6 @@ from retinue.agents.sends import Ok, Send
 from retinue.durable.asker import pass_up
 from retinue.durable.controls import Controls
 from retinue.durable.formats import (
-    DELTAS,
     Done,
     EarlierTry,
     Outcome,
@@ -51,6 +49,7 @@ from retinue.durable.leases import LeaseLost, Renewer, read_leased
 from retinue.durable.names import readable
 from retinue.durable.notes import excuse
 from retinue.durable.outputs import HostedOutput, hosted_output
+from retinue.durable.pacing import MAX_RESUMES, Pace
 from retinue.durable.packing import pack
 from retinue.durable.parking import Crowd, is_worth_parking, parking_for
 from retinue.durable.remains import OpenTurn, Remains
@@ -61,13 +60,10 @@ from retinue.durable.transcripts import moved_on
 from retinue.durable.writer import ENDED, Unwritable, Writer, fail_unwritten
 from retinue.errors import AgentAbortError, NotRunningError, RetinueError, leaves
 from retinue.messages.events import Event
-from retinue.messages.failures import Failure, is_retryable
+from retinue.messages.failures import Failure
 from retinue.messages.history import TurnStatus
-from retinue.stores.ops import Backlog, Claimed, GiveUp, Park, ReadTurns, Renew, State
+from retinue.stores.ops import Claimed, GiveUp, Park, ReadTurns, Renew, State
 from retinue.stores.store import Call, Link
-
-_MAX_RESUMES = 3
-"""How many resumes a turn gets without progress. The last of them runs alone."""
 
 _MAX_EXCUSED_PAUSES = 10
 """A pause in which a turn was taken is no crash, until the turn has been excused this often.
@@ -102,15 +98,6 @@ class Shared(NamedTuple):
     crowd: Crowd
 
 
-class Standing(enum.Enum):
-    """Whether a runner is still the one that its worker has for the agent."""
-
-    CURRENT = enum.auto()
-    REPLACED = enum.auto()
-    """This worker has claimed the agent again, and the new runner waits for this one to end."""
-    ENDED = enum.auto()
-
-
 class Runner:
     """Takes one claimed turn to its end. It is the `Host` of the turn's journal."""
 
@@ -120,17 +107,12 @@ class Runner:
         self.kind = kind
         self.lease = claimed.lease
         self.job: Job | None = None
-        self.standing = Standing.CURRENT
-        self.woken = Signal()
         self.journal = StoredJournal(claimed, self)
+        self.pace = Pace(shared.scheduler, shared.link, kind, self.journal)
         self.controls = Controls(self.journal, claimed.controls)
         self.renewer = Renewer(shared.link, self.lease, claim, self.controls.add, self.suspend)
         self._shared = shared
-        self._scheduler = shared.scheduler
         self._claimed = claimed
-        self._outage = shared.scheduler.outages[kind.name]
-        self._wanting = 0  # This many of its tasks wait for a slot.
-        self._seen = 0, 0  # This many steps and events were searched for signs of the model.
         self._output: HostedOutput | None = None
         self._urgent = Signal()
         self._making = trio.CancelScope()  # This goes around the factory, which may never return.
@@ -192,7 +174,7 @@ class Runner:
         await self._count_resume()
         writer.resident = await self._shared.residents.load(self._claimed)
         writer.close_leftover()
-        if self.journal.resumes > _MAX_RESUMES:
+        if self.journal.resumes > MAX_RESUMES:
             return await self._abandon(send, _resume_limit())
         if not is_ours:
             return await self._abandon(send, self.controls.abort_error())
@@ -215,13 +197,13 @@ class Runner:
     async def _count_resume(self) -> None:
         """Store the count of resumes first, since even reading the history may kill a worker."""
         resumes = self.journal.resumes
-        if resumes > _MAX_RESUMES + 1:
+        if resumes > MAX_RESUMES + 1:
             raise _resume_limit()  # Even closing the turn killed a worker.
-        if resumes == _MAX_RESUMES:
+        if resumes == MAX_RESUMES:
             if not self._claimed.crashed:
                 self.journal.set_idle(True)  # The stored count includes a run yet to start.
                 await self._writer.write()
-            await self._wait_to_run_alone()
+            await self.pace.wait_to_run_alone()
             self.journal.set_idle(False)
         if resumes:
             await self._writer.write()
@@ -317,7 +299,7 @@ class Runner:
         journal, writer, durable = self.journal, self._writer, self._shared.link.store.durable
         look_in = _FIRST_LOOK_SECONDS
         while True:
-            self._watch_the_model(job)
+            self.pace.watch_the_model(job)
             if durable and self._shared.root.has_failed:
                 # Ctrl-C or sys.exit() aborts the job that it lands in, and that must not be stored.
                 self.suspend()
@@ -325,9 +307,11 @@ class Runner:
             if journal.is_suspended or job.settled:
                 return
             self.apply_controls()
-            may_idle = journal.idle_tasks and (journal.resumes or self._scheduler.holds(self))
+            may_idle = journal.idle_tasks and (
+                journal.resumes or self._shared.scheduler.holds(self.pace)
+            )
             if may_idle and self.only_waits:
-                self._give_up_slot()
+                self.pace.give_up_slot()
                 journal.set_idle(bool(journal.resumes))
                 may_idle = False
                 if not journal.asking:  # A peer at work would wake it again and again.
@@ -466,9 +450,9 @@ class Runner:
 
     def wake(self) -> None:
         self._urgent.notify()
-        self.review_suspicion()
+        self.pace.review_suspicion()
         if self.journal.asking:  # Whatever else it does, the callee may need its slot.
-            self._give_up_slot()
+            self.pace.give_up_slot()
         if self.job is not None:
             self.job.changed.notify()
         else:
@@ -482,92 +466,18 @@ class Runner:
     async def confirm_lease(self) -> None:
         await self.renewer.confirm()
 
-    # Controls
+    async def take_slot(self) -> None:
+        await self.pace.take_slot()
+
+    async def waits_out(self, failure: Failure) -> bool:
+        assert self.job is not None
+        return await self.pace.waits_out(self.job, failure)
 
     def apply_controls(self) -> None:
         # Only the resident holds the agent, since a runner may outlive an eviction.
         job, hosted = self.job, self._writer.resident.hosted
         if self.controls.unapplied and job and hosted and job.state == "running":
             self.controls.apply(job, hosted.steering)
-
-    # Slots
-
-    async def take_slot(self) -> None:
-        if self._scheduler.take_slot(self):
-            return
-        self._wanting += 1
-        try:
-            with self.journal.idling():
-                while not self._scheduler.has_slot(self):
-                    await self.woken.wait()
-        finally:
-            self._wanting -= 1
-
-    def _give_up_slot(self) -> None:
-        if not self._wanting and self._scheduler.leave(self):
-            self._outage.step_aside(self)
-            self._scheduler.nudge()
-
-    def review_suspicion(self) -> None:
-        """A turn that may be what kills its workers is a suspect, unless it only waits."""
-        if self.standing is Standing.CURRENT:
-            is_suspect = self.journal.resumes >= _MAX_RESUMES and not self.journal.idle_tasks
-            if self._scheduler.set_suspect(self, is_suspect) or self.journal.is_suspended:
-                self._scheduler.nudge()
-
-    async def _wait_to_run_alone(self) -> None:
-        while self._scheduler.is_suspect(self) and not self.journal.is_suspended:
-            if self._scheduler.admit(self):
-                return
-            await self._scheduler.changed.wait()
-
-    # The model's outages
-
-    async def waits_out(self, failure: Failure) -> bool:
-        """Whether to try again, because the turn was a probe and has been held meanwhile."""
-        outage = self._outage
-        if not is_retryable(failure):
-            self._end_outage()
-            return False
-        assert self.job is not None
-        self._seen = self.journal.steps, len(self.job.events)  # These came before the failure.
-        outage.begin()
-        if not outage.has_probed(self):
-            return False
-        if not (outage.held or await self._has_backlog()) or not outage.has_probed(self):
-            return False
-        logger.warning("Holding back the sends to %s: %s", self.kind.name, failure.message)
-        outage.back_off(self)
-        self._scheduler.nudge()
-        if self not in outage.held:
-            return False
-        try:
-            with self.journal.idling():
-                while self in outage.held:
-                    await self.woken.wait()
-        finally:
-            outage.held.pop(self, None)
-        return True
-
-    async def _has_backlog(self) -> bool:
-        try:
-            return await self._shared.link.do(Backlog(self.kind.queues, self.lease.agent))
-        except RetinueError:
-            return True
-
-    def _end_outage(self) -> None:
-        if self._outage.is_on:
-            self._outage.end()
-            self._scheduler.nudge()
-
-    def _watch_the_model(self, job: Job) -> None:
-        """Any sign of a response from the kind's model ends its outage."""
-        (steps, events), self._seen = self._seen, (self.journal.steps, len(job.events))
-        if self._outage.is_on:
-            news = job.events[events:]
-            is_streaming = any(type(each) in DELTAS and each.path == job.path for each in news)
-            if is_streaming or self.journal.steps > steps:
-                self._end_outage()
 
 
 class _Idle:
@@ -583,7 +493,7 @@ class _Idle:
 
 def _resume_limit() -> RetinueError:
     return RetinueError(
-        f"The turn was resumed {_MAX_RESUMES} times without progress, and its worker died each "
+        f"The turn was resumed {MAX_RESUMES} times without progress, and its worker died each "
         "time. Look for a tool that ends the process or uses up its memory.",
         code="RESUME_LIMIT",
     )

@@ -12,9 +12,10 @@ from retinue.actors.mailbox import Cell
 from retinue.actors.supervision import GRACE, Tree
 from retinue.actors.tasks import start_task
 from retinue.durable.handles import Tracker
+from retinue.durable.pacing import Standing
 from retinue.durable.parking import Crowd
 from retinue.durable.residents import Kind, Residents
-from retinue.durable.runner import Runner, Shared, Standing
+from retinue.durable.runner import Runner, Shared
 from retinue.durable.slots import Scheduler
 from retinue.durable.timers import Timers
 from retinue.durable.writer import fail_unwritten
@@ -133,11 +134,11 @@ class Worker:
         earlier = self._runners.get(claimed.lease.agent)
         self._runners[claimed.lease.agent] = runner
         if earlier is not None:
-            earlier.standing = Standing.REPLACED
-        self.scheduler.take_slot(runner)
-        runner.review_suspicion()
+            earlier.pace.standing = Standing.REPLACED
+        self.scheduler.take_slot(runner.pace)
+        runner.pace.review_suspicion()
         if (outage := self.scheduler.outages[kind.name]).is_on:
-            outage.probe_with(runner)
+            outage.probe_with(runner.pace)
         if self._closing:
             runner.journal.is_draining = True
             runner.suspend()
@@ -147,16 +148,16 @@ class Worker:
         try:
             if earlier is not None:  # It has just settled, or the turn was away and came back.
                 earlier.suspend()
-                while earlier.standing is not Standing.ENDED:
+                while earlier.pace.standing is not Standing.ENDED:
                     await self.scheduler.changed.wait()
             await runner.run()
         finally:
-            runner.standing = Standing.ENDED
+            runner.pace.standing = Standing.ENDED
             if self._runners.get(runner.lease.agent) is runner:
                 del self._runners[runner.lease.agent]
-            self.scheduler.leave(runner)
-            self.scheduler.set_suspect(runner, False)
-            (outage := self.scheduler.outages[runner.kind.name]).forget(runner)
+            self.scheduler.leave(runner.pace)
+            self.scheduler.set_suspect(runner.pace, False)
+            (outage := self.scheduler.outages[runner.kind.name]).forget(runner.pace)
             self.scheduler.changed.notify()
             if self._was_full or outage.is_on:
                 self.scheduler.nudge()
