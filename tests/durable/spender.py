@@ -1,4 +1,7 @@
-"""A process that spends as much of some named budgets as it can: `python -m ... URL SEED`."""
+"""A process that spends as much of some named budgets as it can: `python -m ... SEED`.
+
+It reads a store's URL, says that it is ready, and starts at the next line. Then it reads another.
+"""
 
 import json
 import random
@@ -9,7 +12,7 @@ import trio
 from retinue import Agent, Budget, Supervisor
 from retinue.testing import ScriptedModel, call
 
-REQUESTS, CALLS = 300, 130
+REQUESTS, CALLS = 90, 40
 
 
 async def main(url, seed):
@@ -33,14 +36,15 @@ async def main(url, seed):
     budget = Budget(requests=REQUESTS, tool_calls=CALLS, name="all")
     async with Supervisor(store=url, budget=budget) as s:
         s.host(seed, lambda id: Agent(model, tools=[work], budget=budget))
-        print("ready", flush=True)
+        print('"ready"', flush=True)
         await trio.to_thread.run_sync(sys.stdin.readline)
         async with trio.open_nursery() as nursery:
             for n in range(3):
                 nursery.start_soon(spend, s.address(seed, str(n)))
                 nursery.start_soon(spend, s.spawn(Agent(model, tools=[work])))
-    print(json.dumps([len(model.requests), len(calls)]))
+    print(json.dumps([len(model.requests), len(calls)]), flush=True)
 
 
 if __name__ == "__main__":
-    trio.run(main, *sys.argv[1:])
+    while url := sys.stdin.readline().strip():
+        trio.run(main, url, sys.argv[1])

@@ -5,17 +5,20 @@ import sqlite3
 import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack, asynccontextmanager, closing
+from itertools import cycle
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from retinue import (
     Agent,
     ApprovalRequested,
     Budget,
     Hooks,
+    Limits,
     ModelFailure,
     Price,
     PromptCompactor,
@@ -28,19 +31,25 @@ from retinue import (
 )
 from retinue.bridge import Bridge
 from retinue.durable import runner, worker
+from retinue.durable.asker import Asker
 from retinue.durable.copying import copy_store
 from retinue.durable.formats import Queued, decode
 from retinue.models import Fallback
 from retinue.stores import ops
 from retinue.stores.sqlite import SQLiteStore
 from retinue.stores.store import unavailable
+from retinue.supervisor import hosting_of
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import Stalling, aborted, delegate, echo, lead_of, scripted
 from tests.durable import spender
 from tests.durable.kit import Gate, first, host, parrot, raises_code, until
+from tests.stores.processes import running
 from tests.support.hosts import on_both_hosts
 
 COUNTED = Budget(name="b")
+
+# What the stores answer is compared in `tests/stores`, so a test of what is made of that needs one.
+on_one_store = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
 
 def named(**limits):
@@ -138,6 +147,7 @@ async def test_any_text_is_a_name_of_its_own(s):
 # What it counts
 
 
+@on_one_store
 async def test_spawned_and_hosted_turns_share_it_and_any_process_reads_it(s, client):
     model = ScriptedModel(lambda request: "Hi", price=Price(input=1e5, output=2e5))
     s.host("kind", lambda id: Agent(model))
@@ -150,6 +160,7 @@ async def test_spawned_and_hosted_turns_share_it_and_any_process_reads_it(s, cli
     assert (spent.requests, spent.usd, spent.by_model["scripted"].total_tokens) == (3, 6, 45)
 
 
+@on_one_store
 async def test_turns_at_once_get_exactly_what_there_is(s):
     ran = []
 
@@ -163,18 +174,26 @@ async def test_turns_at_once_get_exactly_what_there_is(s):
     assert (requests, len(ran), (await s.spent("b")).requests) == (25, 31, 25)
 
 
-def test_many_processes_get_exactly_what_there_is(durable):
+@pytest.fixture(scope="module")
+def spenders():
     with ExitStack() as stack:
         processes = []
-        for seed in "abcd":
-            command = [sys.executable, "-m", spender.__name__, durable, seed]
+        for seed in "abc":
+            command = [sys.executable, "-m", spender.__name__, seed]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             processes.append(stack.enter_context(subprocess.Popen(command, **pipes)))
             stack.callback(processes[-1].kill)
-        assert [each.stdout.readline() for each in processes] == ["ready\n"] * 4
-        for each in processes:
-            print(file=each.stdin, flush=True)
-        made = [json.loads(each.communicate(timeout=100)[0]) for each in processes]
+        yield processes
+
+
+def test_many_processes_get_exactly_what_there_is(durable, spenders):
+    def tell_all(line):
+        for each in spenders:
+            print(line, file=each.stdin, flush=True)
+        return [json.loads(each.stdout.readline()) for each in spenders]
+
+    assert tell_all(durable) == ["ready"] * 3
+    made = tell_all("go")
     requests, calls = zip(*made, strict=True)
     assert (sum(requests), sum(calls)) == (spender.REQUESTS, spender.CALLS)
     assert sum(count > 0 for count in requests) > 1
@@ -210,6 +229,7 @@ async def test_it_outlasts_turns_subagents_and_the_supervisor(file):
 
 
 @pytest.mark.parametrize(("limit", "requests"), [({"tokens": 40}, 3), ({"usd": 4}, 2)])
+@on_one_store
 async def test_tokens_and_dollars_stop_the_next_request(s, limit, requests):
     model = ScriptedModel(lambda request: call("echo"), price=Price(input=1e5, output=2e5))
     agent = s.spawn(Agent(model, tools=[echo], budget=named(**limit)))
@@ -406,31 +426,27 @@ async def test_a_request_that_a_shutdown_overtakes_is_given_back(file, tap):
         assert (await s.spent("b")).requests == 1
 
 
-CRASH = """
-import os, sys, trio
-from retinue import Agent, Budget, Supervisor
-from retinue.testing import ScriptedModel
+async def after_each_write(run, tmp_path, monkeypatch, made):
+    """Runs it, and gives each store that a kill could have left, with what was `made` by then."""
+    left, execute, whole = [], SQLiteStore.execute, tmp_path / "whole.db"
 
-async def main():
-    async with Supervisor(store=sys.argv[1]) as s:
-        s.host("kind", lambda id: Agent(ScriptedModel(lambda request: os._exit(7))))
-        await s.address("kind", "1").ask("go", key="k", budget=Budget(requests=3, name="b"))
+    async def keeping_what_a_kill_would_leave(store, number, batch):
+        left.append((path := tmp_path / f"{number}.db", made.copy()))
+        with closing(sqlite3.connect(whole)) as old, closing(sqlite3.connect(path)) as new:
+            old.backup(new)
+            new.execute("UPDATE agents SET due = 0 WHERE token IS NOT NULL")
+            new.commit()
+        return await execute(store, number, batch)
 
-trio.run(main)
-"""
-
-
-async def test_a_request_that_a_crash_cut_short_stays_counted(file):
-    ended = await trio.run_process([sys.executable, "-c", CRASH, f"{file}?lease=0.5"], check=False)
-    assert ended.returncode == 7
-    async with Supervisor(store=file) as s:
-        s.host("kind", lambda id: looping(echo))
-        result = await s.address("kind", "1").ask("go", key="k")
-        assert (result.usage.requests, (await s.spent("b")).requests) == (2, 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(SQLiteStore, "execute", keeping_what_a_kill_would_leave)
+        await run(whole)
+    assert len(left) > 12
+    return left
 
 
 async def test_a_kill_after_any_write_passes_no_limit_and_wastes_at_most_one(tmp_path, monkeypatch):
-    made, left, execute = Counter(), [], SQLiteStore.execute
+    made, wasted = Counter(), set()
 
     async def work() -> None:
         made["calls"] += 1
@@ -442,34 +458,26 @@ async def test_a_kill_after_any_write_passes_no_limit_and_wastes_at_most_one(tmp
     async def run(path):
         async with Supervisor(store=f"sqlite:///{path}") as s:
             s.host("kind", lambda id: Agent(ScriptedModel(reply), tools=[work]))
-            await s.address("kind", "1").ask("go", key="k", budget=named(requests=4, tool_calls=3))
-            return await s.spent("b")
+            budget = named(requests=4, tool_calls=3)
+            result = await s.address("kind", "1").ask("go", key="k", budget=budget)
+            return (await s.spent("b")).requests, result.usage.requests
 
-    async def keeping_what_a_kill_would_leave(store, number, batch):
-        left.append((path := tmp_path / f"{number}.db", made.copy()))
-        with closing(sqlite3.connect(first_file)) as old, closing(sqlite3.connect(path)) as new:
-            old.backup(new)
-            new.execute("UPDATE agents SET due = 0 WHERE token IS NOT NULL")
-            new.commit()
-        return await execute(store, number, batch)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(SQLiteStore, "execute", keeping_what_a_kill_would_leave)
-        await run(first_file := tmp_path / "first.db")
-    assert len(left) > 12
+    left = await after_each_write(run, tmp_path, monkeypatch, made)
     for path, made in left:
-        counted = (await run(path)).requests
+        counted, on_record = await run(path)
+        wasted.add(counted - on_record)
         assert made["requests"] <= counted <= min(4, made["requests"] + 1)
         assert made["requests"] in (3, 4) and made["calls"] in (2, 3)
+    assert wasted == {0, 1}  # A request that the kill cut short stays counted.
 
 
-async def test_a_turn_that_is_resumed_many_times_pays_once(durable):
+async def test_a_turn_that_is_resumed_many_times_pays_once(file):
     def make(id):
         child = scripted(call("echo"), call("pay"), "done", name="child", tools=[echo, pay])
         return lead_of(child, hooks=Hooks(approve="defer"), budget=named(requests=5, tool_calls=3))
 
     for is_last in (False, False, False, True):
-        async with Supervisor(store=durable, drain_timeout=0) as s:
+        async with Supervisor(store=file, drain_timeout=0) as s:
             s.host("kind", make)
             handle = s.address("kind", "1").send("go", key="k")
             request = (await first(ApprovalRequested, handle)).request
@@ -483,13 +491,20 @@ async def test_a_turn_that_is_resumed_many_times_pays_once(durable):
 # Outages
 
 
-async def test_a_spawned_turn_starts_nothing_while_the_store_is_out(file):
-    async with Supervisor(store=f"{file}?patience=0.1") as s:
+async def test_a_spawned_turn_starts_nothing_while_the_store_is_out(file, monkeypatch):
+    async def failing(store, number, batch):
+        raise unavailable("file", "it is locked")
+
+    async with Supervisor(store=f"{file}?patience=0.02") as s:
         agent = s.spawn(Agent(model := ScriptedModel(["Hi"]), budget=named(requests=1)))
-        with closing(sqlite3.connect(file[10:], isolation_level=None)) as db:
-            db.execute("BEGIN IMMEDIATE")
+        with monkeypatch.context() as patch:
+            patch.setattr(SQLiteStore, "execute", failing)
             with raises_code("STORE_UNAVAILABLE", "The budget 'b' cannot be checked.*locked"):
                 await agent.ask("Hi")
+            # A budget with no name stays with its asker, which can go on.
+            lead = s.spawn(asking(s.address("callee", "1"), name="lead"))
+            result = await lead.ask("go", budget=Budget(requests=2))
+            assert (result.response, result.turn.messages[2].results[0].is_error) == ("done", True)
         assert model.requests == []
         assert (await agent.ask("Hi")).response == "Hi"
 
@@ -516,6 +531,7 @@ async def test_a_hosted_turn_and_its_report_outlast_an_outage(file, monkeypatch,
 # Through addresses
 
 
+@on_one_store
 async def test_a_callee_anywhere_draws_on_it_once(s, client):
     s.host("callee", lambda id: looping(echo, budget=named(requests=99)))
 
@@ -530,6 +546,7 @@ async def test_a_callee_anywhere_draws_on_it_once(s, client):
     assert await s.spent("b") == result.usage
 
 
+@pytest.mark.parametrize("store", ["memory", "sqlite"], indirect=True)
 async def test_it_passes_from_a_supervisor_through_two_addresses(s, store):
     async with Supervisor(store=store, budget=named(requests=7)) as top:
         below = s if store else top
@@ -570,9 +587,9 @@ async def test_a_copy_of_the_store_has_its_budgets(durable, file):
 # Parking, under budgets with and without a name
 
 
-def asking(address):
+def asking(address, **options):
     tools = [peer(address, name="other", description="Other.")]
-    return scripted(call("other", task="go"), "done", tools=tools)
+    return scripted(call("other", task="go"), "done", tools=tools, **options)
 
 
 def paying(id):
@@ -607,6 +624,13 @@ def parks(file, monkeypatch):
     return file
 
 
+def in_turn(names, cases):
+    """Runs every other case with the callee in the asker's process, and the rest in a second."""
+    places = cycle(["one process", "two processes"])
+    rows = [(next(places), *(each if type(each) is tuple else [each])) for each in cases]
+    return pytest.mark.parametrize(f"two, {names}", rows, indirect=["two"], ids=str)
+
+
 @pytest.fixture(params=["one process", "two processes"])
 def two(request, parks):
     """Opens the asker's supervisor and the callee's, which may be the same."""
@@ -623,10 +647,8 @@ def two(request, parks):
     return open_both
 
 
-@pytest.mark.parametrize(
-    "limit",
-    [{"requests": 10}, {"tokens": 150}, {"tool_calls": 7}, {"requests": 10, "name": "b"}],
-    ids=str,
+@in_turn(
+    "limit", [{"requests": 10}, {"tokens": 150}, {"tool_calls": 7}, {"requests": 10, "name": "b"}]
 )
 async def test_a_group_is_charged_for_what_a_parked_callee_spends_later(two, limit):
     async with two() as (s, far):
@@ -638,8 +660,7 @@ async def test_a_group_is_charged_for_what_a_parked_callee_spends_later(two, lim
         assert await left_under(group) == 4
 
 
-@pytest.mark.parametrize("name", [None, "b"])
-@pytest.mark.parametrize("parked", ["parent", "both"])
+@in_turn("parked, name", [("parent", None), ("both", None), ("both", "b"), ("parent", "b")])
 async def test_a_supervisor_is_charged_once_for_a_parked_parents_callee(two, parked, name):
     gate = Gate()
 
@@ -660,7 +681,7 @@ async def test_a_supervisor_is_charged_once_for_a_parked_parents_callee(two, par
         assert await left_under(s) == 4
 
 
-@pytest.mark.parametrize(("limit", "stopped"), [(4, "budget"), (5, "budget"), (6, None)])
+@in_turn("limit, stopped", [(4, "budget"), (5, "budget"), (6, None)])
 async def test_a_parked_parents_own_budget_bounds_it_and_its_parked_callee(two, limit, stopped):
     async with two() as (s, far):
         far.host("callee", paying)
@@ -685,30 +706,223 @@ async def test_what_comes_back_to_a_group_through_parked_turns_is_charged_once(t
         assert await left_under(group) == 2
 
 
-async def test_callees_that_are_woken_share_their_askers_budget_exactly(parks):
-    async def ask_all() -> None:
-        async with trio.open_nursery() as nursery:
-            for id in "123":
-                nursery.start_soon(s.address("callee", id).ask, "go")
-
-    async with Supervisor(store=parks) as s:
-        s.host("callee", paying)
-        lead = s.spawn(scripted(call("ask_all"), "done", tools=[ask_all]))
-        handle = lead.send("go", budget=Budget(requests=10))
-        for _ in range(3):
-            await approve_once_parked(s, (s, "callee"))
-        assert (await handle.result()).usage.requests == 10
-
-
 @pytest.mark.parametrize("name", [None, "b"])
 async def test_turns_that_are_parked_many_times_pay_once(parks, name):
-    steps = *[call("pay")] * 5, "done"
-    async with Supervisor(store=parks, budget=Budget(requests=10, tool_calls=9, name=name)) as s:
+    steps = *[call("pay")] * 3, "done"
+    async with Supervisor(store=parks, budget=Budget(requests=8, tool_calls=7, name=name)) as s:
         s.host("callee", lambda id: scripted(*steps, tools=[pay], hooks=Hooks(approve="defer")))
         s.host("parent", lambda id: asking(s.address("callee", "1")))
-        handle = s.address("parent", "1").send("go", budget=Budget(requests=8, tool_calls=6))
-        for _ in range(5):
+        handle = s.address("parent", "1").send("go", budget=Budget(requests=6, tool_calls=4))
+        for _ in range(3):
             await approve_once_parked(s, (s, "callee"), (s, "parent"))
         result = await handle.result()
-        assert (result.response, result.stopped, result.usage.requests) == ("done", None, 8)
+        assert (result.response, result.stopped, result.usage.requests) == ("done", None, 6)
         assert await left_under(s) == 2
+
+
+# Budgets with no name, which callees draw on through the store
+
+
+async def rows_in(url):
+    async with running(url) as process:
+        return [each.name for each in await process.do(ops.ListBudgets(99))]
+
+
+def fanning(s, kind, *more, **options):
+    """It asks three addresses at once, and calls its other tools meanwhile."""
+    tools = [peer(s.address(kind, id), name=id, description="Ask.") for id in "abc"] + [*more]
+    return scripted([call(each.name, task="go") for each in tools], "done", tools=tools, **options)
+
+
+def greedy(id):
+    """It waits for an approval, and then spends all that it can."""
+    model = ScriptedModel(lambda request: call("echo" if request.messages[1:] else "pay"))
+    return Agent(model, tools=[echo, pay], hooks=Hooks(approve="defer"))
+
+
+async def approve_all_once_parked(s, *hosts):
+    with trio.fail_after(60):
+        while len(requests := await s.approvals()) < 3 or any(is_in_memory(*it) for it in hosts):
+            await trio.sleep(0.02)
+    async with trio.open_nursery() as nursery:
+        for each in requests:
+            nursery.start_soon(s.decide, each.id, True)
+
+
+@in_turn("given_to", ["send", "agent", "tool", "spawned", "group", "supervisor"])
+async def test_parked_callees_of_a_parked_peer_get_exactly_what_there_is(two, parks, given_to):
+    budgets = defaultdict(lambda: None, {given_to: Budget(requests=14)})
+
+    def lead(id):
+        if given_to != "tool":
+            return asking(s.address("middle", "1"), budget=budgets["agent"])
+        tools = [delegate(asking(s.address("middle", "1"), name="child"), budget=budgets["tool"])]
+        return scripted(call("child", task="go"), "done", tools=tools)
+
+    async with two(budget=budgets["supervisor"]) as (s, far):
+        far.host("callee", greedy)
+        s.host("middle", lambda id: fanning(s, "callee"))
+        s.host("lead", lead)
+        if given_to in ("spawned", "group"):
+            agent = s.group("group", budget=budgets["group"]).spawn(lead(""))
+            handle = agent.send("go", budget=budgets["spawned"])
+        else:
+            handle = s.address("lead", "1").send("go", budget=budgets["send"])
+        await approve_all_once_parked(s, (far, "callee"), (s, "middle"), (s, "lead"))
+        assert (await handle.result()).usage.requests == (16 if given_to == "tool" else 14)
+    assert await rows_in(parks) == []
+
+
+async def test_callees_share_it_with_an_asker_that_spends_meanwhile(s, client, store):
+    made = Counter()
+
+    async def work() -> None:
+        made["calls"] += 1
+
+    def reply(request):
+        made["requests"] += 1
+        return call("work")
+
+    def worker(name):
+        return Agent(ScriptedModel(reply), name=name, tools=[work])
+
+    s.host("callee", worker)
+    client.host("lead", lambda id: fanning(client, "callee", delegate(worker("child"))))
+    await client.address("lead", "1").ask("go", budget=Budget(requests=20))
+    assert made["requests"] == 20 - 1
+    made.clear()
+    lead = client.spawn(fanning(client, "callee", delegate(worker("child"))))
+    await lead.ask("go", budget=Budget(tool_calls=20))
+    assert made["calls"] == 20 - 4
+    with trio.fail_after(60):
+        while await hosting_of(client).link.do(ops.ListBudgets(9)):
+            pass
+
+
+@pytest.mark.parametrize("limit", [{"requests": 12}, {"tokens": 180}], ids=str)
+@pytest.mark.parametrize("is_hosted", [True, False])
+async def test_callees_that_start_one_after_another_get_what_is_left(file, is_hosted, limit):
+    async with Supervisor(store=file) as s, Supervisor(store=file) as far:
+        far.host("callee", lambda id: scripted(call("echo"), "done", tools=[echo]))
+        tools = [peer(s.address("callee", id), name=id, description="Ask.") for id in "abc"]
+        steps = *(call(id, task="go") for id in "abc"), *[call("echo")] * 9
+        s.host("lead", lead := lambda id: scripted(*steps, tools=[*tools, echo]))
+        agent = s.address("lead", "1") if is_hosted else s.spawn(lead(""))
+        result = await agent.ask("go", budget=Budget(**limit))
+    assert (result.stopped, result.usage.requests, await rows_in(file)) == ("budget", 12, [])
+
+
+async def test_only_the_time_of_an_ask_under_a_limit_costs_writes(file, monkeypatch):
+    spends, execute = [], SQLiteStore.execute
+
+    async def counting(store, number, batch):
+        spends.extend(op for op in batch if type(op) is ops.Spend)
+        return await execute(store, number, batch)
+
+    monkeypatch.setattr(SQLiteStore, "execute", counting)
+    async with Supervisor(store=file) as s:
+        s.host("callee", parrot)
+        await s.spawn(asking(s.address("callee", "1"))).ask("go", budget=Budget())
+        await s.address("callee", "1").ask("go", budget=Budget(requests=9))
+        assert not spends
+        group = s.group("group", budget=Budget(requests=9))
+        await group.spawn(asking(s.address("callee", "1"), name="lead")).ask("go")
+        before = len(spends)
+        assert (await left_under(group), len(spends)) == (6, before)
+        assert before
+
+
+async def test_a_kill_after_any_write_lets_no_callee_pass_the_limit(tmp_path, monkeypatch):
+    made = Counter()
+
+    def reply(request):
+        made["requests"] += 1
+        return call("echo")
+
+    async def run(path):
+        async with Supervisor(store=f"sqlite:///{path}") as s:
+            s.host("callee", lambda id: Agent(ScriptedModel(reply), tools=[echo]))
+            s.host("lead", lambda id: fanning(s, "callee"))
+            result = await s.address("lead", "1").ask("go", key="k", budget=Budget(requests=5))
+            return result.usage.requests, await hosting_of(s).link.do(ops.ListBudgets(9))
+
+    left = await after_each_write(run, tmp_path, monkeypatch, made)
+    for path, made in left:
+        on_record, rows = await run(path)
+        assert 5 - 3 <= on_record <= 1 + made["requests"] <= 5  # Each callee may lose one.
+        assert rows == []
+
+
+async def test_a_copy_of_the_store_goes_on_with_the_same_count(parks):
+    def host_all():
+        s.host("callee", greedy)
+        s.host("lead", lambda id: fanning(s, "callee"))
+        return s.address("lead", "1").send("go", key="k", budget=Budget(requests=10))
+
+    async with Supervisor(store=parks, drain_timeout=0) as s:
+        host_all()
+        while len(await s.approvals()) < 3:
+            await trio.sleep(0.01)
+    await copy_store(parks, copy := f"{parks}.copy", lambda *_: None)
+    (name,) = await rows_in(copy)
+    async with Supervisor(store=copy) as s:
+        assert await s.spent(name) == Usage()
+        handle = host_all()
+        await approve_all_once_parked(s)
+        assert (await handle.result()).usage.requests == 10
+    assert await rows_in(copy) == []
+
+
+@pytest.mark.parametrize("end", ["clear", "delete", "rewind"])
+async def test_a_parked_asker_that_is_ended_leaves_no_count(parks, end):
+    async with Supervisor(store=parks) as s:
+        s.host("callee", greedy)
+        s.host("lead", lambda id: fanning(s, "callee"))
+        lead = s.address("lead", "1")
+        await first(ApprovalRequested, handle := lead.send("go", budget=Budget(requests=10)))
+        await until(lambda: not is_in_memory(s, "lead"))
+        await getattr(lead, end)(*[handle.id] * (end == "rewind"))
+        await aborted(handle)
+    assert await rows_in(parks) == []
+
+
+async def test_a_callee_that_outlives_its_askers_turn_keeps_to_what_was_left(file):
+    failures = iter([ModelFailure("No.", status=400)])
+    model = ScriptedModel(lambda request: next(failures, call("echo")))
+    async with Supervisor(store=file) as s:
+        s.host("callee", lambda id: Agent(model, tools=[echo]))
+        await s.spawn(asking(callee := s.address("callee", "1"))).ask(
+            "go", budget=Budget(requests=5)
+        )
+        (failed,) = await callee.turns()
+        result = await (await s.retry(failed.id)).result()
+    assert (result.stopped, result.usage.requests, await rows_in(file)) == ("budget", 4, [])
+
+
+async def test_callees_with_only_an_allowance_keep_to_it_and_are_charged(file, monkeypatch):
+    """That is all that a send of format 1 has."""
+    inherited = Asker.with_inherited
+
+    def as_in_format_1(asker, send):
+        send = inherited(asker, send)
+        return replace(send, pools=(), allowance=Budget(requests=2))
+
+    monkeypatch.setattr(Asker, "with_inherited", as_in_format_1)
+    async with Supervisor(store=file) as s:
+        s.host("callee", lambda id: looping(echo))
+        s.host("lead", lambda id: fanning(s, "callee"))
+        result = await s.address("lead", "1").ask("go", budget=Budget(requests=7))
+    assert (result.stopped, result.usage.requests) == ("budget", 7)
+
+
+async def test_callees_of_supervisors_that_tools_open_share_it():
+    async def ask_one(turns: int) -> None:
+        async with Supervisor() as inner:
+            inner.host("callee", lambda id: looping(echo, limits=Limits(max_steps=turns)))
+            await inner.address("callee", "1").ask("go")
+
+    for turns in ([2, 9, 9], [1, 5, 2], [5, 1]):
+        steps = [call("ask_one", turns=n) for n in turns], *[call("echo")] * 9
+        async with Supervisor() as s:
+            lead = s.spawn(scripted(*steps, tools=[ask_one, echo]))
+            assert (await lead.ask("go", budget=Budget(requests=12))).usage.requests == 12

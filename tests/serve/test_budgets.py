@@ -23,17 +23,14 @@ async def test_a_callers_sends_share_a_budget_that_only_an_operator_reads(s):
         for client in (ada, bob):
             assert (await client.get("/budgets/users%2Fada")).status_code == 403
         spent = [(await operator.get(f"/budgets/users%2F{each}")).json() for each in ("ada", "bob")]
+        unused = (await operator.get("/budgets/unused?period=day")).json()
+        assert (unused["period"], unused["usage"]["requests"]) == ("day", 0)
+        for path, word in (("x" * 4097, "4,096"), ("b?period=week", "period")):
+            response = await operator.get(f"/budgets/{path}")
+            assert response.status_code == 400 and word in response.text
     assert [
         (it["name"], it["period"], it["usage"]["requests"], it["tool_calls"]) for it in spent
     ] == [
         ("users/ada", "month", 3, 2),
         ("users/bob", "month", 2, 1),
     ]
-
-
-async def test_an_unused_name_has_spent_nothing_and_a_bad_one_is_refused(client):
-    unused = (await client.get("/budgets/unused?period=day")).json()
-    assert (unused["period"], unused["usage"]["requests"]) == ("day", 0)
-    for path, word in (("x" * 4097, "4,096"), ("b?period=week", "period")):
-        response = await client.get(f"/budgets/{path}")
-        assert response.status_code == 400 and word in response.text

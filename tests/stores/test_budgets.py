@@ -1,4 +1,4 @@
-"""The operations on named budgets, on every store."""
+"""The operations on budgets, on every store."""
 
 import random
 from datetime import UTC, datetime
@@ -8,7 +8,16 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from retinue.stores.ops import ImportBudget, ListBudgets, ReadBudget, Share, Spend, StoredBudget
+from retinue.stores.ops import (
+    UNUSED_DAYS,
+    DropBudget,
+    ImportBudget,
+    ListBudgets,
+    ReadBudget,
+    Share,
+    Spend,
+    StoredBudget,
+)
 from tests.stores.processes import durable, running
 
 HOUR = 3600 * 10**6
@@ -37,6 +46,7 @@ async def use_budgets(process):
     await process.do(ImportBudget(StoredBudget("expired", 0, "day")))
     for _ in range(2):
         await process.batch(take(Share("a", "day")), ReadBudget("a"), ListBudgets(9))
+    await process.do(DropBudget("a"))
 
 
 async def test_all_shares_grant_or_none_does(one, two):
@@ -63,6 +73,20 @@ async def test_a_look_a_refusal_or_a_return_stores_no_new_name(one):
     share, at = Share("a", "day", {"n": 0}), await now_in(one)
     await one.batch(Spend([share]), take(share), Spend([share], {"n": -1}, taken_at={"a": at}))
     assert await one.batch(ListBudgets(9), ReadBudget("a")) == [[], None]
+
+    # Only its owner makes a private one.
+    other = Share("#a", "ever", {"n": 5})
+    owner = replace(other, start={"n": 3})
+    refused, _, *drawn = await one.batch(
+        take(other, Share("b", "ever")), Spend([other], {"n": 1}), Spend([owner])
+    )
+    assert (refused.is_granted, refused.left, refused.at.keys()) == (False, [{}, {}], {"b"})
+    drawn += await one.batch(take(other), take(owner), take(other))
+    assert [(each.is_granted, each.left[0]["n"]) for each in drawn] == [
+        (True, 2), (True, 1), (True, 0), (False, 0)
+    ]  # fmt: skip
+    await one.batch(DropBudget("#a"), DropBudget("#b"), Spend([other], {"n": 1}))
+    assert await one.do(ListBudgets(9)) == []
 
 
 async def test_each_span_starts_afresh_by_the_calendar(one):
@@ -108,10 +132,13 @@ async def test_new_names_remove_those_that_have_expired(one):
     old = StoredBudget("", long_ago, "day", False, everywhere(1))
     await one.batch(*(ImportBudget(replace(old, name=f"old{n}")) for n in range(150)))
     await one.do(ImportBudget(replace(old, name="kept", is_lasting=True)))
+    await one.do(ImportBudget(replace(old, name="#waits", is_lasting=True)))
+    unused = replace(old, name="#unused", at=long_ago - UNUSED_DAYS * 24 * HOUR, is_lasting=True)
+    await one.do(ImportBudget(unused))
     await one.batch(take(Share("new1", "day"), Share("old7", "day")))
-    await one.batch(take(Share("new2", "day")))
+    await one.batch(take(Share("#new2", "ever", {}, {"n": 1})))
     names = [each.name for each in await one.do(ListBudgets(999))]
-    assert names == ["kept", "new1", "new2", "old7"]
+    assert sorted(names) == ["#new2", "#waits", "kept", "new1", "old7"]
 
 
 async def test_budgets_are_listed_in_pages_and_imported_once(one):

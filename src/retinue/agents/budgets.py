@@ -7,11 +7,13 @@ spent is added to them afterwards.
 The count of a budget with a name is in a store, so its meter only has what was last heard of it.
 The work also gets one `Till` for each such store, which draws on all its names there at once. That
 is why a name counts once, however many levels give it.
+
+A budget with no name is counted in its meter, until work under it asks an address. The callee may
+run anywhere, so the count then moves to a `Pool` in the address's store, and all draw on that.
 """
 
 import math
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Literal, Protocol, TypeAlias, get_args
 
@@ -115,16 +117,31 @@ def checked_budget(budget: Budget | None) -> Budget | None:
 # Meters
 
 
+class Pool:
+    """The row in a store that has the count of a budget with no name."""
+
+    def __init__(self, name: str, budget: Budget, *, is_own: bool) -> None:
+        self.name = name
+        self.budget = budget
+        self.is_own = is_own
+        """Whether the budget is this meter's, and not that of an asker above."""
+        self.is_stored = not is_own
+        self.sends: set[str] | None = None
+        """The sends that it is kept for, unless a hosted turn keeps it."""
+        self.let_go: Callable[[str], None] | None = None
+        """Says that one of those has ended."""
+        self.is_leaving = False
+        """Whether the count is on its way back to the meter. Nothing is taken meanwhile."""
+        self.changed = Signal()
+
+
 class Meter:
     """What is left of one budget. All the work beneath it draws on this one object."""
 
     __slots__ = (
-        "budget", "doubts", "key", "ledger", "requests", "tokens", "tool_calls", "unanswered",
-        "usd",
+        "budget", "doubts", "is_standing", "key", "ledger", "pool", "prepaid", "requests",
+        "tokens", "tool_calls", "unanswered", "usd",
     )  # fmt: skip
-
-    is_derived = False
-    """Whether `joined` makes it for one piece of work, out of the others."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
@@ -132,40 +149,46 @@ class Meter:
         self.tokens: float = math.inf if budget.tokens is None else budget.tokens
         self.tool_calls: float = math.inf if budget.tool_calls is None else budget.tool_calls
         self.usd: float = math.inf if budget.usd is None else budget.usd
+        self.prepaid = 0
         self.key: str | None = None
-        """It has one if a hosted turn may draw on it, and then tell an asker what it drew."""
+        """What a hosted turn's notes call it."""
+        self.is_standing = False
+        """Whether it is a supervisor's or a group's."""
+        self.pool: Pool | None = None
         self.ledger: Ledger | None = None
-        """Where its count is, if it has a name."""
+        """Where its count is, if it has a name or a pool."""
         self.unanswered = 0
         """How many reports are on their way to that ledger."""
         self.doubts: tuple[Signal, ...] = ()
-        """One for each thing taken from it that a ledger may yet refuse."""
+        """One for each thing being taken from it that a ledger may yet refuse."""
 
     def add(self, usage: Usage, by: str = "") -> None:
-        self.requests -= usage.requests
-        self.tokens -= usage.total_tokens
-        self.usd -= usage.usd or 0.0
+        requests, self.prepaid = usage.requests - self.prepaid, 0
+        self.requests -= requests
+        self.tokens -= (tokens := usage.total_tokens)
+        self.usd -= (usd := usage.usd or 0.0)
+        if self.pool and self.ledger:
+            self.ledger.report(self, {"requests": requests, "tokens": tokens, "usd": usd})
 
     def add_calls(self, count: int) -> None:
         self.tool_calls -= count
+        if self.pool and self.ledger:
+            self.ledger.report(self, {"tool_calls": count})
+
+    def give_back(self, is_request: bool) -> None:
+        if is_request:
+            Meter.add(self, Usage(requests=-1))
+        else:
+            Meter.add_calls(self, -1)
 
     def release(self, count: int) -> None:
         """The usage that is added next has this many requests, which were taken beforehand."""
-        self.requests += count
+        self.prepaid = count
 
     @property
     def spent(self) -> bool:
         """Whether it allows no further request. The margin is for the rounding of dollars."""
         return min(self.requests, self.tokens, self.usd) < 1e-12
-
-    def share(self) -> str:
-        """Its key, which is made if it has none."""
-        self.key = self.key or os.urandom(8).hex()
-        return self.key
-
-    def receipts(self, keys: list[str]) -> "Meters":
-        """If it records, a meter that records what work draws on the meters with these keys."""
-        return ()
 
 
 Meters = tuple[Meter, ...]
@@ -175,11 +198,9 @@ NO_LIMIT = Budget()
 
 
 class Till(Meter):
-    """Draws on the named budgets in one store, and keeps their meters up to date."""
+    """Draws on the budgets in one store, and keeps their meters up to date."""
 
     __slots__ = ()
-
-    is_derived = True
 
     async def take(self, model: Model | None, is_patient: bool) -> Undo | None:
         """Take a request to `model`, or else a tool call. `None` if a budget has none left.
@@ -193,13 +214,16 @@ class Till(Meter):
 
 
 class Ledger(Protocol):
-    """The named budgets in a supervisor's store."""
+    """The budgets in a supervisor's store."""
 
     @property
     def store(self) -> object:
         """It is equal for the ledgers of one store."""
 
     def till(self, meters: list[Meter]) -> Till: ...
+
+    def report(self, meter: Meter, amounts: dict[str, float]) -> None:
+        """Add to a meter's pool, without waiting."""
 
 
 class Books:
@@ -221,9 +245,8 @@ def group_meters(budget: Budget | None, root: Root) -> Meters:
     """Those of a supervisor or a group."""
     meters = meters_for(budget)
     for meter in meters:
-        if meter.budget.name is None:
-            meter.share()
-        else:
+        meter.is_standing = True
+        if meter.budget.name is not None:
             meter.ledger = root.service(Books).ledger
     return meters
 
@@ -235,20 +258,23 @@ def joined(meters: Meters, job: Job) -> Meters:
     """
     if len(meters) == 1 and meters[0].budget.name is None:
         return meters
-    given = [meter for meter in dict.fromkeys(meters) if not meter.is_derived]
+    given: dict[object, Meter] = {}
+    named: list[Meter] = []
+    for meter in dict.fromkeys(meters):
+        if meter.pool or meter.budget.name is not None:
+            meter.ledger = meter.ledger or ledger_of(job)
+            named += () if meter.pool else (meter,)
+        if not isinstance(meter, Till):
+            given[meter.pool.name if meter.pool else meter] = meter
+    return (*given.values(), *tills_for(named)) if named else tuple(given.values())
+
+
+def tills_for(meters: Iterable[Meter]) -> list[Till]:
     by_store: dict[object, tuple[Ledger, list[Meter]]] = {}
-    keys = []
-    for meter in given:
-        if meter.key is not None:
-            keys.append(meter.key)
-        elif meter.budget.name is not None and (ledger := meter.ledger or ledger_of(job)):
-            meter.ledger = ledger
+    for meter in meters:
+        if ledger := meter.ledger:
             by_store.setdefault(ledger.store, (ledger, []))[1].append(meter)
-    if keys:
-        given += next(filter(None, (meter.receipts(keys) for meter in given)), ())
-    if by_store:
-        given += [ledger.till(named) for ledger, named in by_store.values()]
-    return tuple(given)
+    return [ledger.till(kept) for ledger, kept in by_store.values()]
 
 
 # Taking before spending
@@ -256,20 +282,21 @@ def joined(meters: Meters, job: Job) -> Meters:
 
 async def reserve_request(meters: Meters, is_patient: bool, model: Model) -> Undo | None:
     """Take a request to `model` from every budget, or else from none and return `None`."""
+    must_wait = False
     for meter in meters:
         if meter.usd < math.inf and cost_of(model, NO_USAGE) is None:
             raise invalid(
                 f"A usd budget needs the price of {model.name!r}. Give the model price=Price(...), "
                 "or install retinue[prices] if it is a well-known one."
             )
-    if isinstance(meters[-1], Till) or not has_request(meters):
+        must_wait = must_wait or meter.ledger is not None or meter.spent
+    if must_wait:
         return await _take(meters, is_patient, model)
-    _change(meters, model, -1)
-    return partial(_change, meters, model, 1)
+    return _take_here(meters, model)
 
 
 async def take_tool_call(meters: Meters, is_patient: bool) -> bool:
-    if not isinstance(meters[-1], Till) and count_tool_call(meters):
+    if not any(meter.ledger for meter in meters) and count_tool_call(meters):
         return True
     if await _take(meters, is_patient, None) is None:
         return False
@@ -285,18 +312,32 @@ async def _take(meters: Meters, is_patient: bool, model: Model | None) -> Undo |
     The budgets in this process go first, in one synchronous move. What a store then refuses comes
     back to them, so work that finds one of them empty meanwhile waits to see.
     """
-    here = tuple(meter for meter in meters if meter.budget is not NO_LIMIT and not meter.ledger)
-    while empty := [m for m in here if (m.tool_calls < 1 if model is None else m.spent)]:
-        if not all(meter.doubts for meter in empty):
-            return None
-        await empty[0].doubts[0].wait()
-    _change(here, model, -1)
-    taken: list[Undo] = [partial(_change, here, model, 1)]
+    limits = [meter for meter in meters if meter.budget is not NO_LIMIT]
+    while True:
+        pools = [meter.pool for meter in limits]
+        here = [meter for meter in limits if not meter.ledger]
+        if empty := [m for m in here if (m.tool_calls < 1 if model is None else m.spent)]:
+            if not all(meter.doubts for meter in empty):
+                return None
+            await empty[0].doubts[0].wait()
+        elif leaving := [pool for pool in pools if pool and pool.is_leaving]:
+            await leaving[0].changed.wait()
+        else:
+            undo = await _take_everywhere(limits, here, is_patient, model)
+            # A pool that is gone refuses, and its meter goes on by itself.
+            if undo or pools == [meter.pool for meter in limits]:
+                return undo
+
+
+async def _take_everywhere(
+    limits: list[Meter], here: list[Meter], is_patient: bool, model: Model | None
+) -> Undo | None:
+    taken = [_take_here(here, model)]
     doubt, is_granted = Signal(), False
-    for meter in here:
+    for meter in (doubted := [meter for meter in limits if meter.pool or not meter.ledger]):
         meter.doubts += (doubt,)
     try:
-        for till in _tills(meters):
+        for till in tills_for(limits):
             if (undo := await till.take(model, is_patient)) is None:
                 return None
             taken.append(undo)
@@ -305,26 +346,29 @@ async def _take(meters: Meters, is_patient: bool, model: Model | None) -> Undo |
     finally:
         if not is_granted:
             _undo_all(taken)
-        for meter in here:
+        for meter in doubted:
             meter.doubts = tuple(other for other in meter.doubts if other is not doubt)
         doubt.notify()
 
 
-def _change(meters: Meters, model: Model | None, by: int) -> None:
+def _take_here(meters: Sequence[Meter], model: Model | None) -> Undo:
     for meter in meters:
         if model is None:
-            meter.tool_calls += by
+            meter.tool_calls -= 1
         else:
-            meter.requests += by
+            meter.requests -= 1
+    return partial(give_back, meters, model is not None)
+
+
+def give_back(meters: Sequence[Meter], is_request: bool) -> None:
+    """Each gets it wherever its count is by now."""
+    for meter in meters:
+        meter.give_back(is_request)
 
 
 def _undo_all(taken: list[Undo]) -> None:
     for undo in taken:
         undo()
-
-
-def _tills(meters: Meters) -> list[Till]:
-    return [meter for meter in meters if isinstance(meter, Till)]
 
 
 def release_requests(meters: Meters, count: int) -> None:
@@ -337,8 +381,8 @@ def release_requests(meters: Meters, count: int) -> None:
 
 
 async def refreshed(meters: Meters, is_patient: bool) -> Meters:
-    """The same meters, once those with a name have heard from their stores."""
-    for till in _tills(meters):
+    """The same meters, once those that a store counts have heard from it."""
+    for till in tills_for(meters):
         await till.refresh(is_patient)
     return meters
 

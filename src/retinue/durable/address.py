@@ -125,7 +125,11 @@ class Address(Addressee):
             job.finish(known.state, known.outcome)
             await checkpoint()
             return job.outcome()
-        return await hosting.ask(job, asker.with_inherited(stored))
+        try:
+            await asker.share_budgets(job.id)
+            return await hosting.ask(job, asker.with_inherited(stored))
+        finally:
+            asker.let_go(job.id)
 
     @either_loop_unowned
     async def steer(self, text: str, *, interrupt: bool = False) -> Handle[Result[Any]]:

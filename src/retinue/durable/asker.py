@@ -5,21 +5,27 @@ A store carries only data, so an `Asker` does that by hand: it adds to the send 
 inherit, and passes events and usage back up, once each even across a resume (G5).
 """
 
-import math
 from hashlib import sha256
-from typing import Any
 
 import msgspec
 
 from retinue.actors.mailbox import Caller, Job
 from retinue.actors.root import Root
-from retinue.agents.budgets import AMOUNTS, NO_LIMIT, Books, Budget, Meters, Till, joined
+from retinue.agents.budgets import (
+    NO_LIMIT,
+    Books,
+    Budget,
+    Meter,
+    Meters,
+    refreshed,
+    tills_for,
+)
 from retinue.agents.records import CallStarted
 from retinue.agents.turn import ActiveTurn, above
 from retinue.durable.format_1 import asks
-from retinue.durable.formats import Charged, Outcome, StoredSend, encode
+from retinue.durable.formats import Charged, Outcome, Pooled, StoredSend, encode
 from retinue.durable.journal import Account, StoredJournal, journal_above
-from retinue.durable.receipts import Receipts, add_rest
+from retinue.durable.pools import Pools, left_of, pools_of
 from retinue.errors import RetinueError
 from retinue.messages.events import Event
 from retinue.stores.ops import State
@@ -51,12 +57,19 @@ class Asker:
         self._accounts = tuple(meter for meter in meters if isinstance(meter, Account))
         self._named: dict[Budget, None] = {}  # The callee draws on these by itself.
         self._budgets: Meters = ()
-        ours = root.service(Books).ledger
+        self.lent: dict[str, Meter] = {}
+        """Those with pools in another store, by name, which a callee in this process can use."""
+        self._root = root
         for meter in meters:
-            if meter.ledger and ours and meter.ledger.store == ours.store:
+            if meter.budget.name is not None and self._is_ours(meter):
                 self._named[meter.budget] = None
             elif meter.budget is not NO_LIMIT:
                 self._budgets += (meter,)
+
+    def _is_ours(self, meter: Meter) -> bool:
+        """Whether it is counted in the address's store."""
+        ours = self._root.service(Books).ledger
+        return bool(meter.ledger and ours and meter.ledger.store == ours.store)
 
     @property
     def will_resume(self) -> bool:
@@ -97,29 +110,56 @@ class Asker:
     def with_inherited(self, send: StoredSend) -> StoredSend:
         """The send, with what its turn inherits from the caller's."""
         job, work = self._caller.job, self._work
+        pooled = {m: m.pool for m in self._budgets if m.pool and m not in self.lent.values()}
         return msgspec.structs.replace(
             send,
             path=job.path,
             call_id=self._caller.call_id or job.call_id,
             context={**(work.context.context if work else {}), **(send.context or {})},
             depth_left=work.depth_left - 1 if work else None,
-            allowance=self._allowance(),
+            allowance=left_of(meter for meter in self._budgets if meter not in pooled),
+            pools=tuple(
+                Pooled(pool.name, pool.budget, left_of([meter]) or pool.budget)
+                for meter, pool in pooled.items()
+            ),
             named=tuple(self._named),
         )
 
-    def _allowance(self) -> Budget | None:
-        """What is left now of the tightest budgets above."""
-        if not self._budgets:
-            return None
-        left = {name: max(0, min(getattr(m, name) for m in self._budgets)) for name in AMOUNTS}
-        finite: dict[str, Any] = {
-            name: n if name == "usd" else int(n) for name, n in left.items() if n < math.inf
-        }
-        return Budget(**finite)
+    async def share_budgets(self, handle: str) -> None:
+        """Move the counts of the budgets with no name to the store. Then call `let_go` for sure."""
+        unnamed = [m for m in self._budgets if m.budget.name is None and left_of([m])]
+        if not unnamed:
+            return
+        pools, journal = self._pools(), self._journal
+        noted: dict[str, str] = {}
+        if isinstance(journal, StoredJournal) and pools is self._pools_at_top():
+            noted = await journal.name_pools([m.key for m in unnamed if m.key and not m.pool])
+        for meter in unnamed:
+            if not (meter.pool or pools.is_closed):
+                pools.move(meter, noted.get(meter.key or ""))
+            if (pool := meter.pool) and not self._is_ours(meter):
+                self.lent[pool.name] = meter
+            elif pool and pool.sends is not None:
+                pool.sends.add(handle)
+        if new := {m: m.pool for m in unnamed if m.pool and not m.pool.is_stored}:
+            await refreshed(tuple(new), isinstance(journal, StoredJournal))
+            for pool in new.values():
+                pool.is_stored = True
 
-    def lend_meters(self) -> Meters | None:
-        """The meters for a callee in this process, unless another store counts one of them."""
-        return None if any(meter.ledger for meter in self._budgets) else self._budgets
+    def _pools_at_top(self) -> Pools:
+        *_, top = self._caller.job.lineage()
+        return pools_of(top.cell.root)
+
+    def _pools(self) -> Pools:
+        """Those of the caller's own supervisor if it has the same store, as it lasts as long."""
+        own, theirs = self._pools_at_top(), pools_of(self._root)
+        return own if own.ledger.store == theirs.ledger.store else theirs
+
+    def let_go(self, handle: str) -> None:
+        """A supervisor or a group still covers the callee of a turn that is only suspended."""
+        for meter in self._budgets:
+            if meter.pool and meter.pool.let_go and not (meter.is_standing and self.will_resume):
+                meter.pool.let_go(handle)
 
     def is_first_sender(self, handle: str, is_new: bool) -> bool:
         """Only the first to use a key counts what its send spends (G5), after a resume too."""
@@ -145,19 +185,26 @@ class Asker:
         # A turn that is parked may already be stored, and then could not record that it has.
         if self.will_resume or not self._journal.charges_once(mark):
             return
-        for meter in self._budgets:
-            add_rest(meter, outcome.usage, outcome.tool_calls, outcome.drawn)
-        foreign = joined(tuple(meter for meter in self._budgets if meter.ledger), self._caller.job)
-        for meter in (*self._accounts, *(each for each in foreign if isinstance(each, Till))):
+        uncounted = [meter for meter in self._budgets if not self._has_counted(meter, outcome)]
+        for meter in uncounted:
+            meter.add(outcome.usage)
+            meter.add_calls(outcome.tool_calls)
+        self.let_go(handle)
+        foreign = [meter for meter in uncounted if not meter.pool]
+        for meter in (*self._accounts, *tills_for(foreign)):
             for name, usage in (outcome.by_agent or {"": outcome.usage}).items():
                 meter.add(usage, name)
             meter.add_calls(outcome.tool_calls)
         for job in self._caller.job.lineage():
             job.usage += outcome.usage
-        if isinstance(journal := self._journal, StoredJournal):
-            whole = {m.key: (outcome.usage, outcome.tool_calls) for m in self._budgets if m.key}
-            for key, drawn in (outcome.drawn | whole).items():
-                Receipts(journal.spend, [key]).record(*drawn)
+
+    def _has_counted(self, meter: Meter, outcome: Outcome) -> bool:
+        """A send that is older than a supervisor counts for it only as far as it ran there."""
+        if lent_as := [name for name, each in self.lent.items() if each is meter]:
+            return lent_as[0] in outcome.pools
+        if meter.is_standing and meter.budget.name is None:
+            return True
+        return meter.pool is not None and meter.pool.name in outcome.pools
 
     def _is_news(self, mark: str) -> bool:
         """Whether `mark` is new. A resumed turn gets its callee's events again from the start."""

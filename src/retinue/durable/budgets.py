@@ -1,4 +1,4 @@
-"""Named budgets, as work draws on them and as users read them.
+"""The budgets that a store counts, as work draws on them and as users read them.
 
 A request or call is taken before it starts, by an operation that the work waits for. Nothing is
 taken again for what a resume finds on record. Tokens and dollars are reported without waiting, so
@@ -25,6 +25,7 @@ from retinue.agents.budgets import (
     Undo,
     check_budget_name,
     check_period,
+    give_back,
 )
 from retinue.durable.names import escaped, unescaped
 from retinue.errors import RetinueError
@@ -38,7 +39,7 @@ _MOST = 2.0**53  # No report counts for more, so that a sum stays finite.
 
 
 class StoredLedger:
-    """The named budgets in one supervisor's store."""
+    """The budgets in one supervisor's store."""
 
     def __init__(self, url: str | None, find_link: Callable[[], Link]) -> None:
         """`find_link` is called on first use, since it may start a store in memory."""
@@ -57,6 +58,13 @@ class StoredLedger:
 
     def till(self, meters: list[Meter]) -> Till:
         return _Till(self, meters)
+
+    def report(self, meter: Meter, amounts: dict[str, float]) -> None:
+        _Till(self, [meter]).report({name: min(n, _MOST) for name, n in amounts.items() if n})
+
+    def look(self, meter: Meter, then: Callable[[RetinueError | None], None]) -> None:
+        """Bring a meter up to date without waiting, and then say what went wrong, if anything."""
+        _Till(self, [meter]).look(then)
 
 
 class _Till(Till):
@@ -89,8 +97,9 @@ class _Till(Till):
                 if error.code != "STORE_UNAVAILABLE":
                     raise
                 if not is_patient:
-                    names = ", ".join(sorted({repr(meter.budget.name) for meter in self._meters}))
-                    message = f"The budget {names} cannot be checked, so nothing was started."
+                    names = {repr(name) for meter in self._meters if (name := meter.budget.name)}
+                    budget = " ".join(["The budget", ", ".join(sorted(names))]).strip()
+                    message = f"{budget} cannot be checked, so nothing was started."
                     raise RetinueError(f"{message} {error.message}", code=error.code) from None
 
     async def _try(self, op: ops.Spend) -> ops.Drawn:
@@ -118,7 +127,10 @@ class _Till(Till):
     def _give_back(self, op: ops.Spend, drawn: ops.Drawn) -> None:
         if op.amounts and drawn.is_granted and not (link := self._books.link).is_closed:
             amounts = {name: -amount for name, amount in op.amounts.items()}
-            link.submit(ops.Spend(self._shares, amounts, taken_at=drawn.at))
+            if named := [share for share in self._shares if not ops.is_private(share.name)]:
+                link.submit(ops.Spend(named, amounts, taken_at=drawn.at))
+            unnamed = [meter for meter in self._meters if meter.budget.name is None]
+            give_back(unnamed, "requests" in amounts)
 
     def release(self, count: int) -> None:
         self._is_prepaid = True
@@ -130,37 +142,56 @@ class _Till(Till):
             amounts["tokens"] = min(usage.total_tokens, _MOST)
         for model, part in usage.by_model.items():
             amounts |= {_of_model(name, model): n for name, n in _amounts(part, is_prepaid).items()}
-        self._report(amounts)
+        self.report(amounts)
 
     def add_calls(self, count: int) -> None:
-        self._report({"tool_calls": count} if count else {})
+        self.report({"tool_calls": count} if count else {})
 
-    def _report(self, amounts: dict[str, float]) -> None:
+    def look(self, then: Callable[[RetinueError | None], None]) -> None:
+        def answered(call: Call[ops.Drawn]) -> None:
+            if call.error is None:
+                self._hear(call.answer)
+            then(call.error)
+
+        self._books.link.submit(ops.Spend(self._shares), answered)
+
+    def report(self, amounts: dict[str, float]) -> None:
+        """It makes no pool, since it may come after the last use of one."""
+
         def answered(call: Call[ops.Drawn]) -> None:
             for meter in self._meters:
                 meter.unanswered -= 1
             if call.error is None:
                 self._hear(call.answer)
             elif call.error.code == "STORE_UNAVAILABLE":
-                self._report(amounts)
+                self.report(amounts)
 
         if amounts and not (link := self._books.link).is_closed:
-            link.submit(ops.Spend(self._shares, amounts), answered)
+            shares = [replace(each, start=None) if each.start else each for each in self._shares]
+            link.submit(ops.Spend(shares, amounts), answered)
             for meter in self._meters:
                 meter.unanswered += 1
 
     def _hear(self, drawn: ops.Drawn) -> None:
         """An answer lacks the reports that came after it, which a meter has counted by itself."""
-        for meter, left in zip(self._meters, drawn.left, strict=True):
+        for meter, share, left in zip(self._meters, self._shares, drawn.left, strict=True):
+            if meter.budget.name is None:
+                if not meter.pool or meter.pool.name != share.name:
+                    continue
+                if share.name not in drawn.at and not meter.pool.is_own:
+                    meter.pool = meter.ledger = None  # The work that owned it has ended.
             for name, amount in left.items():
                 known = getattr(meter, name) if meter.unanswered else math.inf
                 setattr(meter, name, min(known, amount))
 
 
 def _share_of(meter: Meter) -> ops.Share:
-    budget = meter.budget
+    budget = meter.pool.budget if meter.pool else meter.budget
     limits = {name: getattr(budget, name) for name in AMOUNTS}
-    finite = {name: float(n) for name, n in limits.items() if n is not None and n < math.inf}
+    finite = {name: float(min(n, _MOST)) for name, n in limits.items() if n not in (None, math.inf)}
+    if pool := meter.pool:
+        spent = {name: min(n - min(n, getattr(meter, name)), _MOST) for name, n in finite.items()}
+        return ops.Share(pool.name, "ever", finite, spent if pool.is_own else None)
     return ops.Share(escaped("name", budget.name or ""), budget.period or "ever", finite)
 
 

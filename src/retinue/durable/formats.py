@@ -45,6 +45,14 @@ class _Stored(msgspec.Struct, frozen=True, omit_defaults=True):
     pass
 
 
+class Pooled(_Stored, frozen=True):
+    """A budget above the turn that asked, the private name of its count, and what was left."""
+
+    name: str
+    budget: Budget
+    left: Budget
+
+
 class StoredSend(_Stored, frozen=True, tag="turn"):
     """A send. The fields from `path` on are what it inherits from the turn that asked."""
 
@@ -70,7 +78,8 @@ class StoredSend(_Stored, frozen=True, tag="turn"):
     """Whether it retries a turn that had begun, as `Send.goes_on` says."""
     tools: tuple[ToolSpec, ...] = ()
     named: tuple[Budget, ...] = ()
-    """The named budgets above the turn that asked. `allowance` stands for all the others."""
+    pools: tuple[Pooled, ...] = ()
+    """These two have the budgets that this store counts. `allowance` stands for all the others."""
 
 
 class StoredReset(_Stored, frozen=True, tag="reset"):
@@ -106,8 +115,8 @@ class Outcome(_Stored, frozen=True):
     usage: Usage = NO_USAGE
     tool_calls: int = 0
     by_agent: dict[str, Usage] = {}
-    drawn: dict[str, tuple[Usage, int]] = {}
-    """How much of the usage and the calls the meter with each key has counted already."""
+    pools: tuple[str, ...] = ()
+    """The names of those that have counted its usage and calls already."""
 
     def status(self, state: State) -> State:
         """Its turn's, given its handle's state. A handle that gives an `Err` is done."""
@@ -182,7 +191,8 @@ class ChildRecord(_Stored, frozen=True, tag="child"):
 class Named(_Stored, frozen=True, tag="named"):
     """The name of the subagent that works for this call.
 
-    If `call_id` is the turn's own id, `name` is the turn's place.
+    If `call_id` is the turn's own id, `name` is the turn's place. If it is a meter's key, `name` is
+    that of its pool.
     """
 
     call_id: str

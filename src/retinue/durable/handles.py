@@ -26,7 +26,7 @@ from retinue.actors.handle import Handle, JobState
 from retinue.actors.mailbox import CALLER_CANCELLED, Cell, current_cell
 from retinue.actors.supervision import Tree
 from retinue.actors.tasks import Signal, start_task
-from retinue.agents.budgets import Meters
+from retinue.agents.budgets import Meter
 from retinue.agents.output import Output
 from retinue.agents.sends import Err, Ok
 from retinue.durable.asker import Asker
@@ -350,9 +350,9 @@ class Tracker:
         """The type that this process reads an unsettled handle as, if any."""
         return next((job.output for job in self._jobs.get(handle, ()) if job.output), None)
 
-    def lend_meters(self, handle: str) -> Meters | None:
+    def lend_meters(self, handle: str) -> dict[str, Meter]:
         askers = [job.asker for job in self._jobs.get(handle, ()) if job.asker]
-        return next((each.lend_meters() for each in askers if not each.will_resume), None)
+        return next((each.lent for each in askers if not each.will_resume), {})
 
     def post(self, job: RemoteJob, op: ops.Post) -> None:
         waiting = self._unaccepted.get(op.agent, 0)

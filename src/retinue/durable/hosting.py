@@ -22,6 +22,7 @@ from retinue.durable.format_1.conversations import upgrade
 from retinue.durable.formats import Queued, StoredSend, encode
 from retinue.durable.handles import RemoteJob, Tracker, unknown_handle
 from retinue.durable.names import escaped, kind_of, unescaped
+from retinue.durable.pools import Pools
 from retinue.durable.removals import Removals
 from retinue.durable.residents import Factory, Kind, Resident
 from retinue.durable.retries import send_to_retry
@@ -229,6 +230,7 @@ class Hosting:
         """The last part of any shutdown, once the actors have stopped."""
         with Patience(GRACE):
             await self.worker.wait_until_idle()
+            await self.root.service(Pools).take_back_all()
             await self.link.flush()
         self._close()
 
@@ -236,6 +238,7 @@ class Hosting:
         self._serving.cancel()
         message = "The supervisor ended before the store answered, so the outcome is unknown."
         self.link.close(RetinueError(message, code="STORE_UNAVAILABLE"))
+        self.root.service(Pools).close()
         for job in self.tracker.jobs():
             self._give_up(job)
 

@@ -26,7 +26,7 @@ from retinue.actors.mailbox import Job
 from retinue.actors.tasks import Signal
 from retinue.agents import records
 from retinue.agents.answers import Answer, Expected, Question, id_of, shown_of
-from retinue.agents.budgets import NO_LIMIT, Budget, Meter, Meters
+from retinue.agents.budgets import NO_LIMIT, Budget, Meter, Meters, Pool, meters_for
 from retinue.agents.journal import Journal, request_id
 from retinue.agents.records import Record
 from retinue.agents.sends import Err, Ok
@@ -44,17 +44,20 @@ from retinue.durable.formats import (
     Raised,
     Resumes,
     Spent,
+    StoredSend,
     stored_request,
 )
 from retinue.durable.notes import Notes
 from retinue.durable.packing import pack, unpack
-from retinue.durable.receipts import Receipts, add_rest, drawn_in
+from retinue.durable.pools import new_name
 from retinue.errors import ToolFatalError
 from retinue.messages.failures import Failure
 from retinue.messages.parts import ToolResult
 from retinue.messages.tools import ApprovalRequest
 from retinue.messages.usage import Usage
-from retinue.stores.ops import Claimed, Control, Request
+from retinue.stores.ops import Claimed, Control, Request, is_private
+
+_UNLENT = "#unlent"  # The turn has once run without the meters that its asker could lend.
 
 
 class Batch:
@@ -131,6 +134,9 @@ class StoredJournal(Journal):
         """The sends that were found again by their numbers."""
         self.steps = 0
         """How many responses the hosted agent has had under this lease."""
+        self.drawn_on: list[str] = []
+        """The names of its asker's pools that have counted all it has spent."""
+        self._meter_keys: set[str] = set()
         self._host = host
         self._number = claimed.number
         self.wake = host.wake
@@ -374,16 +380,48 @@ class StoredJournal(Journal):
     # Spending
 
     def meters(self, key: str, *budgets: Budget | None) -> Meters:
-        return (*self.limits(key, *budgets), Account(self, key))
+        own = [self._meter(key, each, f"#{n}") for n, each in enumerate(budgets) if each]
+        return (*own, Account(self, key))
 
-    def limits(self, key: str, *budgets: Budget | None) -> Meters:
-        """Meters for what is left of these budgets after the spending under `key`."""
-        before = self._notes.spent(key)
-        meters = tuple(Meter(budget) for budget in budgets if budget is not None)
-        for meter in meters:
-            meter.add(before.usage)
-            meter.add_calls(before.tool_calls)
-        return meters
+    def _meter(self, key: str, budget: Budget, which: str, pool: Pool | None = None) -> Meter:
+        """What is left of a budget after the spending under `key`, unless a pool knows better."""
+        meter, before = Meter(budget), self._notes.spent(key)
+        meter.add(before.usage)
+        meter.add_calls(before.tool_calls)
+        meter.key = key + which
+        self._meter_keys.add(meter.key)
+        name = self._notes.names.get(meter.key) if budget.name is None else None
+        meter.pool = pool if name is None else Pool(name, budget, is_own=True)
+        return meter
+
+    def inherited(self, send: StoredSend, lent: dict[str, Meter]) -> Meters:
+        """The meters for the budgets above the turn that asked."""
+        handle, meters = self.lease.handle, meters_for(*send.named)
+        for each in send.pools:
+            pool = Pool(each.name, each.budget, is_own=False)
+            meters += (self._meter(handle, each.left, each.name, pool),)
+        if send.allowance is None:
+            return meters
+        if not lent:
+            self.is_news(_UNLENT)
+        elif _UNLENT not in self._notes.charged:
+            self.drawn_on += lent
+        return (*meters, *lent.values(), self._meter(handle, send.allowance, "#allowance"))
+
+    async def name_pools(self, keys: list[str]) -> dict[str, str]:
+        """The stored names of the pools for those of these meters that are this turn's."""
+        names, keys = self._notes.names, [key for key in keys if key in self._meter_keys]
+        for key in keys:
+            if key not in names:
+                names[key] = new_name()
+                self.pending.notes.append(Named(key, names[key]))
+        if keys:
+            await self.written()
+        return {key: names[key] for key in keys}
+
+    @property
+    def pools(self) -> list[str]:
+        return [name for key, name in self._notes.names.items() if "#" in key and is_private(name)]
 
     def spent(self, key: str) -> Usage:
         return self._notes.spent(key).usage
@@ -403,16 +441,7 @@ class StoredJournal(Journal):
         self.wake()
 
     def outcome(self, result: Ok[Any] | Err | Raised | Done, usage: Usage) -> Outcome:
-        drawn = drawn_in(self._notes.all_spent)
-        return Outcome(result, usage, self.total.tool_calls, self.by_agent, drawn)
-
-    def borrow(self, lent: Meters) -> Meters:
-        """An asker's meters, brought up to date with what the turn has spent without them."""
-        total, drawn = self.total, drawn_in(self._notes.all_spent)
-        for meter in lent:
-            usage, calls = add_rest(meter, total.usage, total.tool_calls, drawn)
-            Receipts(self.spend, [meter.share()]).record(usage, calls)
-        return lent
+        return Outcome(result, usage, self.total.tool_calls, self.by_agent, tuple(self.drawn_on))
 
     # Asking addresses
 
@@ -453,9 +482,6 @@ class Account(Meter):
 
     def add_calls(self, count: int) -> None:
         self._journal.spend(Spent(self._key, tool_calls=count))
-
-    def receipts(self, keys: list[str]) -> Meters:
-        return (Receipts(self._journal.spend, keys),)
 
 
 def is_within(id: str, stem: str) -> bool:

@@ -5,7 +5,6 @@ workers is failed in the end.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from retinue.agents import records
 from retinue.agents.records import Conversation, Record
@@ -86,10 +85,6 @@ class Notes:
 
     def spent(self, key: str) -> Spent:
         return self._spent.get(key) or Spent(key)
-
-    @property
-    def all_spent(self) -> Iterable[Spent]:
-        return self._spent.values()
 
     def count(self, more: Spent) -> None:
         was = self.spent(more.key)

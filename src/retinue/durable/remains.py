@@ -24,7 +24,6 @@ from retinue.durable.formats import AnyEvent, Charged, Outcome, decode, read_out
 from retinue.durable.handles import RemoteJob, Tracker
 from retinue.durable.journal import Account, StoredJournal, is_within
 from retinue.durable.leases import read_leased
-from retinue.durable.receipts import Receipts
 from retinue.errors import RetinueError
 from retinue.messages.events import Event, ToolFinished, TurnEnded
 from retinue.messages.history import Turn, TurnStatus
@@ -135,8 +134,6 @@ class Remains:
             Asker(Caller(self._job, None), tracker.root).charge(id, state, outcome)
         else:
             journal.charges_once(Charged(id))
-            for key, drawn in outcome.drawn.items():
-                Receipts(journal.spend, [key]).record(*drawn)
         level: OpenTurn | None = turn
         while level is not None and (level is not self._top or self._job is None):
             account = Account(journal, level.id)

@@ -27,7 +27,7 @@ from retinue.actors.supervision import stalled_jobs
 from retinue.actors.tasks import Signal, run_in
 from retinue.actors.traces import trace_in
 from retinue.agents import records
-from retinue.agents.budgets import Meters, meters_for
+from retinue.agents.budgets import Meters
 from retinue.agents.journal import Hosted
 from retinue.agents.requests import Requests
 from retinue.agents.sends import Ok, Send
@@ -162,6 +162,7 @@ class Runner:
         if not isinstance(send, StoredSend):
             return await self._reset(send)
         self.journal.nonce = send.nonce
+        self.journal.drawn_on = [pool.name for pool in send.pools]
         place = self.journal.place or send.place
         is_ours = self.kind.takes(place)
         if is_ours and self.kind.place and self.kind.place != place:
@@ -288,11 +289,7 @@ class Runner:
         return (*send.path, readable(self.lease.agent))
 
     def _meters_above(self, send: StoredSend) -> Meters:
-        """A sender in this process lends its meters to the turn, which keeps budgets exact."""
-        handle, journal = self.lease.handle, self.journal
-        lent = self._shared.tracker.lend_meters(handle)
-        above = journal.limits(handle, send.allowance) if lent is None else journal.borrow(lent)
-        return above + meters_for(*send.named)
+        return self.journal.inherited(send, self._shared.tracker.lend_meters(self.lease.handle))
 
     async def _follow(self, job: Job) -> None:
         """Store what the job does, until it settles or is suspended."""

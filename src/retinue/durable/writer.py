@@ -35,7 +35,7 @@ from retinue.errors import RetinueError
 from retinue.messages.events import Event
 from retinue.messages.parts import Message, ToolResult
 from retinue.messages.usage import NO_USAGE, Usage
-from retinue.stores.ops import Claimed, Park, Renew, Restart, Settlement, State, Write
+from retinue.stores.ops import Claimed, DropBudget, Park, Renew, Restart, Settlement, State, Write
 from retinue.stores.store import Link
 
 _TRIES = 3  # A write is tried this often, if the store works in between.
@@ -106,12 +106,24 @@ class Writer:
             end = replace(end, entry=entry, context=context, link=link)
         if end.status == "failed" and isinstance(send, StoredSend):
             end = replace(end, retry=kept_for_retry(send, outcome, has_begun=end.entry is not None))
+        if pools := self._journal.pools:
+            await self._drop(pools)
         await self.write(end)
         if end.entry is not None:
             self.resident.through, self.resident.length = claimed.number, 0
             conversation.was_replaced, conversation.last_added = False, None
         if end.restart is not None:
             self.resident.generation = claimed.lease.token
+
+    async def _drop(self, pools: list[str]) -> None:
+        """They go first, since a resume can make them anew. A worker with no lease leaves them."""
+        try:
+            is_held = await self._link.submit(Renew(self._journal.lease)).get() is not None
+        except RetinueError as fault:
+            is_held = await self._is_held_after(fault)
+        if is_held:
+            for name in pools:
+                self._link.insist(DropBudget(name))
 
     def reset(self, history: tuple[Message, ...]) -> None:
         """Have the settlement replace the whole conversation."""

@@ -463,7 +463,14 @@ class Forget(Op[list[str]], frozen=True):
     seconds: float
 
 
-# The operations on named budgets
+# The operations on budgets
+
+PRIVATE = "#"  # No escaped name starts with it.
+UNUSED_DAYS = 366
+
+
+def is_private(name: str) -> bool:
+    return name.startswith(PRIVATE)
 
 
 class StoredBudget(_Data, frozen=True):
@@ -471,7 +478,8 @@ class StoredBudget(_Data, frozen=True):
 
     That time never goes back, unless the clock has by an hour. `span` is that of the last `Share`.
     It `is_lasting` once a share has had the span `"ever"`. Until then that span ends with each
-    month, and a budget with no span left may be removed an hour later.
+    month, and a budget with no span left may be removed an hour later. So may one with a private
+    name, `UNUSED_DAYS` after its last change.
     """
 
     name: str
@@ -482,11 +490,16 @@ class StoredBudget(_Data, frozen=True):
 
 
 class Share(_Data, frozen=True):
-    """One definition of a budget: the `limits` on some of its counts in one span."""
+    """One definition of a budget: the `limits` on some of its counts in one span.
+
+    A private name is made only by a share with the counts that it is to `start` at. Until then it
+    meets no need, counts nothing, and has no limits `left` and no time `at`.
+    """
 
     name: str
     span: Span
     limits: dict[str, float] = {}
+    start: dict[str, float] | None = None
 
 
 class Drawn(_Data, frozen=True):
@@ -521,6 +534,12 @@ class ListBudgets(Op[list[StoredBudget]], frozen=True):
 
     count: int
     after: str = ""
+
+
+class DropBudget(Op[None], frozen=True):
+    """Remove a budget, if it exists."""
+
+    name: str
 
 
 class ImportBudget(Op[bool], frozen=True):

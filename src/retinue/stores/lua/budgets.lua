@@ -1,4 +1,4 @@
--- The operations on named budgets. These are their keys:
+-- The operations on budgets. These are their keys:
 --
 -- budgets          hash    each `StoredBudget`, packed, by name
 -- budget_names     zset    the same names, in their order
@@ -7,6 +7,7 @@
 -- A script may have only 200 locals at once, so these end with this file.
 do
   local HOUR, DAY = 3600 * 10 ^ 6, 24 * 3600 * 10 ^ 6
+  local UNUSED_DAYS = 366
   local SPANS = { 'hour', 'day', 'month', 'ever' }
   local MONTHS = { 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31 }
 
@@ -35,6 +36,10 @@ do
     return end_of_month(at)
   end
 
+  local function is_private(name)
+    return string.sub(name, 1, 1) == '#'
+  end
+
   local function load(name)
     local data = call('HGET', key('budgets'), name)
     return data and cmsgpack.unpack(data) or nil
@@ -42,6 +47,7 @@ do
 
   local function save(budget)
     local name, expires_at = budget.name, end_of(budget, 'ever')
+    if is_private(name) then expires_at = budget.at + UNUSED_DAYS * DAY end
     call('HSET', key('budgets'), name, cmsgpack.pack(budget))
     call('ZADD', key('budget_names'), 0, name)
     if expires_at then
@@ -51,14 +57,17 @@ do
     end
   end
 
+  local function remove(names)
+    call('HDEL', key('budgets'), unpack(names))
+    call('ZREM', key('budget_names'), unpack(names))
+    call('ZREM', key('budget_ends'), unpack(names))
+  end
+
   -- Each new name removes some that have expired, so they go as fast as they come.
   local function sweep()
     local ends, most = key('budget_ends'), request.forget_at_once
     local names = call('ZRANGEBYSCORE', ends, '-inf', digits(now - HOUR), 'LIMIT', 0, most)
-    if #names == 0 then return end
-    call('HDEL', key('budgets'), unpack(names))
-    call('ZREM', key('budget_names'), unpack(names))
-    call('ZREM', ends, unpack(names))
+    if #names > 0 then remove(names) end
   end
 
   local function bring_up_to_date(budget)
@@ -97,14 +106,27 @@ do
       local name = share.name
       if not budgets[name] then
         local found = load(name)
+        if not found and is_private(name) and share.start then
+          found = { name = name, at = now, span = 'ever', is_lasting = true }
+          found.counts = { ever = share.start }
+          sweep()
+          save(found)
+        end
         before[name] = found and { span = found.span, is_lasting = found.is_lasting }
-        budgets[name] = bring_up_to_date(found or { name = name, at = now, counts = {} })
+        if found or not is_private(name) then
+          budgets[name] = bring_up_to_date(found or { name = name, at = now, counts = {} })
+        end
       end
-      budgets[name].span = share.span
-      budgets[name].is_lasting = budgets[name].is_lasting or share.span == 'ever'
+      if budgets[name] then
+        budgets[name].span = share.span
+        budgets[name].is_lasting = budgets[name].is_lasting or share.span == 'ever'
+      elseif #op.needs > 0 then
+        is_granted = false
+      end
     end
 
     local function left_of(share)
+      if not budgets[share.name] then return NO_FIELDS end
       local counts, left = budgets[share.name].counts[share.span] or {}, {}
       for name, most in pairs(share.limits) do left[name] = most - (counts[name] or 0) end
       return as_fields(left)
@@ -138,6 +160,10 @@ do
     local index, after = key('budget_names'), '(' .. op.after
     local names = call('ZRANGEBYLEX', index, after, '+', 'LIMIT', 0, limit(op.count))
     return map(names, function(name) return as_answer(load(name)) end)
+  end
+
+  function operations.dropbudget(op)
+    remove({ op.name })
   end
 
   function operations.importbudget(op)

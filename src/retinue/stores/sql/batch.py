@@ -41,6 +41,7 @@ _OPERATIONS: dict[type, Callable[[Tables, Any], Any]] = {
     ops.Spend: budgets.spend,
     ops.ReadBudget: budgets.read_budget,
     ops.ListBudgets: budgets.list_budgets,
+    ops.DropBudget: budgets.drop_budget,
     ops.ImportBudget: budgets.import_budget,
     ops.Export: moves.export,
     ops.Import: moves.import_,
@@ -58,14 +59,16 @@ def run_batch(t: Tables, batch: Sequence[Op[Any]]) -> list[Any]:
 
     The store then runs `t.take_changes()`, and commits.
     """
-    budgets.read_ahead(t, batch)
+    if not budgets.CHANGES.isdisjoint(map(type, batch)):
+        budgets.read_ahead(t, batch)
     _read_ahead(t, batch)
     answers, stop_at = [], time.monotonic() + t.timing.lease * _LONGEST_BATCH
     for op in batch:
         answers.append(run_one(t, op))
         if time.monotonic() > stop_at:
             break
-    budgets.write_behind(t)
+    if t.budgets:
+        budgets.write_behind(t)
     if abs(t.now - t.session.swept_at) >= _SWEEP_SECONDS:
         _sweep(t)
     if t.has_new_work:

@@ -1,4 +1,4 @@
-"""The operations on named budgets.
+"""The operations on budgets.
 
 A batch locks all its budgets before any agent, in the order of their names, so it never waits for
 one while it holds what their holder needs. It writes each once, however many operations drew on it.
@@ -20,6 +20,9 @@ _HOUR = 3600 * 10**6
 _DAY = 24 * _HOUR
 _SPANS: tuple[Span, ...] = ("hour", "day", "month", "ever")
 
+CHANGES = frozenset({ops.Spend, ops.ImportBudget, ops.DropBudget})
+"""Only a batch with one of these needs `read_ahead` and `write_behind`."""
+
 _encode = msgspec.msgpack.encode
 _decode = msgspec.msgpack.Decoder(StoredBudget).decode
 
@@ -27,20 +30,24 @@ _decode = msgspec.msgpack.Decoder(StoredBudget).decode
 def read_ahead(t: Tables, batch: Sequence[Op[Any]]) -> None:
     names = [share.name for op in batch if type(op) is ops.Spend for share in op.shares]
     names += [op.stored.name for op in batch if type(op) is ops.ImportBudget]
-    if names:
-        keys = list(set(map(key_of, names)))
-        sql = "SELECT data FROM budgets WHERE name IN ? ORDER BY name FOR UPDATE"
-        found = {each.name: each for each in map(_decode, t.column(sql, keys))}
-        t.budgets = {name: [found.get(name)] * 2 for name in names}
-        if len(found) < len(keys) and any(type(op) is ops.Spend for op in batch):
-            _sweep(t)
+    names += [op.name for op in batch if type(op) is ops.DropBudget]
+    keys = list(set(map(key_of, names)))
+    sql = "SELECT data FROM budgets WHERE name IN ? ORDER BY name FOR UPDATE"
+    found = {each.name: each for each in map(_decode, t.column(sql, keys))}
+    t.budgets = {name: [found.get(name)] * 2 for name in names}
+    if len(found) < len(keys) and any(type(op) is ops.Spend for op in batch):
+        _sweep(t)
 
 
 def write_behind(t: Tables) -> None:
     """If another process adds a name too, one of them fails to commit and runs its batch anew."""
     for name, (before, after) in sorted(t.budgets.items()):
-        if after is not None and after != before:
-            values = _encode(after), _end(after, "ever"), key_of(name)
+        if after is None and before is not None:
+            t.change("DELETE FROM budgets WHERE name = ?", key_of(name))
+        elif after is not None and after != before:
+            unused_at = after.at + ops.UNUSED_DAYS * _DAY
+            expires_at = unused_at if ops.is_private(name) else _end(after, "ever")
+            values = _encode(after), expires_at, key_of(name)
             if before is None:
                 t.change("INSERT INTO budgets (data, expires_at, name) VALUES (?, ?, ?)", *values)
             else:
@@ -83,25 +90,33 @@ def spend(t: Tables, op: ops.Spend) -> ops.Drawn:
     budgets: dict[str, StoredBudget] = {}
     for share in op.shares:
         found = budgets.get(share.name) or t.budgets[share.name][1]
+        if found is None and ops.is_private(share.name):
+            if share.start is None:
+                continue
+            found = StoredBudget(share.name, now, "ever", True, {"ever": share.start})
+            t.budgets[share.name][1] = found
         budget = _as_of(found, now) if found else StoredBudget(share.name, now, share.span)
         is_lasting = budget.is_lasting or share.span == "ever"
         budgets[share.name] = replace(budget, span=share.span, is_lasting=is_lasting)
 
-    def left() -> list[dict[str, float]]:
-        counts = [budgets[share.name].counts.get(share.span, {}) for share in op.shares]
-        return [
-            {name: limit - count.get(name, 0) for name, limit in share.limits.items()}
-            for share, count in zip(op.shares, counts, strict=True)
-        ]
+    def left_of(share: ops.Share) -> dict[str, float]:
+        if share.name not in budgets:
+            return {}
+        counts = budgets[share.name].counts.get(share.span, {})
+        return {name: limit - counts.get(name, 0) for name, limit in share.limits.items()}
 
-    is_granted = all(each.get(name, 1) >= 1e-12 for each in left() for name in op.needs)
+    is_granted = not op.needs or all(
+        share.name in budgets and all(left.get(name, 1) >= 1e-12 for name in op.needs)
+        for share, left in zip(op.shares, map(left_of, op.shares), strict=True)
+    )
     for name, budget in budgets.items():
         row = t.budgets[name]
         if is_granted and op.amounts and not (op.taken_at and row[1] is None):
             row[1] = budgets[name] = _plus(budget, op.amounts, op.taken_at.get(name))
         elif row[1] and (row[1].span, row[1].is_lasting) != (budget.span, budget.is_lasting):
             row[1] = budget
-    return ops.Drawn(is_granted, left(), {name: each.at for name, each in budgets.items()})
+    times = {name: each.at for name, each in budgets.items()}
+    return ops.Drawn(is_granted, list(map(left_of, op.shares)), times)
 
 
 def _plus(budget: StoredBudget, amounts: dict[str, float], taken_at: int | None) -> StoredBudget:
@@ -125,6 +140,10 @@ def list_budgets(t: Tables, op: ops.ListBudgets) -> list[StoredBudget]:
     write_behind(t)
     sql = "SELECT data FROM budgets WHERE name > ? ORDER BY name LIMIT ?"
     return list(map(_decode, t.column(sql, key_of(op.after), op.count)))
+
+
+def drop_budget(t: Tables, op: ops.DropBudget) -> None:
+    t.budgets[op.name][1] = None
 
 
 def import_budget(t: Tables, op: ops.ImportBudget) -> bool:
