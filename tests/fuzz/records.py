@@ -20,6 +20,7 @@ from zlib import crc32
 import trio
 
 from retinue import ApprovalRequest, Err, Ok, RetinueError, Supervisor
+from retinue.agents.answers import Decided, Resolved
 from retinue.agents.records import Record
 from retinue.durable import formats, transcripts
 from tests.durable.resuming.test_format_1 import FOLDER, team
@@ -52,7 +53,7 @@ _KINDS = {
     "outcome": formats.Outcome,
     "payload": formats.Queued,
     "note": list[formats.Note],
-    "control": formats.Steer | formats.Stop | formats.Decided,
+    "control": formats.Steer | formats.Stop | Decided | Resolved,
     "approval": ApprovalRequest,
 }
 
