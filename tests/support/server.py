@@ -95,11 +95,11 @@ async def _read_request(stream):
     head, _, body = buffer.partition(b"\r\n\r\n")
     first, *lines = head.decode().split("\r\n")
     headers = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
-    while len(body) < int(headers["content-length"]):
+    while len(body) < int(headers.get("content-length", 0)):
         if not (received := await stream.receive_some()):
             return None
         body += received
-    return Request(first.split()[1], headers, json.loads(body), trio.current_time())
+    return Request(first.split()[1], headers, json.loads(body or "{}"), trio.current_time())
 
 
 async def _write_response(stream, response):

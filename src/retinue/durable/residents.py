@@ -21,6 +21,7 @@ from retinue.durable.leases import LeaseLost, read_leased
 from retinue.durable.names import NO_FOLDER, id_in, queue_for, readable, unescaped
 from retinue.stores.ops import Claimed, Entries, ReadHistory, Renew
 from retinue.stores.store import Link
+from retinue.tools.belongings import BELONGINGS, Belongings
 
 Factory: TypeAlias = Callable[[str], BaseAgent | Awaitable[BaseAgent]]
 
@@ -73,6 +74,7 @@ class Resident:
     through: int = 0
     length: int = 0
     hosted: Hosted | None = None
+    belongings: Belongings | None = None
     idle_since: float = 0.0
 
     @property
@@ -82,6 +84,11 @@ class Resident:
     @property
     def is_blank(self) -> bool:
         return not (self.through or self.length)
+
+    @property
+    def is_replaceable(self) -> bool:
+        """Whether a new agent from the factory would be as good as this one."""
+        return self.belongings is None or not self.belongings.have_changed
 
     def catch_up(self, read: Entries) -> None:
         conversation, ended = self.conversation, len(read.entries) - read.length
@@ -98,6 +105,8 @@ class Resident:
         """Make the agent from today's code, unless it is still running."""
         if self.hosted is None or self.cell is None or self.cell.closed:
             self.dismiss()
+            self.belongings = Belongings()
+            BELONGINGS.set(self.belongings)
             made = await call_back(kind.factory, id_in(self.name))
             hosted = as_hosted(made, readable(self.name), unescaped(kind.name), self.conversation)
             kind.branch.spawn(hosted.actor, None, DEFAULT_CAPACITY)

@@ -431,7 +431,7 @@ class Runner:
             self.suspend()
 
     def _parking(self) -> Park | None:
-        if self.job is None or self.journal.pins:
+        if self.job is None or self.journal.pins or not self._writer.resident.is_replaceable:
             return None
         if self._writer.is_behind or self.controls.unapplied:
             return None

@@ -15,6 +15,7 @@ from retinue.actors.root import Root
 from retinue.checks import invalid, json_object, shown
 from retinue.errors import RetinueError
 from retinue.messages.tools import WEB_SEARCH, ProviderTool, ToolSpec
+from retinue.tools.belongings import BELONGINGS
 from retinue.tools.context import ToolContext
 from retinue.tools.function import from_function
 from retinue.tools.tool import BaseTool, CallFailed, Tool
@@ -60,7 +61,7 @@ class Toolset(msgspec.Struct, frozen=True):
 class ToolRegistry:
     """A set of tools by name. An agent sees each change at its next step."""
 
-    __slots__ = ("_entries", "_fixed")
+    __slots__ = ("__weakref__", "_entries", "_fixed", "_is_in_use", "_owner")
 
     def __init__(self, tools: Iterable[ToolLike] = ()) -> None:
         if not hasattr(tools, "__iter__") or isinstance(tools, str):
@@ -68,6 +69,9 @@ class ToolRegistry:
         self._entries: dict[str, BaseTool | ToolSource] = {}
         self._fixed: Toolset | None = None
         """The last toolset, if it has no source and so still holds."""
+        self._owner = BELONGINGS.get()
+        self._is_in_use = False
+        """Whether a step has had its tools. Until then, a change is part of making it."""
         for item in tools:
             self.add(item)
 
@@ -76,12 +80,18 @@ class ToolRegistry:
         if not isinstance(tool, (BaseTool, ToolSource)):
             tool = ProviderSideTool(tool) if isinstance(tool, ProviderTool) else from_function(tool)
         _put(self._entries, tool)
-        self._fixed = None
+        self._note_change()
 
     def remove(self, name: str) -> bool:
         """Take a tool away, and say whether it was here. Calls that have started finish."""
+        if was_here := self._entries.pop(name, None) is not None:
+            self._note_change()
+        return was_here
+
+    def _note_change(self) -> None:
         self._fixed = None
-        return self._entries.pop(name, None) is not None
+        if self._is_in_use and self._owner is not None:
+            self._owner.note_change(self)
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -106,6 +116,7 @@ async def toolset_of(registry: ToolRegistry, root: Root, native_search: bool) ->
     """The tools for a step of a model that can, or cannot, search the web itself."""
     if registry._fixed is not None:
         return registry._fixed
+    registry._is_in_use = True
     tools: dict[str, BaseTool] = {}
     has_source = False
     for entry in registry:

@@ -32,6 +32,7 @@ from retinue.checks import check_amount, check_type, invalid, json_object, shown
 from retinue.errors import RetinueError
 from retinue.messages.tools import Approver
 from retinue.pauses import Patience
+from retinue.tools.belongings import BELONGINGS, Belongings
 from retinue.tools.context import ToolContext
 from retinue.tools.mcp.endpoints import Endpoint, HttpEndpoint, PathLike, StdioEndpoint
 from retinue.tools.registry import ToolSource
@@ -105,6 +106,7 @@ class MCP(ToolSource):
             approval_timeout, None, checked_approval_timeout
         )
         self._check_approvals()
+        self._owner = BELONGINGS.get()
         self._timeout = math.inf if timeout is None else timeout
         self._connect_timeout = connect_timeout
         check_amount("timeout", self._timeout, zero=False)
@@ -221,6 +223,8 @@ class _RemoteTool(BaseTool):
 
     async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         session = await self._ref.connection.session()
+        if self._ref.owner is not None and session.has_state:
+            self._ref.owner.note_change(self._ref)
         with Patience(self._timeout):
             return await session.call(self.listed_name, arguments, context.emit)
         session.check_health()
@@ -239,6 +243,7 @@ class _ConnectionRef:
     """
 
     connection: _Connection
+    owner: Belongings | None
 
 
 @attrs.define
@@ -274,7 +279,7 @@ class _Servers:
             # The number keeps the name free, since agents are often named after their servers.
             name = f"{mcp.name}#{next(self._serials)}"
             connection = _Connection(name, mcp._endpoint, mcp._connect_timeout, self.group(root))
-            ref = _ConnectionRef(connection)
+            ref = _ConnectionRef(connection, mcp._owner)
             self._connections[weakref.ref(ref, self._on_unused)] = connection
             self._servers[mcp] = _Server(ref)
         return self._servers[mcp]

@@ -58,6 +58,10 @@ class Session:
     def alive(self) -> bool:
         return not self._transport.reason
 
+    @property
+    def has_state(self) -> bool:
+        return self._transport.has_state
+
     @asynccontextmanager
     async def open(self, timeout: float) -> AsyncIterator[None]:
         """Connect. If that fails, or the server goes later, cancel the block and raise why."""

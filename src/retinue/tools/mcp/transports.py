@@ -52,6 +52,8 @@ class Transport(ABC):
         """The whole session runs inside this."""
         self.reason = ""
         """Why the server was lost, or nothing while it is there."""
+        self.has_state = True
+        """Whether the server may know something that it would not know in a new session."""
 
     def lose(self, reason: str) -> None:
         """Cancel the session. The first reason that is given stands."""
@@ -183,6 +185,7 @@ class _HttpTransport(Transport):
         super().__init__()
         self._endpoint = endpoint
         self._refusal = ""
+        self.has_state = False
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
@@ -215,6 +218,7 @@ class _HttpTransport(Transport):
     async def _inspect(self, response: httpx2.Response) -> None:
         """The SDK does not pass on a status, which is what tells a wrong key from a wrong path."""
         request, status = response.request, response.status_code
+        self.has_state |= "mcp-session-id" in response.headers
         if request.method == "POST":
             self._refusal = f" (HTTP {status} {response.reason_phrase})" if status >= 400 else ""
             if status in _SESSION_GONE and "mcp-session-id" in request.headers:
