@@ -1,6 +1,7 @@
 """Checks of the options that users give. Each says what to change."""
 
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from types import GenericAlias, UnionType
 from typing import Any
 
@@ -52,7 +53,8 @@ def check_amount(name: str, value: Any, *, zero: bool = True) -> None:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not (is_number and (value >= 0 if zero else value > 0)):
         bound = "of at least 0" if zero else "above 0"
-        raise invalid(f"{name} must be a number {bound}, not {shown(value)}.")
+        hint = " Give its total_seconds()." if isinstance(value, timedelta) else ""
+        raise invalid(f"{name} must be a number {bound}, not {shown(value)}.{hint}")
 
 
 def _check_fits_a_float(name: str, value: object) -> None:

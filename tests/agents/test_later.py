@@ -78,6 +78,29 @@ async def test_a_result_passes_the_hook_with_its_files(s, autojump_clock, start)
     )
 
 
+@pytest.mark.parametrize(("timeout", "seconds"), [(timedelta(days=7), WEEK), (-0.5, 0)])
+async def test_a_timeout_may_be_the_time_left_until_a_date(autojump_clock, start, timeout, seconds):
+    handle = start(scripted(call("sign"), "ok", tools=[deferring(timeout=timeout)]))
+    assert await contents(handle) == [f"The call ran, but no result came within {seconds} seconds."]
+
+
+async def test_the_class_in_place_of_a_later_is_named(start):
+    async def sign():
+        return Later
+
+    [said] = await contents(start(scripted(call("sign"), "ok", tools=[sign])))
+    assert said.startswith("The call ran") and "the class Later" in said
+
+
+async def test_slips_of_a_newcomer_are_told_the_way_out(s):
+    with raises_code("INVALID_OPTIONS", r"Call it: tools=\[ask_user\("):
+        scripted(tools=[ask_user])
+    with raises_code("INVALID_OPTIONS", "total_seconds"):
+        ask_user(timeout=timedelta(hours=1))
+    with pytest.raises(TypeError, match=r"Only send\(\) to an address takes 'delay'"):
+        s.spawn(scripted()).send("go", delay=1)
+
+
 async def test_a_week_passes_before_the_deadline_and_no_less(s, autojump_clock, start):
     handle = start(scripted(call("sign"), "ok", tools=[deferring(timeout=WEEK)]))
     waiting = (await first(ToolWaiting, handle)).call

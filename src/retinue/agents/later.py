@@ -1,6 +1,7 @@
 """Tool calls whose results come from outside, and the tool by which a model asks its user."""
 
 import copy
+from datetime import timedelta
 from typing import Any, final
 
 from msgspec.structs import replace
@@ -35,9 +36,10 @@ _STILL_WAITS = "The call still waits."
 class Later:
     """A tool returns this to say that its result will come through `Supervisor.resolve`.
 
-    `info` is JSON data for whoever gives the result. After `timeout` seconds the model gets an
-    error result. `output` is the type or JSON Schema that the result must fit. Over HTTP only an
-    operator may give it, unless `resolver="user"` lets the person in the chat do so too.
+    `info` is JSON data for whoever gives the result. After `timeout`, in seconds or a `timedelta`,
+    the model gets an error result. `output` is the type or JSON Schema that the result must fit.
+    Over HTTP only an operator may give it, unless `resolver="user"` lets the person in the chat do
+    so too.
     """
 
     __slots__ = ("info", "resolver", "schema", "timeout")
@@ -46,10 +48,15 @@ class Later:
         self,
         info: object = None,
         *,
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
         output: object = None,
         resolver: Approver = "operator",
     ) -> None:
+        # The tool has acted by now, and a model that is given an error may well call it again.
+        if isinstance(timeout, timedelta):
+            timeout = timeout.total_seconds()
+        if isinstance(timeout, int | float) and timeout < 0:
+            timeout = 0
         if timeout is not None:
             check_amount("timeout", timeout)
         check_choice("resolver", resolver, ("operator", "user"))

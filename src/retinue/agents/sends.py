@@ -70,6 +70,8 @@ def make_send(
     options: ModelOptions | None = None,
     **unknown: object,
 ) -> Send:
+    if timed := unknown.keys() & {"delay", "at"}:
+        raise TypeError(f"Only send() to an address takes {min(timed)!r}. See Supervisor.address.")
     if unknown:
         known = ", ".join(["output", *SendOptions.__annotations__])
         raise TypeError(f"A send has no option {min(unknown)!r}. Its options are: {known}.")

@@ -81,6 +81,8 @@ def _check_nesting(value: object, limit: int) -> None:
 
 def to_builtin(value: Any) -> Any:
     """The hook for the types that msgspec does not know."""
+    if isinstance(value, type):
+        raise TypeError(f"the class {value.__name__} cannot be written as JSON. Give an instance")
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
     if isinstance(value, Mapping):

@@ -283,6 +283,8 @@ def _signature_of(function: Callable[..., Any], name: str) -> _Signature:
 
 def _read_signature(function: Callable[..., Any], name: str) -> _Signature:
     try:
+        if inspect.signature(function).return_annotation is Tool:
+            raise invalid(f"{name} is not a tool, but makes one. Call it: tools=[{name}(...)].")
         every = _parameters(function)
         shown = [parameter for parameter in every if not _takes_context(parameter.annotation)]
         fields = [_field(parameter) for parameter in shown]
