@@ -27,7 +27,7 @@ from retinue.testing import ScriptedModel, call
 from tests.agents.kit import assert_sound, batch, delegate, scripted
 from tests.durable.kit import events_of, first, running_here
 from tests.durable.test_parking import DEFER, Office, check_pairs, desk_with, results
-from tests.guarantees.waiting.site import VIRTUAL, virtual_store
+from tests.guarantees.waiting.site import VIRTUAL, lose_notices_of_controls, virtual_store
 
 PARKED = 6  # After this many seconds, a turn that only waits has been parked.
 
@@ -101,7 +101,8 @@ async def test_answers_that_beat_their_withdrawal_count(s, autojump_clock, cause
         won.extend([await s.decide(each.id, True, by="ana") for each in await s.approvals()])
 
     make = lambda id: scripted([*calls, call("pay")], tools=tools, **options)  # noqa: E731
-    async with worker(ahead_of("withdrawn", answer), desk=make):
+    async with worker(ahead_of("withdrawn", answer), desk=make) as w:
+        lose_notices_of_controls(hosting_of(w).link.store)
         handle = s.address("desk", "1").send("go")
         assert "yes" in await finished(handle)
     decided = [event.by for event in await events_of(handle) if type(event) is ApprovalDecided]

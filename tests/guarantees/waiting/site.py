@@ -63,6 +63,12 @@ def virtual_store():
         yield VIRTUAL
 
 
+def lose_notices_of_controls(store):
+    """A notice is only a hint. Its worker then learns of a control as it renews the lease."""
+    notify = store.notify
+    store.notify = lambda notice: isinstance(notice, ops.Told) or notify(notice)
+
+
 class Process:
     """A supervisor whose store can be slow or out of reach. One that is dead has no effects."""
 
@@ -100,6 +106,8 @@ class Process:
             return await renew(batch)
 
         store.execute, store.renew = execute_late, renew_in_reach
+        if self._site.loses_notices:
+            lose_notices_of_controls(store)
 
     def _check_reach(self):
         if self.is_dead or trio.current_time() < self._back_at:
@@ -112,6 +120,7 @@ class Site:
     def __init__(self, url, seed, unit, host, on_event):
         self.counts = Counter()
         self.workers = {}
+        self.loses_notices = seed % 3 == 0
         self._url = url
         self._unit = unit
         self._host = host
