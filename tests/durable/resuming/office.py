@@ -48,6 +48,10 @@ def host(s, log):
             log.note("won", what)
         return Later(what, timeout=DEADLINE if what == "late" else None)
 
+    @tool(idempotent=True)
+    async def linger() -> Later:
+        return Later("never")
+
     @tool(approval=True)
     async def pay(what: str) -> str:
         log.note("ran", what)
@@ -57,7 +61,9 @@ def host(s, log):
         last = request.messages[-1]
         if last.results and "within" in last.results[0].content:
             log.note("expired", "late", time.time())
-        return "Signed." if last.results else call("sign", what=last.text)
+        if last.results:
+            return "Signed."
+        return call("linger") if last.text == "never" else call("sign", what=last.text)
 
     def lead(request):
         log.note("request", "", time.time())
@@ -72,7 +78,7 @@ def host(s, log):
         ][sum(message.role == "assistant" for message in request.messages)]
 
     def clerk(id=None):
-        return Agent(ScriptedModel(assist), name="clerk", tools=[sign])
+        return Agent(ScriptedModel(assist), name="clerk", tools=[sign, linger])
 
     tools = [pay, sign, delegate(clerk()), peer(s.address("far", "1"), description="Ask.")]
     s.host("far", clerk)
@@ -158,8 +164,10 @@ def check_effects(events, log):
         if what and is_unknown(result):
             assert what not in won or what == "less", f"the result for {what} was lost"
         elif what:
-            expected = {"late": "no result came", "never": "had not come"}.get(what, what)
-            assert expected in result.content and runs[what] == 1
+            assert ("no result came" if what == "late" else what) in result.content
+            assert runs[what] == 1
+        elif started.call.name == "linger":
+            assert "had not come" in result.content
     assert log.lines("request")[0].detail >= log.lines("sent")[0].detail + DELAY
     for expired in log.lines("expired"):
         [ran] = [line for line in log.lines("ran") if line.turn == "late"]
