@@ -96,8 +96,10 @@ class Races:
             assert (await handle.result()).unwrap() == "Done."
         assert_sound(await address.history())
         self._check(id, events, won)
-        for names in won.values():
+        has_waited = any(isinstance(event, ToolWaiting) for event in events)  # A kill may cut it.
+        for names in [won["refund"], won["sign"]][: 1 + has_waited]:
             self.winners["a person" if names else rival] += 1
+        assert not self.winners["nothing"], "a wait ended with no answer and no rival"
 
     def _check(self, id, events, won):
         kinds = Counter(map(type, events))
