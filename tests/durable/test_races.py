@@ -225,6 +225,27 @@ async def test_a_write_whose_reply_is_lost_is_neither_lost_nor_repeated(s, autoj
     assert kinds.count(ApprovalRequested) == kinds.count(ApprovalDecided) == 1
 
 
+async def test_a_claim_that_another_worker_overtakes_is_no_damage(s, autojump_clock, caplog):
+    office, claimed = Office(), trio.Event()
+
+    async def answered_late(batch, execute):
+        answers = await execute()
+        if any(type(op) is ops.Claim and found for op, found in zip(batch, answers, strict=False)):
+            claimed.set()
+            await trio.sleep(15)
+        return answers
+
+    async with worker(desk=office.clerk):
+        waiting = await first(ToolWaiting, handle := s.address("desk", "1").send("go"))
+    assert await s.resolve(waiting.call.call_id, "yes")
+    async with worker(answered_late, desk=office.clerk):
+        await claimed.wait()
+        async with worker(desk=office.clerk):
+            assert await finished(handle) == ["yes"]
+        await trio.sleep(15)
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+
+
 async def test_a_tool_that_returns_later_as_it_is_suspended_has_ended(s, autojump_clock):
     ids = []
 
