@@ -146,8 +146,7 @@ async def test_an_imported_agent_goes_on_where_it_was(one, two):
         "k/a", "waiting", THEN + 7, 3, 1, b"usage", "2", "2", "failed"
     )
     load, _ = await two.do(Measure())
-    assert (load.queued, load.running, load.waiting, load.failed) == (1, 0, 1, 1)
-    assert abs(load.oldest - (time.time() - THEN / 1e6)) < 60
+    assert (load.queued, load.running, load.waiting, load.failed) == (0, 0, 1, 1)
     assert await two.batch(Leased(), Claim("k", 1), APPROVALS) == [
         False,
         [],
@@ -166,6 +165,8 @@ async def test_an_imported_agent_goes_on_where_it_was(one, two):
     yes = Control("w", b"yes")
     assert await two.batch(Answer("approval", yes), Renew(it.lease)) == [True, [Y, X, yes]]
     await two.do(Write(it.lease, events=[b"e3"], settlement=DONE))
+    load, *_ = await two.do(Measure())
+    assert load.queued == 1 and abs(load.oldest - (time.time() - THEN / 1e6)) < 60
     assert await two.batch(Read("2", 1), Read("child"), post("1", "k/a", repeats=True)) == [
         Status("k/a", "done", [b"", b"e3"], DONE.outcome),
         Status(B, "aborted", [], b""),

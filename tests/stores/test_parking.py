@@ -47,8 +47,16 @@ async def test_a_parked_turn_waits_with_no_lease_and_in_no_queue_whatever_is_sen
     ) == [False, None, [], False, None, []]
     listing, (load,) = await one.listing(), await one.do(Measure())
     assert (listing.condition, listing.running, listing.queued) == ("waiting", "h", 1)
-    assert load == Load("kind", 1, 0, 1, 0, load.oldest)
+    assert load == Load("kind", waiting=1)
     assert (await one.do(ReadTurns(A, 9))).is_waiting
+
+
+async def test_sends_behind_a_turn_are_load_only_while_it_does_not_wait(one):
+    lease = await one.start()
+    await one.batch(post("before"), park(lease), post("after"))
+    assert await one.do(Measure()) == [Load("kind", waiting=1)]
+    _, (load,) = await one.batch(Abort(A, "h", b""), Measure())
+    assert load == Load("kind", queued=2, running=1, oldest=load.oldest) and 0 < load.oldest < 60
 
 
 async def test_a_write_that_keeps_its_lease_or_settles_parks_nothing(one):

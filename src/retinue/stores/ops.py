@@ -439,7 +439,8 @@ class Load(_Data, frozen=True):
     """One kind's sends in inboxes, its turns at work, and its failed ones that have not expired.
 
     A listed turn has failed if its status says so, whatever the state of its handle. `oldest` is
-    how many seconds ago the oldest of the queued sends was posted.
+    how many seconds ago the oldest of the queued sends was posted. Those behind a turn that waits
+    are left out, since no worker could start them.
     """
 
     kind: str

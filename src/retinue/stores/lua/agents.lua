@@ -66,6 +66,18 @@ local function condition_of(agent)
   return has_work(agent) and 'queued' or agent.ended == 'failed' and 'failed' or 'idle'
 end
 
+-- The kind's `queued` set leaves out the sends behind a turn that waits, which need no worker.
+local function recount_inbox(agent)
+  local queued = key('queued', kind_of(agent))
+  for _, handle in ipairs(stream_values('inbox', agent.name)) do
+    if agent.condition == 'waiting' then
+      call('ZREM', queued, handle)
+    else
+      call('ZADD', queued, get('handle', handle, 'sent_at'), handle)
+    end
+  end
+end
+
 -- An operation sets `may_have_moved` if the agent's condition may be another, and `has_moved` if
 -- its `since` must be new in any case.
 local function save(agent)
@@ -74,6 +86,7 @@ local function save(agent)
     agent.condition = condition_of(agent)
     if agent.has_moved or agent.condition ~= old.condition then agent.since = stamp() end
   end
+  if (agent.condition == 'waiting') ~= (old.condition == 'waiting') then recount_inbox(agent) end
   if agent.since ~= old.since or group_of(agent) ~= group_of(old) then
     reindex(agent.name, old, agent)
   end

@@ -26,7 +26,9 @@ end
 local function join_inbox(agent, handle, fields)
   fields.slot = call('XADD', key('inbox', agent.name), '*', 'handle', handle)
   set('handle', handle, fields)
-  call('ZADD', key('queued', kind_of(agent)), fields.sent_at, handle)
+  if agent.condition ~= 'waiting' then
+    call('ZADD', key('queued', kind_of(agent)), fields.sent_at, handle)
+  end
 end
 
 local function leave_inbox(agent, handle, slot)

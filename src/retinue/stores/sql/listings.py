@@ -120,7 +120,10 @@ def _page(
 
 
 def measure(t: Tables, _: ops.Measure) -> list[ops.Load]:
-    queued = "FROM handles WHERE kind = ? AND state = 'queued'"
+    queued = (
+        "FROM handles WHERE kind = ? AND state = 'queued' "
+        "AND (SELECT agents.state FROM agents WHERE agent = handles.agent) <> 'waiting'"
+    )
     sql = (
         f"SELECT (SELECT {_NAME} FROM agents WHERE kind = ? LIMIT 1), (SELECT count(*) {queued}), "
         "(SELECT count(*) FROM agents WHERE kind = ? AND state = 'running'), "
