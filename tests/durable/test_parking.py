@@ -138,6 +138,17 @@ async def test_a_burst_of_waits_does_not_fill_the_worker(worker, monkeypatch):
     assert len(await worker.waiting()) == 80
 
 
+async def test_with_no_store_a_burst_stays_in_memory_and_ends_with_the_supervisor():
+    with anyio.fail_after(30):
+        async with Supervisor() as s:
+            s.host("desk", Office().clerk)
+            for handle in (handles := [s.address("desk", str(id)).send("go") for id in range(60)]):
+                await first(ToolWaiting, handle)
+            await anyio.wait_all_tasks_blocked()
+            assert running_here(s) == 60
+    assert {handle.state for handle in handles} == {"aborted"}
+
+
 async def test_a_deadline_wakes_it(worker):
     worker.host("desk", Office(timeout=0.8).clerk)
     handle = worker.address("desk", "1").send("go")

@@ -311,16 +311,12 @@ class Runner:
                 self.pace.give_up_slot()
                 journal.set_idle(bool(journal.resumes))
                 may_idle = False
-                if not journal.asking:  # A peer at work would wake it again and again.
+                if durable and not journal.asking:  # A peer at work would wake it again and again.
                     self._shared.crowd.join(self)
-            if journal.is_suspended or job.settled:
-                continue
-            if not (writer.is_behind or may_idle or self.controls.unapplied):
+            if not (writer.is_behind or may_idle):
                 await job.changed.wait()
             elif not writer.is_behind:
-                with trio.move_on_after(
-                    _FIRST_LOOK_SECONDS if self.controls.unapplied else look_in
-                ):
+                with trio.move_on_after(look_in):
                     await job.changed.wait()
                     look_in = _FIRST_LOOK_SECONDS / 2
                 look_in = min(2 * look_in, _LAST_LOOK_SECONDS)
