@@ -7,7 +7,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from retinue import Agent, Hooks, Later, Limits, Supervisor, ToolContext, peer, tool
+from retinue import Agent, Budget, Hooks, Later, Limits, Supervisor, ToolContext, peer, tool
 from retinue.durable.handles import RemoteJob
 from retinue.stores import ops
 from retinue.supervisor import hosting_of
@@ -275,6 +275,22 @@ async def test_a_users_retry_has_their_rights_and_an_operators_keeps_the_senders
         assert "BUDGET" in str(await retried(poor, "desk/poor%2F1")).upper()
         turns = (await ada.get("/agents/desk/1/turns")).json()["turns"]
         assert [turn["messages"][0]["role"] for turn in turns] == ["user", "assistant"]
+
+
+async def test_a_users_retry_spends_nothing_of_whoever_had_asked(s):
+    model = ScriptedModel([RuntimeError("The model is down."), "Hello."])
+    s.host("desk", lambda id: Agent(model))
+    hers = s.address("desk", "ada/1")
+    asker = Agent(
+        ScriptedModel([call("desk", task="Hi"), "Done."]),
+        tools=[peer(hers, name="desk", description="Her desk.")],
+    )
+    await s.spawn(asker).ask("Go.", budget=Budget(name="staff"))
+    before, [failed] = await s.spent("staff"), await hers.turns()
+    async with site(s) as (_, ada, _):
+        handle = (await ada.post(f"/handles/{failed.id}/retry", json={})).json()["handle"]
+        assert await response_of(ada, f"/handles/{handle}") == "Hello."
+    assert await s.spent("staff") == before
 
 
 async def test_a_turn_that_nobody_watches_is_let_go(tmp_path, quick_parking, monkeypatch):

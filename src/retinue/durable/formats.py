@@ -54,7 +54,7 @@ class Pooled(_Stored, frozen=True):
 
 
 class StoredSend(_Stored, frozen=True, tag="turn"):
-    """A send. The fields from `path` on are what it inherits from the turn that asked."""
+    """A send, with what it inherits from the turn that asked."""
 
     nonce: str
     message: Message
@@ -80,6 +80,12 @@ class StoredSend(_Stored, frozen=True, tag="turn"):
     named: tuple[Budget, ...] = ()
     pools: tuple[Pooled, ...] = ()
     """These two have the budgets that this store counts. `allowance` stands for all the others."""
+
+    def alone(self) -> "StoredSend":
+        """The same send, outside the work and the budgets of the turn that asked."""
+        return replace(
+            self, path=(), call_id=None, depth_left=None, allowance=None, named=(), pools=()
+        )
 
 
 class StoredReset(_Stored, frozen=True, tag="reset"):

@@ -185,7 +185,7 @@ class Request:
         def as_theirs(send: StoredSend) -> StoredSend:
             # Someone else may have sent it, or their rights may have changed since.
             given = (send.context or {}).get(CLIENT)
-            return replace(send, context=view.context(given), budget=view.caller.budget)
+            return replace(send.alone(), context=view.context(given), budget=view.caller.budget)
 
         await self.handle(id)
         if view.caller.operator:
