@@ -22,6 +22,7 @@ from retinue import (
     peer,
     tool,
 )
+from retinue.durable.writer import Writer
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import assert_sound, delegate, scripted
 from tests.durable.kit import events_of, first, parked, running_here, until
@@ -147,6 +148,25 @@ async def test_with_no_store_a_burst_stays_in_memory_and_ends_with_the_superviso
             await anyio.wait_all_tasks_blocked()
             assert running_here(s) == 60
     assert {handle.state for handle in handles} == {"aborted"}
+
+
+async def test_a_steer_withdraws_none_of_the_waits_that_ended_before_parking(worker, monkeypatch):
+    withdrawn, write = [], Writer._store
+    monkeypatch.setattr(
+        Writer, "_store", lambda w, op: withdrawn.extend(op.withdrawn) or write(w, op)
+    )
+    replies = [call("sign")] * 3
+    worker.host("desk", lambda id: Agent(model, tools=[Office().sign]))
+    model, desk, ids = ScriptedModel([*replies, "fine"]), worker.address("desk", "1"), []
+    async for event in desk.send("go").events():
+        if isinstance(event, ToolWaiting):
+            ids.append(event.call_id)
+            if len(ids) < len(replies):
+                await worker.resolve(event.call_id, "signed")
+            else:
+                await parked(worker)
+                await desk.steer("never mind", interrupt=True)
+    assert set(withdrawn) == {ids[-1]}
 
 
 async def test_a_deadline_wakes_it(worker):

@@ -349,6 +349,11 @@ class StoredJournal(Journal):
         if request.timeout is not None:
             self._host.expect_timer(request.timeout)
 
+    def forget_ended_requests(self, progress: records.Progress) -> None:
+        """The notes have every request that the turn has made, and each call's end reads these."""
+        open_calls = (*progress.waiting, *progress.running)
+        self.requests = {id for id in self.requests if id.startswith(open_calls)}
+
     def add_answer(self, id: str, answer: Answer) -> None:
         self.answers[id] = answer
         self.requests.discard(id)
