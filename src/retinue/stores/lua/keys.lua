@@ -28,12 +28,16 @@
 --                          payload, tried (its last again) and slot (in inbox) or due, or else
 --                          outcome, again, retry, failed and expires_at
 -- events:HANDLE    list    expires with the handle
--- queued:KIND      zset    the handles in its agents' inboxes, by the time of their sending
+-- queued:KIND      zset    the handles in its agents' inboxes, but for those behind a turn that
+--                          waits, by the time of their sending
 -- failed:KIND      zset    the handles of its failed turns, by expiry
 -- delayed:AGENT    zset    its delayed sends, by when they are due; see handles.lua
 -- request:ID       hash    an open request: agent, role, data, asked_at, tool, owner and due
 -- requests:ROLE&FILTER=VALUE...  zset  the open requests that pass those filters; see requests.lua
 -- timers           zset    delayed sends, deadlines and the ends of parking; see timers.lua
+-- budgets          hash    each `StoredBudget`, packed, by name
+-- budget_names     zset    the same names, in their order
+-- budget_ends      zset    the names of those that expire, by when they do
 -- batch:PROCESS    hash    its last batch's number and reply, and its last stamp; expires
 --
 -- A handle has these only until it settles: notes (list), controls (items), waits (hash of the

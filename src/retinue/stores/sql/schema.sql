@@ -85,7 +85,7 @@ CREATE TABLE turns (
 );
 CREATE INDEX turns_by_handle ON turns (agent, handle, number) WHERE handle IS NOT NULL;
 
--- The named budgets. `data` is an `ops.StoredBudget` in MessagePack.
+-- The named budgets, and the pools of the others. `data` is an `ops.StoredBudget` in MessagePack.
 CREATE TABLE budgets (
     name $text PRIMARY KEY,
     expires_at BIGINT,
