@@ -39,6 +39,7 @@ async def sign() -> Later:
 CALLS = {
     "pay": call("pay", dollars=5),
     "sign": call("sign"),
+    "renamed": call("ask_customer", question="Which?", choices=["Red", "Blue"]),
     "ask": call("ask_user", question="Which?", choices=["Red", "Blue"]),
 }
 
@@ -48,7 +49,8 @@ def clerk(id):
         last = request.messages[-1]
         return last.results[0].content if last.results else CALLS.get(last.text, last.text)
 
-    return Agent(ScriptedModel(reply), tools=[pay, sign, ask_user()], hooks=Hooks(approve="defer"))
+    tools = [pay, sign, ask_user(), tool(ask_user(), name="ask_customer")]
+    return Agent(ScriptedModel(reply), tools=tools, hooks=Hooks(approve="defer"))
 
 
 @pytest.fixture
@@ -103,6 +105,7 @@ async def test_each_kind_of_answer_reaches_the_model_once(s, operator):
         ("pay", "allow", ["--arguments", '{"dollars": 2}'], "Paid 2."),
         ("pay", "deny", ["--reason", "Too much."], "The call was denied: Too much."),
         ("ask", "answer", ["2"], "Blue"),
+        ("renamed", "answer", ["2"], "Blue"),
         ("sign", "answer", ["--data", '{"signed": true}'], '{"signed":true}'),
         ("sign", "answer", ["--error", "Declined."], "Declined."),
     ]:

@@ -23,17 +23,24 @@ class Expected(_Stored, frozen=True):
 
 
 Question: TypeAlias = ApprovalRequest | Expected
+Entry: TypeAlias = ApprovalRequest | WaitingCall
+"""A question as it is listed."""
 
 
-def shown_of(question: Question) -> ApprovalRequest | WaitingCall:
+def shown_of(question: Question) -> Entry:
     return question.call if isinstance(question, Expected) else question
 
 
-def id_of(shown: ApprovalRequest | WaitingCall) -> str:
+def id_of(shown: Entry) -> str:
     return shown.call_id if isinstance(shown, WaitingCall) else shown.id
 
 
-def timeout_of(shown: ApprovalRequest | WaitingCall) -> float | None:
+def is_for_user(shown: Entry) -> bool:
+    """Whether the person in the chat may answer it, and not only an operator."""
+    return (shown.resolver if isinstance(shown, WaitingCall) else shown.approver) == "user"
+
+
+def timeout_of(shown: Entry) -> float | None:
     return None if shown.deadline is None else (shown.deadline - shown.since).total_seconds()
 
 

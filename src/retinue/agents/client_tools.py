@@ -33,6 +33,8 @@ class _ClientTool(BaseTool):
 
 def with_client_tools(toolset: Toolset, specs: Sequence[ToolSpec]) -> Toolset:
     """A name that the agent's team uses stays the team's, whatever a front end declares."""
+    if not specs:
+        return toolset
     taken = _names_in(toolset)
     added = {
         spec.name: _ClientTool(spec.name, spec.description, spec.parameters)

@@ -2,12 +2,12 @@
 
 import copy
 from datetime import timedelta
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 from msgspec.structs import replace
 
 from retinue.actors.root import logger
-from retinue.agents.answers import Answer, Expected, Resolved, timeout_of
+from retinue.agents.answers import Answer, Entry, Expected, Resolved, timeout_of
 from retinue.agents.journal import Journal
 from retinue.agents.output import output_for, output_for_stored
 from retinue.agents.records import result_of
@@ -105,6 +105,22 @@ def ask_user(*, timeout: float | None = None) -> Tool:
         return Later(info, timeout=timeout, output=str, resolver="user")
 
     return FunctionTool(ask, name=ASK_USER, idempotent=True)
+
+
+class UserQuestion(NamedTuple):
+    text: str
+    choices: list[str]
+
+
+def user_question(entry: Entry) -> UserQuestion | None:
+    """What the model asks, if this is a call of `ask_user`, under whatever name."""
+    match entry:
+        case WaitingCall(info={"question": str(text)} as info, resolver="user") if entry.schema == {
+            "type": "string"
+        }:
+            choices = info.get("choices")
+            return UserQuestion(text, list(map(str, choices)) if isinstance(choices, list) else [])
+    return None
 
 
 class _Ended(BaseTool):

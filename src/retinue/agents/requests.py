@@ -15,10 +15,18 @@ from trio.lowlevel import Task, checkpoint_if_cancelled, current_task
 from retinue.actors.mailbox import Job
 from retinue.actors.supervision import Tree, stalled_jobs
 from retinue.actors.tasks import Signal
-from retinue.agents.answers import Answer, Expected, Expired, Question, id_of, shown_of, timeout_of
+from retinue.agents.answers import (
+    Answer,
+    Entry,
+    Expected,
+    Expired,
+    Question,
+    id_of,
+    shown_of,
+    timeout_of,
+)
 from retinue.agents.turn import ActiveTurn
 from retinue.messages.events import ApprovalRequested, ToolWaiting
-from retinue.messages.tools import ApprovalRequest, WaitingCall
 
 _FOR_EVER = timedelta(days=36_500).total_seconds()  # A longer timeout is none at all.
 
@@ -88,7 +96,7 @@ class Requests:
             self._tasks.pop(task, None)
             journal.withdraw(id)
 
-    def listed(self) -> list[ApprovalRequest | WaitingCall]:
+    def listed(self) -> list[Entry]:
         return [shown_of(each.question) for each in self._waiting.values() if each.is_open_here]
 
     def question(self, id: str) -> Question | None:

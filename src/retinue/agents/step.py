@@ -85,7 +85,7 @@ class Persona:
     async def toolset(self, turn: ActiveTurn) -> Toolset:
         root = turn.job.cell.root
         own = await toolset_of(self.registry, root, self.model_under(root).native_search)
-        return with_client_tools(own, turn.send.tools) if turn.send.tools else own
+        return with_client_tools(own, turn.send.tools)
 
     async def system_prompt(self, context: TurnContext) -> str | None:
         system = await call_back(self.system, context) if callable(self.system) else self.system
@@ -104,9 +104,8 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     overrides = root.service(Overrides)
     model = overrides.model_for(persona.name, persona.kind, persona.model)
     registry, output = persona.registry, turn.send.output
-    turn.toolset = await toolset_of(registry, root, model.native_search)
-    if turn.send.tools:
-        turn.toolset = with_client_tools(turn.toolset, turn.send.tools)
+    own = await toolset_of(registry, root, model.native_search)
+    turn.toolset = with_client_tools(own, turn.send.tools)
     history, recovery = turn.conversation.snapshot(), turn.conversation.recovery
     request = ModelRequest(
         history if recovery is None else recovery.applied_to(history),

@@ -7,9 +7,9 @@ import click
 import msgspec
 
 from retinue import Allow, ApprovalRequest, Deny, RetinueError, Supervisor
-from retinue.agents.answers import id_of
+from retinue.agents.answers import Entry, id_of
 from retinue.checks import invalid
-from retinue.cli.entries import Entry, describe, question_in
+from retinue.cli.entries import describe, question_in
 from retinue.cli.exits import Command, Exit
 from retinue.cli.operating import operate, store_options
 from retinue.cli.person import login_name

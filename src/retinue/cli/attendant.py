@@ -20,8 +20,8 @@ from retinue import (
     ToolWaiting,
     WaitingCall,
 )
-from retinue.agents.answers import id_of
-from retinue.cli.entries import Entry, Question, question_in
+from retinue.agents.answers import Entry, id_of
+from retinue.cli.entries import Question, question_in
 from retinue.cli.person import Person
 from retinue.cli.terminal import as_text
 from retinue.durable.answering import Filter

@@ -4,21 +4,18 @@ Every character is shown, and no value can pass for a line of ours.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
 
 from click import style
 
-from retinue.agents.later import ASK_USER
+from retinue.agents.answers import Entry
+from retinue.agents.later import UserQuestion, user_question
 from retinue.cli.terminal import as_prose, as_text, moment
 from retinue.messages.text import to_json
 from retinue.messages.tools import ApprovalRequest, WaitingCall
 
-Entry: TypeAlias = ApprovalRequest | WaitingCall
 
-
-class Question(NamedTuple):
-    text: str
-    choices: list[str]
+class Question(UserQuestion):
+    """At a terminal, a choice can be given by its number."""
 
     @property
     def is_numbered(self) -> bool:
@@ -31,12 +28,7 @@ class Question(NamedTuple):
 
 
 def question_in(entry: Entry) -> Question | None:
-    """What the model asks, if this is a call of `ask_user`."""
-    match entry:
-        case WaitingCall(info={"question": str(text), "choices": list() | None as choices}):
-            if entry.tool == ASK_USER:
-                return Question(text, [str(each) for each in choices or ()])
-    return None
+    return Question(*asked) if (asked := user_question(entry)) else None
 
 
 def describe(entry: Entry, label: Callable[[str], str] = str) -> Iterator[str]:

@@ -19,8 +19,8 @@ import trio
 from click import style
 from msgspec.structs import replace
 
-from retinue.agents.answers import id_of
-from retinue.cli.entries import Entry, Question, describe
+from retinue.agents.answers import Entry, id_of
+from retinue.cli.entries import Question, describe
 from retinue.cli.stdin import is_typed
 from retinue.cli.terminal import as_text, excerpt, note, say
 from retinue.messages.text import from_json, to_json

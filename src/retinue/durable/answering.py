@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from retinue.actors.root import Root
 from retinue.agents import records
-from retinue.agents.answers import Decided, Expected, Resolved, id_of
+from retinue.agents.answers import Decided, Entry, Expected, Resolved, id_of
 from retinue.agents.later import check_result
 from retinue.agents.requests import Requests
 from retinue.checks import check_count, check_type, invalid
@@ -41,7 +41,7 @@ class Filter(NamedTuple):
     owner: str | None = None
     ids: list[str] | None = None
 
-    def takes_spawned(self, entry: ApprovalRequest | WaitingCall) -> bool:
+    def takes_spawned(self, entry: Entry) -> bool:
         return (
             self.kind is None
             and self.tool in (None, entry.tool)
@@ -51,7 +51,7 @@ class Filter(NamedTuple):
         )
 
 
-def place_of(entry: ApprovalRequest | WaitingCall) -> tuple[datetime, str]:
+def place_of(entry: Entry) -> tuple[datetime, str]:
     return entry.since, id_of(entry)
 
 

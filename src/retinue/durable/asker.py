@@ -192,9 +192,7 @@ class Asker:
         self.let_go(handle)
         foreign = [meter for meter in uncounted if not meter.pool]
         for meter in (*self._accounts, *tills_for(foreign)):
-            for name, usage in (outcome.by_agent or {"": outcome.usage}).items():
-                meter.add(usage, name)
-            meter.add_calls(outcome.tool_calls)
+            add_spending(meter, outcome)
         for job in self._caller.job.lineage():
             job.usage += outcome.usage
 
@@ -214,6 +212,12 @@ class Asker:
         """If the callee crashed, have the caller's model told so, as for a local actor."""
         if error.code == "REMOTE_ERROR":
             self._caller.crash = error, name
+
+
+def add_spending(meter: Meter, outcome: Outcome) -> None:
+    for name, usage in (outcome.by_agent or {"": outcome.usage}).items():
+        meter.add(usage, name)
+    meter.add_calls(outcome.tool_calls)
 
 
 def pass_up(job: Job, event: Event) -> None:

@@ -19,7 +19,7 @@ from retinue.agents.answers import Answer
 from retinue.agents.approvals import events_of_decision
 from retinue.agents.later import drop_if_misshapen
 from retinue.agents.records import Conversation, Cut, Record
-from retinue.durable.asker import Asker, peer_send_id
+from retinue.durable.asker import Asker, add_spending, peer_send_id
 from retinue.durable.formats import AnyEvent, Charged, Outcome, decode, read_outcome
 from retinue.durable.handles import RemoteJob, Tracker
 from retinue.durable.journal import Account, StoredJournal, is_within
@@ -136,10 +136,7 @@ class Remains:
             journal.charges_once(Charged(id))
         level: OpenTurn | None = turn
         while level is not None and (level is not self._top or self._job is None):
-            account = Account(journal, level.id)
-            for name, usage in (outcome.by_agent or {"": outcome.usage}).items():
-                account.add(usage, name)
-            account.add_calls(outcome.tool_calls)
+            add_spending(Account(journal, level.id), outcome)
             level = level.parent
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 
+from retinue.agents.later import user_question
 from retinue.messages.parts import Message, ToolCall, ToolResult
 from retinue.messages.text import to_json
 from retinue.messages.tools import WaitingCall
@@ -13,7 +14,6 @@ from retinue.serve.chat_events import (
     Seen,
     Speaker,
     Translator,
-    question_in,
     step_id,
     without_nulls,
 )
@@ -145,8 +145,8 @@ def _interrupt(ask: Ask, may_edit: bool, may_expire: bool) -> Json:
     about, name = ask.about, ask.call.name
     metadata: Json = {"tool": name, "arguments": ask.call.arguments}
     if isinstance(about, WaitingCall):
-        reason, message = "input_required", question_in(about) or f"{name} needs an answer."
-        schema = about.schema
+        reason, schema, question = "input_required", about.schema, user_question(about)
+        message = question.text if question else f"{name} needs an answer."
         metadata["info"] = about.info
     else:
         reason, message = "tool_call", f"Allow {name}?"

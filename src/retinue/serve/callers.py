@@ -12,6 +12,7 @@ from uuid import UUID
 
 from msgspec.structs import replace
 
+from retinue.agents.answers import Entry, is_for_user
 from retinue.agents.budgets import Budget, checked_budget
 from retinue.agents.sends import Err, Ok, Result
 from retinue.checks import check_type, invalid, json_object, shown
@@ -127,7 +128,7 @@ class View:
     def call(self, call: WaitingCall) -> WaitingCall:
         return call
 
-    def may_answer(self, entry: ApprovalRequest | WaitingCall) -> bool:
+    def may_answer(self, entry: Entry) -> bool:
         """Whether they may decide or resolve this, if it is in their own work."""
         return True
 
@@ -196,8 +197,8 @@ class _UserView(View):
             call if self.may_answer(call) else replace(call, arguments={}, info=None, schema=None)
         )
 
-    def may_answer(self, entry: ApprovalRequest | WaitingCall) -> bool:
-        return (entry.resolver if isinstance(entry, WaitingCall) else entry.approver) == "user"
+    def may_answer(self, entry: Entry) -> bool:
+        return is_for_user(entry)
 
     def event(self, event: events.Event) -> events.Event | None:
         if event.path not in self._paths:

@@ -18,9 +18,10 @@ import msgspec
 import trio
 
 from retinue.actors.handle import Handle, ticket_of
-from retinue.agents.answers import id_of
+from retinue.agents.answers import Entry, id_of, is_for_user
 from retinue.agents.client_tools import checked_client_tools
 from retinue.agents.instruct import Instruct
+from retinue.agents.later import user_question
 from retinue.agents.sends import Ok
 from retinue.durable.address import Address
 from retinue.durable.formats import DELTAS
@@ -36,15 +37,7 @@ from retinue.messages.events import (
 )
 from retinue.messages.text import to_json
 from retinue.messages.tools import ApprovalRequest, Decision, ToolSpec, WaitingCall
-from retinue.serve.chat_events import (
-    Ask,
-    Json,
-    Place,
-    Translator,
-    is_for_user,
-    place_of,
-    question_in,
-)
+from retinue.serve.chat_events import Ask, Json, Place, Translator, place_of
 from retinue.serve.chat_turns import ChatTurn, Plan, Question, names_of, plan, with_retries
 from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Request
 from retinue.serve.responses import Refused, Write, bad_request, checking, conflict, frame
@@ -211,7 +204,7 @@ class Chat:
         if turn.status in ("failed", "aborted") or not (handle := await self.find(turn.id)):
             return None
         calls = (e.call for e in _job_of(handle).events if isinstance(e, ToolWaiting))
-        ids = [c.call_id for c in calls if c.call_id in message.follows_calls and question_in(c)]
+        ids = [c.call_id for c in calls if c.call_id in message.follows_calls and user_question(c)]
         if len(ids) != 1:
             return None
         if await self._request.resolve(ids[0], message.text):
@@ -278,7 +271,7 @@ class Chat:
 
     async def _waiting_before(
         self, turn_ids: Collection[str]
-    ) -> tuple[Handle[Any] | None, list[ApprovalRequest | WaitingCall]]:
+    ) -> tuple[Handle[Any] | None, list[Entry]]:
         """Another turn of this chat that waits, if there is one, and what it waits for."""
         running = await self._request.hosting.link.do(ops.Running(self._agent))
         if running is None or running in turn_ids or not (ahead := await self.find(running)):
@@ -290,9 +283,7 @@ class Chat:
         )
         return (ahead if waiting else None), waiting
 
-    async def _still_waiting(
-        self, asked: Iterable[ApprovalRequest | WaitingCall]
-    ) -> list[ApprovalRequest | WaitingCall]:
+    async def _still_waiting(self, asked: Iterable[Entry]) -> list[Entry]:
         """Those of these that nobody has answered, as the store has them."""
         asked = list(asked)
         requests = [each.id for each in asked if isinstance(each, ApprovalRequest)]

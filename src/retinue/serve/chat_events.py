@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
-from retinue.agents.answers import id_of
+from retinue.agents.answers import Entry, id_of, is_for_user
 from retinue.agents.client_tools import CLIENT_INFO
 from retinue.messages import events
 from retinue.messages.parts import Message, Thinking, ToolCall, ToolResult
@@ -89,7 +89,7 @@ class Speaker:
 class Ask(NamedTuple):
     """A call that waits for the chat's user, with the name and arguments that would run."""
 
-    about: ApprovalRequest | WaitingCall
+    about: Entry
     call: ToolCall
     speaker: Speaker
 
@@ -104,17 +104,6 @@ class Ask(NamedTuple):
     @property
     def is_client_tool(self) -> bool:
         return isinstance(self.about, WaitingCall) and self.about.info == CLIENT_INFO
-
-
-def is_for_user(about: ApprovalRequest | WaitingCall) -> bool:
-    return (about.resolver if isinstance(about, WaitingCall) else about.approver) == "user"
-
-
-def question_in(call: WaitingCall) -> str | None:
-    """The question, if the call is one of `ask_user`, under whatever name."""
-    question = call.info.get("question") if isinstance(call.info, dict) else None
-    is_text = call.schema == {"type": "string"} and isinstance(question, str)
-    return question if is_text and is_for_user(call) else None
 
 
 class Translator(ABC):
@@ -305,7 +294,7 @@ class Translator(ABC):
         if call := speaker.unanswered.get(call_id or ""):
             self.announce(speaker, call)
 
-    def _wait(self, speaker: Speaker, call: ToolCall, about: ApprovalRequest | WaitingCall) -> None:
+    def _wait(self, speaker: Speaker, call: ToolCall, about: Entry) -> None:
         speaker.unanswered[call.id] = call
         self.asked.add(call.id)
         if is_for_user(about):

@@ -10,7 +10,7 @@ from typing import Any
 from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
 
-from retinue.agents.later import ASK_USER
+from retinue.agents.later import user_question
 from retinue.errors import RetinueError
 from retinue.messages.text import clean
 from retinue.messages.tools import WaitingCall
@@ -23,8 +23,7 @@ def can_ask(context: ServerRequestContext[Any], call: WaitingCall) -> bool:
     modes = declared.elicitation if declared else None
     # A client that names no mode is from before there were any, and has forms.
     has_forms = modes is not None and (modes.form is not None or modes.url is None)
-    is_question = call.tool == ASK_USER and call.resolver == "user"
-    return has_forms and is_question and isinstance(call.info, dict) and "question" in call.info
+    return has_forms and user_question(call) is not None
 
 
 async def next_form(
@@ -42,13 +41,13 @@ async def next_form(
             if error.code != "INVALID_RESULT":
                 raise
             cause = f"\n\n{error.message}"
-    if not await request.resolvable([call.call_id]):
+    if not (question := user_question(call)) or not await request.resolvable([call.call_id]):
         return None
     # An `enum` would keep the person from answering in their own words.
-    choices = "".join(f"\n- {each}" for each in call.info.get("choices") or ())
+    choices = "".join(f"\n- {each}" for each in question.choices)
     answer = {"answer": {"type": "string", "title": "Answer"}}
     return types.ElicitRequestFormParams(
-        message=clean(f"{call.info['question']}{choices}{cause}"),
+        message=clean(f"{question.text}{choices}{cause}"),
         requested_schema={"type": "object", "properties": answer, "required": ["answer"]},
     )
 

@@ -11,11 +11,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
 
+from retinue.agents.answers import Entry
 from retinue.durable.answering import Answering, Filter, place_of
 from retinue.durable.listing import ConversationInfo, first_page, info_of
 from retinue.durable.names import (
@@ -27,13 +28,11 @@ from retinue.durable.names import (
     unescaped,
 )
 from retinue.errors import RetinueError
-from retinue.messages.tools import ApprovalRequest, WaitingCall
+from retinue.messages.tools import WaitingCall
 from retinue.serve.callers import View
 from retinue.serve.responses import bad_request
 from retinue.stores import ops
 from retinue.stores.store import Link
-
-Entry: TypeAlias = ApprovalRequest | WaitingCall
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=1000)]
 Name = Annotated[str, msgspec.Meta(max_length=MAX_LENGTH)]

@@ -70,7 +70,8 @@ function approvalCard(request) {
 }
 
 function callCard(call) {
-  const isQuestion = call.tool === "ask_user" && typeof call.info?.question === "string";
+  const { info, resolver, schema } = call;
+  const isQuestion = resolver === "user" && schema?.type === "string" && typeof info?.question === "string";
   return isQuestion ? questionCard(call) : resultCard(call);
 }
 
