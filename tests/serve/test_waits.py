@@ -229,6 +229,15 @@ async def test_a_delayed_send_holds_up_no_other(clients):
     assert (await ada.post("/agents/desk/1/clear")).json() == {"aborted": 1}
 
 
+async def test_a_chats_stop_button_leaves_next_weeks_reminder(clients):
+    operator, ada, _ = clients
+    reminder = await send(operator, "Follow up.", "desk/ada%2F1", delay=7 * 86400)
+    waiting = await waits(ada, "sign")
+    assert (await ada.post("/ai-sdk/desk/1/stop", json={})).json() == {"stopped": True}
+    assert (await settled(ada, waiting))["state"] == "aborted"
+    assert (await operator.get(reminder)).json() == {"state": "queued"}
+
+
 async def test_a_time_that_is_wrong_or_one_delay_too_many_is_refused(clients, monkeypatch):
     _, ada, _ = clients
     monkeypatch.setattr(ops, "INBOX_CAPACITY", 1)

@@ -149,6 +149,13 @@ async def test_the_capacity_applies_to_the_inbox_and_to_delayed_sends_apart(url,
         assert await one.transcript() == ["h", "4", "5", "7"]
 
 
+async def test_an_abort_can_spare_the_delayed_sends(one):
+    await one.start()
+    await one.batch(post("d", delay=LATER), post("z"))
+    aborts = Abort(A, None, b"", spares_delayed=True), Abort(A, None, b"")
+    assert await one.batch(*aborts) == [["h", "z"], ["d"]]
+
+
 async def test_an_abort_ends_delayed_sends_last_and_leaves_no_turn_of_them(one):
     await one.start()
     await one.batch(*(post(name, delay=LATER) for name in "cbBa"), post("z"))

@@ -247,6 +247,12 @@ def send_to(
     return Handle(job)
 
 
+async def abort_turns(address: Address, reason: object) -> int:
+    """Like `clear`, but it leaves the delayed sends, which are no turns yet."""
+    abort = ops.Abort(address._agent, None, abort_outcome(reason), spares_delayed=True)
+    return len(await address._hosting.link.do(abort))
+
+
 def check_time(delay: float | None, at: datetime | None) -> None:
     if delay is not None:
         check_amount("delay", delay)

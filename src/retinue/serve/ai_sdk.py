@@ -20,6 +20,7 @@ from starlette.responses import Response
 from retinue.actors.handle import Handle
 from retinue.agents.later import ASK_USER
 from retinue.agents.sends import Ok
+from retinue.durable.address import abort_turns
 from retinue.errors import RetinueError
 from retinue.messages.parts import File
 from retinue.messages.tools import Deny
@@ -296,7 +297,7 @@ async def ai_sdk_stop(request: Request) -> Stopped:
     """Abort the running turn and every queued one, or only the turn of `assistantMessage`."""
     chat, body = _chat(request), await request.body(Stop)
     if body.assistant_message is None:
-        return Stopped(await request.address().clear(_STOPPED) > 0)
+        return Stopped(await abort_turns(request.address(), _STOPPED) > 0)
     handle = await chat.find(body.assistant_message.id.partition(AFTER)[0])
     return Stopped(handle is not None and await request.cancel(handle, _STOPPED))
 

@@ -198,7 +198,8 @@ class Abort(Op[list[str]], frozen=True):
     A queued one settles now, with `reason` as its outcome. If it is listed, it becomes a turn
     with its payload as `input` and `reason` as `summary`. A running one gets `reason` as the
     control `ABORT`, and loses its requests. An abort that the store makes by itself has an empty
-    reason. All of them are the running one, then the inbox, and then the delayed ones by name.
+    reason. All of them are the running one, then the inbox, and then the delayed ones by name,
+    unless it `spares_delayed`.
     """
 
     ABORT: ClassVar[str] = "abort"
@@ -206,6 +207,7 @@ class Abort(Op[list[str]], frozen=True):
     agent: str
     handle: str | None
     reason: bytes
+    spares_delayed: bool = False
 
 
 class Tell(Op[str | None], frozen=True):

@@ -126,8 +126,8 @@ function operations.read(op)
 end
 
 function operations.abort(op)
-  local aborted = {}
-  local handles = op.handle and { op.handle } or unsettled_handles(agent_named(op.agent))
+  local aborted, all_of = {}, op.spares_delayed and open_handles or unsettled_handles
+  local handles = op.handle and { op.handle } or all_of(agent_named(op.agent))
   for _, handle in ipairs(handles) do
     if get('handle', handle, 'agent') == op.agent and abort(handle, op.reason) then
       aborted[#aborted + 1] = handle

@@ -290,7 +290,8 @@ def abort(t: Tables, op: ops.Abort) -> list[str]:
     if (agent := t.agent(op.agent)) is None:
         return []
     if op.handle is None:
-        return abort_each(t, open_handles(t, agent) + _delayed_handles(t, agent), op.reason)
+        delayed = [] if op.spares_delayed else _delayed_handles(t, agent)
+        return abort_each(t, open_handles(t, agent) + delayed, op.reason)
     handle = t.handle(op.handle)
     return abort_each(t, [handle], op.reason) if handle and handle.agent == agent.agent else []
 
