@@ -12,6 +12,7 @@ from retinue import (
     Hooks,
     Later,
     Limits,
+    ModelFailure,
     Supervisor,
     ToolContext,
     ToolFinished,
@@ -167,6 +168,27 @@ async def test_a_steer_withdraws_none_of_the_waits_that_ended_before_parking(wor
                 await parked(worker)
                 await desk.steer("never mind", interrupt=True)
     assert set(withdrawn) == {ids[-1]}
+
+
+@pytest.mark.parametrize("way", ["reset", "rewind", "delete"])
+async def test_what_was_asked_answered_or_kept_for_a_retry_leaves_a_sqlite_file(tmp_path, way):
+    async def sign() -> Later:
+        return Later("secret info")
+
+    model = ScriptedModel([call("sign"), call("pay"), ModelFailure("Out of credit.")])
+    async with Supervisor(store=f"sqlite:///{tmp_path}/agents.db") as s:
+        s.host("desk", lambda id: Agent(model, tools=[sign, Office().pay], hooks=DEFER))
+        desk = s.address("desk", "1")
+        reminder = desk.send("secret reminder", delay=3600)
+        handle = desk.send("go", context={"for": "secret context"})
+        await s.resolve((await first(ToolWaiting, handle)).call_id, "secret result")
+        await s.decide((await first(ApprovalRequested, handle)).request.id, False, by="secret name")
+        assert not (await handle.result()).ok
+        if way != "delete":
+            reminder.cancel()
+        await getattr(desk, way)(*[handle.id] * (way == "rewind"))
+        found = await anyio.run_process(["grep", "-rl", "secret", tmp_path], check=False)
+    assert found.returncode == 1
 
 
 async def test_a_deadline_wakes_it(worker):
