@@ -115,12 +115,11 @@ async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> _Vetted:
                 raise _over_budget(turn)  # Nobody should be asked in vain.
             decision = await ask_approval(turn, call, tool.approver, tool.approval_timeout)
     notice = None
-    if isinstance(decision, Deny):
-        raise _denied(decision)
-    if isinstance(decision, Allow) and (
-        notice := notice_of_edit(call.arguments, decision.arguments)
-    ):
-        call = await _edited(turn, call, decision)
+    if decision is not True:
+        if isinstance(decision, Deny):
+            raise _denied(decision)
+        if notice := notice_of_edit(call.arguments, decision.arguments):
+            call = await _edited(turn, call, decision)
     await turn.journal.proceed()
     if turn.meters and not await take_tool_call(turn.meters, turn.journal.is_stored):
         raise _over_budget(turn)

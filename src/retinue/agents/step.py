@@ -105,7 +105,7 @@ async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     model = overrides.model_for(persona.name, persona.kind, persona.model)
     registry, output = persona.registry, turn.send.output
     own = await toolset_of(registry, root, model.native_search)
-    turn.toolset = with_client_tools(own, turn.send.tools)
+    turn.toolset = with_client_tools(own, turn.send.tools) if turn.send.tools else own
     history, recovery = turn.conversation.snapshot(), turn.conversation.recovery
     request = ModelRequest(
         history if recovery is None else recovery.applied_to(history),

@@ -321,7 +321,9 @@ class ActiveTurn(Work):
 
     def add_result(self, result: ToolResult) -> None:
         started = self.progress.running.get(result.call_id)
-        self.commit(records.CallFinished(result := records.with_notice(result, started)))
+        if started and started.notice:
+            result = records.with_notice(result, started)
+        self.commit(records.CallFinished(result))
         # In a suspended turn nothing has ended: the next worker goes on from before the unwinding.
         if started and not self.journal.is_suspended:
             self.job.emit(ToolFinished(self.job.path, self.job.call_id, result))

@@ -98,6 +98,8 @@ def _read_ahead(t: Tables, batch: Sequence[Op[Any]]) -> None:
             case ops.Post(agent, handle=handle):
                 agents += [agent, op.waiter.lease.agent] if op.waiter else [agent]
                 handles.append(handle)
+            case ops.Claim() | ops.ListRequests():
+                pass
             case ops.Wait(waiter, handle):
                 agents.append(waiter.lease.agent)
                 handles.append(handle)
@@ -105,8 +107,6 @@ def _read_ahead(t: Tables, batch: Sequence[Op[Any]]) -> None:
                 agents.append(waiter.lease.agent)
             case ops.Read(handle):
                 handles.append(handle)
-            case ops.ListRequests():
-                pass
             case ops.Fork(agent, copy):
                 agents += agent, copy
             case ops.Import(stored):

@@ -9,7 +9,6 @@ from retinue.stores.sql import requests, sends, transcripts
 from retinue.stores.sql.tables import (
     AGENT,
     HANDLE,
-    TO_NOTIFY,
     Agent,
     Handle,
     Role,
@@ -202,7 +201,6 @@ def write(t: Tables, op: ops.Write) -> bool:
     elif (agent.due or 0) < t.now + t.timing.lease / 2:
         agent.due = t.now + t.timing.lease
     if op.live is not None:
-        t.load_items([id], TO_NOTIFY)
         sends.announce(t, Changed(id, "running", position, op.live))
     return True
 
