@@ -66,9 +66,10 @@ class Root:
 
     def service(self, kind: type[T]) -> T:
         """This supervisor's one `kind`, made on first use. Its `aclose` is called at the end."""
-        if kind not in self._services:
-            self._services[kind] = kind()
-        service: T = self._services[kind]
+        try:
+            service: T = self._services[kind]
+        except KeyError:
+            service = self._services[kind] = kind()
         return service
 
     def shared_variables(self) -> Context:

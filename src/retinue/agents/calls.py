@@ -72,7 +72,8 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
     else:
         is_first_run = turn.start_call(asked, call, tool.rerun, notice)
         try:
-            await turn.journal.sync()
+            if turn.journal.is_stored:
+                await turn.journal.sync()
         except BaseException:
             if is_first_run:
                 turn.take_back_call(asked.id)
@@ -120,7 +121,8 @@ async def _vet(turn: ActiveTurn, toolset: Toolset, call: ToolCall) -> _Vetted:
             raise _denied(decision)
         if notice := notice_of_edit(call.arguments, decision.arguments):
             call = await _edited(turn, call, decision)
-    await turn.journal.proceed()
+    if turn.journal.is_stored:
+        await turn.journal.proceed()
     if turn.meters and not await take_tool_call(turn.meters, turn.journal.is_stored):
         raise _over_budget(turn)
     return tool, call, notice

@@ -98,8 +98,9 @@ class Persona:
 async def take_step(turn: ActiveTurn, persona: Persona) -> Failure | None:
     """Make one request, unless a steer or a budget prevents it. A response becomes a step."""
     job, meters = turn.job, turn.meters
-    await turn.journal.sync()
-    await turn.journal.proceed()
+    if turn.journal.is_stored:
+        await turn.journal.sync()
+        await turn.journal.proceed()
     root = job.cell.root
     overrides = root.service(Overrides)
     model = overrides.model_for(persona.name, persona.kind, persona.model)

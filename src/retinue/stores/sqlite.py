@@ -75,6 +75,8 @@ _WAYS_OUT = {
 }
 
 
+_SHORT_LIST = 3
+
 _NOTICES = (
     "CREATE TABLE notices (id INTEGER PRIMARY KEY AUTOINCREMENT, process TEXT NOT NULL, "
     "at REAL NOT NULL, notice BLOB NOT NULL)",
@@ -100,22 +102,37 @@ class _Transaction:
     def run(self, statements: Sequence[Statement]) -> list[Rows]:
         answers = []
         for sql, values in statements:
-            translated, has_lists = _in_dialect(sql)
-            if has_lists:
-                values = [_as_json(each) if type(each) is list else each for each in values]
+            if " IN ?" in sql:
+                translated, values = _with_lists(sql, values)
+            else:
+                translated = _in_dialect(sql, ())
             answers.append(self._db.execute(translated, values).fetchall())
         return answers
 
 
+def _with_lists(sql: str, given: Sequence[object]) -> tuple[str, list[object]]:
+    """A short list becomes its values, which costs less than reading it from JSON."""
+    values, lengths = list[object](), list[int | None]()
+    for each in given:
+        if type(each) is not list:
+            values.append(each)
+        elif 0 < len(each) <= _SHORT_LIST:
+            values += each
+            lengths.append(len(each))
+        else:  # `json_each` would end a name at a NUL, and so find another.
+            values.append(msgspec.json.encode([name for name in each if "\0" not in name]).decode())
+            lengths.append(None)
+    return _in_dialect(sql, tuple(lengths)), values
+
+
 @cache
-def _in_dialect(sql: str) -> tuple[str, bool]:
+def _in_dialect(sql: str, lengths: tuple[int | None, ...]) -> str:
     unlocked = sql.partition(" FOR UPDATE")[0].replace("[", "(").replace("]", ")")
-    return unlocked.replace(" IN ?", " IN (SELECT value FROM json_each(?))"), " IN ?" in sql
-
-
-def _as_json(names: list[str]) -> str:
-    """`json_each` would end a name at a NUL, and so find another."""
-    return msgspec.json.encode([name for name in names if "\0" not in name]).decode()
+    text, *rest = unlocked.split(" IN ?")
+    for length, after in zip(lengths, rest, strict=True):
+        items = "SELECT value FROM json_each(?)" if length is None else ", ".join("?" * length)
+        text += f" IN ({items}){after}"
+    return text
 
 
 class SQLiteStore(Store):

@@ -63,7 +63,10 @@ async def work(url):
         s.host("timed", lambda id: Agent(timed, tools=[sleep]), max_running=MAX_RUNNING)
         while await trio.to_thread.run_sync(sys.stdin.readline):
             gc.collect()
-            mib = field("VmRSS", Path("/proc/self/status").read_text()) / 1024
+            status = Path(
+                "/proc/self/status"
+            ).read_text()  # The system may drop the rest of its RSS.
+            mib = (field("RssAnon", status) + field("VmSwap", status)) / 1024
             print(json.dumps([mib, time.process_time(), began, running[1]]), flush=True)
             began.clear()
 
