@@ -84,7 +84,7 @@ def target(name):
     seeds = [_dumped(id) for id in _IDS]
     seeds += [b"%b\n%b %b" % (seeds[0], at.encode(), json.dumps(v).encode()) for at, v in _MORE]
     files = ["formats", "journal", "packing", "residents", "runner", "transcripts"]
-    files += ["format_1/conversations"]
+    files += ["controls", "remains", "format_1/conversations"]
     sources = [*(f"durable/{file}.py" for file in files), "agents/records.py"]
     return Target(_run, seeds, b"\n", sources)
 

@@ -175,7 +175,7 @@ class Runner:
         await self._count_resume()
         writer.resident = await self._shared.residents.load(self._claimed)
         writer.close_leftover()
-        if self.journal.requests:
+        if self.journal.requests and writer.conversation.turn_id is not None:
             self.journal.forget_ended_requests(writer.conversation.progress)
         if self.journal.resumes > MAX_RESUMES:
             return await self._abandon(send, _resume_limit())
