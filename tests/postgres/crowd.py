@@ -30,18 +30,20 @@ FAULTS = {
     "through": "agents a WHERE through <> "
     f"(SELECT coalesce(max(number), 0) {_TURNS} AND entry IS NOT NULL)",
     "length": "agents a WHERE length <> (SELECT count(*) FROM journal j WHERE j.agent = a.agent)",
-    "due": "agents WHERE (due IS NOT NULL) <> (queued > 0 OR running IS NOT NULL)",
+    "due": "agents WHERE running IS NULL AND (due IS NOT NULL) <> (queued > 0)",
+    "parked": "agents a WHERE running IS NOT NULL AND due IS NULL AND (token IS NOT NULL OR NOT "
+    "(is_waiting OR EXISTS (SELECT FROM items WHERE role = 'sleeper' AND name = a.running)))",
     "token": "agents WHERE token IS NOT NULL AND running IS NULL",
-    "is_waiting": "agents WHERE is_waiting <> "
-    "EXISTS (SELECT FROM items WHERE handle = running AND role = 'approval')",
+    "is_waiting": "agents a WHERE is_waiting <> "
+    "EXISTS (SELECT FROM requests r WHERE r.agent = a.agent AND role IN ('approval', 'result'))",
     "payload": "handles WHERE expires_at IS NULL AND handle NOT IN "
     "(SELECT handle FROM items WHERE role = 'payload')",
-    "items": "items WHERE role <> 'again' AND handle NOT IN "
+    "items": "items WHERE role NOT IN ('again', 'retry') AND handle NOT IN "
     "(SELECT handle FROM handles WHERE expires_at IS NULL)",
     "events": "events WHERE handle NOT IN (SELECT handle FROM handles)",
     **{
         f"{table} without an agent": f"{table} WHERE agent NOT IN (SELECT agent FROM agents)"
-        for table in ("handles", "turns", "journal")
+        for table in ("handles", "turns", "journal", "requests")
     },
 }
 
