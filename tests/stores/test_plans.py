@@ -207,7 +207,7 @@ async def test_postgres_finds_every_row_by_its_index(schema_url, monkeypatch, st
                 db.execute("SELECT send('sql', 'a', 'Hello.')")
         await send_every_statement(process)
 
-    plans = [json.loads(report.partition("plan:")[2]) for report in reports]
+    plans = [json.loads(report.partition("plan:")[2]) for report in reports.copy()]
     found = [(plan["Query Text"], *each) for plan in plans for each in scans(plan["Plan"])]
     wrong = {
         (scan.get("Index Name", "no index"), sql)
