@@ -35,11 +35,13 @@ Condition: TypeAlias = Literal["idle", "queued", "running", "waiting", "failed"]
 """An agent is running from a turn's first claim to its end, but waiting while that turn has a
 request or is parked. Otherwise it is queued if its inbox holds anything, and else failed or idle,
 by how the last of its listed turns ended."""
-RequestRole: TypeAlias = Literal["approval", "result"]
+RequestRole: TypeAlias = Literal["approval", "result", "action"]
+"""A request of a workflow's action is never answered or listed. Only its deadline closes it."""
 Span: TypeAlias = Literal["hour", "day", "month", "ever"]
 """What a named budget counts over. Hours, days and months are those of UTC."""
 
 INBOX_CAPACITY = 65_536
+SIGNAL_CAPACITY = 65_536
 FORGET_AT_ONCE = 100
 FIRE_AT_ONCE = 200
 PAST_EVERY_EVENT = 2**31  # A `Read` from here on gives the outcome alone.
@@ -215,6 +217,26 @@ class Tell(Op[str | None], frozen=True):
 
     agent: str
     control: Control
+
+
+class Deliver(Op[Literal["given", "absent", "full"]], frozen=True):
+    """Give a control to an agent's oldest listed send that has not settled.
+
+    That is the running one, or else the first in the inbox, or else the delayed one that is due
+    first. One that has yet to be claimed keeps the control for its claim. The answer is `"absent"`
+    if there is none or it is being aborted, and `"full"` if it has `SIGNAL_CAPACITY` controls. A
+    repeat of an id that it has is `"given"`, and changes nothing.
+
+    The running turn's requests that are due are closed first, as by `Fire`. A turn's controls are
+    always in the order in which they were given, so it can tell which came first.
+    """
+
+    agent: str
+    control: Control
+
+    @property
+    def size(self) -> int:
+        return len(self.control.data)
 
 
 class ListRequests(Op[list[Request]], frozen=True):
