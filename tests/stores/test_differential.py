@@ -15,7 +15,7 @@ from tests.stores.processes import DURABLE, running
 AGENTS = ["k/a", "k/u%2Fb", "k/u%2Fc", "j/d"]
 COPIES = ["k/u%2Fe", "j/f"]
 EVERYONE = AGENTS + COPIES
-ROLES = ["approval", "approval", "result"]
+ROLES = ["approval", "approval", "approval", "result", "action"]
 TIMES = {"started_at", "ended_at", "sent_at", "expires_at", "due", "oldest"}
 
 
@@ -136,6 +136,7 @@ class Side:
             ops.Abort(pick([agent, *AGENTS]), maybe(handle, 0.8), data),
             ops.Backlog([queue], agent),
             *(ops.Answer(pick(ROLES), reply, early_for) for _ in range(4)),
+            *(ops.Deliver(each, control) for each in (agent, lease.agent)),
             *[ops.Fire()] * 2,
             ops.Export(agent),
             ops.Fork(agent, pick(COPIES), maybe(past, 0.6)),
@@ -235,7 +236,8 @@ async def agree(left, right, steps):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("url", [name for name in DURABLE if name != "sqlite"], indirect=True)
-async def test_a_server_agrees_with_sqlite(url, seed):
+async def test_a_server_agrees_with_sqlite(url, seed, monkeypatch):
+    monkeypatch.setattr(ops, "SIGNAL_CAPACITY", 2)
     async with running(None) as sqlite, running(f"{url}&lease=inf") as other:
         await agree(Side(sqlite, seed), Side(other, seed), range(300))
 

@@ -22,7 +22,7 @@ from retinue.stores.postgres.connection import Wire
 from retinue.stores.postgres.server import Server
 from retinue.stores.sql import batch, listings
 from tests.benchmarks.durability.workload import KIND, converse, host
-from tests.stores.processes import A, post, running
+from tests.stores.processes import A, ask, post, running
 from tests.stores.test_budgets import use_budgets
 from tests.stores.test_differential import Side
 
@@ -129,6 +129,8 @@ def is_intended(sql, scan, parent):
     if listed := re.search(r"FROM requests WHERE (.*) ORDER BY asked_at, id LIMIT", sql):
         first = next((name for name in FILTERS if re.search(rf"\b{name} = ", listed[1])), None)
         return index == FILTERS.get(first, "requests_in_order") and NARROWED_BY[index] <= narrowed
+    if sql.startswith("DELETE FROM requests WHERE id "):  # A turn may have very many.
+        return index == "requests_pkey"
     if parent == "Limit" and index in FIRST_ENTRY and re.match(FIRST_ENTRY[index], sql):
         return "Filter" not in scan
     # Only the rows of one agent or handle may be sifted for what another index would have found.
@@ -150,6 +152,17 @@ async def fill(process):
     assert all(await process.batch(*map(ops.Import, copies)))
 
 
+async def deliver_to_every_state(process):
+    signals = [ops.Deliver(A, ops.Control(id, b"")) for id in "stu"]
+    for op in (post("delayed", delay=600), signals[0], post("queued"), *signals):
+        await process.do(op)
+    lease = (await process.claim()).lease
+    asked = [ask("due", "action", timeout=0), ask("open", "action")]
+    await process.do(ops.Write(lease, asked=asked, absorbed=[signals[0].control]))
+    assert await process.batch(*signals) == ["given", "given", "full"]
+    await process.do(ops.Write(lease, withdrawn=["open"]))
+
+
 async def send_every_statement(process):
     await use_budgets(process)
     side = Side(process, 0)
@@ -159,6 +172,7 @@ async def send_every_statement(process):
             if isinstance(op, ops.Claim):
                 side.leases += [claimed.lease for claimed in answer]
     await process.do(ops.Write(side.leases[-1], b"entry", b"note", [b"event"], b"live", serial=0))
+    await deliver_to_every_state(process)
     await process.store.renew([ops.Renew(lease) for lease in side.leases[-2:]])
     await process.batch(
         *(
@@ -196,6 +210,7 @@ async def test_postgres_finds_every_row_by_its_index(schema_url, monkeypatch, st
         always = property(lambda wire: True, lambda wire, found: None)
         monkeypatch.setattr(Wire, "is_pooled", always, raising=False)
     monkeypatch.setattr(listings, "_FEW", 4)
+    monkeypatch.setattr(ops, "SIGNAL_CAPACITY", 2)
     monkeypatch.setattr(batch, "NOTICE_SECONDS", -1)
     reports = report_plans(monkeypatch)
     async with running(schema_url) as other, running(schema_url) as process:

@@ -116,6 +116,7 @@ class ValkeyStore(Store):
             "channel": self._channel,
             "process": self.process,
             "capacity": ops.INBOX_CAPACITY,
+            "signal_capacity": ops.SIGNAL_CAPACITY,
             "forget_at_once": ops.FORGET_AT_ONCE,
             "fire_at_once": ops.FIRE_AT_ONCE,
             "batch_bytes": ops.BATCH_BYTES,

@@ -1,7 +1,46 @@
--- The operations on what running turns wait for: telling, answering and listing.
+-- The operations on what running turns wait for: telling, signalling, answering and listing.
 
 function operations.tell(op)
   return tell(agent_named(op.agent), op.control)
+end
+
+local function is_listed(handle)
+  return not get('handle', handle, 'unlisted')
+end
+
+local function oldest_listed(agent)
+  if agent.running and is_listed(agent.running) then return agent.running end
+  local inbox = key('inbox', agent.name)
+  local entry = call('XRANGE', inbox, '-', '+', 'COUNT', 1)[1]
+  while entry do
+    if is_listed(value_of(entry)) then return value_of(entry) end
+    entry = call('XRANGE', inbox, '(' .. entry[1], '+', 'COUNT', 1)[1]
+  end
+  local delayed = key('delayed', agent.name)
+  for place = 0, call('ZCARD', delayed) - 1 do
+    local handle = timer_name(call('ZRANGE', delayed, place, place)[1])
+    if is_listed(handle) then return handle end
+  end
+end
+
+local function close_those_due(agent)
+  local due = map(ids_due_by(agent.running, now), request_named)
+  table.sort(due, function(a, b)
+    if a.due ~= b.due then return a.due < b.due end
+    return is_listed_before(a, b)
+  end)
+  for _, asked in ipairs(due) do when_due[DEADLINE](asked.id) end
+end
+
+function operations.deliver(op)
+  local agent = agent_named(op.agent)
+  local handle = oldest_listed(agent)
+  if not handle or is_aborting(handle) then return 'absent' end
+  if has_control(handle, op.control.id) then return 'given' end
+  if call('HLEN', key('controls', handle)) >= request.signal_capacity then return 'full' end
+  if agent.running then close_those_due(agent) end
+  put_control(agent, handle, op.control)
+  return 'given'
 end
 
 local function is_due(asked)
@@ -19,6 +58,7 @@ local function answer_early(handle, control)
 end
 
 function operations.answer(op)
+  if op.role == ACTION then return false end
   local asked = request_named(op.control.id)
   if not asked then return op.early_for ~= nil and answer_early(op.early_for, op.control) end
   if asked.role ~= op.role then return false end
@@ -60,6 +100,7 @@ local function page_of_index(op, after)
 end
 
 function operations.listrequests(op)
+  if op.role == ACTION then return {} end
   local after = op.after and place_of(unpack(op.after)) or ''
   if op.ids then return page_among(op, requests_among(op.ids), after) end
   if not op.agent then return page_of_index(op, after) end

@@ -41,8 +41,8 @@
 -- batch:PROCESS    hash    its last batch's number and reply, and its last stamp; expires
 --
 -- A handle has these only until it settles: notes (list), controls (items), waits (hash of the
--- awaited handle by id), and the sets watchers (see parking.lua), owned, asked (the ids of its open
--- requests) and closed (ids).
+-- awaited handle by id), asked (zset of its open requests' ids, by when they are due), and the sets
+-- watchers (see parking.lua), owned and closed (ids).
 
 ---- Lists and text --------------------------------------------------------------------------------
 

@@ -1,6 +1,6 @@
 -- What a running turn is told and what it asks for: its controls and its requests.
 
-local ABORT, DEADLINE = 'abort', 'd'
+local ABORT, DEADLINE, ACTION = 'abort', 'd', 'action'
 
 ---- Controls --------------------------------------------------------------------------------------
 
@@ -12,11 +12,17 @@ local function is_aborting(handle)
   return has_control(handle, ABORT)
 end
 
-local function tell(agent, control)
-  if not agent.running or is_aborting(agent.running) then return nil end
-  put_item(key('controls', agent.running), control.id, control.data)
+-- For an open handle that is not being aborted.
+local function put_control(agent, handle, control)
+  put_item(key('controls', handle), control.id, control.data)
+  if handle ~= agent.running then return end
   notify_owner(agent)
   wake(agent)
+end
+
+local function tell(agent, control)
+  if not agent.running or is_aborting(agent.running) then return nil end
+  put_control(agent, agent.running, control)
   return agent.running
 end
 
@@ -31,6 +37,7 @@ local function narrowed(index, filter, value)
 end
 
 local function indexes_of(asked)
+  if asked.role == ACTION then return {} end
   local indexes = { key('requests', asked.role) }
   for _, filter in ipairs(FILTERS) do
     for i = 1, asked[filter] and #indexes or 0 do
@@ -74,7 +81,7 @@ local function open_request(agent, asked)
     owner = asked.owner,
     due = due,
   })
-  call('SADD', key('asked', agent.running), asked.id)
+  call('ZADD', key('asked', agent.running), due or '+inf', asked.id)
   asked.kind = kind_of(agent)
   for _, index in ipairs(indexes_of(asked)) do
     call('ZADD', index, 0, place_of(asked.asked_at, asked.id))
@@ -84,7 +91,7 @@ end
 
 -- This does nothing unless the turn `handle` has a request with that id.
 local function drop_request(agent, handle, id)
-  if call('SREM', key('asked', handle), id) == 0 then return end
+  if call('ZREM', key('asked', handle), id) == 0 then return end
   local asked = request_named(id)
   for _, index in ipairs(indexes_of(asked)) do call('ZREM', index, place_of(asked.asked_at, id)) end
   if asked.due then cancel_timer(timer(DEADLINE, id, asked.asked_at)) end
@@ -92,8 +99,12 @@ local function drop_request(agent, handle, id)
   agent.may_have_moved = true
 end
 
+local function ids_due_by(handle, time)
+  return call('ZRANGEBYSCORE', key('asked', handle), '-inf', time)
+end
+
 local function drop_requests(agent, handle)
-  for _, id in ipairs(call('SMEMBERS', key('asked', handle))) do drop_request(agent, handle, id) end
+  for _, id in ipairs(ids_due_by(handle, '+inf')) do drop_request(agent, handle, id) end
 end
 
 local function close_request(agent, id)
@@ -117,19 +128,21 @@ local function with_data(asked)
   return asked
 end
 
+local function is_listed_before(a, b)
+  if a.asked_at ~= b.asked_at then return a.asked_at < b.asked_at end
+  return precedes(a.id, b.id)
+end
+
 -- The open requests among these ids, each once, in the order of their indexes.
 local function requests_among(ids)
   local found, is_found = {}, {}
   for _, id in ipairs(ids) do
     found[#found + 1], is_found[id] = not is_found[id] and request_named(id) or nil, true
   end
-  table.sort(found, function(a, b)
-    if a.asked_at ~= b.asked_at then return a.asked_at < b.asked_at end
-    return precedes(a.id, b.id)
-  end)
+  table.sort(found, is_listed_before)
   return found
 end
 
 local function requests_of(handle)
-  return requests_among(call('SMEMBERS', key('asked', handle)))
+  return requests_among(ids_due_by(handle, '+inf'))
 end

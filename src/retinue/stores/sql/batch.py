@@ -29,6 +29,7 @@ _OPERATIONS: dict[type, Callable[[Tables, Any], Any]] = {
     ops.Delete: sends.delete,
     ops.ListRequests: requests.list_requests,
     ops.Answer: requests.answer,
+    ops.Deliver: requests.deliver,
     ops.ReadOpen: requests.read_open,
     ops.Fire: requests.fire,
     ops.ReadHistory: transcripts.read_history,

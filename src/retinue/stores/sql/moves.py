@@ -8,11 +8,11 @@ from msgspec.structs import astuple
 from retinue.stores import ops
 from retinue.stores.ops import Control, Request, StoredAgent, StoredHandle
 from retinue.stores.sql import requests, transcripts
-from retinue.stores.sql.tables import HANDLE, TURN, Agent, Handle, Rows, Tables, key_of
+from retinue.stores.sql.tables import HANDLE, OF_A_TURN, TURN, Agent, Handle, Rows, Tables, key_of
 
 _UNEXPIRED = "FROM handles WHERE agent = ? AND (expires_at IS NULL OR expires_at > ?)"
 _OF_THOSE = f"WHERE handle IN [SELECT handle {_UNEXPIRED}]"
-_REQUESTS = f"FROM requests WHERE agent = ? AND {requests.OF_A_TURN}"
+_REQUESTS = f"FROM requests WHERE agent = ? AND {OF_A_TURN}"
 
 
 def export(t: Tables, op: ops.Export) -> StoredAgent | None:
@@ -122,6 +122,7 @@ def _import_handle(t: Tables, agent: Agent, h: StoredHandle) -> None:
         t.put(id, "retry", "", h.retry)
     for note in h.notes:
         t.put(id, "note", None, note)
+    agent.most_controls = max(agent.most_controls, len(h.controls))
     for control in h.controls:
         t.put(id, "control", control.id, control.data)
     for request in h.requests:

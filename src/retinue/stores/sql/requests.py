@@ -1,18 +1,20 @@
-"""The operations on what turns wait for: listing requests, answering them, and firing timers."""
+"""The operations on what turns wait for: requests, their answers, signals and timers."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from retinue.stores import ops
 from retinue.stores.ops import Control, Request
 from retinue.stores.sql import sends, transcripts
-from retinue.stores.sql.tables import AGENT, Agent, Tables, key_of, microseconds
+from retinue.stores.sql.tables import AGENT, OF_A_TURN, Agent, Tables, key_of, microseconds
 
 REQUEST = "id, role, data, asked_at, tool, coalesce(long_owner, owner), NULL, due"
-OF_A_TURN = "role IN ('approval', 'result')"
 
 
 def list_requests(t: Tables, op: ops.ListRequests) -> list[Request]:
     """The filter that is likely the narrowest chooses the index. `coalesce` hides the others."""
+    if op.role == "action":
+        return []
     tests = ["role = ?", "coalesce(due, ?) >= ?"]
     values: list[object] = [op.role, *[t.now_exactly + 1] * 2]
     if op.ids is not None:
@@ -48,13 +50,15 @@ def withdraw(t: Tables, agent: Agent, ids: list[str]) -> None:
     for id in ids:
         t.put(agent.running, "closed", id)
     if agent.is_waiting:
-        t.change(
-            f"DELETE FROM requests WHERE id IN ? AND agent = ? AND {OF_A_TURN}", ids, agent.agent
-        )
+        # `coalesce` hides the index by agent, through which all its requests would be read.
+        is_its_own = f"coalesce(agent = ? AND {OF_A_TURN}, false)"
+        t.change(f"DELETE FROM requests WHERE id IN ? AND {is_its_own}", ids, agent.agent)
         _recount(t, [agent])
 
 
 def answer(t: Tables, op: ops.Answer) -> bool:
+    if op.role == "action":
+        return False
     id, sql = op.control.id, "SELECT agent, role, due FROM requests WHERE id = ?"
     early = None if op.early_for is None else t.handle(op.early_for)
     found = t.rows(sql, id)
@@ -79,10 +83,11 @@ def answer(t: Tables, op: ops.Answer) -> bool:
 
 
 def _close(t: Tables, agent: Agent, control: Control) -> None:
+    """A turn that is being aborted has no requests, so that needs no test."""
     assert agent.running is not None
     t.remove("requests", control.id)
     t.put(agent.running, "closed", control.id)
-    sends.give_control(t, agent, control)
+    sends.put_control(t, agent, agent.running, control)
 
 
 def _recount(t: Tables, agents: Iterable[Agent]) -> None:
@@ -91,6 +96,56 @@ def _recount(t: Tables, agents: Iterable[Agent]) -> None:
     by_key = {agent.agent: agent for agent in agents}
     for agent, rows in zip(by_key.values(), t.ask(*((sql, [k]) for k in by_key)), strict=True):
         agent.is_waiting = bool(rows)
+
+
+def deliver(t: Tables, op: ops.Deliver) -> Literal["given", "absent", "full"]:
+    if (agent := t.agent(op.agent)) is None or (handle := _oldest_listed(t, agent)) is None:
+        return "absent"
+    if found := t.names_among(handle, "control", [ops.Abort.ABORT, op.control.id]):
+        return "absent" if ops.Abort.ABORT in found else "given"
+    if _is_full(t, agent, handle):
+        return "full"
+    _close_those_due(t, agent)
+    sends.put_control(t, agent, handle, op.control)
+    return "given"
+
+
+def _oldest_listed(t: Tables, agent: Agent) -> str | None:
+    if agent.running and (running := t.handle(agent.running)) and running.is_listed:
+        return running.handle
+    queued = (
+        "SELECT handle FROM handles WHERE agent = ? AND state = 'queued' AND is_listed "
+        "ORDER BY number LIMIT 1"
+    )
+    delayed = (
+        "SELECT id FROM requests WHERE agent = ? AND role = 'send' "
+        "AND (SELECT is_listed FROM handles WHERE handle = id) ORDER BY due, asked_at, id LIMIT 1"
+    )
+    for count, sql in ((agent.queued, queued), (agent.delayed, delayed)):
+        if count and (found := t.rows(sql, agent.agent)):
+            return str(found[0][0])
+    return None
+
+
+def _is_full(t: Tables, agent: Agent, handle: str) -> bool:
+    if agent.most_controls < ops.SIGNAL_CAPACITY:
+        return False
+    sql = (
+        "SELECT handle, (SELECT count(*) FROM items WHERE handle = handles.handle "
+        "AND role = 'control') FROM handles "
+        "WHERE agent = ? AND state IN ('delayed', 'queued', 'running')"
+    )
+    counts: dict[str, int] = dict(t.rows(sql, agent.agent))
+    agent.most_controls = max(counts.values())
+    return counts[handle] >= ops.SIGNAL_CAPACITY
+
+
+def _close_those_due(t: Tables, agent: Agent) -> None:
+    sql = f"SELECT due, asked_at, id FROM requests WHERE agent = ? AND {OF_A_TURN} AND due <= ?"
+    if agent.is_waiting and (due := t.rows(sql, agent.agent, t.now_exactly)):
+        for *_, id in sorted(due):
+            _close(t, agent, Control(id, b""))
+        _recount(t, [agent])
 
 
 def read_open(t: Tables, op: ops.ReadOpen) -> list[ops.OpenTurn]:
@@ -123,11 +178,7 @@ def _fire_those_due(t: Tables) -> None:
     agents = {agent.agent: agent for agent in t.agents_in(locked)}
     timers = [(id, agents[key], role) for id, key, role in due if key in agents]
     expiring = [agent for _, agent, role in timers if role not in ("send", "park")]
-    t.load(
-        handles=[id for id, _, role in timers if role == "send"],
-        items=[({agent.running for agent in expiring if agent.running}, ["control"])],
-        has_their_agents=True,
-    )
+    t.load(handles=[id for id, _, role in timers if role == "send"], has_their_agents=True)
     for id, agent, role in timers:
         if role == "send":
             sends.end_delay(t, agent, id)

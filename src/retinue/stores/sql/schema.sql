@@ -7,7 +7,8 @@
 
 -- There is a row for each conversation. With a `token` it is leased, and `due` is the end of the
 -- lease. Without one, `due` says since when it has waited in `queue`, and is NULL if it has no work
--- or its `running` turn is parked. `delayed` counts its delayed sends.
+-- or its `running` turn is parked. `delayed` counts its delayed sends. No handle of it has more
+-- controls than `most_controls`, so they need to be counted only when that reaches the capacity.
 -- `number` and `events` are those of its running turn, whose writes then need no other row.
 -- An index cannot hold a very long name, so `agent`, `kind` and `queue` then end in a digest.
 CREATE TABLE agents (
@@ -20,6 +21,7 @@ CREATE TABLE agents (
     state $text NOT NULL,
     queued BIGINT NOT NULL,
     delayed BIGINT NOT NULL,
+    most_controls BIGINT NOT NULL,
     running $text,
     is_waiting BOOLEAN NOT NULL,
     token BIGINT,

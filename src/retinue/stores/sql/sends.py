@@ -6,7 +6,16 @@ from msgspec.structs import astuple
 
 from retinue.stores import ops
 from retinue.stores.ops import Changed, Control, Lease, Posted, Told
-from retinue.stores.sql.tables import HANDLE, TO_SETTLE, Agent, Handle, Tables, key_of, microseconds
+from retinue.stores.sql.tables import (
+    HANDLE,
+    OF_A_TURN,
+    TO_SETTLE,
+    Agent,
+    Handle,
+    Tables,
+    key_of,
+    microseconds,
+)
 
 LISTED = "FROM turns WHERE agent = ? AND is_listed"
 
@@ -239,7 +248,7 @@ def controls(t: Tables, handle: str) -> list[Control]:
 
 
 def is_aborting(t: Tables, handle: str) -> bool:
-    return any(name == ops.Abort.ABORT for name, _ in t.items(handle, "control"))
+    return bool(t.names_among(handle, "control", [ops.Abort.ABORT]))
 
 
 def tell(t: Tables, op: ops.Tell) -> str | None:
@@ -250,10 +259,17 @@ def give_control(t: Tables, agent: Agent | None, control: Control) -> str | None
     """Give a control to the agent's running turn, and return its handle if it took it."""
     if agent is None or agent.running is None or is_aborting(t, agent.running):
         return None
-    t.put(agent.running, "control", control.id, control.data)
-    t.notify(agent.owner, Told(agent.name))
-    wake(t, agent)
+    put_control(t, agent, agent.running, control)
     return agent.running
+
+
+def put_control(t: Tables, agent: Agent, handle: str, control: Control) -> None:
+    """For an open handle that is not being aborted."""
+    t.put(handle, "control", control.id, control.data)
+    agent.most_controls += 1
+    if handle == agent.running:
+        t.notify(agent.owner, Told(agent.name))
+        wake(t, agent)
 
 
 def wake(t: Tables, agent: Agent) -> None:
@@ -278,8 +294,7 @@ def announce(t: Tables, news: Changed) -> None:
 def drop_requests(t: Tables, agent: Agent) -> None:
     """Remove those of its running turn."""
     if agent.is_waiting:
-        sql = "DELETE FROM requests WHERE agent = ? AND role IN ('approval', 'result')"
-        t.change(sql, agent.agent)
+        t.change(f"DELETE FROM requests WHERE agent = ? AND {OF_A_TURN}", agent.agent)
         agent.is_waiting = False
 
 

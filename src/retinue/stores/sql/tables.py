@@ -30,6 +30,7 @@ from retinue.stores.store import CENTURY, Timing
 
 Statement: TypeAlias = tuple[str, Sequence[object]]
 Rows: TypeAlias = list[Any]
+Item: TypeAlias = tuple[Any, Any]
 
 Role: TypeAlias = Literal[
     "payload",  # The send has the name "". An earlier try's `again` has the name "again".
@@ -46,6 +47,9 @@ Role: TypeAlias = Literal[
 TO_NOTIFY: tuple[Role, ...] = ("watcher", "sleeper")
 TO_SETTLE: tuple[Role, ...] = (*TO_NOTIFY, "owned")
 _ROLES: tuple[Role, ...] = ("payload", "note", "control", *TO_SETTLE, "again", "retry")
+
+OF_A_TURN = "role IN ('approval', 'result', 'action')"
+"""This tells the rows of `requests` that are requests from those that are other timers."""
 
 KEPT_LETTERS = 160
 """A long name's key begins with this much of it."""
@@ -102,6 +106,7 @@ class Agent(msgspec.Struct, gc=False):
     state: ops.Condition = "idle"
     queued: int = 0
     delayed: int = 0
+    most_controls: int = 0
     running: str | None = None
     is_waiting: bool = False
     token: int | None = None
@@ -228,7 +233,8 @@ class Tables:
         """Each named budget that is locked, as it is stored and as it is now."""
         self._agents: dict[str, Agent | None] = {}
         self._handles: dict[str, Handle | None] = {}
-        self._items: defaultdict[str, dict[Role, Sequence[tuple[Any, Any]]]] = defaultdict(dict)
+        # These are by handle, role and name. One that has no name is under its place.
+        self._items: defaultdict[str, dict[Role, dict[str | int, Item]]] = defaultdict(dict)
         # These are by table and key: each row as the database has it, and those that may differ.
         self._stored: dict[tuple[str, str], tuple[Any, ...]] = {}
         self._used: dict[tuple[str, str], Agent | Handle] = {}
@@ -364,7 +370,7 @@ class Tables:
         answers = self.ask(*queries, *((f"{sql} ORDER BY serial", each) for each in wanted), *then)
         for (those, roles), rows in zip(wanted, answers[len(queries) :], strict=False):
             for handle in those:
-                self._items[handle].update(dict.fromkeys(roles, ()))
+                self._items[handle].update({role: {} for role in roles})
             for handle, role, name, data in rows:
                 self._note_item(handle, role, name, data)
         self._agents |= dict.fromkeys(keys)
@@ -480,17 +486,23 @@ class Tables:
 
     # Items
 
-    def items(self, handle: str, role: Role) -> Sequence[tuple[Any, Any]]:
+    def items(self, handle: str, role: Role) -> list[Item]:
         """The name and data of each, oldest first. Closed ids and waits are read by queries."""
         if role not in self._items[handle]:
             self.load_items([handle], [role])
-        return self._items[handle][role]
+        return list(self._items[handle][role].values())
+
+    def names_among(self, handle: str, role: Role, names: list[str]) -> set[str]:
+        """Those that an item has. The cost does not grow with the number of other items."""
+        if (known := self._items[handle].get(role)) is not None:
+            return {name for name in names if name in known}
+        sql = "SELECT name FROM items WHERE handle = ? AND role = ? AND name = ?"
+        found = self.ask(*((sql, (handle, role, name)) for name in names))
+        return {name for rows in found for (name,) in rows}
 
     def _note_item(self, handle: str, role: Role, name: str | None, data: object) -> None:
-        if isinstance(known := self._items[handle][role], list):
-            known.append((name, data))
-        else:
-            self._items[handle][role] = [(name, data)]
+        known = self._items[handle][role]
+        known[len(known) if name is None else name] = name, data
 
     def load_items(self, handles: Iterable[str], roles: Sequence[Role]) -> None:
         if unread := [h for h in handles if not self._items[h].keys() >= {*roles}]:
@@ -507,19 +519,20 @@ class Tables:
     ) -> None:
         """An item that has this name already stays as it is."""
         if (known := self._items[handle].get(role)) is not None:
-            if name is not None and any(name == other for other, _ in known):
+            if name in known:
                 return
             self._note_item(handle, role, name, data)
         self.add("items", handle, role, name, data, target)
 
     def drop(self, handle: str, role: Role, name: str | None = None) -> None:
         """With no `name`, all the handle's items of this role go."""
-        if known := self._items[handle].get(role):
-            self._items[handle][role] = [item for item in known if name not in (None, item[0])]
+        known = self._items[handle].get(role, {})
         sql = "DELETE FROM items WHERE handle = ? AND role = ?"
         if name is None:
+            known.clear()
             self.change(sql, handle, role)
         else:
+            known.pop(name, None)
             self.change(f"{sql} AND name = ?", handle, role, name)
 
     def drop_all(self, handle: str) -> None:
@@ -527,7 +540,7 @@ class Tables:
         self.remove("items", handle)
 
     def _has_no_items(self, handle: str) -> None:
-        self._items[handle] = dict.fromkeys(_ROLES, ())
+        self._items[handle] = {role: {} for role in _ROLES}
 
     def add_timer(
         self, handle: str, agent: Agent, role: Literal["send", "park"], due: int, sent_at: int = 0

@@ -206,7 +206,7 @@ def write(t: Tables, op: ops.Write) -> bool:
 
 
 def _park(t: Tables, agent: Agent, id: str, park: ops.Park) -> None:
-    if any(control.id not in park.heard for control in sends.controls(t, id)):
+    if {name for name, _ in t.items(id, "control")}.difference(park.heard):
         return
     if park.awaited:
         t.load(handles=[awaited for awaited, _ in park.awaited])
