@@ -19,6 +19,7 @@ from retinue.durable.listing import ConversationInfo
 from retinue.durable.transcripts import TranscriptTurn, TurnUsage
 from retinue.errors import (
     AbortError,
+    ActionError,
     AgentAbortError,
     DeadlockError,
     FailureError,
@@ -33,7 +34,11 @@ from retinue.errors import (
     TaskError,
     ToolFatalError,
 )
+from retinue.messages.actions import Action
 from retinue.messages.events import (
+    ActionFinished,
+    ActionRetried,
+    ActionStarted,
     ActorCrashed,
     ActorStarted,
     ActorStopped,
@@ -45,6 +50,7 @@ from retinue.messages.events import (
     HandedOff,
     RequestRetried,
     ResultMessage,
+    SignalSkipped,
     StepCompleted,
     TextDelta,
     ThinkingDelta,
@@ -69,6 +75,8 @@ from retinue.tools.function import tool
 from retinue.tools.mcp.client import MCP
 from retinue.tools.registry import ToolRegistry, web_search
 from retinue.tools.tool import Tool
+from retinue.workflows.flow import Flow
+from retinue.workflows.workflow import Workflow
 
 if TYPE_CHECKING:
     from retinue.teams import Team
@@ -86,6 +94,11 @@ else:
 __all__ = [
     "MCP",
     "AbortError",
+    "Action",
+    "ActionError",
+    "ActionFinished",
+    "ActionRetried",
+    "ActionStarted",
     "Actor",
     "ActorCrashed",
     "ActorStarted",
@@ -107,6 +120,7 @@ __all__ = [
     "Event",
     "FailureError",
     "File",
+    "Flow",
     "Group",
     "HandedOff",
     "Handle",
@@ -134,6 +148,7 @@ __all__ = [
     "ResultError",
     "ResultMessage",
     "RetinueError",
+    "SignalSkipped",
     "StepCompleted",
     "Supervisor",
     "SuspendedError",
@@ -162,6 +177,7 @@ __all__ = [
     "TurnUsage",
     "Usage",
     "WaitingCall",
+    "Workflow",
     "ask_user",
     "generate",
     "handoff",

@@ -10,6 +10,9 @@ from retinue.messages.text import from_json, to_json
 
 MAX_NUMBER = 10**308
 
+CENTURY = 100 * 365 * 24 * 3600.0
+"""It stands for an infinite number of seconds, which no store's whole numbers can hold."""
+
 
 def invalid(message: str) -> RetinueError:
     """The error for an impossible option."""

@@ -4,6 +4,7 @@ RetinueError
 ├── AbortError
 │   └── AgentAbortError
 ├── ToolFatalError
+├── ActionError
 ├── InstructVariableError
 ├── TaskError
 ├── ProcessError
@@ -158,6 +159,29 @@ class ToolFatalError(RetinueError):
         self.messages = tuple(messages)
         self.partial = partial
         self.usage = usage
+
+
+class ActionError(RetinueError):
+    """A workflow's `action` gave no result. `error_type` is the name of what it raised, if it did.
+
+    The code is `ACTION_FAILED`, `OUTCOME_UNKNOWN` if the call was cut short and may have had its
+    effect, or `RESULT_NOT_STORED` if it returned something that cannot be stored.
+    """
+
+    code = "ACTION_FAILED"
+    _logged = ("action", "error_type")
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        action: str = "",
+        error_type: str | None = None,
+        **common: Unpack[_Common],
+    ) -> None:
+        super().__init__(message, **common)
+        self.action = action
+        self.error_type = error_type
 
 
 class InstructVariableError(RetinueError):

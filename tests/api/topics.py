@@ -18,18 +18,20 @@ TOPICS = {
         "Supervisor Group Handle Actor Restart TreeNode Address Team",
     ),
     "Waiting": ("waiting", "Later ask_user WaitingCall"),
+    "Workflows": ("workflows", "Workflow Flow Action"),
     "Conversations": ("conversations", "ConversationInfo TranscriptTurn TurnUsage"),
     "Events": (
         "agents actors",
         "Event TurnStarted TurnEnded TextDelta ThinkingDelta RequestRetried StepCompleted "
         "ToolStarted ToolProgress ToolWaiting ToolFinished ApprovalRequested ApprovalDecided "
-        "HandedOff Compacted CompactionFailed ResultMessage ActorStarted ActorCrashed ActorStopped",
+        "HandedOff Compacted CompactionFailed ResultMessage ActorStarted ActorCrashed ActorStopped "
+        "ActionStarted ActionRetried ActionFinished SignalSkipped",
     ),
     "Errors": (
         "errors",
         "RetinueError AbortError AgentAbortError ToolFatalError InstructVariableError FailureError "
         "DeadlockError MailboxFullError NotRunningError RestartLimitError SuspendedError "
-        "ProcessError ResultError TaskError",
+        "ProcessError ResultError TaskError ActionError",
     ),
     "Models": (
         "models",

@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from retinue import Agent, RetinueError
+from retinue.actors.loops import either_loop_unowned
 from retinue.supervisor import hosting_of
 from retinue.testing import ScriptedModel, call
 from tests.agents.kit import scripted
@@ -61,7 +62,7 @@ async def parked(s):
     """Wait until the turns that run here have all been parked. Use it with `quick_parking`."""
     worker = hosting_of(s).worker
     await until(lambda: not running_here(s))
-    await worker.wait_until_idle()
+    await either_loop_unowned(worker.wait_until_idle)()
 
 
 async def events_of(handle):

@@ -16,7 +16,7 @@ from unittest.mock import patch
 import trio
 
 from retinue import Handle, Supervisor, ToolContext
-from retinue.agents import records
+from retinue.agents import endings
 from retinue.tools.context import RunningCall
 from tests.soak import gauges
 from tests.soak.__main__ import main
@@ -31,8 +31,8 @@ def subagent_is_left_running():
 
 
 def aborted_step_is_dropped():
-    cut = records.cut_calls
-    patch.object(records, "cut_calls", lambda t, why: t.job.aborted or cut(t, why)).start()
+    cut = endings.cut_calls
+    patch.object(endings, "cut_calls", lambda t, why: t.job.aborted or cut(t, why)).start()
 
 
 def childs_messages_are_told():

@@ -180,6 +180,10 @@ class Guest:
                 raise _LoopClosing from None
             raise
 
+    def has_timer(self, is_ours: Callable[[Context], bool]) -> bool:
+        timers = getattr(self.loop, "_scheduled", ())  # Only asyncio's own loop shows them.
+        return any(not timer.cancelled() and is_ours(timer._context) for timer in timers)
+
     def _is_closing(self) -> bool:
         return any(keeper.cancelling() for keeper in self.keepers)
 

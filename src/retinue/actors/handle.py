@@ -1,6 +1,7 @@
 """What a sender holds: a `Handle` to wait for, cancel or watch one message."""
 
 from collections.abc import AsyncIterator, Awaitable
+from copy import deepcopy
 from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar, final
 
@@ -9,7 +10,8 @@ from trio.lowlevel import checkpoint_if_cancelled
 from retinue.actors.loops import either_checkpoint, either_loop_unowned, watch_from_asyncio
 from retinue.actors.tasks import Signal
 from retinue.actors.thread import HERE, in_trio
-from retinue.messages.events import Event, copy_event
+from retinue.messages.actions import Action
+from retinue.messages.events import ACTION_EVENTS, Event, copy_event
 from retinue.messages.usage import Usage
 
 R_co = TypeVar("R_co", covariant=True)
@@ -36,6 +38,7 @@ class Ticket(Protocol):
 
     def check_thread(self) -> None: ...
     async def accepted(self) -> None: ...
+    async def refresh(self) -> None: ...
     async def wait(self, signal: Signal) -> None: ...
     def abort(self, reason: object) -> bool: ...
     def outcome(self) -> Any: ...
@@ -91,6 +94,18 @@ class Handle(Generic[R_co]):
     def events(self) -> AsyncIterator[Event]:
         """Iterate over all of this handle's events and its children's, until it settles."""
         return _Events(self._job)
+
+    @either_loop_unowned
+    async def actions(self) -> list[Action]:
+        """The actions of a workflow's run as they now stand, in the order of their first starts."""
+        job = self._job
+        job.check_thread()
+        await job.refresh()
+        own = (
+            e for e in job.events if isinstance(e, ACTION_EVENTS) and e.path == job.events[0].path
+        )
+        latest = {event.name: event.action for event in own}
+        return deepcopy(sorted(latest.values(), key=lambda action: action.started_at))
 
     def __repr__(self) -> str:
         return f"<Handle {self.id} {self.state}>"

@@ -125,6 +125,8 @@ class Job:
     async def accepted(self) -> None:
         await checkpoint()
 
+    refresh = accepted
+
     def check_thread(self) -> None:
         self.cell.root.check_thread()
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
+from contextvars import Context
 from typing import Any, Protocol
 
 from sniffio import thread_local
@@ -18,6 +19,9 @@ class Host(Protocol):
 
     def in_place(self) -> AbstractContextManager[None]:
         """Let users' sync code, and the tasks that it starts, see asyncio as the running loop."""
+
+    def has_timer(self, is_ours: Callable[[Context], bool]) -> bool:
+        """Whether code with such variables has a sleep or a timeout pending on the loop."""
 
     def takes_waits(self) -> bool:
         """Whether the current asyncio task works for no call, so that no actor waits with it."""

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from retinue.actors.actor import Actor, ask_job, cell_of, send_job
 from retinue.actors.handle import Handle
 from retinue.actors.mailbox import Behaviour, Job
+from retinue.agents.actions import Left
 from retinue.agents.budgets import Budget, Limits, checked_budget, meters_for
 from retinue.agents.hooks import Hooks
 from retinue.agents.journal import Hosted, Steerable
 from retinue.agents.output import Output
-from retinue.agents.records import Conversation
-from retinue.agents.sends import Err, Ok, Result, Send, SendOptions, make_send
+from retinue.agents.records import Conversation, Reset
+from retinue.agents.sends import GO_ON, Err, Ok, Result, Send, SendOptions, make_send, user_message
 from retinue.agents.turn import ActiveTurn, FatalCall, Finished, Settings, Work
 from retinue.checks import check_type, invalid
 from retinue.errors import AgentAbortError, RetinueError, ToolFatalError
@@ -37,6 +38,9 @@ class BaseAgent(Actor[Any, Result[Any]]):
     """An actor that takes a turn for each send."""
 
     _registry: ToolRegistry
+    _takes_none = False
+    _input_type: Any = None
+    """What its input must be, if it has a rule of its own."""
     _hosted_as: tuple[str, int] | None = None
     """The address that a factory made it for, and its `id()`, which tells it from its copies."""
 
@@ -83,7 +87,7 @@ class BaseAgent(Actor[Any, Result[Any]]):
         hooks, which the model never sees. `options` are laid over the agent's own, and `budget`
         applies beside its own.
         """
-        return Handle(send_job(self, make_send(input, output, **options)))
+        return Handle(send_job(self, make_send(input, output, self._takes_none, **options)))
 
     @overload
     async def ask(
@@ -101,7 +105,7 @@ class BaseAgent(Actor[Any, Result[Any]]):
         self, input: object, *, output: object = None, **options: Unpack[SendOptions]
     ) -> Any:
         """`send` and wait. Cancelling the caller aborts the turn, and waits until it unwinds."""
-        return await ask_job(self, make_send(input, output, **options))
+        return await ask_job(self, make_send(input, output, self._takes_none, **options))
 
     def _new_behaviour(self) -> Behaviour:
         return _TakingTurns(self)
@@ -115,6 +119,14 @@ class BaseAgent(Actor[Any, Result[Any]]):
     def _provider(self) -> str:
         """OpenTelemetry's name for the provider of its model."""
         raise NotImplementedError
+
+    def _open(self, turn: ActiveTurn) -> None:
+        """Begin or resume a turn, with no pause."""
+        turn.begin()
+
+    def _name_type(self, response: object) -> Any:
+        """The name of the type of a response for which no output was asked."""
+        return None
 
     def _steering(self) -> Steerable | None:
         return None
@@ -168,7 +180,7 @@ class _TakingTurns:
     async def _take(self, turn: ActiveTurn) -> Result[Any] | None:
         """Drive the turn anew after each interruption. One that is aborted may have no result."""
         job, outcome = turn.job, None
-        turn.begin()
+        self.actor._open(turn)
         try:
             try:
                 while outcome is None and not turn.is_aborted():
@@ -181,7 +193,7 @@ class _TakingTurns:
                         turn.partial = None
                         turn.cut_calls(_INTERRUPTED)
             finally:
-                if turn.progress.waiting:
+                if turn.progress.waiting or turn.progress.running:
                     await turn.journal.wind_up(job)
         except FatalCall as call:
             fatal = turn.close_fatally(call.error, call.tool_name)
@@ -243,6 +255,33 @@ def fresh_copy(agent: A) -> A:
     return agent._copy()
 
 
+def input_type_of(agent: object) -> Any:
+    return agent._input_type if isinstance(agent, BaseAgent) else None
+
+
+def takes_none(agent: object) -> bool:
+    """An address takes it too, and leaves it to its worker to refuse."""
+    return not isinstance(agent, BaseAgent) or agent._takes_none
+
+
+def left_by(copy: BaseAgent, earlier: Left | None) -> Left | None:
+    """What a fresh copy's one turn has done, unless it would do no harm to start over."""
+    conversation = copy._conversation
+    if conversation.left is not None:
+        return conversation.left
+    messages = (*(earlier.messages if earlier else ()), *(conversation.last_added or ()))
+    has_called = any(message.role == "tool" for message in messages)
+    return Left(messages=messages, speaker=conversation.speaker) if has_called else earlier
+
+
+def going_on(copy: BaseAgent, send: Send, left: Left) -> Send:
+    """Set up a fresh copy to go on from what another has left, and return what to send it."""
+    if not left.messages:
+        return replace(send, left=left)
+    copy._conversation.apply(Reset((*copy._agent_settings.seed, *left.messages), left.speaker))
+    return replace(send, message=user_message(GO_ON), goes_on=True)
+
+
 def as_hosted(made: object, name: str, kind: str, conversation: Conversation) -> Hosted:
     """What a host's factory has `made`, set up to go on with the conversation called `name`.
 
@@ -266,4 +305,6 @@ def as_hosted(made: object, name: str, kind: str, conversation: Conversation) ->
     configure(agent, kind=kind)
     settings = agent._agent_settings
     checks_output = settings.hooks.check_output is not None
-    return Hosted(agent, settings.seed, settings.output, checks_output, agent._steering())
+    return Hosted(
+        agent, settings.seed, settings.output, checks_output, agent._steering(), agent._name_type
+    )

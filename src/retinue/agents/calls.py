@@ -23,10 +23,11 @@ from retinue.actors.tasks import each
 from retinue.actors.user_code import call_back, strays_as_errors
 from retinue.agents.approvals import ask_approval, notice_of_edit, rejoin_approval
 from retinue.agents.budgets import has_tool_call, refreshed, take_tool_call
+from retinue.agents.endings import WITHHELD, Cut, add_result, cut_call
 from retinue.agents.hooks import expect
 from retinue.agents.later import ENDED, Later, expect_result, wait_for_result
 from retinue.agents.overrides import raises_tool_errors
-from retinue.agents.records import WITHHELD, CallStarted, Cut, cut_call
+from retinue.agents.records import CallStarted
 from retinue.agents.requests import Requests
 from retinue.agents.tool_results import batch_result, error_text, result_for
 from retinue.agents.turn import ActiveTurn, FatalCall, turn_of
@@ -68,7 +69,7 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
         turn.start_call(asked, asked)
         text = WITHHELD if turn.progress.running[asked.id].returned else error_text(error)
         result, ending = _failed(turn, asked, error, text)
-        turn.add_result(result)
+        add_result(turn, result)
     else:
         is_first_run = turn.start_call(asked, call, tool.rerun, notice)
         try:
@@ -84,7 +85,7 @@ async def run_call(turn: ActiveTurn, toolset: Toolset, asked: ToolCall) -> ToolR
         result, ending = await turn.tracer.call(work, call)
         if result.is_error:
             await turn.journal.wind_up(turn.job, asked.id)
-        turn.add_result(result)
+        add_result(turn, result)
     if ending is None:
         return result
     turn.journal.record_failure(turn.job.id, ending)
@@ -256,7 +257,7 @@ async def _after_tool(
     except Exception as error:
         return withheld, error
     except BaseException:
-        turn.add_result(withheld)
+        add_result(turn, withheld)
         raise
     return result, None
 

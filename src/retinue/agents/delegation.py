@@ -12,19 +12,20 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias, cast
 from weakref import WeakSet
 
+import attrs
 import msgspec
 
 from retinue.actors.actor import Actor, ask_job, cell_of, prepare
 from retinue.actors.portal import StandIn, real
 from retinue.actors.root import Root
 from retinue.actors.user_code import call_sync
-from retinue.agents.base import BaseAgent, fresh_copy, settings_of, tools_of
+from retinue.agents.base import BaseAgent, fresh_copy, input_type_of, settings_of, tools_of
 from retinue.agents.budgets import Budget, checked_budget
 from retinue.agents.output import output_for
-from retinue.agents.sends import Send, user_message
-from retinue.agents.turn import turn_of
+from retinue.agents.sends import Result, Send, is_data, user_message
+from retinue.agents.turn import ActiveTurn, turn_of
 from retinue.checks import check_type, invalid, is_type, shown
-from retinue.tools.context import ToolContext
+from retinue.tools.context import RunningCall, ToolContext, call_of
 from retinue.tools.schema import Schema, schema_of
 from retinue.tools.tool import BaseTool, Tool, as_tool_name, convert_arguments
 
@@ -49,35 +50,63 @@ def subagent(
         raise invalid(
             f"subagent() takes an agent, or a function that makes one, not {shown(template)}."
         )
-    return _Subagent(template, name, description, input or str, output, checked_budget(budget))
+    return _Subagent(template, name, description, input, output, checked_budget(budget))
 
 
 class Addressee:
-    """What `peer` needs of an address."""
+    """What `peer` and a workflow need of an address."""
 
     kind: str
+    id: str
     ask: Callable[..., Awaitable[Any]]
+
+    async def _ask_as_action(self, asking: "Asking") -> Any:
+        raise NotImplementedError
+
+
+@attrs.define
+class Asking:
+    """An action's send to the address with this `id`. A resume finds it, whatever its input is."""
+
+    id: str
+    send: Send
+    key: str | None
+    handle: str | None
+    """That of an earlier try to go on from, if any, and then that of this one."""
+
+
+async def ask_as_action(address: Addressee, asking: Asking) -> Any:
+    return await address._ask_as_action(asking)
 
 
 Askable: TypeAlias = Actor[Any, Any] | Addressee
 
 
-def peer(actor: Askable | StandIn[Askable], *, name: str | None = None, description: str) -> Tool:
+def peer(
+    actor: Askable | StandIn[Askable],
+    *,
+    name: str | None = None,
+    description: str,
+    input: type | None = None,
+) -> Tool:
     """A tool that asks a running actor, or an address, through its mailbox.
 
     For an agent its argument is `task: str`. For a plain actor its arguments are the fields of
-    the message type, or `message` if that type has none.
+    the message type, or `message` if that type has none. For a workflow they are likewise those of
+    its input, or `input`. An address does not say what it takes, so `input` can give that type.
     """
     actor = cast(Askable, real(actor))
+    own = input or input_type_of(actor)
+    takes = (own, "input") if own else (str, "task")
     if isinstance(actor, Addressee):
-        return _Peer(actor, name or as_tool_name(actor.kind), description, str, "task")
+        return _Peer(actor, name or as_tool_name(actor.kind), description, *takes)
     if not isinstance(actor, Actor):
         raise invalid(f"peer() takes an actor or an address, not {shown(actor)}.")
     if name is None:
         name = as_tool_name(actor.name or type(actor).__name__.lower())
     if isinstance(actor, BaseAgent):
-        return _Peer(actor, name, description, str, "task")
-    return _Peer(actor, name, description, _message_type(type(actor)), "message")
+        return _Peer(actor, name, description, *takes)
+    return _Peer(actor, name, description, own or _message_type(type(actor)), "message")
 
 
 class _Prepared(WeakSet[BaseAgent]):
@@ -135,7 +164,7 @@ class _Subagent(_Delegation):
         template: Template,
         name: str | None,
         description: str,
-        input: type,
+        input: type | None,
         output: Any,
         budget: Budget | None,
     ) -> None:
@@ -151,8 +180,9 @@ class _Subagent(_Delegation):
                     "A factory that delegates to itself needs subagent(name=...)."
                 ) from None
             name = as_tool_name(settings_of(self._spare).role)
-        super().__init__(name, description, input, "task")
-        if self._argument and input is not str:
+        own = None if input else input_type_of(self._spare or template)
+        super().__init__(name, description, input or own or str, "input" if own else "task")
+        if self._argument and input not in (None, str):
             raise invalid(f"The input of {name!r} must be a Struct type, not {input!r}.")
 
     def prepare(self, root: Root) -> None:
@@ -177,16 +207,23 @@ class _Subagent(_Delegation):
 
     async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         turn = turn_of(context)
-        journal, meters = turn.journal, turn.meters_of_tool(self.name, self._budget)
-        message = user_message(self._message(arguments))
+        meters, input = turn.meters_of_tool(self.name, self._budget), self._message(arguments)
         send = Send(
-            message, self._output, meters=meters, journal=journal, wants_text=self._wants_text
-        )
-        child = self._fresh()
-        role, numbers = settings_of(child).role, turn.job.cell.root.service(_Numbers)
-        names = (f"{role}#{number + 1}" for number in numbers)
-        child.name = journal.name_child(context.call_id, names)
-        return await ask_job(context.spawn(child), send)
+            user_message(input), self._output, meters=meters, journal=turn.journal,
+            wants_text=self._wants_text, is_json=is_data(input),
+        )  # fmt: skip
+        return await ask_subagent(turn, call_of(context), self._fresh(), send)
+
+
+def ask_subagent(
+    turn: ActiveTurn, call: RunningCall, child: BaseAgent, send: Send
+) -> Awaitable[Result[Any]]:
+    """Start a fresh copy as the call's child, under the name that it had before a resume."""
+    role, numbers = settings_of(child).role, turn.job.cell.root.service(_Numbers)
+    names = (f"{role}#{number + 1}" for number in numbers)
+    child.name = turn.journal.name_child(call.call_id, names)
+    call.spawn(child)
+    return ask_job(child, send)
 
 
 class _Peer(_Delegation):

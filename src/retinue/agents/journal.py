@@ -4,7 +4,7 @@ A `Journal` is what a turn needs of its worker, and `Hosted` is what a worker ne
 that it runs. A turn knows no more of its worker, and one that nobody hosts has `NO_JOURNAL`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -81,9 +81,12 @@ class Journal:
         """Marks a wait of the current task that a resume takes up again with nothing lost."""
         return nullcontext()
 
-    def pinned(self) -> AbstractContextManager[None]:
+    def pinned(self, holds: Callable[[], bool] = lambda: True) -> AbstractContextManager[None]:
         """Marks work that a resume could not take up again, so the turn must not be parked."""
         return nullcontext()
+
+    def start_timer(self, id: str, seconds: float | None) -> None:
+        """Open an action's request in the store. Its end comes as an arrival."""
 
     # Spending
 
@@ -145,3 +148,5 @@ class Hosted(NamedTuple):
     """Whether it has a hook that expects that output."""
     steering: Steerable | None
     """Where a stored steer or stop goes, if it takes them."""
+    name_type: Callable[[object], Any]
+    """Names the type of a response for which no output was asked."""

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from retinue.actors.root import logger
 from retinue.agents.answers import Answer, Entry, Expected, Resolved, timeout_of
+from retinue.agents.endings import result_of
 from retinue.agents.journal import Journal
 from retinue.agents.output import output_for, output_for_stored
-from retinue.agents.records import result_of
 from retinue.agents.requests import Requests
 from retinue.agents.tool_results import result_for
 from retinue.agents.turn import ActiveTurn

@@ -4,20 +4,17 @@ Applied again in order, a conversation's records rebuild it, down to which calls
 tags and fields are a part of the stored format.
 """
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
 
 import msgspec
-from msgspec.structs import replace
 
-from retinue.agents.answers import Answer, Expected, Resolved
+from retinue.agents.actions import Acted, Actions, Arrivals, Arrived, Consumed, Flowing, Left
+from retinue.agents.answers import Expected
 from retinue.agents.omissions import Recovery
-from retinue.messages.history import Snapshot, StopReason, Turn, TurnStatus
+from retinue.messages.history import Snapshot, StopReason, TurnStatus
 from retinue.messages.parts import Message, ToolCall, ToolResult
-from retinue.messages.text import shorten
 from retinue.models.model import Finish
-
-WITHHELD = "The call ran, but its result is withheld because it could not be checked."
 
 
 class _Record(msgspec.Struct, frozen=True, gc=False):
@@ -155,6 +152,7 @@ class Settled(_Record, frozen=True, tag="settled"):
 Record: TypeAlias = (
     Began | Steered | Heard | Stopping | Rejected | Stepped | CallStarted | CallFinished
     | Transferred | Summarised | Reset | Added | Linked | Settled
+    | Flowing | Acted | Arrived | Consumed
 )  # fmt: skip
 
 
@@ -183,6 +181,13 @@ class Progress(msgspec.Struct, gc=False):
     """Whether a steer has cut the waiting calls short."""
     successor: str | None = None
     """The agent that takes over once they all have a result."""
+    actions: Actions | None = None
+    """A workflow's run has these."""
+    arrivals: Arrivals | None = None
+
+    def arrived(self) -> Arrivals:
+        self.arrivals = self.arrivals or Arrivals()
+        return self.arrivals
 
     def items_done(self, batch_id: str) -> str:
         """What the model must know of a batch that was cut short: which items took effect."""
@@ -197,8 +202,8 @@ class Conversation:
     """
 
     __slots__ = (
-        "_digests", "context_tokens", "last_added", "link", "messages", "progress", "recovery",
-        "speaker", "turn_id", "was_replaced",
+        "_digests", "context_tokens", "last_added", "left", "link", "messages", "progress",
+        "recovery", "speaker", "turn_id", "was_replaced",
     )  # fmt: skip
 
     progress: Progress
@@ -216,6 +221,8 @@ class Conversation:
         """Whether the history has done more than grow by one turn's messages."""
         self.last_added: list[Message] | None = None
         """What the turn that settled last has added."""
+        self.left: Left | None = None
+        """Its actions, if it was a workflow's run and did not end well."""
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.messages, self._digests)
@@ -304,7 +311,28 @@ class Conversation:
     def _link(self, record: Linked) -> None:
         self.link = record
 
-    def _settle(self, _: Settled) -> None:
+    def _flow(self, record: Flowing) -> None:
+        self.progress.actions = Actions(record.id)
+
+    def _act(self, record: Acted) -> None:
+        """An action at work is also a call, to all that follows calls and their children."""
+        if (actions := self.progress.actions) is None:
+            raise LookupError("The turn is no run.")
+        if earlier := actions.by_name.get(record.name):
+            self.progress.running.pop(earlier.id, None)
+        if record.state == "running" and record.rerun is not None:
+            self._start_call(CallStarted(record.id, record.name, rerun=record.rerun))
+        actions.apply(record)
+
+    def _arrive(self, record: Arrived) -> None:
+        self.progress.arrived().add(record)
+
+    def _consume(self, record: Consumed) -> None:
+        self.progress.arrived().consume(record.signal)
+
+    def _settle(self, record: Settled) -> None:
+        actions = None if record.status == "done" else self.progress.actions
+        self.left = Left(actions.id, tuple(actions.by_name.values())) if actions else None
         if self.progress.unheard:
             self._hear(None)  # They are too late for this turn, but not lost.
         if self.progress.stopping != "budget":
@@ -338,73 +366,9 @@ _EFFECTS: dict[type, Callable[[Conversation, Any], None]] = {
     Reset: Conversation._reset,
     Added: Conversation._extend,
     Linked: Conversation._link,
+    Flowing: Conversation._flow,
+    Acted: Conversation._act,
+    Arrived: Conversation._arrive,
+    Consumed: Conversation._consume,
     Settled: Conversation._settle,
 }
-
-
-class Recorder(Protocol):
-    """Whoever commits a conversation's records: its running turn, or else the worker."""
-
-    @property
-    def conversation(self) -> Conversation: ...
-
-    @property
-    def answers(self) -> Mapping[str, Answer]: ...
-
-    def commit(self, record: Record) -> None: ...
-
-    def add_result(self, result: ToolResult) -> None: ...
-
-
-class Cut(NamedTuple):
-    """What a model is told of a call that will get no result of its own."""
-
-    if_it_ran: str
-    if_not: str
-
-    @classmethod
-    def because(cls, why: str) -> Self:
-        return cls(f"{why} while this call ran.", f"{why} before this call ran.")
-
-
-def result_of(started: CallStarted, answer: Resolved) -> ToolResult:
-    assert started.expected is not None
-    content = shorten(answer.content, started.expected.max_chars)
-    return ToolResult(started.call_id, started.name, content, answer.is_error, answer.files)
-
-
-def with_notice(result: ToolResult, started: CallStarted | None) -> ToolResult:
-    if started is None or started.notice is None:
-        return result
-    return replace(result, content=f"{result.content}\n{started.notice}".lstrip("\n"))
-
-
-def cut_calls(recorder: Recorder, cut: Cut) -> None:
-    """Give a result to each call that has none (G3). That is an error, unless its own has come."""
-    progress = recorder.conversation.progress
-    for started in reversed(list(progress.running.values())):  # Items go before their batch.
-        cut_call(recorder, started, cut)
-    for call in list(progress.waiting.values()):
-        recorder.add_result(ToolResult(call.id, call.name, cut.if_not, True))
-
-
-def cut_call(recorder: Recorder, started: CallStarted, cut: Cut) -> None:
-    text = cut.if_not if started.never_ran else cut.if_it_ran
-    text += recorder.conversation.progress.items_done(started.call_id)
-    result = ToolResult(started.call_id, started.name, text, True)
-    if started.expected and isinstance(answer := recorder.answers.get(result.call_id), Resolved):
-        withheld = replace(result, content=WITHHELD, is_error=answer.is_error)
-        result = withheld if started.expected.is_hooked else result_of(started, answer)
-    elif started.expected:
-        result = replace(result, content=f"{text} Its result had not come.")
-    recorder.add_result(result)
-
-
-def close_turn(recorder: Recorder, status: TurnStatus, cut: Cut) -> Turn:
-    """The only way for a turn to end. It leaves a valid history, wherever the turn was."""
-    turn_id, progress = recorder.conversation.turn_id, recorder.conversation.progress
-    assert turn_id is not None
-    if progress.waiting or progress.running:
-        cut_calls(recorder, cut)
-    recorder.commit(Settled(status))
-    return Turn(turn_id, status, tuple(progress.added))

@@ -5,7 +5,8 @@ says which was first, and its worker passes that on. For any other turn it is se
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import attrs
@@ -26,9 +27,8 @@ from retinue.agents.answers import (
     timeout_of,
 )
 from retinue.agents.turn import ActiveTurn
+from retinue.checks import CENTURY
 from retinue.messages.events import ApprovalRequested, ToolWaiting
-
-_FOR_EVER = timedelta(days=36_500).total_seconds()  # A longer timeout is none at all.
 
 
 def watch_for_abort(job: Job) -> Callable[[], bool]:
@@ -58,26 +58,25 @@ class Requests:
         self.running: dict[str, ActiveTurn] = {}
         """The calls whose tools are running, and whose results could come early."""
         self._waiting: dict[str, _Waiting] = {}
-        self._tasks: dict[Task, _Waiting] = {}
+        self._tasks: dict[Task, Signal] = {}
         self._arrived = Signal()
         self._last = datetime.min.replace(tzinfo=UTC)
 
     def times(self, timeout: float | None) -> tuple[datetime, datetime | None]:
         """A new request's `since` and `deadline`. No two have the same `since`."""
         self._last = since = max(datetime.now(UTC), self._last + timedelta.resolution)
-        is_timed = timeout is not None and timeout < _FOR_EVER
+        is_timed = timeout is not None and timeout < CENTURY
         return since, since + timedelta(seconds=timeout or 0) if is_timed else None
 
     async def wait(self, turn: ActiveTurn, question: Question) -> Answer:
         journal, job, id = turn.journal, turn.job, id_of(shown := shown_of(question))
-        waiting, task = _Waiting(question, turn, watch_for_abort(job)), current_task()
+        waiting = _Waiting(question, turn, watch_for_abort(job))
         try:
             if id not in turn.answers:
                 if journal.is_stored:
                     await checkpoint_if_cancelled()
                     await journal.store_request(question)
-                self._waiting[id] = self._tasks[task] = waiting
-                self._arrived.notify()
+                self._waiting[id] = waiting
             if journal.is_news(f"{id}#asked"):
                 if isinstance(question, Expected):
                     job.emit(ToolWaiting(job.path, job.call_id, question.call))
@@ -87,14 +86,24 @@ class Requests:
                 timeout = None if journal.is_stored else timeout_of(shown)
                 with (
                     trio.move_on_after(math.inf if timeout is None else timeout),
-                    journal.resting(job, waiting.signal),
+                    self.resting(turn, waiting.signal),
                 ):
                     await waiting.signal.wait()
             return turn.answers.setdefault(id, Expired())
         finally:
             self._waiting.pop(id, None)
-            self._tasks.pop(task, None)
             journal.withdraw(id)
+
+    @contextmanager
+    def resting(self, turn: ActiveTurn, until: Signal) -> Iterator[None]:
+        """Marks a wait of the current task for something that may never come."""
+        self._tasks[task := current_task()] = until
+        self._arrived.notify()
+        try:
+            with turn.journal.resting(turn.job, until):
+                yield
+        finally:
+            del self._tasks[task]
 
     def listed(self) -> list[Entry]:
         return [shown_of(each.question) for each in self._waiting.values() if each.is_open_here]
@@ -122,13 +131,13 @@ class Requests:
 
     def __contains__(self, task: object) -> bool:
         """Whether the task waits for an answer."""
-        return task in self._tasks and task in self._tasks[task].signal
+        return task in self._tasks and task in self._tasks[task]
 
     async def abort_stalled(self, root: Tree) -> None:
         """While the supervisor drains, end the work that only waits for an answer."""
         pause = 0.0
         while True:
-            while not self._waiting:
+            while not self._tasks:
                 await self._arrived.wait()
             await trio.sleep(pause)
             jobs = stalled_jobs(root.needs(), self)

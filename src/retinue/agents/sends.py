@@ -15,6 +15,7 @@ from typing import (
 
 import msgspec
 
+from retinue.agents.actions import Left
 from retinue.agents.budgets import Budget, Meters, checked_budget
 from retinue.agents.instruct import Instruct, parts_of
 from retinue.agents.journal import NO_JOURNAL, Journal
@@ -31,6 +32,9 @@ from retinue.models.model import ModelOptions
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+GO_ON = "Go on from where you stopped."
+NO_INPUT = Message("user", (Text("null"),))
 
 
 class SendOptions(TypedDict, total=False):
@@ -59,11 +63,17 @@ class Send(msgspec.Struct, frozen=True):
     """Whether it retries a failed turn. Then `message` is used only if the model spoke last."""
     tools: tuple[ToolSpec, ...] = ()
     """Those that a front end has declared, and runs itself."""
+    is_json: bool = False
+    """Whether the input was data, of which `message` has the JSON."""
+    left: Left | None = None
+    """The run that it goes on from."""
 
 
 def make_send(
     input: object,
     output: object,
+    takes_none: bool = False,
+    /,
     *,
     context: Mapping[str, Any] | None = None,
     budget: Budget | None = None,
@@ -78,8 +88,15 @@ def make_send(
     if options is not None:
         check_type("options", options, ModelOptions)
     own_context = None if context is None else json_object("context", context)
-    message, budget = user_message(input), checked_budget(budget)
-    return Send(message, output_for(output), own_context, budget, options, wants_text=output is str)
+    message = NO_INPUT if input is None and takes_none else user_message(input)
+    return Send(
+        message, output_for(output), own_context, checked_budget(budget), options,
+        wants_text=output is str, is_json=is_data(input),
+    )  # fmt: skip
+
+
+def is_data(input: object) -> bool:
+    return not isinstance(input, (str, Text, Instruct))
 
 
 def user_message(input: object) -> Message:

@@ -12,12 +12,12 @@ A turn is one send to an agent, from its user message to its outcome. These rule
 - Each turn that a `ToolFatalError` ends raises an object of its own, with only its own messages,
   so a parent never sees its child's conversation (G4).
 
-`base` opens and closes a turn. In between, `loop` drives it, or Claude Code does.
+`base` opens and closes a turn. In between, `loop` drives it, or Claude Code or a workflow does.
 """
 
 import math
 import time
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -26,18 +26,21 @@ from msgspec.structs import replace
 
 from retinue.actors.mailbox import Job
 from retinue.actors.root import Root
-from retinue.agents import records
+from retinue.agents import endings, records
+from retinue.agents.actions import Arrived
 from retinue.agents.budgets import Budget, Limits, Meters, joined
+from retinue.agents.endings import Cut
 from retinue.agents.hooks import Hooks
 from retinue.agents.output import Output
-from retinue.agents.records import Conversation, Cut
+from retinue.agents.records import Conversation
 from retinue.agents.sends import Result, Send
 from retinue.errors import ToolFatalError, error_of_turn
+from retinue.messages.actions import ActionKind
 from retinue.messages.events import (
+    Event,
     StepCompleted,
     TextDelta,
     ThinkingDelta,
-    ToolFinished,
     ToolStarted,
     TurnEnded,
     TurnStarted,
@@ -108,6 +111,9 @@ class Tracer:
     def call(
         self, work: Awaitable[tuple[ToolResult, T]], call: ToolCall
     ) -> Awaitable[tuple[ToolResult, T]]:
+        return work
+
+    def action(self, work: Awaitable[T], name: str, kind: ActionKind) -> Awaitable[T]:
         return work
 
 
@@ -255,7 +261,7 @@ class ActiveTurn(Work):
         """End the turn with a valid history, wherever it was."""
         job = self.job
         status, cut = ("aborted", _ABORTED) if self.is_aborted() else (status, _FAILED)
-        self.summary = records.close_turn(self, status, cut)
+        self.summary = endings.close_turn(self, status, cut)
         if not self.journal.is_suspended and status != self._ended_as:
             job.emit(TurnEnded(job.path, job.call_id, job.id, status, job.usage))
         return self.summary
@@ -319,18 +325,19 @@ class ActiveTurn(Work):
         """The call is on record as started, but was stopped before its tool was entered."""
         self.commit(replace(self.progress.running[call_id], never_ran=True))
 
-    def add_result(self, result: ToolResult) -> None:
-        started = self.progress.running.get(result.call_id)
-        if started and started.notice:
-            result = records.with_notice(result, started)
-        self.commit(records.CallFinished(result))
+    def report(self, kind: Callable[..., Event], subject: object) -> None:
         # In a suspended turn nothing has ended: the next worker goes on from before the unwinding.
-        if started and not self.journal.is_suspended:
-            self.job.emit(ToolFinished(self.job.path, self.job.call_id, result))
+        if not self.journal.is_suspended:
+            self.job.emit(kind(self.job.path, self.job.call_id, subject))
 
     def cut_calls(self, why: str) -> None:
         """Give an error result to each call that has none, and let the turn go on."""
-        records.cut_calls(self, Cut.because(why))
+        endings.cut_calls(self, Cut.because(why))
+
+    def arrive(self, arrived: Arrived) -> None:
+        """Keep a signal or the end of a timer for the workflows in this turn, unless it has it."""
+        if arrived.id not in self.progress.arrived().places:
+            self.commit(arrived)
 
     def meters_of_tool(self, name: str, budget: Budget | None) -> Meters:
         """The meters that all of this turn's calls of one tool share."""

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from retinue.agents import records
 from retinue.agents.budgets import count_tool_call
+from retinue.agents.endings import add_result
 from retinue.agents.records import Linked
 from retinue.agents.summaries import transcript_lines
 from retinue.agents.turn import ActiveTurn
@@ -250,7 +251,7 @@ class Transcript:
             if call := self.calls.pop(text_in(block, "tool_use_id"), None):
                 if call.id not in turn.progress.running:
                     turn.start_call(call, call)
-                turn.add_result(read_result(block, call, turn.limits.max_result_chars))
+                add_result(turn, read_result(block, call, turn.limits.max_result_chars))
 
     def _read_retry(self, frame: Frame) -> None:
         job, kind = self._turn.job, text_in(frame, "error") or None

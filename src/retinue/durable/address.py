@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, TypeVar, Unpack, final, overload
 
@@ -12,9 +13,9 @@ from retinue.actors.handle import Handle
 from retinue.actors.loops import either_loop, either_loop_unowned
 from retinue.actors.mailbox import current_caller
 from retinue.actors.traces import trace_headers
-from retinue.agents.delegation import Addressee
+from retinue.agents.delegation import Addressee, Asking
 from retinue.agents.sends import Result, Send, SendOptions, make_send, valid_history
-from retinue.checks import check_amount, check_count, check_type, invalid
+from retinue.checks import CENTURY, check_amount, check_count, check_type, invalid
 from retinue.durable import names
 from retinue.durable.asker import Asker
 from retinue.durable.formats import (
@@ -23,16 +24,17 @@ from retinue.durable.formats import (
     StoredReset,
     StoredSend,
     abort_outcome,
+    decode,
     encode,
 )
 from retinue.durable.handles import turn_for
 from retinue.durable.hosting import Hosting
-from retinue.durable.outputs import name_of
 from retinue.durable.transcripts import TranscriptTurn, moved_on, read_turns, unknown_turn
-from retinue.errors import RetinueError
+from retinue.errors import AbortError, MailboxFullError, RetinueError
 from retinue.messages.parts import Message
 from retinue.stores import ops
-from retinue.stores.store import CENTURY
+from retinue.tools.type_names import name_of
+from retinue.workflows.signals import signal_of
 
 T = TypeVar("T")
 
@@ -94,7 +96,7 @@ class Address(Addressee):
         It joins the inbox after `delay` seconds, or `at` an aware time. Until then it holds up no
         other send.
         """
-        return send_to(self, make_send(input, output, **options), key, delay=delay, at=at)
+        return send_to(self, make_send(input, output, True, **options), key, delay=delay, at=at)
 
     @overload
     async def ask(
@@ -113,13 +115,31 @@ class Address(Addressee):
         self, input: object, *, output: object = None, key: str | None = None, **options: Any
     ) -> Any:
         """`send` and wait. Cancelling the caller aborts the turn, and waits until it unwinds."""
-        send, hosting = make_send(input, output, **options), self._hosting
-        stored = _stored(send)
+        return await self._ask(make_send(input, output, True, **options), key)
+
+    async def _ask_as_action(self, asking: Asking) -> Any:
+        hosting, send = self._hosting, asking.send
+        if asking.handle is not None and asking.key is None:
+            earlier = await hosting.link.do(ops.Read(asking.handle, ops.PAST_EVERY_EVENT))
+            if earlier and earlier.retry:
+                send = replace(send, left=decode(earlier.retry, StoredSend).left)
+            elif earlier and earlier.state != "aborted" and earlier.state != "failed":
+                # The abort came too late for it, or has yet to reach it.
+                with suppress(AbortError):
+                    job = await hosting.tracker.find(asking.handle, send.output)
+                    return await Handle(job).result()
+                return await self._ask_as_action(asking)
+        return await Address(hosting, self.kind, asking.id)._ask(send, asking.key, asking)
+
+    async def _ask(self, send: Send, key: str | None, asking: Asking | None = None) -> Any:
+        hosting, stored = self._hosting, _stored(send)
         if (caller := current_caller()) is None:
             return await hosting.ask(hosting.tracker.new_job(self._agent, send.output, key), stored)
         asker = Asker(caller, hosting.root)
         id = None if key is not None else await asker.id_for(self._agent, stored, hosting.link)
         job = hosting.tracker.new_job(self._agent, send.output, key, id)
+        if asking is not None:
+            asking.handle, job.is_for_action = job.id, key is None
         job.asker = asker
         if (known := asker.outcome_of(job.id)) and known.outcome:
             job.finish(known.state, known.outcome)
@@ -138,6 +158,21 @@ class Address(Addressee):
         It waits until a worker has given the text to that turn, or the turn has ended.
         """
         return await steer_with(self, text, interrupt)
+
+    @either_loop_unowned
+    async def signal(self, name: str, value: object = None, *, key: str | None = None) -> bool:
+        """Give a signal to the oldest unsettled run of a workflow. `False` if there is none.
+
+        It is kept until that run waits for it. A run takes only the first signal with each `key`.
+        """
+        arrived = signal_of(name, value, key)
+        deliver = ops.Deliver(self._agent, ops.Control(arrived.id, encode(arrived)))
+        if (answer := await self._hosting.link.do(deliver)) == "full":
+            raise MailboxFullError(
+                f"The run at {names.readable(self._agent)} has {ops.SIGNAL_CAPACITY:,} signals "
+                "that no worker has read. Start a worker for it, or wait until its turn has come."
+            )
+        return answer == "given"
 
     @either_loop_unowned
     async def stop(self) -> bool:
@@ -223,6 +258,7 @@ def _stored(send: Send) -> StoredSend:
     return StoredSend(
         nonce, send.message, schema, *given, trace=trace_headers(), wants_text=send.wants_text,
         type_name=name_of(send.output.kind) if send.output else None, tools=send.tools,
+        is_json=send.is_json, left=send.left,
     )  # fmt: skip
 
 

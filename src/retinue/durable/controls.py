@@ -1,19 +1,20 @@
-"""The controls of a claimed turn, which pass its queue: answers, steers, a stop and an abort.
+"""The controls of a claimed turn, which pass its queue: answers, arrivals, steers and the like.
 
 Each stays in the store until the turn has acted on it or has settled, so it is read many times.
 """
 
 from retinue.actors.mailbox import Job
+from retinue.agents.actions import TIMER, Arrived
 from retinue.agents.answers import Decided, Expired, Resolved
 from retinue.agents.journal import Steerable
 from retinue.agents.requests import Requests
 from retinue.durable.formats import Done, Outcome, Raised, Steer, Stop, decode, encode, read_outcome
 from retinue.durable.journal import StoredJournal
-from retinue.durable.packing import unpack
 from retinue.errors import AgentAbortError
+from retinue.packing import unpack
 from retinue.stores.ops import Abort, Control
 
-_Read = Steer | Stop | Decided | Resolved
+_Read = Steer | Stop | Decided | Resolved | Arrived
 
 
 class Controls:
@@ -45,28 +46,38 @@ class Controls:
             self._journal.wake()
 
     def apply_answers(self, requests: Requests) -> None:
-        rest = []
+        self.unapplied = [control for control, _ in self._take_answers(requests)]
+
+    def _take_answers(self, requests: Requests) -> list[tuple[Control, _Read | None]]:
+        """Returns the other controls. An abort is not read."""
+        rest: list[tuple[Control, _Read | None]] = []
         for control in self.unapplied:
             read = None if control.id == Abort.ABORT else _read(control)
             if isinstance(read, Decided | Resolved | Expired):
                 self._journal.add_answer(control.id, read)
                 requests.wake(control.id)
             else:
-                rest.append(control)
-        self.unapplied = rest
+                rest.append((control, read))
+        return rest
 
     def apply(self, job: Job, agent: Steerable | None) -> None:
         """Answers go first, since the store took them while their calls still waited."""
-        self.apply_answers(job.cell.root.service(Requests))
-        rest, self.unapplied = self.unapplied, []
-        for control in rest:
-            self._apply(control, job, agent)
+        rest, self.unapplied = self._take_answers(job.cell.root.service(Requests)), []
+        for control, read in rest:
+            self._apply(control, read, job, agent)
 
-    def _apply(self, control: Control, job: Job, agent: Steerable | None) -> None:
-        if control.id == Abort.ABORT:
-            job.abort(_reason(control))
-            return
-        match _read(control):
+    def _apply(
+        self, control: Control, read: _Read | None, job: Job, agent: Steerable | None
+    ) -> None:
+        match read:
+            case None:
+                job.abort(_reason(control))
+                return
+            case Arrived():
+                job.work.arrive(read)
+                self._journal.pending.absorbed.append(Control(control.id, b""))
+                self._seen.discard(_identity(control))  # Its key may bring it again.
+                return
             case Steer(text, interrupt) if agent is not None and not job.aborted:
                 # A steer is also a queued send, which runs by itself unless a turn takes it here.
                 agent.steer(text, interrupt=interrupt)
@@ -86,7 +97,9 @@ def _identity(control: Control) -> tuple[str, int]:
 
 
 def _read(control: Control) -> _Read | Expired:
-    read: _Read | Expired = decode(control.data, _Read) if control.data else Expired()
+    if not control.data:
+        return Arrived(control.id) if control.id.endswith(TIMER) else Expired()
+    read: _Read = decode(control.data, _Read)
     return read
 
 

@@ -16,23 +16,23 @@ import msgspec
 from msgspec.structs import replace
 
 from retinue.agents import records
+from retinue.agents.actions import Left
 from retinue.agents.answers import Expected, Question, id_of, shown_of, timeout_of
 from retinue.agents.budgets import Budget
 from retinue.agents.records import Conversation, Record
 from retinue.agents.sends import Err, Ok
 from retinue.durable.names import as_microseconds, escaped, owner_of
-from retinue.durable.packing import Chain, pack, without_messages
-from retinue.errors import AgentAbortError, RetinueError, text_of
+from retinue.errors import AgentAbortError, RetinueError
 from retinue.messages.events import Event, TextDelta, ThinkingDelta, ToolProgress
-from retinue.messages.failures import Failure, ModelFailure, is_retryable
+from retinue.messages.failures import Failure, is_retryable
 from retinue.messages.history import Checker, digest
 from retinue.messages.parts import Message, ToolResult
-from retinue.messages.secrets import redact
-from retinue.messages.text import from_json, to_json
+from retinue.messages.text import to_json
 from retinue.messages.tools import ApprovalRequest, ToolSpec
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import ModelOptions
 from retinue.models.protocols.codec import storable
+from retinue.packing import Chain, pack, storable_data, storable_failure, without_messages
 from retinue.stores.ops import Request, State
 
 DELTAS = (TextDelta, ThinkingDelta)
@@ -70,7 +70,7 @@ class StoredSend(_Stored, frozen=True, tag="turn"):
     place: str | None = None
     """The sender's `Kind.place`, if it hosts the kind too."""
     type_name: Any = None
-    """What the type behind `schema` is called, as `outputs.py` writes it."""
+    """What the type behind `schema` is called, as `type_names.py` writes it."""
     wants_text: bool = False
     is_untrusted: bool = False
     """Whether `schema` is a client's, which must not get around the agent's own checks."""
@@ -80,6 +80,8 @@ class StoredSend(_Stored, frozen=True, tag="turn"):
     named: tuple[Budget, ...] = ()
     pools: tuple[Pooled, ...] = ()
     """These two have the budgets that this store counts. `allowance` stands for all the others."""
+    is_json: bool = False
+    left: Left | None = None
 
     def alone(self) -> "StoredSend":
         """The same send, outside the work and the budgets of the turn that asked."""
@@ -123,6 +125,8 @@ class Outcome(_Stored, frozen=True):
     by_agent: dict[str, Usage] = {}
     pools: tuple[str, ...] = ()
     """The names of those that have counted its usage and calls already."""
+    type_name: Any = None
+    """What the type of a workflow's response is called, if no output was asked for."""
 
     def status(self, state: State) -> State:
         """Its turn's, given its handle's state. A handle that gives an `Err` is done."""
@@ -146,7 +150,7 @@ class Summary(_Stored, frozen=True):
     def of(cls, outcome: Outcome, is_retry: bool) -> Self:
         result: Failed | Raised | Done = Done()
         if isinstance(outcome.result, Err):
-            result = Failed(_storable_failure(outcome.result.error))
+            result = Failed(storable_failure(outcome.result.error))
         elif isinstance(outcome.result, Raised):
             result = Raised(without_messages(outcome.result.chain))
         summary = cls(result, None, outcome.by_agent, is_retry)
@@ -276,7 +280,7 @@ def stored_request(question: Question) -> Request:
 
 def encode_event(event: Event) -> bytes:
     if isinstance(event, ToolProgress):
-        event = replace(event, progress=_storable(event.progress))
+        event = replace(event, progress=storable_data(event.progress))
     return encode(event)
 
 
@@ -292,14 +296,8 @@ def stamped(event: bytes) -> bytes:
 
 def encode_outcome(outcome: Outcome) -> bytes:
     if isinstance(result := outcome.result, Err):
-        outcome = replace(outcome, result=replace(result, error=_storable_failure(result.error)))
+        outcome = replace(outcome, result=replace(result, error=storable_failure(result.error)))
     return encode(outcome)
-
-
-def _storable_failure(failure: Failure) -> Failure:
-    if not isinstance(failure, ModelFailure):
-        return failure
-    return replace(failure, message=text_of(failure.message), raw=_storable(failure.raw))
 
 
 def abort_outcome(reason: object) -> bytes:
@@ -322,14 +320,6 @@ def read_usage(data: bytes | None) -> Usage:
     with suppress(RetinueError):
         return NO_USAGE if data is None else cast(Usage, decode(data, Usage))
     return NO_USAGE
-
-
-def _storable(value: object) -> object:
-    """The value as JSON data with no key in it. A user's tool or model may have made it."""
-    try:
-        return from_json(redact(to_json(value)))
-    except ValueError:
-        return text_of(value)
 
 
 def decode(data: bytes, kind: Any) -> Any:

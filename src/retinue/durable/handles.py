@@ -20,6 +20,7 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 import trio
+from msgspec.structs import replace
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from retinue.actors.handle import Handle, JobState
@@ -42,7 +43,6 @@ from retinue.durable.formats import (
     read_outcome,
 )
 from retinue.durable.names import handle_for, readable
-from retinue.durable.packing import unpack
 from retinue.durable.waits import StoredWaits
 from retinue.errors import (
     AgentAbortError,
@@ -53,17 +53,25 @@ from retinue.errors import (
     leaves,
     text_of,
 )
-from retinue.messages.events import ApprovalRequested, Event, StepCompleted, ToolWaiting
+from retinue.messages.events import (
+    ACTION_EVENTS,
+    ApprovalRequested,
+    Event,
+    StepCompleted,
+    ToolWaiting,
+)
 from retinue.messages.failures import ParseFailure
 from retinue.messages.text import to_json
 from retinue.messages.usage import NO_USAGE
+from retinue.packing import unpack
 from retinue.pauses import Patience
 from retinue.stores import ops
 from retinue.stores.store import Call, Link
+from retinue.tools.type_names import type_named
+from retinue.workflows.values import read
 
 _BUCKETS = 1024
 _QUIET_SECONDS = 30.0
-_WAITS = (ApprovalRequested, ToolWaiting)
 
 
 class RemoteJob:
@@ -86,6 +94,8 @@ class RemoteJob:
         """Whether it has a key, so that its id may turn out to be an earlier send's."""
         self.may_be_old = False
         """Whether its id is from a key, or from a call that may be a resumed one."""
+        self.is_for_action = False
+        """Whether its id alone says which send it is, since a deploy may have changed the input."""
         self.has_waited = False
         """Whether it was delayed, or its turn has waited for an answer. Either may take days."""
         self.follows_unheard = False
@@ -105,6 +115,7 @@ class RemoteJob:
         self._abort: ops.Abort | None = None
         self._value: Any = None
         self._is_typed = False
+        self._type_name: Any = None
         self._error: RetinueError | None = None
 
     def needs(self) -> tuple[Cell, ...]:
@@ -130,6 +141,10 @@ class RemoteJob:
             await self.changed.wait()
         if not self.is_accepted:
             self.outcome()
+
+    async def refresh(self) -> None:
+        await self.accepted()
+        await self._tracker.refresh(self)
 
     def accept(self) -> None:
         self.is_accepted = True
@@ -198,7 +213,7 @@ class RemoteJob:
                 self.events.append(event)
                 if isinstance(event, StepCompleted):
                     self.usage += event.usage
-                elif isinstance(event, _WAITS):
+                elif _is_wait(event):
                     self.has_waited = True
                     self._tracker.release(self)
                 if self.asker is not None:
@@ -212,7 +227,7 @@ class RemoteJob:
         if isinstance(outcome.result, Raised):
             self.fail(unpack(outcome.result.chain), state)
         else:
-            self._value = outcome.result
+            self._value, self._type_name = outcome.result, outcome.type_name
             self._settle(state)
 
     def fail(self, error: RetinueError, state: JobState | None = None) -> None:
@@ -231,9 +246,20 @@ class RemoteJob:
         if self._error is not None:
             raise self._error.with_traceback(None)
         # A user's validators run here, in the task that asks, where they can harm no other.
-        if not self._is_typed and self.output is not None and isinstance(self._value, Ok):
-            self._value, self._is_typed = _typed(self._value, self.output), True
+        if not self._is_typed and isinstance(result := self._value, Ok):
+            if self.output is not None:
+                self._value = _typed(result, self.output)
+            elif kind := type_named(self._type_name):
+                with suppress(ValueError):  # It stays data, as in a process that lacks the type.
+                    self._value = replace(result, response=read(to_json(result.response), kind))
+            self._is_typed = True
         return self._value
+
+
+def _is_wait(event: Event) -> bool:
+    if isinstance(event, ACTION_EVENTS):
+        return event.action.state == "waiting"
+    return isinstance(event, (ApprovalRequested, ToolWaiting))
 
 
 def _typed(result: Ok[Any], output: Output) -> Ok[Any] | Err:

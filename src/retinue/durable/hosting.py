@@ -157,9 +157,12 @@ class Hosting:
         if hosted and hosted.place and isinstance(send, StoredSend):
             send, queue = replace(send, place=hosted.place), hosted.queue_of(hosted.place)
         limit = self.link.store.max_send_mib
-        if len(payload := encode(send)) > limit * 2**20:
+        is_kept = isinstance(send, StoredSend) and send.left is not None  # A run has its own limit.
+        if len(payload := encode(send)) > limit * 2**20 and not is_kept:
             raise invalid(f"A send to this store may have {limit} MiB. Send less at once.")
-        content = encode(send.message) if isinstance(send, StoredSend) else b""
+        content = (
+            encode(send.message) if isinstance(send, StoredSend) and not job.is_for_action else b""
+        )
         fingerprint = sha256(content).hexdigest()[:32]
         return ops.Post(
             job.agent, queue, job.id, payload, fingerprint, bounded, waiter, control, job.is_keyed,

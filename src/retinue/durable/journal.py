@@ -14,7 +14,7 @@ was spent or counted, that a started call was never entered, and that a tool has
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +25,7 @@ from trio.lowlevel import Task, checkpoint_if_cancelled, current_task
 from retinue.actors.mailbox import Job
 from retinue.actors.tasks import Signal
 from retinue.agents import records
+from retinue.agents.actions import Acted
 from retinue.agents.answers import Answer, Expected, Question, id_of, shown_of
 from retinue.agents.budgets import NO_LIMIT, Budget, Meter, Meters, Pool, meters_for
 from retinue.agents.journal import Journal, request_id
@@ -47,14 +48,14 @@ from retinue.durable.formats import (
     StoredSend,
     stored_request,
 )
+from retinue.durable.names import as_microseconds
 from retinue.durable.notes import Notes
-from retinue.durable.packing import pack, unpack
 from retinue.durable.pools import new_name
 from retinue.errors import ToolFatalError
 from retinue.messages.failures import Failure
-from retinue.messages.parts import ToolResult
 from retinue.messages.tools import ApprovalRequest
 from retinue.messages.usage import Usage
+from retinue.packing import pack, unpack
 from retinue.stores.ops import Claimed, Control, Request, is_private
 
 _UNLENT = "#unlent"  # The turn has once run without the meters that its asker could lend.
@@ -126,8 +127,8 @@ class StoredJournal(Journal):
         """The tasks that wait for something outside the turn."""
         self.rests: dict[Task, Rest] = {}
         """Those of them that parking would not harm."""
-        self.pins = 0
-        """While this is above zero, parking would harm the turn, however its tasks rest."""
+        self.pins: list[Callable[[], bool]] = []
+        """While one of these holds, parking would harm the turn, however its tasks rest."""
         self.asking = 0
         """How many of the idle tasks wait for an address."""
         self.rejoined: set[str] = set()
@@ -181,6 +182,9 @@ class StoredJournal(Journal):
 
     def mark_stored(self, batch: Batch) -> None:
         batch.stored = True
+        for request in batch.asked:
+            if request.timeout is not None:
+                self._host.expect_timer(request.timeout)
         self._written.notify()
 
     def drop_as_crashed(self) -> None:
@@ -202,22 +206,32 @@ class StoredJournal(Journal):
     # Records
 
     def append(self, turn_id: str, record: Record) -> None:
-        if isinstance(record, records.CallFinished):
-            self._call_ended(record.result)
         batch = self.pending
-        if isinstance(record, records.CallStarted) and (record.never_ran or record.expected):
+        if isinstance(record, records.CallFinished):
+            self._call_ended(record.result.call_id, not record.result.is_error)
+        elif isinstance(record, records.CallStarted) and (record.never_ran or record.expected):
             batch = self._batch  # The next worker needs this one, even from a suspended turn.
+        elif isinstance(record, Acted) and not record.is_kept:
+            if not record.is_open:
+                self._action_ended(record)
+            elif record.never_ran:
+                batch = self._batch
         if turn_id == self.lease.handle:
             self.steps += type(record) is records.Stepped
             batch.records.append(record)
         else:
             batch.notes.append(ChildRecord(turn_id, record))
 
-    def _call_ended(self, result: ToolResult) -> None:
+    def _action_ended(self, acted: Acted) -> None:
+        if acted.kind == "wait" or (acted.until is not None and acted.state != "done"):
+            self.pending.withdrawn.append(acted.timer)
+        self._call_ended(acted.id, acted.state == "done")
+
+    def _call_ended(self, call_id: str, is_progress: bool) -> None:
         # Today's code may end a call without coming to the approval that it waited for.
         if self.requests or self.answers:
-            self._close_requests(result.call_id)
-        if self.resumes and not result.is_error:
+            self._close_requests(call_id)
+        if self.resumes and is_progress:
             self.resumes = 0
             self.pending.notes.append(Resumes(0, self.excused))
 
@@ -301,12 +315,16 @@ class StoredJournal(Journal):
             del self.rests[task]
 
     @contextmanager
-    def pinned(self) -> Iterator[None]:
-        self.pins += 1
+    def pinned(self, holds: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        self.pins.append(holds)
         try:
             yield
         finally:
-            self.pins -= 1
+            self.pins.remove(holds)
+
+    def start_timer(self, id: str, seconds: float | None) -> None:
+        now = as_microseconds(datetime.now(UTC))
+        self.pending.asked.append(Request(id, "action", b"", now, timeout=seconds))
 
     def set_idle(self, is_idle: bool) -> None:
         """While a turn only waits, a crash is not its fault, and so is not counted against it."""
@@ -346,8 +364,6 @@ class StoredJournal(Journal):
         batch.asked.append(request)
         self.requests.add(id)
         await self.written()
-        if request.timeout is not None:
-            self._host.expect_timer(request.timeout)
 
     def forget_ended_requests(self, progress: records.Progress) -> None:
         """The notes have every request that the turn has made, and each call's end reads these."""

@@ -17,17 +17,17 @@ from retinue.actors.mailbox import CALLER_CANCELLED, Caller, Job
 from retinue.agents import records
 from retinue.agents.answers import Answer
 from retinue.agents.approvals import events_of_decision
+from retinue.agents.endings import Cut, close_turn
 from retinue.agents.later import drop_if_misshapen
-from retinue.agents.records import Conversation, Cut, Record
+from retinue.agents.records import Conversation, Record
 from retinue.durable.asker import Asker, add_spending, peer_send_id
 from retinue.durable.formats import AnyEvent, Charged, Outcome, decode, read_outcome
 from retinue.durable.handles import RemoteJob, Tracker
 from retinue.durable.journal import Account, StoredJournal, is_within
 from retinue.durable.leases import read_leased
 from retinue.errors import RetinueError
-from retinue.messages.events import Event, ToolFinished, TurnEnded
+from retinue.messages.events import Event, TurnEnded
 from retinue.messages.history import Turn, TurnStatus
-from retinue.messages.parts import ToolResult
 from retinue.pauses import Patience
 from retinue.stores.ops import Read, State
 
@@ -35,7 +35,7 @@ _ABORTED = Cut.because("The turn was aborted")
 
 
 @attrs.frozen
-class OpenTurn:
+class RecordedTurn:
     """A turn that has begun and not ended, as its records have it. It is a `Recorder`."""
 
     journal: StoredJournal
@@ -44,7 +44,7 @@ class OpenTurn:
     path: tuple[str, ...]
     call_id: str | None
     emit: Callable[[Event], None]
-    parent: "OpenTurn | None" = None
+    parent: "RecordedTurn | None" = None
 
     @property
     def answers(self) -> Mapping[str, Answer]:
@@ -54,18 +54,15 @@ class OpenTurn:
         self.conversation.apply(record)
         self.journal.append(self.id, record)
 
-    def add_result(self, result: ToolResult) -> None:
-        started = self.conversation.progress.running.get(result.call_id)
-        self.commit(records.CallFinished(result := records.with_notice(result, started)))
-        if started:
-            self.emit(ToolFinished(self.path, self.call_id, result))
+    def report(self, kind: Callable[..., Event], subject: object) -> None:
+        self.emit(kind(self.path, self.call_id, subject))
 
     def close(self, status: TurnStatus, cut: Cut) -> Turn:
-        turn = records.close_turn(self, status, cut)
+        turn = close_turn(self, status, cut)
         self.emit(TurnEnded(self.path, self.call_id, self.id, status, self.journal.spent(self.id)))
         return turn
 
-    def subagent_of(self, call_id: str) -> "OpenTurn | None":
+    def subagent_of(self, call_id: str) -> "RecordedTurn | None":
         """Its turn, unless that has ended or has been taken up again."""
         id, conversation = f"{call_id}-1", Conversation(())
         recorded = list(self.journal.replay(id))
@@ -74,23 +71,23 @@ class OpenTurn:
         for record in recorded:
             conversation.apply(record)
         path = (*self.path, self.journal.notes.names[call_id])
-        return OpenTurn(self.journal, conversation, id, path, call_id, self.emit, self)
+        return RecordedTurn(self.journal, conversation, id, path, call_id, self.emit, self)
 
 
 class Remains:
     """Those of one call of `top`, or of all. `job` is that turn's, if an agent has taken it."""
 
-    def __init__(self, top: OpenTurn, call_id: str | None, job: Job | None) -> None:
+    def __init__(self, top: RecordedTurn, call_id: str | None, job: Job | None) -> None:
         self._journal = journal = top.journal
         self._top, self._job = top, job
         self._within = call_id or journal.stem(top.id)
-        self._peers: list[tuple[OpenTurn, str]] = []  # Each is an asker and the id of its send.
+        self._peers: list[tuple[RecordedTurn, str]] = []  # Each is an asker and the id of its send.
         self._turns = list(self._search(top))
         journal.withdraw_within(self._within)
         self.has_requests = any(is_within(id, self._within) for id in journal.closing)
         """If so, store the batch and read the controls before `close`."""
 
-    def _search(self, turn: OpenTurn) -> Iterator[OpenTurn]:
+    def _search(self, turn: RecordedTurn) -> Iterator[RecordedTurn]:
         """The open turns beneath this one, the deepest first, and then itself."""
         journal = self._journal
         for id, started in turn.conversation.progress.running.items():
@@ -125,7 +122,7 @@ class Remains:
                     self._charge(tracker, turn, id, status.state, read_outcome(status.outcome))
 
     def _charge(
-        self, tracker: Tracker, turn: OpenTurn, id: str, state: State, outcome: Outcome
+        self, tracker: Tracker, turn: RecordedTurn, id: str, state: State, outcome: Outcome
     ) -> None:
         journal = self._journal
         if journal.is_suspended:
@@ -134,7 +131,7 @@ class Remains:
             Asker(Caller(self._job, None), tracker.root).charge(id, state, outcome)
         else:
             journal.charges_once(Charged(id))
-        level: OpenTurn | None = turn
+        level: RecordedTurn | None = turn
         while level is not None and (level is not self._top or self._job is None):
             add_spending(Account(journal, level.id), outcome)
             level = level.parent

@@ -1,7 +1,7 @@
 """One claimed turn: start or resume it, store what it does, and settle or suspend it.
 
 The turn itself runs in its agent's task, like any other. The runner's task follows it, writes its
-journal, and gives it the controls that pass the queue: answers, steers, a stop and an abort.
+journal, and gives it the controls that pass the queue: answers, arrivals, steers and aborts.
 
 A run ends in one of three ways. The turn is settled, in the same write as its last records. Or it
 is suspended and its lease is released, for a shutdown. Or its lease is lost, and it unwinds with
@@ -27,10 +27,12 @@ from retinue.actors.supervision import stalled_jobs
 from retinue.actors.tasks import Signal, run_in
 from retinue.actors.traces import trace_in
 from retinue.agents import records
+from retinue.agents.base import takes_none
 from retinue.agents.budgets import Meters
 from retinue.agents.journal import Hosted
 from retinue.agents.requests import Requests
-from retinue.agents.sends import Ok, Send
+from retinue.agents.sends import NO_INPUT, Ok, Send
+from retinue.checks import invalid
 from retinue.durable.asker import pass_up
 from retinue.durable.controls import Controls
 from retinue.durable.formats import (
@@ -50,9 +52,8 @@ from retinue.durable.names import readable
 from retinue.durable.notes import excuse
 from retinue.durable.outputs import HostedOutput, hosted_output
 from retinue.durable.pacing import MAX_RESUMES, Pace
-from retinue.durable.packing import pack
 from retinue.durable.parking import Crowd, is_worth_parking, parking_for
-from retinue.durable.remains import OpenTurn, Remains
+from retinue.durable.remains import RecordedTurn, Remains
 from retinue.durable.residents import Kind, Residents
 from retinue.durable.slots import Scheduler
 from retinue.durable.timers import Timers
@@ -62,6 +63,7 @@ from retinue.errors import AgentAbortError, NotRunningError, RetinueError, leave
 from retinue.messages.events import Event
 from retinue.messages.failures import Failure
 from retinue.messages.history import TurnStatus
+from retinue.packing import pack
 from retinue.stores.ops import Claimed, GiveUp, Park, ReadTurns, Renew, State
 from retinue.stores.store import Call, Link
 
@@ -232,7 +234,10 @@ class Runner:
         result = job.outcome() if job.error is None else Raised(pack(job.error))
         if isinstance(result, Ok) and self._output is not None:
             result = replace(result, response=self._output.data)
-        return job.state, self.journal.outcome(result, job.usage)
+        outcome, hosted = self.journal.outcome(result, job.usage), self._writer.resident.hosted
+        if isinstance(result, Ok) and self._output is None and hosted:
+            outcome = replace(outcome, type_name=hosted.name_type(result.response))
+        return job.state, outcome
 
     async def _start(self, send: StoredSend) -> Job | None:
         """Send to the agent. Returns `None` if a suspension or abort came while it was made."""
@@ -250,13 +255,15 @@ class Runner:
             return None
         if self._making.cancelled_caught:
             return None
+        if send.is_json and send.message == NO_INPUT and not takes_none(hosted.actor):
+            raise invalid("Only a workflow takes None as its input. Send an agent some text.")
         if resident.is_blank and hosted.seed:
             self._writer.commit(records.Reset(hosted.seed))
         self._output = self._output_for(send, hosted)
         local = Send(
             send.message, self._output, send.context, send.budget, send.options,
             self._meters_above(send), send.depth_left, self.journal, send.wants_text,
-            self._earlier_try(send), send.goes_on, send.tools,
+            self._earlier_try(send), send.goes_on, send.tools, send.is_json, send.left,
         )  # fmt: skip
         self.job = job = send_job(hosted.actor, local)
         job.id, job.path, job.call_id = self.lease.handle, self._path(send), send.call_id
@@ -339,7 +346,7 @@ class Runner:
         state: TurnStatus = "aborted" if isinstance(error, AgentAbortError) else "failed"
         if writer.conversation.turn_id is not None and not journal.is_suspended:
             place = self.lease.handle, self._path(send), send.call_id
-            top = OpenTurn(journal, writer.conversation, *place, self._emit)
+            top = RecordedTurn(journal, writer.conversation, *place, self._emit)
             if (remains := Remains(top, None, None)).has_requests:
                 await writer.write()
             with self._until_suspended():
@@ -362,7 +369,9 @@ class Runner:
     # Calls that are cut short
 
     async def wind_up(self, job: Job, call_id: str | None) -> None:
-        top = OpenTurn(self.journal, job.work.conversation, job.id, job.path, job.call_id, job.emit)
+        top = RecordedTurn(
+            self.journal, job.work.conversation, job.id, job.path, job.call_id, job.emit
+        )
         remains = Remains(top, call_id, job)
         with self._until_suspended(shield=True):
             if remains.has_requests:
@@ -429,11 +438,12 @@ class Runner:
             self.suspend()
 
     def _parking(self) -> Park | None:
-        if self.job is None or self.journal.pins or not self._writer.resident.is_replaceable:
+        if self.job is None or not self._writer.resident.is_replaceable:
             return None
         if self._writer.is_behind or self.controls.unapplied:
             return None
-        return parking_for(self.job, self.journal.rests, self.controls.heard)
+        park = parking_for(self.job, self.journal.rests, self.controls.heard)
+        return None if park and any(holds() for holds in self.journal.pins) else park
 
     def expect_timer(self, seconds: float) -> None:
         self._shared.timers.expect(seconds)

@@ -24,11 +24,11 @@ from retinue.durable.formats import (
 )
 from retinue.durable.names import as_datetime, escaped, kind_of, readable, unescaped
 from retinue.durable.notes import Notes
-from retinue.durable.packing import unpack
 from retinue.errors import RetinueError
 from retinue.messages.failures import Failure
 from retinue.messages.parts import Message
 from retinue.messages.usage import NO_USAGE, Usage
+from retinue.packing import unpack
 from retinue.stores import ops
 from retinue.stores.store import Link
 

@@ -5,12 +5,15 @@ record of what it added. If the history did more than grow, as by a compaction, 
 stored beside that, and the next turn reads nothing older.
 """
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
 from retinue.actors.root import logger
 from retinue.agents import records
 from retinue.agents.answers import Answer
-from retinue.agents.records import Conversation, Cut, Record
+from retinue.agents.endings import Cut, close_turn
+from retinue.agents.records import Conversation, Record
 from retinue.durable.formats import (
     DELTAS,
     Outcome,
@@ -27,14 +30,14 @@ from retinue.durable.formats import (
 )
 from retinue.durable.journal import StoredJournal
 from retinue.durable.leases import LeaseLost
-from retinue.durable.packing import pack
 from retinue.durable.residents import Resident
 from retinue.durable.retries import kept_for_retry
 from retinue.durable.transcripts import as_turns
 from retinue.errors import RetinueError
 from retinue.messages.events import Event
-from retinue.messages.parts import Message, ToolResult
+from retinue.messages.parts import Message
 from retinue.messages.usage import NO_USAGE, Usage
+from retinue.packing import pack
 from retinue.stores.ops import Claimed, DropBudget, Park, Renew, Restart, Settlement, State, Write
 from retinue.stores.store import Link
 
@@ -104,8 +107,10 @@ class Writer:
         elif conversation.last_added is not None:
             entry, context, link = fold(conversation)
             end = replace(end, entry=entry, context=context, link=link)
-        if end.status == "failed" and isinstance(send, StoredSend):
-            end = replace(end, retry=kept_for_retry(send, outcome, has_begun=end.entry is not None))
+        left, conversation.left = conversation.left if end.entry else None, None
+        # An aborted run cannot be retried by itself, but the run that asked it can.
+        if isinstance(send, StoredSend) and (end.status == "failed" or (left and send.path)):
+            end = replace(end, retry=kept_for_retry(send, outcome, end.entry is not None, left))
         if pools := self._journal.pools:
             await self._drop(pools)
         await self.write(end)
@@ -197,14 +202,13 @@ class Writer:
         self.conversation.apply(record)
         self._journal.append(self._journal.lease.handle, record)
 
-    def add_result(self, result: ToolResult) -> None:
-        started = self.conversation.progress.running.get(result.call_id)
-        self.commit(records.CallFinished(records.with_notice(result, started)))
+    def report(self, kind: Callable[..., Event], subject: object) -> None:
+        """The handle of the turn that it closes has settled long ago."""
 
     def close_leftover(self) -> None:
         """End a turn that `fail_unwritten` left open. Only the history will have its messages."""
         if self.conversation.turn_id not in (None, self._journal.lease.handle):
-            records.close_turn(self, "failed", ENDED)
+            close_turn(self, "failed", ENDED)
             self.conversation.was_replaced, self.conversation.last_added = True, None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from retinue.messages.actions import Action
 from retinue.messages.failures import ModelFailure
 from retinue.messages.history import TurnStatus
 from retinue.messages.parts import Message, ToolCall, ToolResult, copy_call, copy_message
@@ -127,6 +128,47 @@ class ApprovalDecided(Event, frozen=True, tag="approval_decided"):
         return True if self.arguments is None else Allow(self.arguments)
 
 
+class ActionStarted(Event, frozen=True, tag="action_started"):
+    """A workflow began an action. An `ActionFinished` always follows."""
+
+    action: Action
+
+    @property
+    def name(self) -> str:
+        """That of `action`."""
+        return self.action.name
+
+
+class ActionRetried(Event, frozen=True, tag="action_retried"):
+    """An action waits for its next attempt, or has begun that."""
+
+    action: Action
+
+    @property
+    def name(self) -> str:
+        """That of `action`."""
+        return self.action.name
+
+
+class ActionFinished(Event, frozen=True, tag="action_finished"):
+    """An action has ended. A retried run begins with one of these for each that it has kept."""
+
+    action: Action
+
+    @property
+    def name(self) -> str:
+        """That of `action`."""
+        return self.action.name
+
+
+class SignalSkipped(Event, frozen=True, tag="signal_skipped"):
+    """The wait called `action` dropped a `signal`, whose value was of the wrong type."""
+
+    action: str
+    signal: str
+    cause: str
+
+
 class HandedOff(Event, frozen=True, tag="handed_off"):
     """The agent named `to` speaks from the next step on."""
 
@@ -207,7 +249,9 @@ class ActorStopped(Event, frozen=True, tag="actor_stopped"):
     reason: str
 
 
-_ABOUT_A_WAIT = (ApprovalRequested, ApprovalDecided, ToolWaiting)
+ACTION_EVENTS = (ActionStarted, ActionRetried, ActionFinished)
+
+_WITH_DATA = {ApprovalRequested, ApprovalDecided, ToolWaiting, ActionFinished}
 
 
 def copy_event(event: Event) -> Event:
@@ -216,4 +260,4 @@ def copy_event(event: Event) -> Event:
         return replace(event, message=copy_message(event.message))
     if type(event) is ToolStarted:
         return replace(event, call=copy_call(event.call))
-    return deepcopy(event) if type(event) in _ABOUT_A_WAIT else event
+    return deepcopy(event) if type(event) in _WITH_DATA else event

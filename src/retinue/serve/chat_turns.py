@@ -21,8 +21,8 @@ from typing import NamedTuple, Self
 
 import attrs
 
+from retinue.agents.sends import GO_ON
 from retinue.durable.names import handle_for
-from retinue.durable.retries import GO_ON
 from retinue.durable.transcripts import Detailed, TurnState
 from retinue.errors import RetinueError
 from retinue.messages.failures import ModelFailure, is_retryable

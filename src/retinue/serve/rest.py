@@ -15,6 +15,7 @@ from msgspec import UNSET, UnsetType
 from retinue.actors.handle import Handle, JobState
 from retinue.actors.supervision import TreeNode
 from retinue.agents.sends import Err, Ok
+from retinue.checks import CENTURY
 from retinue.durable.address import check_time
 from retinue.durable.formats import AnyEvent, encode_event
 from retinue.durable.handles import NumberedEvents
@@ -34,7 +35,7 @@ from retinue.serve.responses import (
     frame,
 )
 from retinue.stores import ops
-from retinue.stores.store import CENTURY, Call, Link
+from retinue.stores.store import Call, Link
 from retinue.supervisor import hosting_if_any, root_of
 
 STEER_TIMEOUT = 30.0

@@ -56,9 +56,6 @@ FORMAT = 2
 RETENTION = 7 * 24 * 3600
 MAX_BATCH = 512
 
-CENTURY = 100 * 365 * 24 * 3600.0
-"""It stands for an infinite number of seconds, which no store's whole numbers can hold."""
-
 LATE_SECONDS = 3600.0
 """A store knows a batch that it has run for this long past the link's patience."""
 

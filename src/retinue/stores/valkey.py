@@ -21,7 +21,7 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 import trio
 
-from retinue.checks import invalid
+from retinue.checks import CENTURY, invalid
 from retinue.errors import RetinueError
 from retinue.messages.secrets import REDACTED, Secret
 from retinue.pauses import Patience
@@ -30,7 +30,6 @@ from retinue.stores.format_1 import valkey as format_1
 from retinue.stores.format_1.reading import OldWorkers, Reader
 from retinue.stores.ops import Missed, Notice, Op, Ready
 from retinue.stores.store import (
-    CENTURY,
     FORMAT,
     LATE_SECONDS,
     Store,

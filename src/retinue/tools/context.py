@@ -128,6 +128,10 @@ def job_of(context: TurnContext) -> Job:
     return context._job
 
 
+def call_of(context: ToolContext) -> RunningCall:
+    return context._call
+
+
 def check_usage(usage: Usage) -> None:
     """Refuse a bad count, which would spoil every total above it (G5)."""
     check_type("usage", usage, Usage)

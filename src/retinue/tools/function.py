@@ -4,7 +4,7 @@ A function's annotations become a msgspec Struct. That one type gives the schema
 sees, and checks the arguments which the model sends, so the two cannot disagree. Its docstring
 gives the descriptions. All of this is read when the tool is made, so that a mistake raises then.
 
-Users pass functions that are wrapped in partials and decorators. `_layers` takes those apart, and
+Users pass functions that are wrapped in partials and decorators. `layers_of` takes those apart, and
 the name, the docstring and the options of an earlier `tool` are each found in the layer that has
 them.
 """
@@ -136,9 +136,9 @@ class FunctionTool(BaseTool, Generic[P, R]):
         check_type("idempotent", idempotent, bool)
         check_type("asyncio", asyncio, bool)
         if name is None:
-            named = (each.__name__ for each in _layers(function) if hasattr(each, "__name__"))
-            name = next(named, type(_layers(function)[-1]).__name__)
-        code = _code_of(function)
+            named = (each.__name__ for each in layers_of(function) if hasattr(each, "__name__"))
+            name = next(named, type(layers_of(function)[-1]).__name__)
+        code = code_of(function)
         if inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code):
             raise invalid(f"The tool {name!r} yields. Return a value; ctx.emit() reports progress.")
         self._is_async = inspect.iscoroutinefunction(code) or asyncio
@@ -215,19 +215,22 @@ class _MethodTool:
         return self._function(*args, **kwargs)
 
 
-def _layers(function: Any) -> list[Any]:
+def layers_of(function: Any) -> list[Any]:
     """A callable, then whatever its partials and decorators wrap, from the outside in."""
     if isinstance(function, functools.partial):
-        return [function, *_layers(function.func)]
-    return [function, *(_layers(function.__wrapped__) if hasattr(function, "__wrapped__") else ())]
+        return [function, *layers_of(function.func)]
+    return [
+        function,
+        *(layers_of(function.__wrapped__) if hasattr(function, "__wrapped__") else ()),
+    ]
 
 
-def _code_of(function: Any) -> Any:
+def code_of(function: Any) -> Any:
     """The function whose code runs first when `function` is called."""
     if isinstance(function, functools.partial):
-        return _code_of(function.func)
+        return code_of(function.func)
     if isinstance(function, FunctionTool):
-        return _code_of(function._function)
+        return code_of(function._function)
     return function if inspect.isroutine(function) else function.__call__
 
 
@@ -241,7 +244,7 @@ def _is_unbound_method(function: Any) -> bool:
 
 def _options_of(function: object) -> ToolOptions:
     """The options that an earlier `tool` was given, even beneath a partial or a decorator."""
-    given = (each._tool_options for each in _layers(function) if hasattr(each, "_tool_options"))
+    given = (each._tool_options for each in layers_of(function) if hasattr(each, "_tool_options"))
     return next(given, ToolOptions())
 
 
@@ -298,7 +301,7 @@ def _read_signature(function: Callable[..., Any], name: str) -> _Signature:
     except (TypeError, ValueError) as error:
         raise invalid(f"The tool {name!r} has an unusable parameter: {error}.") from None
     del schema["title"]
-    documented = next(filter(inspect.isfunction, _layers(function)), _layers(function)[-1])
+    documented = next(filter(inspect.isfunction, layers_of(function)), layers_of(function)[-1])
     description, notes = _read_docstring(documented)
     for parameter in shown:
         _annotate(schema["properties"][parameter.name], parameter, notes.get(parameter.name))
@@ -309,7 +312,7 @@ def _read_signature(function: Callable[..., Any], name: str) -> _Signature:
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     """The parameters that no partial has filled, with their annotations evaluated."""
-    *outer, target = _layers(function)
+    *outer, target = layers_of(function)
     fixed = {key for each in outer if isinstance(each, functools.partial) for key in each.keywords}
     code = target if inspect.isroutine(target) else inspect.unwrap(target.__call__)
     found = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]

@@ -69,6 +69,19 @@ def convert(data: object, kind: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
+def exact_decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    """For JSON that a program wrote, which must be of the very type. It may raise `TypeError`."""
+    return msgspec.json.Decoder(_adapted(kind), dec_hook=_decode_dumped)
+
+
+def _decode_dumped(kind: Any, data: Any) -> Any:
+    """pydantic writes a field under its name, and by default reads it under its alias."""
+    if isinstance(adapted := _adapted(kind), _PydanticType):
+        return adapted.validate(data, by_name=True)
+    return _decode_custom(kind, data)
+
+
+@functools.lru_cache(maxsize=256)
 def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
     """The decoder is lax, since models write `3.0` or `"3"` for `3`."""
     return msgspec.json.Decoder(_adapted(kind), strict=False, dec_hook=_decode_custom)
@@ -88,12 +101,14 @@ class _PydanticType(type):
     def __instancecheck__(cls, value: object) -> bool:
         return True  # msgspec asks this of each value that `validate` has already checked.
 
-    def validate(cls, data: object) -> Any:
+    def validate(cls, data: object, *, by_name: bool = False) -> Any:
         import pydantic
 
+        has_option = by_name and tuple(map(int, pydantic.VERSION.split(".")[:2])) >= (2, 11)
+        options = {"by_name": True} if has_option else {}
         try:
             # A strict model takes a date or a UUID from a string only if that comes as JSON.
-            return cls.adapter.validate_json(to_json(data))
+            return cls.adapter.validate_json(to_json(data), **options)
         except pydantic.ValidationError as error:
             # pydantic's own message quotes the data, which may be a child's conversation (G4).
             faults = [(".".join(map(str, fault["loc"])), fault["msg"]) for fault in error.errors()]

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from retinue import RetinueError, errors
-from retinue.durable.packing import PackedError, unpack
+from retinue.packing import PackedError, unpack
 from tests.agents.kit import aborted
 from tests.durable.kit import raises_code
 from tests.durable.resuming.kit import Site

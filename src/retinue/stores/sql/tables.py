@@ -24,9 +24,10 @@ import attrs
 import msgspec
 from msgspec.structs import astuple
 
+from retinue.checks import CENTURY
 from retinue.stores import ops
 from retinue.stores.ops import Notice
-from retinue.stores.store import CENTURY, Timing
+from retinue.stores.store import Timing
 
 Statement: TypeAlias = tuple[str, Sequence[object]]
 Rows: TypeAlias = list[Any]

@@ -4,12 +4,15 @@ import inspect
 from typing import Annotated, Any, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from retinue import errors
 from retinue.errors import ResultError, RetinueError, causes, plain_data, text_of
 from retinue.messages.failures import Failure, ModelFailure
 from retinue.messages.history import Turn
 from retinue.messages.parts import Message
+from retinue.messages.secrets import redact
+from retinue.messages.text import from_json, to_json
 from retinue.messages.usage import Usage
 
 _CLASSES: dict[str, type[RetinueError]] = {
@@ -104,3 +107,17 @@ def _convert(value: object, kind: Any) -> Any:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError:  # Whoever raised it gave the field another type.
         return value
+
+
+def storable_failure(failure: Failure) -> Failure:
+    if not isinstance(failure, ModelFailure):
+        return failure
+    return replace(failure, message=text_of(failure.message), raw=storable_data(failure.raw))
+
+
+def storable_data(value: object) -> object:
+    """The value as JSON data with no key in it. A user's tool or model may have made it."""
+    try:
+        return from_json(redact(to_json(value)))
+    except ValueError:
+        return text_of(value)

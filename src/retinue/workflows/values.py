@@ -1,0 +1,148 @@
+"""A workflow's inputs, results and signals as they are stored, and the types to read them as.
+
+Each is read back from its JSON even the first time, so a first run and a resume see the same thing.
+"""
+
+import inspect
+import typing
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from types import NoneType, SimpleNamespace
+from typing import Any
+
+from retinue.actors.user_code import strays_as_errors
+from retinue.errors import RetinueError, text_of
+from retinue.messages.parts import File, Message, Text, attach
+from retinue.messages.secrets import redact
+from retinue.messages.text import from_json, to_json
+from retinue.tools.function import layers_of
+from retinue.tools.schema import exact_decoder
+from retinue.tools.type_names import name_of
+
+MAX_VALUE_MIB = 32
+
+_PLAIN = {str, int, float, bool, NoneType, dict, list, tuple, set, frozenset}
+
+
+def written(value: object) -> str:
+    """The JSON of a value, with no key in it. Raises `ValueError` if it has none."""
+    try:
+        text = redact(to_json(value))
+    except ValueError:
+        raise
+    except Exception as error:  # A type's own serialiser has failed.
+        raise ValueError(f"{type(error).__name__}: {text_of(error)}") from None
+    if len(text) > MAX_VALUE_MIB * 2**20:
+        raise ValueError(f"its JSON has {len(text):,} characters, and may have {MAX_VALUE_MIB} MiB")
+    if type(value) is not str:
+        from_json(text)  # This checks the nesting.
+    return text
+
+
+def read(text: str, kind: Any) -> Any:
+    """Raises `ValueError` with the reason if the value is not a `kind`."""
+    try:
+        try:
+            return exact_decoder(kind).decode(text)
+        except BaseException:
+            with strays_as_errors:  # A type's validators are the user's code.
+                raise
+    except (ValueError, RetinueError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{type(error).__name__}: {text_of(error)}") from None
+
+
+def shown_type(kind: Any) -> str:
+    return kind.__name__ if isinstance(kind, type) else str(kind)
+
+
+def name_of_class(value: object, text: str) -> Any:
+    """With no annotation, a value keeps its class, and a list that of its items, if JSON can."""
+    items = value if type(value) is list and value else [value]
+    kind: Any = type(items[0])
+    if kind in _PLAIN or any(type(item) is not kind for item in items):
+        return None
+    kind = list[kind] if items is value else kind
+    with suppress(ValueError):
+        read(text, kind)
+        return name_of(kind)
+    return None
+
+
+def annotation_of(function: Callable[..., Any], name: str) -> Any:
+    """That of a parameter or of `"return"`, or `Any`. It may raise `NameError` or `TypeError`.
+
+    The others are not evaluated, since their types may exist only for a type checker.
+    """
+    target = layers_of(function)[-1]
+    if isinstance(target, type):
+        return target if name == "return" else Any
+    code = target if inspect.isroutine(target) else inspect.unwrap(target.__call__)
+    kind = getattr(code, "__annotations__", {}).get(name, Any)
+    if type(kind) is not type:
+        needed, names = (
+            SimpleNamespace(__annotations__={name: kind}),
+            getattr(code, "__globals__", {}),
+        )
+        kind = typing.get_type_hints(needed, names, include_extras=True)[name]
+    if typing.get_origin(kind) in (Awaitable, Coroutine):
+        kind = typing.get_args(kind)[-1]
+    if kind is object or isinstance(kind, typing.TypeVar):
+        return Any
+    exact_decoder(kind)
+    return kind
+
+
+def result_type(function: Callable[..., Any]) -> Any:
+    """A library's function may have an annotation that cannot be used, which counts as none."""
+    try:
+        return annotation_of(function, "return")
+    except (NameError, TypeError, AttributeError):
+        return Any
+
+
+def input_parameter(function: Callable[..., Any]) -> str | None:
+    """The name of what follows `flow`, if anything. Raises `TypeError` if it takes neither form."""
+    signature = inspect.signature(function)
+    with suppress(TypeError):
+        return list(signature.bind(None, None).arguments)[-1]
+    signature.bind(None)
+    return None
+
+
+def input_in(message: Message, is_json: bool, kind: Any) -> Any:
+    """What was sent, as a `kind`. Text that is not one is read as JSON, as people type it."""
+    if is_json:
+        return read(to_json(_data_in(message)) if len(message.parts) > 1 else _lone(message), kind)
+    try:
+        return read(to_json(message.text), kind)
+    except ValueError as error:
+        try:
+            from_json(message.text)
+        except ValueError:
+            raise error from None
+    return read(message.text, kind)
+
+
+def _lone(message: Message) -> str:
+    [part] = message.parts
+    return part.text if isinstance(part, Text) else to_json(part)
+
+
+def _data_in(message: Message) -> Any:
+    """A send has its files apart from its JSON, or else is a list of texts and files."""
+    first, *rest = message.parts
+    files = [part for part in rest if isinstance(part, File)]
+    if isinstance(first, Text) and files == rest and "[Attached: " in first.text:
+        with suppress(ValueError):
+            return _with_files(from_json(first.text), files[::-1])
+    return [part.text if isinstance(part, Text) else part for part in message.parts]
+
+
+def _with_files(data: Any, files: list[File]) -> Any:
+    if isinstance(data, dict):
+        return {key: _with_files(item, files) for key, item in data.items()}
+    if isinstance(data, list):
+        return [_with_files(item, files) for item in data]
+    return files.pop() if files and data == attach(files[-1], []) else data
