@@ -1,7 +1,9 @@
+import contextlib
+
 import anyio
 import msgspec
 
-from retinue import ActionStarted
+from retinue import ActionStarted, Supervisor, Workflow
 
 DAY = 86_400
 
@@ -53,3 +55,11 @@ async def started(handle, name):
 
 async def states(handle):
     return {action.name: action.state for action in await handle.actions()}
+
+
+async def run_once(function, input=None):
+    async with Supervisor() as s:
+        handle = s.spawn(Workflow(function)).send(input)
+        with contextlib.suppress(Exception):
+            await handle.result()
+    return (await handle.result()).unwrap()

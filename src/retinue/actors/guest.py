@@ -182,7 +182,8 @@ class Guest:
 
     def has_timer(self, is_ours: Callable[[Context], bool]) -> bool:
         timers = getattr(self.loop, "_scheduled", ())  # Only asyncio's own loop shows them.
-        return any(not timer.cancelled() and is_ours(timer._context) for timer in timers)
+        variables_of = operator.attrgetter("_context")  # Python 3.11 has no `get_context`.
+        return any(not timer.cancelled() and is_ours(variables_of(timer)) for timer in timers)
 
     def _is_closing(self) -> bool:
         return any(keeper.cancelling() for keeper in self.keepers)

@@ -29,12 +29,13 @@ class _Record(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
 class Left(_Record, frozen=True):
     """What a turn that did not end well has done, so that another can go on from there.
 
-    An agent leaves its messages, and a run its `flow.id` and its actions. Of a send to an address
-    there is only the handle's `id`.
+    An agent leaves its messages, and a run its `flow.id`, its actions and the signals that it had
+    not come to. Of a send to an address there is only the handle's `id`.
     """
 
     id: str = ""
     actions: "tuple[Acted, ...]" = ()
+    signals: "tuple[Arrived, ...]" = ()
     messages: tuple[Message, ...] = ()
     speaker: str | None = None
 
@@ -183,6 +184,10 @@ class Arrivals:
 
     def oldest(self, signal: str) -> Arrived | None:
         return self._signals[signal][0] if signal in self._signals else None
+
+    def untaken(self) -> tuple[Arrived, ...]:
+        found = (arrived for named in self._signals.values() for arrived in named)
+        return tuple(sorted(found, key=lambda arrived: self.places[arrived.id]))
 
     def watch(self, key: str, woken: Signal) -> None:
         """`key` is the name of a signal, or the id of a timer."""

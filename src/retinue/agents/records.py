@@ -332,7 +332,10 @@ class Conversation:
 
     def _settle(self, record: Settled) -> None:
         actions = None if record.status == "done" else self.progress.actions
-        self.left = Left(actions.id, tuple(actions.by_name.values())) if actions else None
+        self.left = None
+        if actions is not None:
+            signals = self.progress.arrived().untaken()
+            self.left = Left(actions.id, tuple(actions.by_name.values()), signals)
         if self.progress.unheard:
             self._hear(None)  # They are too late for this turn, but not lost.
         if self.progress.stopping != "budget":

@@ -114,7 +114,7 @@ def input_parameter(function: Callable[..., Any]) -> str | None:
 def input_in(message: Message, is_json: bool, kind: Any) -> Any:
     """What was sent, as a `kind`. Text that is not one is read as JSON, as people type it."""
     if is_json:
-        return read(to_json(_data_in(message)) if len(message.parts) > 1 else _lone(message), kind)
+        return _read_data(message, kind)
     try:
         return read(to_json(message.text), kind)
     except ValueError as error:
@@ -125,9 +125,14 @@ def input_in(message: Message, is_json: bool, kind: Any) -> Any:
     return read(message.text, kind)
 
 
-def _lone(message: Message) -> str:
-    [part] = message.parts
-    return part.text if isinstance(part, Text) else to_json(part)
+def _read_data(message: Message, kind: Any) -> Any:
+    match message.parts:
+        case [Text(text)]:
+            return read(text, kind)
+        case [File() as file]:  # A list of one file makes the same message.
+            with suppress(ValueError):
+                return read(to_json(file), kind)
+    return read(to_json(_data_in(message)), kind)
 
 
 def _data_in(message: Message) -> Any:

@@ -155,6 +155,8 @@ class Workflow(BaseAgent, Generic[In, Out]):
             return
         left = turn.send.left
         turn.commit(Flowing(left.id if left else turn.journal.stem(turn.job.id)))
+        for arrived in left.signals if left else ():
+            keeper_of(turn.job).arrive(arrived)
         for acted in left.actions if left else ():
             turn.commit(replace(acted, is_kept=True))
             turn.report(ActionFinished, acted.shown())
