@@ -17,7 +17,7 @@ import retinue
 # What a private class in a signature is to a user.
 PUBLIC_WORDS = {
     "Addressee": "Address",
-    "BaseAgent": "Agent | ClaudeCode",
+    "BaseAgent": "Agent | ClaudeCode | Workflow",
     "StandIn": "Proxy",
     "_LooseContext": "ToolContext",
 }

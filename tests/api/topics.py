@@ -53,5 +53,5 @@ NAMES = [name for _, names in TOPICS.values() for name in names.split()]
 MADE_BY_RETINUE = {
     "Address", "ApprovalRequest", "Async", "Blocking", "Err", "Group", "Handle", "ModelStream",
     "Ok", "Team", "Tool", "ToolContext", "TreeNode", "Turn", "TurnContext", "ConversationInfo",
-    "TranscriptTurn", "TurnUsage", "WaitingCall",
+    "TranscriptTurn", "TurnUsage", "WaitingCall", "Flow",
 }  # fmt: skip

@@ -24,6 +24,7 @@ and commit the page. What a release has had may be added to, but never removed o
 OTHER_WORDS = {
     "ToolSource",
     "Proxy",
+    "Deps",
     "ASGIApp",
     "Request",
     "UUID",

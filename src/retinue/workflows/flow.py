@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Generic, TypeVar, TypeVarTuple, Unpack, final, overload
+from typing import Any, Generic, TypeAlias, TypeVar, TypeVarTuple, Unpack, final, overload
 
 from retinue.actors import user_code
 from retinue.actors.loops import either_loop
@@ -22,7 +22,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
-Target = BaseAgent | Addressee | StandIn[BaseAgent | Addressee]
+Target: TypeAlias = BaseAgent | Addressee | StandIn[BaseAgent | Addressee]
 
 
 class AskOptions(SendOptions, total=False):
