@@ -39,6 +39,7 @@ class BaseAgent(Actor[Any, Result[Any]]):
 
     _registry: ToolRegistry
     _takes_none = False
+    _operation = "invoke_agent"  # This is what OpenTelemetry calls one of its turns.
     _input_type: Any = None
     """What its input must be, if it has a rule of its own."""
     _hosted_as: tuple[str, int] | None = None
@@ -168,7 +169,8 @@ class _TakingTurns:
         if job.trace is not None:
             from retinue.agents.telemetry import tracer_for
 
-            turn.tracer = tracer_for(turn, settings, agent._provider) or turn.tracer
+            tracer = tracer_for(turn, settings, agent._operation, agent._provider)
+            turn.tracer = tracer or turn.tracer
         return turn.tracer.turn(self._take(turn))
 
     async def _do_chore(self, job: Job, chore: Callable[[Work], Awaitable[Any]]) -> Any:

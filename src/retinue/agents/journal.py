@@ -55,6 +55,9 @@ class Journal:
         """The name that the call's subagent had before a resume, or else one that none had."""
         return next(fresh)
 
+    def record_trace(self, headers: dict[str, str]) -> None:
+        """Store the span that has begun the turn's trace, so that a resume can join that."""
+
     def record_failure(self, turn_id: str, error: Exception) -> None:
         """Store what is ending the turn, in case it is resumed before it has unwound."""
 

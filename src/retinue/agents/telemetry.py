@@ -1,4 +1,4 @@
-"""Turns, requests and tool calls as OpenTelemetry spans and metrics, by the GenAI conventions.
+"""Turns, requests, calls and actions as OpenTelemetry spans and metrics, by the GenAI conventions.
 
 It is imported only once the program has imported OpenTelemetry. Prompts and results become
 attributes only if the program asks for them.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,27 +18,35 @@ from opentelemetry import context, metrics, trace
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, set_span_in_context
 
 from retinue.actors.root import logger
+from retinue.actors.traces import trace_headers
+from retinue.agents.actions import Acted
 from retinue.agents.sends import Err, Result
 from retinue.agents.turn import ActiveTurn, Settings, Tracer
-from retinue.errors import RetinueError
+from retinue.errors import ActionError, RetinueError
+from retinue.messages.actions import ActionKind
 from retinue.messages.failures import Failure, ModelFailure
 from retinue.messages.parts import File, Message, Part, Text, Thinking, ToolCall, ToolResult
 from retinue.messages.text import to_json
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import ModelRequest, RequestTracker, provider_of, server_of
+from retinue.packing import unpack
 
 T = TypeVar("T")
 
 _FINISH_REASONS = {"done": "stop", "max-output": "length", "pause": "pause"}
 
+_ITEM_INDEX = re.compile(r"/\d+(?=/)")
+
 # The API's own providers do nothing. Libraries import it without installing any other.
 _INERT = ("opentelemetry.trace", "opentelemetry.metrics")
 
 
-def tracer_for(turn: ActiveTurn, settings: Settings, provider: Callable[[], str]) -> Tracer | None:
+def tracer_for(
+    turn: ActiveTurn, settings: Settings, operation: str, provider: Callable[[], str]
+) -> Tracer | None:
     """`None` unless the program has installed a provider of spans or of metrics."""
     instruments = _instruments_of(trace.get_tracer_provider(), metrics.get_meter_provider())
-    return None if instruments is None else _Spans(turn, settings, provider, instruments)
+    return None if instruments is None else _Spans(turn, settings, operation, provider, instruments)
 
 
 class _Spans(Tracer):
@@ -45,11 +54,13 @@ class _Spans(Tracer):
         self,
         turn: ActiveTurn,
         settings: Settings,
+        operation: str,
         provider: Callable[[], str],
         instruments: _Instruments,
     ) -> None:
         self._turn = turn
         self._settings = settings
+        self._operation = operation
         self._provider_name = provider
         self._instruments = instruments
         self._has_content = _wants_content()
@@ -61,18 +72,23 @@ class _Spans(Tracer):
 
     async def turn(self, work: Awaitable[Result[Any] | None]) -> Result[Any] | None:
         turn, job, settings = self._turn, self._turn.job, self._settings
-        labels = _labels("invoke_agent", self._provider_name())
+        labels = _labels(self._operation, self._provider_name())
         is_hosted = turn.journal.is_stored and job.parent is None
         # A generated name, such as agent-7, would give each conversation a span name of its own.
         kind = job.cell.name.partition("/")[0] if is_hosted else None
         name = settings.role if settings.is_named else kind
         facts = {
             "gen_ai.agent.name": name,
+            # Versions of the conventions differ in which of the two names a workflow.
+            "gen_ai.workflow.name": name if self._operation == "invoke_workflow" else None,
             "gen_ai.conversation.id": job.cell.name if is_hosted else None,
             "retinue.handle.id": job.id,
             "retinue.path": job.path,
         }
-        with self._span(name, labels | facts) as span:
+        is_root = is_hosted and not trace_headers()
+        with self._span(f"{self._operation} {name or ''}".rstrip(), labels | facts) as span:
+            if is_root and (headers := trace_headers()):
+                turn.journal.record_trace(headers)
             job.tallies = (*turn.meters, self)
             try:
                 result = await work
@@ -102,7 +118,7 @@ class _Spans(Tracer):
             "gen_ai.output.type": "json" if request.output_schema else None,
             **(_request_content(request) if self._has_content else {}),
         }
-        with self._span(model.name, labels | facts, SpanKind.CLIENT) as span:
+        with self._span(f"chat {model.name}".rstrip(), labels | facts, SpanKind.CLIENT) as span:
             error_type: str | None = None
             try:
                 if failure := await work:
@@ -130,7 +146,7 @@ class _Spans(Tracer):
             "gen_ai.tool.type": "function",
             **(_call_content(call) if self._has_content else {}),
         }
-        with self._span(call.name, facts) as span:
+        with self._span(f"execute_tool {call.name}", facts) as span:
             result, ending = await work
             if isinstance(ending, BaseException):
                 _fail(span, self._type_of(getattr(ending, "error", ending)))
@@ -140,12 +156,37 @@ class _Spans(Tracer):
                 span.set_attribute("gen_ai.tool.call.result", result.content)
             return result, ending
 
+    async def action(self, work: Awaitable[T], name: str, kind: ActionKind) -> T:
+        actions = self._turn.progress.actions
+        assert actions is not None
+        facts = {"retinue.action.name": name, "retinue.action.kind": kind}
+        # With its index, each item of a map would have span names of its own.
+        title = f"flow.{kind} {_ITEM_INDEX.sub('/*', name)}"
+        with self._span(title, facts, may_be_cancelled=True) as span:
+            try:
+                return await work
+            finally:
+                if acted := actions.by_name.get(name):
+                    self._describe_action(span, acted)
+
+    def _describe_action(self, span: Span, acted: Acted) -> None:
+        span.set_attribute("retinue.action.attempts", acted.attempts)
+        if acted.is_open or self._turn.journal.is_suspended:
+            return
+        span.set_attribute("retinue.action.state", acted.state)
+        if acted.error is not None and acted.state != "cancelled":
+            error = unpack(acted.error)
+            kind = self._type_of(error)
+            _fail(span, kind, error.message if self._has_content else None)
+        elif self._has_content and acted.kind != "map" and acted.value is not None:
+            span.set_attribute("retinue.action.result", acted.value)
+
     @contextmanager
     def _span(
-        self, subject: str | None, facts: dict[str, Any], kind: SpanKind = SpanKind.INTERNAL
-    ) -> Iterator[Span]:
+        self, name: str, facts: dict[str, Any], kind: SpanKind = SpanKind.INTERNAL, *,
+        may_be_cancelled: bool = False,
+    ) -> Iterator[Span]:  # fmt: skip
         """An exception's text can quote a conversation, so only its type is recorded."""
-        name = f"{facts['gen_ai.operation.name']} {subject or ''}".rstrip()
         span: Span = INVALID_SPAN
         with _harmless():
             span = self._instruments.tracer.start_span(name, kind=kind, attributes=_known(facts))
@@ -156,7 +197,9 @@ class _Spans(Tracer):
             _fail(span, self._type_of(error))
             raise
         except BaseException:
-            self._mark_as_cut(span)
+            # A workflow may cancel an action of its own accord, such as the loser of a race.
+            if self._turn.job.aborted or not may_be_cancelled:
+                self._mark_as_cut(span)
             raise
         finally:
             context.detach(token)
@@ -166,6 +209,8 @@ class _Spans(Tracer):
     def _type_of(self, error: BaseException) -> str:
         if not isinstance(error, Exception):
             return self._why_cut()
+        if isinstance(error, ActionError) and error.code == "ACTION_FAILED":
+            return error.error_type or error.code
         return error.code if isinstance(error, RetinueError) else type(error).__qualname__
 
     def _mark_as_cut(self, span: Span) -> None:

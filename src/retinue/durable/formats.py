@@ -198,6 +198,12 @@ class ChildRecord(_Stored, frozen=True, tag="child"):
     record: Record
 
 
+class Traced(_Stored, frozen=True, tag="traced"):
+    """The turn's first span as W3C headers. It is the parent of its resumes, if no sender's is."""
+
+    headers: dict[str, str]
+
+
 class Named(_Stored, frozen=True, tag="named"):
     """The name of the subagent that works for this call.
 
@@ -260,7 +266,9 @@ class Resumes(_Stored, frozen=True, tag="resumes"):
     excused: int = 0
 
 
-Note: TypeAlias = ChildRecord | Named | Spent | Charged | Failing | Asked | Awaited | Resumes
+Note: TypeAlias = (
+    Traced | ChildRecord | Named | Spent | Charged | Failing | Asked | Awaited | Resumes
+)
 
 AnyEvent: Any = functools.reduce(operator.or_, Event.__subclasses__())
 

@@ -46,6 +46,7 @@ from retinue.durable.formats import (
     Resumes,
     Spent,
     StoredSend,
+    Traced,
     stored_request,
 )
 from retinue.durable.names import as_microseconds
@@ -259,6 +260,9 @@ class StoredJournal(Journal):
 
     def tie_to(self, place: str) -> None:
         self.pending.notes.append(Named(self.lease.handle, place))
+
+    def record_trace(self, headers: dict[str, str]) -> None:
+        self.pending.notes.append(Traced(headers))
 
     def record_failure(self, turn_id: str, error: Exception) -> None:
         if isinstance(error, FatalCall):

@@ -18,6 +18,7 @@ from retinue.durable.formats import (
     Note,
     Resumes,
     Spent,
+    Traced,
     decode,
     encode,
     replay,
@@ -40,6 +41,7 @@ class Notes:
         self.charged: set[str] = set()
         self.outcomes: dict[str, Charged] = {}
         self.resumes = Resumes(0)
+        self.trace: dict[str, str] = {}
         self.by_agent: dict[str, Usage] = {}
         """What each agent has spent under the whole turn."""
         self._handle = handle
@@ -73,6 +75,8 @@ class Notes:
                 self.awaited.add(note.call_id)
             case Resumes():
                 self.resumes = note
+            case Traced():
+                self.trace = note.headers
 
     def mark(self, note: Charged) -> None:
         if note.anew:

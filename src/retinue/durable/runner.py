@@ -267,7 +267,7 @@ class Runner:
         )  # fmt: skip
         self.job = job = send_job(hosted.actor, local)
         job.id, job.path, job.call_id = self.lease.handle, self._path(send), send.call_id
-        job.trace = trace_in(send.trace)
+        job.trace = trace_in(send.trace or self.journal.notes.trace)
         job.variables = job.cell.variables.copy()  # It sees only what the factory has set.
         if self.journal.is_suspended:
             job.abort(_SUSPENDED)

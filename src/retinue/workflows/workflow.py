@@ -57,6 +57,7 @@ class Workflow(BaseAgent, Generic[In, Out]):
     """
 
     _takes_none = True
+    _operation = "invoke_workflow"
 
     @overload
     def __init__(
