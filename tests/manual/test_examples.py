@@ -39,6 +39,21 @@ OUTPUTS = {
         "Support: It has been a week. Does the new lamp work?",
         "The process ended with status 0.",
     ],
+    "refund_workflow.py": [
+        "Order 7 waits for the manager.",
+        "Order 8 waits for the manager.",
+        "The process ended with status -9.",
+        "The process ended with status -9.",
+        "Order 7: Paid, as the bank confirmed after a crash.",
+        "Order 8: Not paid, so the courier is called off. "
+        "The action 'pay' failed with ValueError: The card is closed.",
+        "The process ended with status 0.",
+        "The ledger:",
+        "order 7: courier booked",
+        "order 7: paid $240",
+        "order 8: courier booked",
+        "order 8: courier called off",
+    ],
     "research_team.py": [
         "lead/reader reads shipping",
         "lead/reader reads returns",
@@ -69,7 +84,11 @@ OUTPUTS = {
     ],
 }
 
-each_example = pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+LABELS = FOLDER / "label_documents.py"  # Its figures vary with the requests that are in flight.
+
+
+def each_of(examples):
+    return pytest.mark.parametrize("example", examples, ids=lambda path: path.name)
 
 
 @pytest.fixture
@@ -81,7 +100,7 @@ def run(monkeypatch):
     return run
 
 
-@each_example
+@each_of([example for example in EXAMPLES if example != LABELS])
 def test_an_example_runs_on_its_script(example, run, capsys):
     if sys.platform == "win32" and "SIGKILL" in example.read_text("utf-8"):
         pytest.skip("needs POSIX: SIGKILL")
@@ -92,7 +111,28 @@ def test_an_example_runs_on_its_script(example, run, capsys):
     assert lines[-1] == OUTPUTS[example.name][-1]
 
 
-@each_example
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX: SIGKILL")
+def test_a_killed_map_counts_each_document_once_and_keeps_to_its_budget(run, capsys):
+    run(LABELS)
+    printed = capsys.readouterr().out
+    found = re.fullmatch(
+        r"The first process ended with status -9.\n"
+        r"(\d+) complaint\n(\d+) invoice\n(\d+) not labelled, for lack of budget\n"
+        r"The run counted (\d+) requests, for \$([\d.]+)\.\n"
+        r"The model saw (\d+) documents.\n"
+        r"The kill lost (\d+) answers, which were asked for again.\n",
+        printed,
+    )
+    assert found, printed
+    complaints, invoices, left, counted, usd, seen, lost = map(float, found.groups())
+    assert complaints + invoices == counted == seen == 1000 - left
+    each, at_once = (10 * 5 + 5 * 25) / 1e6, 8
+    assert usd == pytest.approx(counted * each, abs=0.0001)
+    assert 0.10 <= counted * each < 0.10 + at_once * each
+    assert lost <= at_once
+
+
+@each_of(EXAMPLES)
 def test_an_example_uses_the_model_that_it_is_given(example, run):
     with pytest.raises(RetinueError, match="Unknown model 'nowhere:small'"):
         run(example, "--model", "nowhere:small")
