@@ -89,17 +89,34 @@ local function bytes(data)
 end
 
 local function packed_list(packed)
-  return struct.pack('>BI4', 0xdd, #packed) .. table.concat(packed)
+  table.insert(packed, 1, struct.pack('>BI4', 0xdd, #packed))
+  return table.concat(packed)
+end
+
+-- The parts are joined only at the end, since each join copies them while the server stands still.
+local function add_packed(parts, value)
+  local head = #parts + 1
+  if type(value) ~= 'table' then
+    parts[head] = cmsgpack.pack(value)
+  elseif getmetatable(value) == Bytes then
+    parts[head], parts[head + 1] = struct.pack('>BI4', 0xc6, #value[1]), value[1]
+  elseif value[1] ~= nil or next(value) == nil and value ~= NO_FIELDS then
+    parts[head] = struct.pack('>BI4', 0xdd, #value)
+    for i = 1, #value do add_packed(parts, value[i]) end
+  else
+    local count = 0
+    parts[head] = ''
+    for name, field in pairs(value) do
+      count, parts[#parts + 1] = count + 1, cmsgpack.pack(name)
+      add_packed(parts, field)
+    end
+    parts[head] = struct.pack('>BI2', 0xde, count)
+  end
+  return parts
 end
 
 local function pack(value)
-  if type(value) ~= 'table' then return cmsgpack.pack(value) end
-  if getmetatable(value) == Bytes then return struct.pack('>BI4', 0xc6, #value[1]) .. value[1] end
-  local is_list = value[1] ~= nil or next(value) == nil and value ~= NO_FIELDS
-  if is_list then return packed_list(map(value, pack)) end
-  local fields = {}
-  for name, field in pairs(value) do fields[#fields + 1] = pack(name) .. pack(field) end
-  return struct.pack('>BI2', 0xde, #fields) .. table.concat(fields)
+  return table.concat(add_packed({}, value))
 end
 
 ---- The request and the keys ----------------------------------------------------------------------
