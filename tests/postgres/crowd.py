@@ -13,20 +13,24 @@ from pathlib import Path
 import trio
 
 from retinue import Agent, Hooks, Message, RetinueError, Supervisor, Text, peer, tool
+from retinue.stores import ops
 from retinue.testing import ScriptedModel, call
 from tests.postgres.kit import connected
+from tests.stores.processes import DONE, ask, post, running
 from tests.support.postgres import Postgres
 
 PROCESSES, CALLERS = 3, 4
 
 _OPEN = "FROM handles h WHERE h.agent = a.agent AND h.expires_at IS NULL"
 _TURNS = "FROM turns t WHERE t.agent = a.agent"
+_CONTROLS = "FROM items i WHERE i.role = 'control' AND i.handle"
+_ASKED = "FROM requests r WHERE r.agent = a.agent AND role IN ('approval', 'result', 'action')"
 FAULTS = {
     "queued": f"agents a WHERE queued <> (SELECT count(*) {_OPEN} AND h.state = 'queued')",
     "running": "agents a WHERE running IS DISTINCT FROM "
     f"(SELECT handle {_OPEN} AND h.state = 'running')",
-    "turns": f"agents a WHERE turns <> (SELECT count(*) {_OPEN} AND is_listed) "
-    f"+ (SELECT count(*) {_TURNS} AND is_listed)",
+    "turns": f"agents a WHERE turns <> (SELECT count(*) {_OPEN} AND is_listed "
+    f"AND h.state <> 'delayed') + (SELECT count(*) {_TURNS} AND is_listed)",
     "through": "agents a WHERE through <> "
     f"(SELECT coalesce(max(number), 0) {_TURNS} AND entry IS NOT NULL)",
     "length": "agents a WHERE length <> (SELECT count(*) FROM journal j WHERE j.agent = a.agent)",
@@ -34,8 +38,15 @@ FAULTS = {
     "parked": "agents a WHERE running IS NOT NULL AND due IS NULL AND (token IS NOT NULL OR NOT "
     "(is_waiting OR EXISTS (SELECT FROM items WHERE role = 'sleeper' AND name = a.running)))",
     "token": "agents WHERE token IS NOT NULL AND running IS NULL",
-    "is_waiting": "agents a WHERE is_waiting <> "
-    "EXISTS (SELECT FROM requests r WHERE r.agent = a.agent AND role IN ('approval', 'result'))",
+    "is_waiting": f"agents a WHERE is_waiting <> EXISTS (SELECT {_ASKED})",
+    "a request without a turn": "agents a WHERE is_waiting AND "
+    f"(running IS NULL OR EXISTS (SELECT {_CONTROLS} = running AND name = 'abort'))",
+    "most_controls": "agents a WHERE most_controls < "
+    f"(SELECT max((SELECT count(*) {_CONTROLS} = h.handle)) {_OPEN})",
+    "a control after an abort": "items abort WHERE role = 'control' AND name = 'abort' "
+    f"AND EXISTS (SELECT {_CONTROLS} = abort.handle AND i.serial > abort.serial)",
+    "parked with a signal": "agents WHERE kind = 'kind' AND due IS NULL "
+    f"AND EXISTS (SELECT {_CONTROLS} = running)",
     "payload": "handles WHERE expires_at IS NULL AND handle NOT IN "
     "(SELECT handle FROM items WHERE role = 'payload')",
     "items": "items WHERE role NOT IN ('again', 'retry') AND handle NOT IN "
@@ -52,6 +63,29 @@ FAULTS = {
 async def pay() -> str:
     """Pay."""
     return "Paid."
+
+
+async def signal_and_wait(url, dice, until, conversations, done):
+    """Makes a workflow's operations directly, on a kind that no supervisor hosts."""
+    agents = [f"kind/{n}" for n in range(conversations)]
+    async with running(url) as process:
+        while trio.current_time() < until:
+            agent, id = dice.choice(agents), dice.randbytes(8).hex()
+            others = [post(id, agent), post(id, agent, delay=0.02), ops.Abort(agent, None, b"")]
+            await process.do(dice.choice([*others, ops.Fire()]))
+            done[await process.do(ops.Deliver(dice.choice(agents), ops.Control(id, b"x")))] += 1
+            for claimed in await process.do(ops.Claim("kind", 1)):
+                heard = [ops.Control(control.id, b"") for control in claimed.controls]
+                if ops.Control(ops.Abort.ABORT, b"") in heard or dice.random() < 0.2:
+                    await process.do(ops.Write(claimed.lease, settlement=DONE))
+                else:
+                    asked = [ask(f"{id}.timer", "action", timeout=dice.random() / 20)]
+                    parking = {"release": True, "park": ops.Park()}
+                    await process.do(
+                        ops.Write(claimed.lease, absorbed=heard, asked=asked, **parking)
+                    )
+            await trio.sleep(dice.random() / 50)
+        await process.batch(*map(ops.Delete, agents))
 
 
 async def take_part(url, seed, seconds, conversations):
@@ -112,8 +146,10 @@ async def take_part(url, seed, seconds, conversations):
     async with Supervisor(store=url, retention=0.5, forget_after=0.3) as s:
         s.host("a", agent)
         async with trio.open_nursery() as nursery:
+            until = trio.current_time() + seconds
+            nursery.start_soon(signal_and_wait, url, dice, until, conversations, done)
             for _ in range(CALLERS):
-                nursery.start_soon(caller, trio.current_time() + seconds)
+                nursery.start_soon(caller, until)
         with trio.fail_after(30):  # All that was accepted must come to an end.
             while [c async for c in s.conversations() if c.state not in ("idle", "failed")]:
                 with suppress(RetinueError):

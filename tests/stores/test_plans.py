@@ -129,8 +129,12 @@ def is_intended(sql, scan, parent):
     if listed := re.search(r"FROM requests WHERE (.*) ORDER BY asked_at, id LIMIT", sql):
         first = next((name for name in FILTERS if re.search(rf"\b{name} = ", listed[1])), None)
         return index == FILTERS.get(first, "requests_in_order") and NARROWED_BY[index] <= narrowed
-    if sql.startswith("DELETE FROM requests WHERE id "):  # A turn may have very many.
+    # One turn may have very many requests and items, so those are never sifted.
+    if sql.startswith("DELETE FROM requests WHERE id "):
         return index == "requests_pkey"
+    unsifted = {"items_handle_role_name_key": {"role", "name"}, "requests_by_agent": {"due"}}
+    if columns_in(scan.get("Filter", "")) & unsifted.get(index, set()):
+        return False
     if parent == "Limit" and index in FIRST_ENTRY and re.match(FIRST_ENTRY[index], sql):
         return "Filter" not in scan
     # Only the rows of one agent or handle may be sifted for what another index would have found.

@@ -227,8 +227,9 @@ class Deliver(Op[Literal["given", "absent", "full"]], frozen=True):
     if there is none or it is being aborted, and `"full"` if it has `SIGNAL_CAPACITY` controls. A
     repeat of an id that it has is `"given"`, and changes nothing.
 
-    The running turn's requests that are due are closed first, as by `Fire`. A turn's controls are
-    always in the order in which they were given, so it can tell which came first.
+    Before a new control is given, the running turn's requests that are due are closed, as by
+    `Fire`. A turn's controls are always in the order in which they were given, so it can tell which
+    came first.
     """
 
     agent: str

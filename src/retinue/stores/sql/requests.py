@@ -1,7 +1,7 @@
 """The operations on what turns wait for: requests, their answers, signals and timers."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, get_args
 
 from retinue.stores import ops
 from retinue.stores.ops import Control, Request
@@ -75,8 +75,8 @@ def answer(t: Tables, op: ops.Answer) -> bool:
         return is_in_time
     if early is None or early.state != "running" or sends.is_aborting(t, early.handle):
         return False
-    closed = "SELECT 1 FROM items WHERE handle = ? AND role IN ('closed', 'control') AND name = ?"
-    if t.rows(closed, early.handle, id):
+    named = "SELECT 1 FROM items WHERE handle = ? AND role = ? AND name = ?"
+    if any(t.ask(*((named, (early.handle, role, id)) for role in ("closed", "control")))):
         return False
     _close(t, t.agent_of(early), op.control)
     return True
@@ -141,8 +141,10 @@ def _is_full(t: Tables, agent: Agent, handle: str) -> bool:
 
 
 def _close_those_due(t: Tables, agent: Agent) -> None:
-    sql = f"SELECT due, asked_at, id FROM requests WHERE agent = ? AND {OF_A_TURN} AND due <= ?"
-    if agent.is_waiting and (due := t.rows(sql, agent.agent, t.now_exactly)):
+    """Given a list of roles, PostgreSQL 14 would read all the agent's requests."""
+    sql = "SELECT due, asked_at, id FROM requests WHERE agent = ? AND role = ? AND due <= ?"
+    queries = [(sql, (agent.agent, role, t.now_exactly)) for role in get_args(ops.RequestRole)]
+    if agent.is_waiting and (due := [row for rows in t.ask(*queries) for row in rows]):
         for *_, id in sorted(due):
             _close(t, agent, Control(id, b""))
         _recount(t, [agent])
