@@ -144,6 +144,15 @@ async def test_the_request_of_an_action_is_neither_listed_nor_answered(one):
     assert (await one.listing()).condition == "running"
 
 
+async def test_the_id_of_an_action_is_not_remembered(one):
+    lease = await one.start()
+    asked = [ask("x", "action"), ask("y", "action", timeout=0), ask("z")]
+    await one.batch(Write(lease, asked=asked, withdrawn=["x", "z"]), Fire())
+    await one.do(Write(lease, absorbed=[late("y")]))
+    early = (Answer("result", control(id), "h") for id in "xyz")
+    assert await one.batch(*early) == [True, True, False]
+
+
 async def test_signals_and_the_requests_of_actions_move_with_their_agent(one):
     async with running(None) as source:
         await source.batch(post("delayed", delay=600), signal("d"), post("h"), signal("z"))

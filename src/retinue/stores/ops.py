@@ -36,7 +36,8 @@ Condition: TypeAlias = Literal["idle", "queued", "running", "waiting", "failed"]
 request or is parked. Otherwise it is queued if its inbox holds anything, and else failed or idle,
 by how the last of its listed turns ended."""
 RequestRole: TypeAlias = Literal["approval", "result", "action"]
-"""A request of a workflow's action is never answered or listed. Only its deadline closes it."""
+"""A request of a workflow's action is never answered or listed. Its deadline or its withdrawal
+closes it, and its id is not remembered."""
 Span: TypeAlias = Literal["hour", "day", "month", "ever"]
 """What a named budget counts over. Hours, days and months are those of UTC."""
 

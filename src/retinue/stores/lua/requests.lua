@@ -89,7 +89,7 @@ local function open_request(agent, asked)
   if due then set_timer(timer(DEADLINE, asked.id, asked.asked_at), due) end
 end
 
--- This does nothing unless the turn `handle` has a request with that id.
+-- This does nothing unless the turn `handle` has a request with that id. Returns its role.
 local function drop_request(agent, handle, id)
   if call('ZREM', key('asked', handle), id) == 0 then return end
   local asked = request_named(id)
@@ -97,6 +97,7 @@ local function drop_request(agent, handle, id)
   if asked.due then cancel_timer(timer(DEADLINE, id, asked.asked_at)) end
   remove(id, 'request')
   agent.may_have_moved = true
+  return asked.role
 end
 
 local function ids_due_by(handle, time)
@@ -108,8 +109,8 @@ local function drop_requests(agent, handle)
 end
 
 local function close_request(agent, id)
-  drop_request(agent, agent.running, id)
-  call('SADD', key('closed', agent.running), id)
+  local role = drop_request(agent, agent.running, id)
+  if role ~= ACTION then call('SADD', key('closed', agent.running), id) end
 end
 
 local function close_with(agent, control)

@@ -9,6 +9,7 @@ from retinue.stores.sql import sends, transcripts
 from retinue.stores.sql.tables import AGENT, OF_A_TURN, Agent, Tables, key_of, microseconds
 
 REQUEST = "id, role, data, asked_at, tool, coalesce(long_owner, owner), NULL, due"
+_ANY_OPEN = f"SELECT 1 FROM requests WHERE agent = ? AND {OF_A_TURN} LIMIT 1"
 
 
 def list_requests(t: Tables, op: ops.ListRequests) -> list[Request]:
@@ -47,13 +48,16 @@ def add(t: Tables, agent: Agent, request: Request) -> None:
 
 def withdraw(t: Tables, agent: Agent, ids: list[str]) -> None:
     assert agent.running is not None
-    for id in ids:
-        t.put(agent.running, "closed", id)
+    actions = set()
     if agent.is_waiting:
         # `coalesce` hides the index by agent, through which all its requests would be read.
         is_its_own = f"coalesce(agent = ? AND {OF_A_TURN}, false)"
-        t.change(f"DELETE FROM requests WHERE id IN ? AND {is_its_own}", ids, agent.agent)
-        _recount(t, [agent])
+        sql = f"DELETE FROM requests WHERE id IN ? AND {is_its_own} RETURNING id, role"
+        gone, left = t.ask((sql, (ids, agent.agent)), (_ANY_OPEN, [agent.agent]))
+        actions, agent.is_waiting = {id for id, role in gone if role == "action"}, bool(left)
+    for id in ids:
+        if id not in actions:
+            t.put(agent.running, "closed", id)
 
 
 def answer(t: Tables, op: ops.Answer) -> bool:
@@ -70,7 +74,7 @@ def answer(t: Tables, op: ops.Answer) -> bool:
         if role != op.role:
             return False
         is_in_time = due is None or due > t.now_exactly
-        _close(t, agent, op.control if is_in_time else Control(id, b""))
+        _close(t, agent, role, op.control if is_in_time else Control(id, b""))
         _recount(t, [agent])
         return is_in_time
     if early is None or early.state != "running" or sends.is_aborting(t, early.handle):
@@ -78,23 +82,24 @@ def answer(t: Tables, op: ops.Answer) -> bool:
     named = "SELECT 1 FROM items WHERE handle = ? AND role = ? AND name = ?"
     if any(t.ask(*((named, (early.handle, role, id)) for role in ("closed", "control")))):
         return False
-    _close(t, t.agent_of(early), op.control)
+    _close(t, t.agent_of(early), op.role, op.control)
     return True
 
 
-def _close(t: Tables, agent: Agent, control: Control) -> None:
+def _close(t: Tables, agent: Agent, role: str, control: Control) -> None:
     """A turn that is being aborted has no requests, so that needs no test."""
     assert agent.running is not None
     t.remove("requests", control.id)
-    t.put(agent.running, "closed", control.id)
+    if role != "action":
+        t.put(agent.running, "closed", control.id)
     sends.put_control(t, agent, agent.running, control)
 
 
 def _recount(t: Tables, agents: Iterable[Agent]) -> None:
     """Call this when their running turns have lost requests."""
-    sql = f"SELECT 1 FROM requests WHERE agent = ? AND {OF_A_TURN} LIMIT 1"
     by_key = {agent.agent: agent for agent in agents}
-    for agent, rows in zip(by_key.values(), t.ask(*((sql, [k]) for k in by_key)), strict=True):
+    found = t.ask(*((_ANY_OPEN, [key]) for key in by_key))
+    for agent, rows in zip(by_key.values(), found, strict=True):
         agent.is_waiting = bool(rows)
 
 
@@ -142,11 +147,11 @@ def _is_full(t: Tables, agent: Agent, handle: str) -> bool:
 
 def _close_those_due(t: Tables, agent: Agent) -> None:
     """Given a list of roles, PostgreSQL 14 would read all the agent's requests."""
-    sql = "SELECT due, asked_at, id FROM requests WHERE agent = ? AND role = ? AND due <= ?"
+    sql = "SELECT due, asked_at, id, role FROM requests WHERE agent = ? AND role = ? AND due <= ?"
     queries = [(sql, (agent.agent, role, t.now_exactly)) for role in get_args(ops.RequestRole)]
     if agent.is_waiting and (due := [row for rows in t.ask(*queries) for row in rows]):
-        for *_, id in sorted(due):
-            _close(t, agent, Control(id, b""))
+        for *_, id, role in sorted(due):
+            _close(t, agent, role, Control(id, b""))
         _recount(t, [agent])
 
 
@@ -187,5 +192,5 @@ def _fire_those_due(t: Tables) -> None:
         elif role == "park":
             sends.wake(t, agent)
         else:
-            _close(t, agent, Control(id, b""))
+            _close(t, agent, role, Control(id, b""))
     _recount(t, expiring)
