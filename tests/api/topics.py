@@ -41,7 +41,8 @@ TOPICS = {
     "Claude Code": ("claude-code", "ClaudeCode query"),
     "The bridge": (
         "asyncio",
-        "Bridge Async Blocking SupervisorProxy GroupProxy ActorProxy AgentProxy AddressProxy "
+        "Bridge Async Blocking SupervisorProxy GroupProxy ActorProxy AgentProxy WorkflowProxy "
+        "AddressProxy "
         "HandleProxy",
     ),
     "Serving": ("serving", "create_app Caller"),

@@ -8,7 +8,7 @@ from typing import assert_type
 
 import msgspec
 
-from retinue import Actor, Agent, ApprovalRequest, Event, Message, Team, peer
+from retinue import Action, Actor, Agent, ApprovalRequest, Event, Message, Team, Workflow, peer
 from retinue.bridge import AgentProxy, Async, Bridge
 
 
@@ -16,7 +16,9 @@ class City(msgspec.Struct):
     name: str
 
 
-async def main(agent: Agent, counter: Actor[int, str], team: Team) -> None:
+async def main(
+    agent: Agent, counter: Actor[int, str], team: Team, trip: Workflow[City, int]
+) -> None:
     Bridge(stor="x")  # type: ignore[call-arg]
     async with Bridge(store="sqlite:///a.db") as s:
         proxy = s.group("g").spawn(agent)
@@ -38,9 +40,16 @@ async def main(agent: Agent, counter: Actor[int, str], team: Team) -> None:
         peer(proxy, description="?"), peer(address, description="?")
         await s.remove(proxy)
         team.host(s)
+        runs = s.spawn(trip)
+        assert_type((await runs.ask(City("Oslo"))).unwrap(), int)
+        assert_type(await runs.send(City("Oslo")).actions(), list[Action])
+        assert_type(await runs.signal("go", 1, key="k"), bool)
+        assert_type(await address.signal("go"), bool)
+        runs.send("Oslo")  # type: ignore[call-overload]
+        peer(runs, description="?")
 
 
-def script(agent: Agent, counter: Actor[int, str]) -> None:
+def script(agent: Agent, counter: Actor[int, str], trip: Workflow[City, int]) -> None:
     with Bridge() as s:
         proxy = s.spawn(agent)
         assert_type(proxy.ask("?", output=City).unwrap(), City)
@@ -49,6 +58,12 @@ def script(agent: Agent, counter: Actor[int, str]) -> None:
         assert_type(s.spawn(counter).send(1).result(), str)
         assert_type(s.address("a", "1").steer("?").cancel(), bool)
         assert_type(s.decide("id", True), bool)
+        runs = s.spawn(trip)
+        assert_type(runs.ask(City("Oslo")).unwrap(), int)
+        assert_type(runs.send(City("Oslo"), output=float).result().unwrap(), float)
+        assert_type(runs.send(City("Oslo")).actions(), list[Action])
+        assert_type(runs.signal("go"), bool)
+        assert_type(s.address("a", "1").signal("go"), bool)
 """
 
 

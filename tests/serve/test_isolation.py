@@ -5,12 +5,13 @@ from urllib.parse import quote
 
 import pytest
 
+from retinue import Workflow
 from retinue.serve.app import OPERATIONS
 from tests.serve.kit import send, settled, until
 from tests.serve.users import SECRET, as_user, desk, site
 
 PRIVATE = "Ada's diagnosis"
-THREADS = ["1", "ada/1", "../ada/1", "/ada/1", "ada%2F1"]
+THREADS = ["1", "ada/1", "../ada/1", "/ada/1", "ada%2F1", "ada/4"]
 
 
 def ag_ui(thread, handle, approval):
@@ -64,6 +65,8 @@ VISITS = {
     "POST /agents/{kind}/{id}/fork": ({201, 404, 409}, fork),
     "POST /agents/{kind}/{id}/reset": ({403}, body({"history": []})),
     "DELETE /agents/{kind}/{id}": ({200}, body(None)),
+    "POST /agents/{kind}/{id}/signals": ({403}, body({"name": "manager", "value": True})),
+    "GET /handles/{id}/actions": ({404}, body(None)),
     "GET /budgets/{name}": ({403}, body(None)),
     "GET /metrics": ({403}, body(None)),
     "GET /handles/{id}": ({404}, body(None)),
@@ -98,15 +101,24 @@ OTHER_VISITS = {
 
 @pytest.fixture
 async def clinic(s):
-    """Ada's turns: one is done, two wait for her approval and her choice, and one has failed."""
-    s.host("desk", desk)
+    """Ada's turns: one is done, two wait for her approval and her choice, and one has failed.
+
+    The last is a workflow's run, which waits for a signal.
+    """
+
+    async def referral(flow):
+        await flow.run(PRIVATE, lambda: PRIVATE)
+        await flow.wait("manager")
+
+    s.host("desk", lambda id: Workflow(referral) if id == "ada/4" else desk())
     s.host("payroll", desk)
     async with site(s) as (operator, ada, bob):
         await settled(ada, done := await send(ada, PRIVATE, to="desk/1", key="k"))
         await until(operator, waiting := await send(ada, "confirm", "desk/1"), "approval_requested")
         await until(operator, await send(ada, "pick", "desk/2"), "tool_waiting")
         await settled(ada, failed := await send(ada, "explode", "desk/3"))
-        yield operator, ada, bob, [each.split("/")[-1] for each in (done, waiting, failed)]
+        await until(operator, run := await send(ada, "Go.", "desk/4"), "action_finished")
+        yield operator, ada, bob, [each.split("/")[-1] for each in (done, waiting, failed, run)]
 
 
 async def routes_of(client):

@@ -101,14 +101,17 @@ class Handle(Generic[R_co]):
         job = self._job
         job.check_thread()
         await job.refresh()
-        own = (
-            e for e in job.events if isinstance(e, ACTION_EVENTS) and e.path == job.events[0].path
-        )
-        latest = {event.name: event.action for event in own}
-        return deepcopy(sorted(latest.values(), key=lambda action: action.started_at))
+        return actions_in(job.events)
 
     def __repr__(self) -> str:
         return f"<Handle {self.id} {self.state}>"
+
+
+def actions_in(events: list[Event]) -> list[Action]:
+    """Those of the run that these events begin with, and not of the workflows that it asks."""
+    own = (e for e in events if isinstance(e, ACTION_EVENTS) and e.path == events[0].path)
+    latest = {event.name: event.action for event in own}
+    return deepcopy(sorted(latest.values(), key=lambda action: action.started_at))
 
 
 class _Events(AsyncIterator[Event]):

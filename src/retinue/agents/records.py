@@ -202,8 +202,8 @@ class Conversation:
     """
 
     __slots__ = (
-        "_digests", "context_tokens", "last_added", "left", "link", "messages", "progress",
-        "recovery", "speaker", "turn_id", "was_replaced",
+        "_digests", "context_tokens", "last_actions", "last_added", "left", "link", "messages",
+        "progress", "recovery", "speaker", "turn_id", "was_replaced",
     )  # fmt: skip
 
     progress: Progress
@@ -221,8 +221,10 @@ class Conversation:
         """Whether the history has done more than grow by one turn's messages."""
         self.last_added: list[Message] | None = None
         """What the turn that settled last has added."""
+        self.last_actions = 0
+        """How many actions it had, if it was a workflow's run."""
         self.left: Left | None = None
-        """Its actions, if it was a workflow's run and did not end well."""
+        """Its actions, if it did not end well."""
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.messages, self._digests)
@@ -341,6 +343,7 @@ class Conversation:
         if self.progress.stopping != "budget":
             self.recovery = None
         self.turn_id, self.last_added = None, self.progress.added
+        self.last_actions = len(self.progress.actions.by_name) if self.progress.actions else 0
         del self.progress
 
     def _add(self, *messages: Message) -> None:

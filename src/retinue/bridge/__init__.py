@@ -10,6 +10,7 @@ from retinue.bridge.proxies import (
     GroupProxy,
     HandleProxy,
     SupervisorProxy,
+    WorkflowProxy,
 )
 
 __all__ = [
@@ -22,4 +23,5 @@ __all__ = [
     "GroupProxy",
     "HandleProxy",
     "SupervisorProxy",
+    "WorkflowProxy",
 ]

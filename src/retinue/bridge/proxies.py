@@ -28,7 +28,7 @@ from typing import (
 import trio
 
 from retinue.actors.actor import Actor
-from retinue.actors.handle import Handle, JobState, ticket_of
+from retinue.actors.handle import Handle, JobState, actions_in, ticket_of
 from retinue.actors.loops import either_checkpoint
 from retinue.actors.mailbox import DEFAULT_CAPACITY
 from retinue.actors.portal import PORTAL, StandIn, wrong_loop
@@ -36,15 +36,17 @@ from retinue.actors.supervision import Restart, Strategy
 from retinue.agents.agent import Agent
 from retinue.agents.base import BaseAgent
 from retinue.agents.budgets import Budget
-from retinue.agents.sends import Result
+from retinue.agents.sends import Result, SendOptions
 from retinue.bridge.thread import TrioThread
 from retinue.durable.address import Address, KeyedOptions, TimedOptions
 from retinue.durable.listing import ConversationInfo
+from retinue.messages.actions import Action
 from retinue.messages.events import Event, copy_event
 from retinue.messages.parts import Message
 from retinue.messages.usage import Usage
 from retinue.stores.ops import Condition
 from retinue.supervisor import Group, Supervisor
+from retinue.workflows.workflow import Workflow
 
 if TYPE_CHECKING:
     from retinue.claude_code import ClaudeCode
@@ -207,6 +209,16 @@ class HandleProxy(_Proxy[Mode, Handle[R_co]], Generic[Mode, R_co]):
         return self._mode._read(job.outcome) if job.settled else self._mode._wait(self._real.result)
 
     @overload
+    def actions(self: HandleProxy[Async, R]) -> _Pending[list[Action]]: ...
+    @overload
+    def actions(self: HandleProxy[Blocking, R]) -> list[Action]: ...
+    def actions(self) -> Any:
+        """The actions of a workflow's run as they now stand, in the order of their first starts."""
+        if (job := ticket_of(self._real)).settled:
+            return self._mode._read(partial(actions_in, job.events))
+        return self._mode._wait(self._real.actions)
+
+    @overload
     def events(self: HandleProxy[Async, R]) -> AsyncIterator[Event]: ...
     @overload
     def events(self: HandleProxy[Blocking, R]) -> Iterator[Event]: ...
@@ -354,9 +366,57 @@ class AgentProxy(_TurnTakerProxy[Mode, BaseAgent]):
 
 
 @final
+class WorkflowProxy(_Proxy[Mode, Workflow[M, R]], Generic[Mode, M, R]):
+    """Stands for a spawned `Workflow`."""
+
+    clear = _SyncMethod(Workflow.clear)
+    signal = _AsyncMethod(Workflow.signal)
+
+    @property
+    def name(self) -> str:
+        return self._real.name
+
+    @overload
+    def send(
+        self, input: M, *, output: None = None, **options: Unpack[SendOptions]
+    ) -> HandleProxy[Mode, Result[R]]: ...
+    @overload
+    def send(
+        self, input: M, *, output: type[T], **options: Unpack[SendOptions]
+    ) -> HandleProxy[Mode, Result[T]]: ...
+    def send(self, input: M, **options: Any) -> Any:
+        return self._handle_from(self._real.send, input, **options)
+
+    @overload
+    def ask(
+        self: WorkflowProxy[Async, M, R], input: M, *, output: None = None,
+        **options: Unpack[SendOptions],
+    ) -> _Pending[Result[R]]: ...  # fmt: skip
+    @overload
+    def ask(
+        self: WorkflowProxy[Async, M, R], input: M, *, output: type[T],
+        **options: Unpack[SendOptions],
+    ) -> _Pending[Result[T]]: ...  # fmt: skip
+    @overload
+    def ask(
+        self: WorkflowProxy[Blocking, M, R], input: M, *, output: None = None,
+        **options: Unpack[SendOptions],
+    ) -> Result[R]: ...  # fmt: skip
+    @overload
+    def ask(
+        self: WorkflowProxy[Blocking, M, R], input: M, *, output: type[T],
+        **options: Unpack[SendOptions],
+    ) -> Result[T]: ...  # fmt: skip
+    def ask(self, input: M, **options: Any) -> Any:
+        """`send` and wait. Cancelling the caller aborts the run, and waits until it unwinds."""
+        return self._mode._wait(partial(self._real.ask, input, **options))
+
+
+@final
 class AddressProxy(_TurnTakerProxy[Mode, Address]):
     """Stands for an `Address`."""
 
+    signal = _AsyncMethod(Address.signal)
     stop = _AsyncMethod(Address.stop)
     clear = _AsyncMethod(Address.clear)
     history = _AsyncMethod(Address.history)
@@ -430,6 +490,14 @@ class _ParentProxy(_Proxy[Mode, Parent]):
 
     @overload
     def spawn(  # type: ignore[overload-overlap]
+        self,
+        actor: Workflow[M, R],
+        *,
+        restart: Restart | None = None,
+        capacity: int = DEFAULT_CAPACITY,
+    ) -> WorkflowProxy[Mode, M, R]: ...
+    @overload
+    def spawn(  # type: ignore[overload-overlap]
         self, actor: BaseAgent, *, restart: Restart | None = None, capacity: int = DEFAULT_CAPACITY
     ) -> AgentProxy[Mode]: ...
     @overload
@@ -442,6 +510,8 @@ class _ParentProxy(_Proxy[Mode, Parent]):
     ) -> ActorProxy[Mode, M, R]: ...
     def spawn(self, actor: Actor[Any, Any], **options: Any) -> Any:
         self._call(lambda: self._real.spawn(actor, **options))
+        if isinstance(actor, Workflow):
+            return WorkflowProxy(self._mode, actor)
         if isinstance(actor, BaseAgent):
             return AgentProxy(self._mode, actor)
         return ActorProxy(self._mode, actor)

@@ -145,15 +145,17 @@ class Summary(_Stored, frozen=True):
     """This is left out if it is the sum of `by_agent`."""
     by_agent: dict[str, Usage] = {}
     is_retry: bool = False
+    actions: int = 0
+    """How many a workflow's run had."""
 
     @classmethod
-    def of(cls, outcome: Outcome, is_retry: bool) -> Self:
+    def of(cls, outcome: Outcome, is_retry: bool, actions: int = 0) -> Self:
         result: Failed | Raised | Done = Done()
         if isinstance(outcome.result, Err):
             result = Failed(storable_failure(outcome.result.error))
         elif isinstance(outcome.result, Raised):
             result = Raised(without_messages(outcome.result.chain))
-        summary = cls(result, None, outcome.by_agent, is_retry)
+        summary = cls(result, None, outcome.by_agent, is_retry, actions)
         return summary if summary.total == outcome.usage else replace(summary, usage=outcome.usage)
 
     @property

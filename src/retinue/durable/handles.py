@@ -429,9 +429,11 @@ class Tracker:
             self._unheard.add(job.id)
         self._read_if_missed(job)
 
-    async def find(self, id: str, output: Output | None) -> RemoteJob:
+    async def find(self, id: str, output: Output | None, since: int = 0) -> RemoteJob:
+        """A job that has the stored events from number `since` on."""
         await checkpoint_if_cancelled()
         self._watch(job := RemoteJob(self, id, "", output))
+        job.position = since
         await self.refresh(job)
         if not job.is_accepted:
             job.outcome()  # This raises the reason.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 from msgspec.structs import astuple
@@ -79,6 +79,8 @@ class Detailed(msgspec.Struct, frozen=True):
     """Those that the model has yet to hear."""
     number: int = 0
     """A later turn has a higher one, even after a rewind."""
+    actions: int = 0
+    """How many it has, if it is a workflow's run."""
 
 
 async def read_turns(
@@ -113,20 +115,26 @@ def moved_on(agent: str, id: str | None) -> RetinueError:
 def _detailed(agent: str, stored: ops.Turn, transcript: ops.Transcript) -> Detailed:
     status: TurnState = stored.status
     summary = Summary() if stored.summary is None else read_summary(stored.summary)
-    messages, steers = None, ()
+    messages = None
+    steers: tuple[Message, ...] = ()
     if stored.entry is not None:
         messages = _added_by(decode(stored.entry, list[Record]))
     elif status == "running":
         status = "waiting" if transcript.is_waiting else status
-        began, messages, steers = _so_far(stored.handle, transcript.journal)
+        began, progress = _so_far(stored.handle, transcript.journal)
+        if began is not None:
+            messages, steers = tuple(progress.added), tuple(progress.unheard)
         is_retry = began is not None and began.repeats is not None
         spent = Notes(transcript.notes, stored.handle).by_agent
-        summary = Summary(by_agent=spent, is_retry=is_retry)
+        actions = len(progress.actions.by_name) if progress.actions else 0
+        summary = Summary(by_agent=spent, is_retry=is_retry, actions=actions)
     times = (None if at is None else as_datetime(at) for at in (stored.started_at, stored.ended_at))
     shown = _input_in(stored) if messages is None else messages
     usage, error = _usage_in(summary, agent), _error_in(summary)
     turn = TranscriptTurn(stored.handle, status, shown, usage, error, *times)
-    return Detailed(turn, messages is not None, summary.is_retry, steers, stored.number)
+    return Detailed(
+        turn, messages is not None, summary.is_retry, steers, stored.number, summary.actions
+    )
 
 
 def _input_in(turn: ops.Turn) -> tuple[Message, ...]:
@@ -141,19 +149,15 @@ def _added_by(entry: list[Record]) -> tuple[Message, ...]:
     raise corrupt("a turn has no messages")
 
 
-def _so_far(
-    handle: str, journal: list[bytes]
-) -> tuple[records.Began | None, tuple[Message, ...] | None, Any]:
-    """How a running turn began, what it has added, and its unheard steers."""
+def _so_far(handle: str, journal: list[bytes]) -> tuple[records.Began | None, records.Progress]:
+    """How a running turn began, if it has, and how far it has come."""
     began, alone = None, Conversation(())
     for record in records_in(journal):
         if isinstance(record, records.Began) and record.turn_id == handle:
             began, record = record, records.Began(handle, record.message, record.at)
         if began is not None and not isinstance(record, records.Settled):
             replay(alone, record)
-    if began is None:
-        return None, None, ()
-    return began, tuple(alone.progress.added), tuple(alone.progress.unheard)
+    return began, records.Progress(0.0) if began is None else alone.progress
 
 
 def _usage_in(summary: Summary, agent: str) -> TurnUsage:

@@ -97,7 +97,8 @@ class Writer:
         """Make the last write."""
         claimed, conversation = self._claimed, self.conversation
         again = encode(tried) if (tried := earlier_try(outcome)) else None
-        summary = Summary.of(outcome, is_retry=claimed.again is not None)
+        actions = 0 if conversation.last_added is None else conversation.last_actions
+        summary = Summary.of(outcome, claimed.again is not None, actions)
         end = Settlement(
             state, encode_outcome(outcome), again, outcome.status(state), encode(summary),
             usage=_total(claimed, outcome.usage),

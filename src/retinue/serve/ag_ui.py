@@ -360,12 +360,12 @@ class _Run:
     async def _abort_if_client_leaves(self, receive: Receive, watching: trio.CancelScope) -> None:
         """To hang up is the protocol's only way to say stop. A server's shutdown does not count.
 
-        Nor does leaving during a wait for an operator, which may outlast any browser tab.
+        Nor does leaving during a wait for an operator, a signal or a time, which may outlast a tab.
         """
         with watching:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            if self._events is not None and self._events.operator_waits:
+            if (events := self._events) and (events.operator_waits or events.action_waits):
                 return
             if self._owns_turn and self._handle is not None:
                 self._handle.cancel("its client left")

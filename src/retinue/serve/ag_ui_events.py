@@ -105,6 +105,9 @@ class Events(Translator):
         content = {"toolCallId": call.id, "tool": call.name, "waiting": waiting}
         self._show_activity(speaker, f"{call.id}-wait", APPROVAL_ACTIVITY, content)
 
+    def show_action_wait(self, speaker: Speaker, id: str, about: Json) -> None:
+        self._show_activity(speaker, id, "action", about)
+
     def show_progress(self, speaker: Speaker, call_id: str, progress: object) -> None:
         content = {"toolCallId": call_id, "progress": progress}
         self._show_activity(speaker, f"{call_id}-progress", "tool_progress", content)

@@ -163,6 +163,9 @@ class Chunks(Translator):
         data = {"toolCallId": call.id, "tool": call.name, "waiting": waiting}
         self._emit("data-approval", id=call.id, data=data)
 
+    def show_action_wait(self, speaker: Speaker, id: str, about: Json) -> None:
+        self._emit("data-action", id=id, data=about)
+
     def show_progress(self, speaker: Speaker, call_id: str, progress: object) -> None:
         self._emit("data-progress", id=call_id, data={"toolCallId": call_id, "progress": progress})
 

@@ -14,7 +14,18 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from retinue.checks import check_type, invalid, shown
-from retinue.serve import ag_ui, ai_sdk, budgets, console, conversations, mcp, metrics, rest, waits
+from retinue.serve import (
+    ag_ui,
+    ai_sdk,
+    budgets,
+    console,
+    conversations,
+    mcp,
+    metrics,
+    rest,
+    waits,
+    workflows,
+)
 from retinue.serve.gate import PREFIX, Authorize, Gate, Origins, Token
 from retinue.serve.openapi import Json, document_for
 from retinue.serve.operations import Operation, Request, Route
@@ -71,6 +82,7 @@ def _document() -> Json:
 OPERATIONS = [
     *rest.OPERATIONS,
     *waits.OPERATIONS,
+    *workflows.OPERATIONS,
     *conversations.OPERATIONS,
     *budgets.OPERATIONS,
     *metrics.OPERATIONS,

@@ -20,9 +20,16 @@ from retinue.durable.names import address_in, agent_name, escaped, readable
 from retinue.durable.transcripts import Detailed
 from retinue.errors import RetinueError
 from retinue.messages import events
+from retinue.messages.actions import Action
 from retinue.messages.parts import Message
 from retinue.messages.tools import ApprovalRequest, WaitingCall
-from retinue.serve.masks import masked_error, masked_failure, masked_message, masked_result
+from retinue.serve.masks import (
+    masked_action,
+    masked_error,
+    masked_failure,
+    masked_message,
+    masked_result,
+)
 
 CLIENT = "client"
 MAX_NAME = 256  # Escaped, such a name still leaves 1,000 characters for an id.
@@ -128,6 +135,9 @@ class View:
     def call(self, call: WaitingCall) -> WaitingCall:
         return call
 
+    def action(self, action: Action) -> Action:
+        return action
+
     def may_answer(self, entry: Entry) -> bool:
         """Whether they may decide or resolve this, if it is in their own work."""
         return True
@@ -197,6 +207,9 @@ class _UserView(View):
             call if self.may_answer(call) else replace(call, arguments={}, info=None, schema=None)
         )
 
+    def action(self, action: Action) -> Action:
+        return masked_action(action)
+
     def may_answer(self, entry: Entry) -> bool:
         return is_for_user(entry)
 
@@ -218,6 +231,8 @@ class _UserView(View):
                 return replace(event, call=self.call(call))
             case events.RequestRetried(failure=failure):
                 return replace(event, failure=masked_failure(failure))
+        if isinstance(event, events.ACTION_EVENTS):
+            return replace(event, action=self.action(event.action))
         return event if isinstance(event, _PLAIN_EVENTS) else None
 
     def _path(self, path: tuple[str, ...]) -> tuple[str, ...]:

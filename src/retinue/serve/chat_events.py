@@ -17,6 +17,7 @@ import attrs
 from retinue.agents.answers import Entry, id_of, is_for_user
 from retinue.agents.client_tools import CLIENT_INFO
 from retinue.messages import events
+from retinue.messages.actions import Action
 from retinue.messages.parts import Message, Thinking, ToolCall, ToolResult
 from retinue.messages.tools import ApprovalRequest, WaitingCall
 
@@ -66,7 +67,10 @@ class Seen:
 
 @attrs.define(eq=False)
 class Speaker:
-    """One agent's open turn. A subagent's has the `caller` and the call that it works for."""
+    """One agent's open turn. A subagent's has the `caller`, and the call that it works for.
+
+    An agent that a workflow asks is its subagent, and works for no call that a chat shows.
+    """
 
     turn_id: str
     name: str
@@ -124,11 +128,14 @@ class Translator(ABC):
         self.asks: dict[str, Ask] = {}
         """What waits for the user's approval or result, in turns that are still open."""
         self.operator_waits: set[str] = set()
+        self.action_waits: set[str] = set()
+        """The actions of workflows that wait for a signal or a time, by ids of our own."""
         self.asked: set[str] = set()
         """Every call that has waited for anyone."""
         self.put_to_user: set[str] = set()
         """Every call that has needed the user's approval."""
         self._callers: dict[str, Speaker] = {}
+        self._runs: dict[tuple[str, ...], list[Speaker]] = {}  # The workflows go by their paths.
 
     def translate(self, event: events.Event) -> None:
         if isinstance(event, events.TurnStarted):
@@ -161,9 +168,15 @@ class Translator(ABC):
                     self.show_progress(speaker, call_id, progress)
             case events.ToolFinished(result=result):
                 self._result(speaker, result)
+            case events.ActionStarted() | events.ActionRetried() | events.ActionFinished():
+                if speaker not in (runs := self._runs.setdefault(event.path, [])):
+                    runs.append(speaker)
+                self._note_action(speaker, event.action)
             case events.HandedOff(to=name):
                 speaker.name = name
             case events.TurnEnded(status=status):
+                if speaker in (runs := self._runs.get(event.path, [])):
+                    runs.remove(speaker)
                 self._end(self.speakers.pop(place_of(event)), status)
 
     def replay(self, messages: list[Message]) -> None:
@@ -219,6 +232,10 @@ class Translator(ABC):
         """The call waits for an operator, or no longer does."""
 
     @abstractmethod
+    def show_action_wait(self, speaker: Speaker, id: str, about: Json) -> None:
+        """A workflow's action waits, or no longer does."""
+
+    @abstractmethod
     def show_progress(self, speaker: Speaker, call_id: str, progress: object) -> None: ...
 
     @abstractmethod
@@ -232,6 +249,8 @@ class Translator(ABC):
 
     def _begin(self, event: events.TurnStarted) -> None:
         call_id, caller = event.parent_call_id, self._callers.get(event.parent_call_id or "")
+        if caller is None and (runs := self._runs.get(event.path[:-1])):
+            call_id, caller = None, runs[-1]
         if event.turn_id != self.turn_id and (caller is None or call_id in self.seen.results):
             return  # An earlier response has shown all of this subagent's turn.
         name = event.path[-1].partition("/")[0].partition("#")[0]
@@ -313,6 +332,14 @@ class Translator(ABC):
         if call.id in self.operator_waits:
             self.operator_waits.remove(call.id)
             self.show_wait(speaker, call, waiting=False)
+
+    def _note_action(self, speaker: Speaker, action: Action) -> None:
+        """Only waits are shown, since a run may have a million other actions."""
+        id, is_waiting = f"{speaker.turn_id}-action-{action.name}", action.state == "waiting"
+        if is_waiting != (id in self.action_waits):
+            self.action_waits ^= {id}
+            about = without_nulls(action=action.name, until=action.until, waiting=is_waiting)
+            self.show_action_wait(speaker, id, about)
 
     def _result(self, speaker: Speaker, result: ToolResult) -> None:
         if call := speaker.unanswered.pop(result.call_id, None):

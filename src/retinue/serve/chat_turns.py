@@ -73,6 +73,7 @@ class ChatTurn:
     status: TurnState
     messages: list[Message]
     is_retryable: bool
+    has_actions: bool
 
     @classmethod
     def of(cls, read: Detailed) -> Self:
@@ -82,7 +83,7 @@ class ChatTurn:
         if not own and messages and (messages[0].role, messages[0].text) == ("user", GO_ON):
             del messages[0]
         may_pass = isinstance(turn.error, ModelFailure) and is_retryable(turn.error)
-        return cls(turn.id, read.number, turn.status, messages, may_pass)
+        return cls(turn.id, read.number, turn.status, messages, may_pass, read.actions > 0)
 
     @property
     def name(self) -> str:
@@ -98,7 +99,7 @@ class ChatTurn:
 
     @property
     def has_called(self) -> bool:
-        return any(message.calls for message in self.messages)
+        return self.has_actions or any(message.calls for message in self.messages)
 
     @property
     def follows_others(self) -> bool:

@@ -13,6 +13,7 @@ from retinue.agents.loop import REJECTED
 from retinue.agents.omissions import REFUSED_WITH
 from retinue.agents.tool_results import AGENT_FAILED
 from retinue.errors import AbortError, RetinueError
+from retinue.messages.actions import Action
 from retinue.messages.failures import (
     Failure,
     ModelFailure,
@@ -25,6 +26,7 @@ from retinue.serve.responses import Refused
 
 _MESSAGE_BY_CODE = {
     "ABORTED": "Aborted",
+    "INVALID_INPUT": "The input is not of the type that this workflow takes.",
     "KEY_CONFLICT": "The conversation has a send with this key and other input. Use a new key.",
     "MAILBOX_FULL": "The conversation's inbox is full. Send again later.",
     "NOT_RUNNING": "The server is starting or shutting down. Try again.",
@@ -48,6 +50,14 @@ def masked_error(error: RetinueError) -> RetinueError:
     code = error.code if isinstance(error.code, str) else RetinueError.code
     message = _MESSAGE_BY_CODE.get(code, "The work failed. An operator can see why.")
     return (AbortError if isinstance(error, AbortError) else RetinueError)(message, code=code)
+
+
+def masked_action(action: Action) -> Action:
+    """A result or a signal is a value in the workflow's code, and was never said in the turn."""
+    error = None
+    if action.error is not None:
+        error = masked_error(RetinueError("", code=action.error["code"])).to_dict()
+    return replace(action, result=None, error=error, signal=None)
 
 
 def masked_failure(failure: Failure) -> Failure:

@@ -197,6 +197,10 @@ def _progress(event: events.Event) -> str | None:
             return f"waits for approval to call {request.tool}: {request.id}"
         case events.ToolWaiting(call=waiting):
             return f"waits for the result of {waiting.tool}: {waiting.call_id}"
+        case events.ActionStarted(action=action):
+            return (
+                f"{'waits in' if action.state == 'waiting' else 'began'} the action {action.name}"
+            )
         case events.RequestRetried():
             return "is retrying a request"
     return None

@@ -25,13 +25,15 @@ from msgspec.structs import replace
 from starlette.types import ASGIApp
 
 from retinue.actors.handle import Handle
+from retinue.actors.user_code import call_back
 from retinue.agents.sends import Result, make_send
 from retinue.checks import shown
 from retinue.durable.address import Address, send_as, send_to, steer_with
 from retinue.durable.answering import Filter
 from retinue.durable.formats import StoredSend
+from retinue.durable.handles import RemoteJob
 from retinue.durable.hosting import Hosting
-from retinue.durable.names import MAX_LENGTH, agent_name, readable
+from retinue.durable.names import MAX_LENGTH, agent_name, escaped, readable
 from retinue.durable.transcripts import Detailed, read_turns
 from retinue.errors import RetinueError
 from retinue.messages.text import from_json
@@ -51,12 +53,14 @@ from retinue.serve.responses import (
 from retinue.serve.transcript_checks import calls_from, check_fork
 from retinue.stores import ops
 from retinue.supervisor import Supervisor, answering_of, hosted_kinds, hosting_of
+from retinue.workflows.workflow import Workflow
 
 T = TypeVar("T")
 
 VIEW = "retinue.view"  # The gate puts the caller's view in the scope, under this key.
 
 UNKNOWN_KIND = {404: "The kind is not hosted here, or not for this caller."}
+UNKNOWN_HANDLE = {404: "The handle has expired, never existed, or is another caller's."}
 FULL_INBOX = {429: "The inbox is full."}
 
 # This finds the field that one of msgspec's errors is about.
@@ -175,8 +179,17 @@ class Request:
     ) -> Handle[Result[Any]]:
         """Send with the caller's context and budget. `context` is what the body gave."""
         caller = self.view.caller
-        send = make_send(input, output, context=self.view.context(context), budget=caller.budget)
+        own = self.view.context(context)
+        send = make_send(input, output, True, context=own, budget=caller.budget)
         return send_to(address, send, key, is_trusted=caller.operator, delay=delay, at=at)
+
+    async def is_agent(self, address: Address) -> bool:
+        """Only its factory can tell. If that fails, a send's handle is the place to say why."""
+        kind = self.hosting.worker.kinds[escaped("kind", address.kind)]
+        try:
+            return not isinstance(await call_back(kind.factory, address.id), Workflow)
+        except Exception:
+            return False
 
     async def retry(self, id: str) -> Handle[Result[Any]]:
         """Retry one of the caller's handles. An operator's retry keeps the context and budget."""
@@ -187,7 +200,7 @@ class Request:
             given = (send.context or {}).get(CLIENT)
             return replace(send.alone(), context=view.context(given), budget=view.caller.budget)
 
-        await self.handle(id)
+        await self.bare_handle(id)
         if view.caller.operator:
             return await self.supervisor.retry(id)
         late = conflict("Only a failed send that is its conversation's last can be retried.")
@@ -274,9 +287,15 @@ class Request:
 
         `with_deltas` asks for the deltas so far too, which this process has if it took the send.
         """
-        job = self.hosting.tracker.first_job(id) if with_deltas else None
+        return await self._own(id, self.hosting.tracker.first_job(id) if with_deltas else None, 0)
+
+    async def bare_handle(self, id: str) -> Handle[Result[Any]]:
+        """Like `handle`, but without its events, of which a run may have millions."""
+        return await self._own(id, None, ops.PAST_EVERY_EVENT)
+
+    async def _own(self, id: str, job: RemoteJob | None, since: int) -> Handle[Result[Any]]:
         try:
-            job = job or await self.hosting.find(id, None)
+            job = job or await self.hosting.tracker.find(escaped("id", id), None, since)
         except RetinueError as error:
             if error.code != "NOT_FOUND":
                 raise
@@ -287,7 +306,7 @@ class Request:
     async def cancel(self, handle: Handle[Any], reason: str | None = None) -> bool:
         """Abort a turn, and wait until that is stored. `False` if it had ended."""
         if was_open := handle.cancel(reason):
-            await self.handle(handle.id)  # The store takes this read after the abort.
+            await self.bare_handle(handle.id)  # The store takes this read after the abort.
         return was_open
 
     async def answerable(

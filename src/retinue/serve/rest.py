@@ -23,7 +23,15 @@ from retinue.durable.names import MAX_LENGTH
 from retinue.errors import RetinueError
 from retinue.messages.parts import Message
 from retinue.pauses import Patience
-from retinue.serve.operations import FULL_INBOX, UNKNOWN_KIND, Access, Operation, Parameter, Request
+from retinue.serve.operations import (
+    FULL_INBOX,
+    UNKNOWN_HANDLE,
+    UNKNOWN_KIND,
+    Access,
+    Operation,
+    Parameter,
+    Request,
+)
 from retinue.serve.output_limits import check_cost
 from retinue.serve.responses import (
     EVENT_STREAM,
@@ -31,6 +39,7 @@ from retinue.serve.responses import (
     EventStream,
     Refused,
     Write,
+    bad_request,
     checking,
     frame,
 )
@@ -43,19 +52,19 @@ PROBE_INTERVAL = 1.0  # One answer from the store serves every health check for 
 
 _PROBE_TIMEOUT = 2.0
 _MAX_WAIT = 600
-_UNKNOWN_HANDLE = {404: "The handle has expired, never existed, or is another caller's."}
 
 
 # Sends
 
 
 class Send(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """`input` is text, or data that the model sees as JSON. `output` is a JSON Schema.
+    """An agent's `input` is text, an object or a list, and a workflow's is any JSON.
 
-    The send joins the inbox after `delay` seconds, or `at` a time with a zone, or else at once.
+    `output` is a JSON Schema. The send joins the inbox after `delay` seconds, or `at` a time with
+    a zone, or else at once.
     """
 
-    input: str | dict[str, Any] | list[Any]
+    input: str | dict[str, Any] | list[Any] | int | float | bool | None
     key: Annotated[str, msgspec.Meta(max_length=MAX_LENGTH)] | None = None
     context: dict[str, Any] | None = None
     output: dict[str, Any] | None = None
@@ -91,6 +100,8 @@ class Cleared(msgspec.Struct, frozen=True):
 async def send(request: Request) -> Accepted:
     """Send a message. The same `key` again gives the same handle, and repeats no tool call."""
     address, body = request.address(), await request.body(Send)
+    if not isinstance(body.input, str | dict | list) and await request.is_agent(address):
+        raise bad_request("input", "An agent's input is text, an object or a list.")
     with checking("at"):
         check_time(body.delay, body.at)
     with checking("output"):  # `Send` has checked every other field.
@@ -170,7 +181,7 @@ class Cancelled(msgspec.Struct, frozen=True):
 async def status(request: Request) -> Status:
     """Read a handle's state, and its outcome once it has settled."""
     wait = request.parameter(_WAIT)
-    handle = await request.handle(request.segment("id"))
+    handle = await request.bare_handle(request.segment("id"))
     with trio.move_on_after(wait or 0), suppress(RetinueError):
         await handle.result()
     if handle.state in ("queued", "running"):  # A suspended handle is in one of these too.
@@ -186,12 +197,12 @@ async def status(request: Request) -> Status:
 
 async def cancel(request: Request) -> Cancelled:
     """Ask to abort a handle. The first outcome that is stored wins."""
-    handle = await request.handle(request.segment("id"))
+    handle = await request.bare_handle(request.segment("id"))
     return Cancelled(await request.cancel(handle))
 
 
 async def retry(request: Request) -> Accepted:
-    """Go on from where a failed turn stopped, under a new handle. No finished call runs again."""
+    """Go on from where a failed turn stopped, under a new handle. Nothing finished runs again."""
     return _accepted(request, await request.retry(request.segment("id")))
 
 
@@ -291,9 +302,9 @@ OPERATIONS = [
         status,
         response=Status,
         parameters=(_WAIT,),
-        refusals=_UNKNOWN_HANDLE,
+        refusals=UNKNOWN_HANDLE,
     ),
-    Operation("DELETE", "/handles/{id}", cancel, response=Cancelled, refusals=_UNKNOWN_HANDLE),
+    Operation("DELETE", "/handles/{id}", cancel, response=Cancelled, refusals=UNKNOWN_HANDLE),
     Operation(
         "GET",
         "/handles/{id}/events",
@@ -301,7 +312,7 @@ OPERATIONS = [
         response=AnyEvent,
         media_type=EVENT_STREAM,
         parameters=(_LAST_EVENT,),
-        refusals=_UNKNOWN_HANDLE,
+        refusals=UNKNOWN_HANDLE,
     ),
     Operation(
         "POST",
@@ -309,7 +320,7 @@ OPERATIONS = [
         retry,
         response=Accepted,
         status=202,
-        refusals=_UNKNOWN_HANDLE | {409: "It did not fail, or its conversation has moved on."},
+        refusals=UNKNOWN_HANDLE | {409: "It did not fail, or its conversation has moved on."},
     ),
     Operation("GET", "/tree", tree, response=TreeNode, access=Access.OPERATOR),
     Operation("GET", "/healthz", health, response=Health, access=Access.PUBLIC),

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from retinue.agents import records
-from retinue.durable.formats import decode
+from retinue.agents.actions import Acted
+from retinue.durable.formats import decode, read_summary
 from retinue.durable.names import escaped
 from retinue.serve.exchange import MAX_BODY
 from retinue.serve.responses import Refused
@@ -16,6 +17,7 @@ MAX_FORK_BYTES = MAX_BODY
 MAX_FORK_TURNS = 1000
 
 _PAGE = 20
+_ACTIONS = "(actions of workflows)"
 
 
 async def check_fork(link: Link, agent: str, before: str | None) -> None:
@@ -35,13 +37,18 @@ async def check_fork(link: Link, agent: str, before: str | None) -> None:
 
 
 async def calls_from(link: Link, agent: str, first: str | None) -> Counter[str]:
-    """How often each tool was called from that turn on, or in all turns."""
+    """How often each tool was called from that turn on, or in all turns.
+
+    The names of a run's actions do not outlast its handle, so they are counted together.
+    """
     calls, place, count = Counter[str](), None, 1
     if first is not None and not await link.do(ops.ReadTurns(agent, 0, escaped("turn", first))):
         return calls
     while (found := await link.do(ops.ReadTurns(agent, count, place))) and found.turns:
         for turn in reversed(found.turns):
             calls.update(_tools_in(found.journal if turn.status == "running" else [turn.entry]))
+            if turn.summary and (actions := read_summary(turn.summary).actions):
+                calls[_ACTIONS] += actions
             if turn.handle == first:
                 return calls
         place, count = found.turns[0].number, _PAGE
@@ -50,6 +57,7 @@ async def calls_from(link: Link, agent: str, first: str | None) -> Counter[str]:
 
 def _tools_in(entries: Iterable[bytes | None]) -> Iterator[str]:
     """A running turn's records are read, since its messages lack a step that has calls open."""
+    actions = set[str]()
     for entry in filter(None, entries):
         for record in decode(entry, list[records.Record]):
             match record:
@@ -57,3 +65,6 @@ def _tools_in(entries: Iterable[bytes | None]) -> Iterator[str]:
                     yield from (call.name for message in messages for call in message.calls)
                 case records.Stepped(message=message):
                     yield from (call.name for call in message.calls)
+                case Acted(name) if name not in actions:
+                    actions.add(name)
+                    yield _ACTIONS

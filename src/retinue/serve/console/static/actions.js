@@ -52,6 +52,15 @@ async function settle(route, id, allow, body) {
   drawNow();
 }
 
+export async function retry(turn) {
+  const { conversation } = state;
+  if (await act(`handles/${encodeURIComponent(turn.handle)}/retry`, {})) conversation.refresh();
+}
+
+/** A number is sent as it was typed, since a long one would lose its last digits. */
+export const exactly = (_, value, read) =>
+  typeof value === "number" && read ? JSON.rawJSON(read.source) : value;
+
 export function askToClear() {
   const { conversation } = state;
   if (!conversation || conversation.isElsewhere) return;

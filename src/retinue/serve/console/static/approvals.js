@@ -1,7 +1,7 @@
 // The calls that wait for a decision or a result. The open conversation's stand above the message
 // box.
 
-import { decide, resolve, tell } from "./actions.js";
+import { decide, exactly, resolve, tell } from "./actions.js";
 import { byId, h, render } from "./dom.js";
 import { number, visible } from "./format.js";
 import { open } from "./navigation.js";
@@ -116,10 +116,6 @@ function resultCard(call) {
     guarded("button", { onclick: fail }, "Fail"),
   ]);
 }
-
-/** A number is sent as it was typed, since a long one would lose its last digits. */
-const exactly = (_, value, read) =>
-  typeof value === "number" && read ? JSON.rawJSON(read.source) : value;
 
 function frame(entry, label, says, body, actions) {
   const { id, path, context } = entry;

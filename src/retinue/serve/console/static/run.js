@@ -5,12 +5,26 @@ import { causesView } from "./failure.js";
 import { count, duration, moment, spent, visible } from "./format.js";
 import { badge, clipped, dot, fields, fold } from "./parts.js";
 import { state, toggle } from "./state.js";
+import { actionsView } from "./workflow.js";
 
 const PREVIEW = 160; // characters
 const FIRST_CALLS = 20; // of one step
 
 /** `before(step)` gives what goes ahead of each step, and then of the one that is streaming. */
 export function runView(turn, run, before = () => null) {
+  if (run.actions) return [before(0), workflowView(turn, run), stepsView(turn, run, () => null)];
+  return stepsView(turn, run, before);
+}
+
+function workflowView(turn, run) {
+  const key = `${run.key} agents`;
+  const latest = run.runs.length > FIRST_CALLS ? `, of which the last ${FIRST_CALLS} are shown` : "";
+  const label = `Asked ${count(run.runs.length, "agent")}${latest}`;
+  const agents = () => run.runs.slice(-FIRST_CALLS).map((each) => subagentView(turn, each));
+  return [actionsView(turn, run), run.runs.length > 0 && fold("", key, label, agents)];
+}
+
+function stepsView(turn, run, before) {
   let steps = 0;
   const items = run.items.map((item) => {
     if (item.type === "note") return noteView(item);
@@ -19,7 +33,8 @@ export function runView(turn, run, before = () => null) {
   });
   const { text, thinking } = run.draft;
   const key = `${run.key} ${steps} 0`;
-  const isWriting = turn.state === "running" && run.status === "running" && !run.openCalls.size;
+  const isAtWork = turn.state === "running" && run.status === "running";
+  const isWriting = isAtWork && !run.openCalls.size && !run.actions;
   const isLate = Boolean(text) && turn.joinedAfter(run.asked);
   const marks = { "data-live": isWriting, "data-late": isLate };
   return [
@@ -59,7 +74,7 @@ function isAsking(call) {
   return [...call.items, ...call.runs.flatMap(callsOf)].some(isAsking);
 }
 
-const callsOf = (run) => run.items.flatMap((item) => item.calls ?? []);
+const callsOf = (run) => run.runs?.flatMap(callsOf) ?? run.items.flatMap((item) => item.calls ?? []);
 
 function statusOf(call) {
   if (call.result) return call.result.is_error ? "failed" : "done";

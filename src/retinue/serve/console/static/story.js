@@ -9,6 +9,7 @@ export class Story {
   top = null;
   runs = new Map();
   calls = new Map();
+  workflows = new Map(); // by path, the run that last asked an agent
   events = 0;
 
   /** For a turn whose events have expired, or have not arrived. */
@@ -38,7 +39,8 @@ export class Story {
     if (!this.runs.has(key)) {
       const run = { key, name: path.at(-1), status: "running", items: [], usage: NO_USAGE };
       this.runs.set(key, Object.assign(run, { draft: NO_DRAFT, openCalls: new Set() }));
-      this.calls.get(callId)?.runs.push(run);
+      const asker = this.calls.get(callId) ?? this.workflows.get(JSON.stringify(path.slice(0, -1)));
+      asker?.runs.push(run);
       this.top ??= run;
     }
     return this.runs.get(key);
@@ -57,9 +59,23 @@ export class Story {
 
 const note = (text, error) => ({ type: "note", text, error });
 
+/** A run that has `actions` is a workflow's, and its `runs` are those of the agents that it asks. */
+function noteAction(run, { path, action }, _, story) {
+  if (!run.actions) Object.assign(run, { actions: new Map(), runs: [] });
+  if (action.kind === "ask") story.workflows.set(JSON.stringify(path), run);
+  run.actions.set(action.name, action);
+}
+
 const EFFECTS = {
+  action_started: noteAction,
+  action_retried: noteAction,
+  action_finished: noteAction,
+  signal_skipped(run, { action, signal, cause }) {
+    run.skipped = `The wait "${action}" skipped a signal "${signal}". ${cause}`;
+  },
   turn_started(run, _, number) {
     Object.assign(run, { status: "running", draft: NO_DRAFT, total: null, asked: number });
+    run.start ??= number;
   },
   turn_ended(run, { status, usage }, number) {
     Object.assign(run, { status, total: usage, end: number });

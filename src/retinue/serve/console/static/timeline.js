@@ -7,6 +7,13 @@ import { state, toggle } from "./state.js";
 const FIRST_ROWS = 20;
 
 function* spansOfRun(run, depth) {
+  if (run.actions) {
+    for (const asked of run.runs) {
+      yield { label: asked.name, sort: "agent", depth, start: asked.start, end: asked.end };
+      yield* spansOfRun(asked, depth + 1);
+    }
+    return; // A workflow has no model, and its actions have their times in the conversation.
+  }
   for (const step of run.items.filter(({ type }) => type === "step")) {
     yield { label: "model", sort: "model", depth, start: step.start, end: step.end };
     for (const call of step.calls) yield* spansOfCall(call, depth);

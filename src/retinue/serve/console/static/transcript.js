@@ -1,6 +1,6 @@
 // The middle of the page: the open conversation, or the state of an actor that has none.
 
-import { askToClear } from "./actions.js";
+import { askToClear, retry } from "./actions.js";
 import { byId, h, render } from "./dom.js";
 import { outcomeView } from "./failure.js";
 import { count, moment, number, spent } from "./format.js";
@@ -88,6 +88,8 @@ function turnView(turn, ordinal) {
   const said = saidBeforeEachStep(turn);
   const before = (step) => said.get(step);
   const { usage } = turn;
+  const isLast = turn === state.conversation.turns.at(-1);
+  const mayRetry = isLast && turn.state === "failed" && turn.story.top;
   const inspect = () => {
     state.turn = turn.handle;
     showPane("details");
@@ -99,9 +101,10 @@ function turnView(turn, ordinal) {
       "header",
       null,
       h("span", null, [`Turn ${ordinal}`, turn.at && moment(turn.at)].filter(Boolean).join(" · ")),
-      turn.state !== "done" && badge(turn.state),
+      turn.state !== "done" && badge(run?.actions && turn.isWaiting ? "waiting" : turn.state),
       h("span.rule"),
       usage.requests > 0 && h("span", null, spent(usage)),
+      mayRetry && h("button", { "data-guarded": "", onclick: () => void retry(turn) }, "Retry"),
       turn.story.top && h("button.link", { onclick: inspect }, "Timeline"),
     ),
     run ? runView(turn, { ...run, key: ordinal }, before) : before(0),

@@ -36,6 +36,10 @@ export class Turn {
     return this.stored.started_at || this.story.top ? "running" : "queued";
   }
 
+  get isWaiting() {
+    return this.state === "running" && this.stored.status === "waiting";
+  }
+
   get at() {
     return this.stored.started_at && Date.parse(this.stored.started_at) / 1000;
   }

@@ -1,0 +1,45 @@
+"""A workflow's run in a real browser."""
+
+from retinue import Agent, Workflow
+from retinue.testing import ScriptedModel
+from tests.serve.console.test_page import button, expect, turn
+
+
+def test_a_run_shows_its_actions_takes_a_signal_and_is_retried(site, page):
+    tries = []
+
+    async def read(page) -> int:
+        return page
+
+    async def pay(dollars) -> int:
+        tries.append(dollars)
+        if len(tries) == 1:
+            raise ConnectionError("<b>The bank is down.</b>")
+        return dollars
+
+    async def refund(flow) -> str:
+        for number in range(60):
+            await flow.run(f"page {number}", read, number)
+        await flow.ask("review", Agent(ScriptedModel(["Looks fair."]), name="reviewer"), "Well?")
+        dollars = await flow.wait("manager", int, timeout=3 * 86400)
+        return f"Paid {await flow.run('pay', pay, dollars)}."
+
+    site.call(site.s.host, "refund", lambda id: Workflow(refund))
+    site.send("refund", "7", None)
+    page.goto(site.url + "#refund/7")
+    expect(turn(page)).to_contain_text("62 actions: 61 done, 1 waiting.")
+    expect(turn(page).locator(".call")).to_have_count(26)
+    expect(turn(page)).not_to_contain_text("Looks fair.")
+    button(turn(page), "Asked 1 agent").click()
+    expect(turn(page).locator(".subagent")).to_contain_text("Looks fair.")
+
+    turn(page).get_by_text('Waits for the signal "manager" until').click()
+    for value, told in [('"ten"', "skipped a signal"), ("10", "<b>The bank is down.</b>")]:
+        turn(page).get_by_label("Value, as JSON").fill(value)
+        page.keyboard.press("Enter")
+        expect(turn(page)).to_contain_text(told)
+    button(turn(page), "Retry").click()
+    expect(turn(page, 2)).to_contain_text("Paid 10.")
+    expect(turn(page, 2)).to_contain_text("63 actions: 63 done.")
+    expect(button(page, "Retry")).to_have_count(0)
+    assert tries == [10, 10]
