@@ -7,7 +7,7 @@ take quadratic time, so what they add up to is kept for a while, and only later 
 from bisect import bisect_right, insort
 from collections import Counter
 from datetime import datetime
-from typing import NamedTuple, get_args
+from typing import Annotated, NamedTuple, get_args
 
 import msgspec
 import trio
@@ -18,9 +18,10 @@ from retinue.durable.names import as_microseconds
 from retinue.messages.actions import Action, ActionState
 from retinue.messages.events import ACTION_EVENTS
 from retinue.serve.callers import View
-from retinue.serve.responses import bad_request
 from retinue.stores import ops
 from retinue.stores.store import Link
+
+Cursor = Annotated[str, msgspec.Meta(pattern="^([0-9]{1,19}-[0-9]{1,19})?$")]
 
 MAX_PAGE_BYTES = 16 * 2**20
 
@@ -165,11 +166,7 @@ async def read_actions(
     root: Root, link: Link, view: View, handle: str, state: ActionState | None, limit: int,
     cursor: str | None,
 ) -> ActionPage:  # fmt: skip
-    try:
-        after = _Place(*map(int, (cursor or "0-0").split("-")))
-    except (TypeError, ValueError):
-        message = "The cursor is not valid. Pass the `next` of the page before."
-        raise bad_request("cursor", message) from None
+    after = _Place(*map(int, (cursor or "0-0").split("-")))
     index = root.service(Indexes).of(root, handle)
     async with index.lock:
         await index.catch_up(link, handle)

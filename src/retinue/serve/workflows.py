@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from retinue.messages.actions import ActionState
-from retinue.serve.actions import ActionPage, read_actions
+from retinue.serve.actions import ActionPage, Cursor, read_actions
 from retinue.serve.operations import UNKNOWN_HANDLE, Access, Operation, Parameter, Request
 from retinue.serve.pages import Count, Name
 from retinue.serve.responses import checking, not_found
@@ -19,7 +19,7 @@ _USUAL_PAGE = 100
 
 _STATE = Parameter("state", "query", ActionState, "Only actions in this state.")
 _LIMIT = Parameter("limit", "query", Count, f"The size of the page, by default {_USUAL_PAGE}.")
-_CURSOR = Parameter("cursor", "query", str, "The `next` of the page before.")
+_CURSOR = Parameter("cursor", "query", Cursor, "The `next` of the page before.")
 
 
 class Signal(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
