@@ -10,8 +10,8 @@ import pydantic
 import pytest
 
 from retinue import Agent, Hooks, Supervisor, subagent
-from retinue.durable import outputs
 from retinue.testing import ScriptedModel, call
+from retinue.tools import type_names
 from tests.agents.kit import City, outcomes, scripted
 
 OSLO = '{"name": "Oslo", "population": 7}'
@@ -45,7 +45,7 @@ async def left_in_store(url, output):
     """A send from a process that has ended, so that the worker has only what was stored."""
     async with Supervisor(store=url) as s:
         handle = s.address("a", "1").send("go", output=output)
-    outputs._named.clear()
+    type_names._named.clear()
     return handle.id
 
 

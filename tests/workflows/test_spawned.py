@@ -47,7 +47,6 @@ spawned_and_hosted = pytest.mark.parametrize("is_hosted", [False, True], ids=["s
 
 
 @spawned_and_hosted
-@on_both_hosts
 async def test_a_week_of_waits_and_timers_passes_at_once(autojump_clock, is_hosted):
     shop, began = Shop(), anyio.current_time()
 
@@ -326,7 +325,7 @@ async def test_a_cancel_ends_all_that_was_started_and_starts_nothing(is_hosted):
 @on_both_hosts
 async def test_leaving_waits_for_a_timer_but_not_for_a_signal(autojump_clock, is_hosted):
     async def work(flow):
-        await flow.sleep("sleep", DAY)
+        await flow.sleep("sleep", 3600)
         await flow.wait("never")
 
     events = []

@@ -7,12 +7,14 @@ Each is imported only in the process that measures it.
 import operator
 from collections.abc import Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Annotated, NamedTuple, TypedDict
 
-from retinue import Supervisor
+from retinue import Supervisor, Workflow
 from tests.benchmarks.durability.workload import KIND, host, look_up
 
 CONNECTIONS = 20
+STEPS = 100
 ORDER, ANSWER = "7", "Order 7 has shipped."
 QUESTION = ["user", ORDER]
 
@@ -21,6 +23,7 @@ class Calls(NamedTuple):
     """What the workloads ask of an open contender. Each takes a conversation's id."""
 
     turn: Callable
+    steps: Callable
 
 
 class Contender(NamedTuple):
@@ -40,14 +43,27 @@ async def result_of(call):
     return ["result", await look_up(int(call[1]))]
 
 
+async def add_one(n: int) -> int:
+    return n + 1
+
+
 @asynccontextmanager
 async def retinue(url):
+    async def count(flow, n: int) -> int:
+        for step in range(STEPS):
+            n = await flow.run(f"add {step}", add_one, n)
+        return n
+
+    async def steps(id):
+        assert (await s.address("count", id).ask(0)).unwrap() == STEPS
+
     async def turn(id):
         assert (await s.address(KIND, id).ask(ORDER)).unwrap() == ANSWER
 
     async with Supervisor(store=url) as s:
         host(s)
-        yield Calls(turn)
+        s.host("count", lambda id: Workflow(count))
+        yield Calls(turn, steps)
 
 
 @asynccontextmanager
@@ -72,9 +88,20 @@ async def dbos(url):
         histories[id] = await respond([*histories.get(id, ()), QUESTION])
         assert histories[id][-1] == ["answer", ANSWER]
 
+    add = DBOS.step()(add_one)
+
+    @DBOS.workflow()
+    async def count(n):
+        for _ in range(STEPS):
+            n = await add(n)
+        return n
+
+    async def steps(id):
+        assert await count(0) == STEPS
+
     DBOS.launch()
     try:
-        yield Calls(turn)
+        yield Calls(turn, steps)
     finally:
         DBOS.destroy()
 
@@ -91,6 +118,10 @@ async def full_pool(url, **options):
 
 class Conversation(TypedDict):
     history: Annotated[list, operator.add]
+
+
+class Count(TypedDict):
+    n: int
 
 
 @asynccontextmanager
@@ -114,28 +145,40 @@ async def langgraph(url):
         state = await graph.ainvoke({"history": [QUESTION]}, thread, durability="sync")
         assert state["history"][-1] == ["answer", ANSWER]
 
+    async def add(state):
+        return {"n": await add_one(state["n"])}
+
+    async def go_on(state):
+        return "add" if state["n"] < STEPS else END
+
+    async def steps(id):
+        thread = {"configurable": {"thread_id": id}, "recursion_limit": 2 * STEPS}
+        assert (await counter.ainvoke({"n": 0}, thread, durability="sync"))["n"] == STEPS
+
+    loop = StateGraph(Count).add_node(add).set_entry_point("add")
+    loop.add_conditional_edges("add", go_on)
     plan = StateGraph(Conversation).add_node(request).add_node(run_tool).set_entry_point("request")
     plan.add_conditional_edges("request", route).add_edge("run_tool", "request")
     async with full_pool(url, prepare_threshold=0, row_factory=dict_row) as pool:
         saver = AsyncPostgresSaver(pool)
         await saver.setup()
-        graph = plan.compile(checkpointer=saver)
-        yield Calls(turn)
+        graph, counter = plan.compile(checkpointer=saver), loop.compile(checkpointer=saver)
+        yield Calls(turn, steps)
 
 
 @asynccontextmanager
 async def bare_commits(url):
-    """A turn is five inserts of 200 bytes: for its start, its three steps and its end."""
+    """A turn is an insert of 200 bytes for its start, each step and its end. So is a workflow."""
 
-    async def turn(id):
+    async def commit(steps, id):
         async with pool.connection() as db:
-            for _ in range(5):
+            for _ in range(steps + 2):
                 await db.execute("INSERT INTO steps VALUES (DEFAULT, %s, %s)", (id, bytes(200)))
 
     async with full_pool(url) as pool:
         async with pool.connection() as db:
             await db.execute("CREATE TABLE steps (id bigserial PRIMARY KEY, turn text, data bytea)")
-        yield Calls(turn)
+        yield Calls(partial(commit, 3), partial(commit, STEPS))
 
 
 CONTENDERS = {

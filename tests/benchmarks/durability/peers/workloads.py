@@ -2,7 +2,7 @@
 
 To add one, give each contender the call that it needs, and list it in `WORKLOADS`. `CPU ms` is the
 benchmark's own process, which does SQLite's work and not a server's. `Commits` are the transactions
-that wrote, and `Statements` include `BEGIN` and `COMMIT`. All three are for one turn.
+that wrote, and `Statements` include `BEGIN` and `COMMIT`. All three are for one turn or workflow.
 """
 
 import secrets
@@ -12,9 +12,12 @@ from typing import NamedTuple
 
 import anyio
 
+from tests.benchmarks.durability.peers.contenders import STEPS
+
 ALONE = 100
 AT_ONCE = 200
 TURNS_EACH = 3
+WORKFLOWS = 10
 
 
 class Workload(NamedTuple):
@@ -62,7 +65,18 @@ async def many(calls, counts):
     return {"turns a second": 1 / seconds, **used}
 
 
+async def steps(calls, counts):
+    async def run(workflows):
+        for _ in range(workflows):
+            await calls.steps(secrets.token_hex(16))
+
+    await run(2)  # This warms it up.
+    seconds, used = await timed(run(WORKFLOWS), WORKFLOWS, counts)
+    return {"wall ms": 1000 * seconds, **used}
+
+
 WORKLOADS = {
     "turn": Workload("One turn at a time", turn, min),
     "many": Workload(f"{AT_ONCE} conversations at once", many, max),
+    "steps": Workload(f"A workflow of {STEPS} steps", steps, min),
 }
