@@ -121,6 +121,23 @@ async def test_a_timeout_says_whether_the_effect_is_in_doubt(autojump_clock, ide
     assert (caught.value.code, caught.value.error_type) == (code, "TimeoutError")
 
 
+@spawned_and_hosted
+@on_both_hosts
+async def test_a_wait_that_nobody_answers_fails_its_run_and_is_no_crash(
+    autojump_clock, caplog, is_hosted
+):
+    async def ask(flow):
+        await flow.wait("manager", bool, timeout=0.1)
+
+    async with Supervisor() as s:
+        workflow = either(s, Workflow(ask), is_hosted)
+        for _ in range(5):  # As crashes, these would pass the limit on restarts.
+            with pytest.raises(ActionError, match="did not come in time") as caught:
+                await workflow.ask(None)
+            assert (caught.value.action, caught.value.error_type) == ("manager", "TimeoutError")
+    assert caplog.records == []
+
+
 class Customer(pydantic.BaseModel):
     full_name: str = pydantic.Field("nobody", alias="fullName")
 

@@ -27,6 +27,7 @@ from retinue.messages.failures import Failure, ParseFailure
 from retinue.messages.parts import Message, Text
 from retinue.messages.text import from_json
 from retinue.messages.usage import NO_USAGE
+from retinue.packing import unpack
 from retinue.tools.function import code_of, layers_of
 from retinue.tools.registry import ToolRegistry
 from retinue.tools.type_names import name_of, type_named
@@ -169,8 +170,8 @@ class Workflow(BaseAgent, Generic[In, Out]):
                 flow: Flow[Any] = Flow(run, whole, "")
                 value = await user_code.call(self._call, flow, whole, arguments)
         except Exception as raised:
-            error = _sole(raised)
-            _free_timeouts(run, error)
+            error = _sole(run, raised)
+            _free_timeouts(run, raised)
             if error is raised:
                 raise
         else:
@@ -260,9 +261,17 @@ def _input_of(function: Any) -> tuple[str | None, Any]:
         ) from None
 
 
-def _sole(raised: Exception) -> Exception:
-    """A nursery must not hide a fatal error, nor turn declared errors into a crash."""
-    found = [leaf for leaf in leaves(raised) if isinstance(leaf, Exception)]
+def _sole(run: Run, raised: Exception) -> Exception:
+    """A nursery must not hide a fatal error, nor turn declared errors into a crash.
+
+    A wait that nobody answers is no crash either, so its timeout ends the run as its `ActionError`.
+    """
+    late = {id(timeout): run.actions.by_name[name].error for name, timeout in run.timeouts.items()}
+    found = [
+        unpack(stored) if (stored := late.get(id(leaf))) else leaf
+        for leaf in leaves(raised)
+        if isinstance(leaf, Exception)
+    ]
     fatal = [leaf for leaf in found if isinstance(leaf, ToolFatalError)]
     is_plain = len(found) == 1 or all(isinstance(leaf, RetinueError) for leaf in found)
     return fatal[0] if fatal else found[0] if is_plain else raised
