@@ -3,7 +3,8 @@
 Each subcommand has a module of its own name, which is imported only when it is used. The other
 modules hold what the subcommands share: `target` (what TEAM names), `exits`, `terminal`, `stdin`,
 `foreground` (signals), `conversation`, `operating` (a store with no team), `display`, `live` and
-`tree`, which show a turn, and `attendant`, `person` and `entries`, for what a turn waits for.
+`tree`, which show a turn, `loop` (trio or asyncio), and `attendant`, `person`, `entries` and
+`signal_waits`, for what a turn waits for.
 """
 
 import importlib
@@ -24,6 +25,8 @@ _COMMANDS = {
     "serve": "Serve a team over HTTP, with a live console.",
     "approvals": "List what waits in a store, and allow, deny or answer it.",
     "send": "Leave a message in a store, now or for later.",
+    "signal": "Give a signal to a workflow's run.",
+    "actions": "List the actions of a workflow's run.",
     "retry": "Go on from a turn that failed.",
     "spent": "Show what a named budget has spent.",
     "store": "Copy a stopped store to another.",

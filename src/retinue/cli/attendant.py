@@ -23,6 +23,7 @@ from retinue import (
 from retinue.agents.answers import Entry, id_of
 from retinue.cli.entries import Question, question_in
 from retinue.cli.person import Person
+from retinue.cli.signal_waits import SignalWaits
 from retinue.cli.terminal import as_text
 from retinue.durable.answering import Filter
 from retinue.supervisor import answering_of
@@ -39,6 +40,7 @@ class Attendant:
         self._supervisor = supervisor
         self._person = person
         self._store = store
+        self._signals = SignalWaits(supervisor, person, store)
         self._unchecked: dict[str, Entry] = {}
         self._attended: dict[str, tuple[Entry, trio.CancelScope]] = {}
         self._woken = trio.Event()
@@ -58,10 +60,13 @@ class Attendant:
                 self._drop(request.id, f"{who} has {'allowed' if allowed else 'denied'} it.")
             case ToolFinished(result=result):
                 self._drop(result.call_id)
+            case _:
+                self._signals.see(event)
 
     async def run(self) -> None:
         """Attend to each entry in a task of its own, until cancelled."""
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._signals.run)
             while True:
                 with trio.move_on_after(_POLL_SECONDS if self._attended else float("inf")):
                     await self._woken.wait()

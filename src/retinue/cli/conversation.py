@@ -11,14 +11,17 @@ from msgspec.structs import replace
 
 from retinue import (
     AbortError,
+    ActionStarted,
     Handle,
     Result,
     RetinueError,
     Supervisor,
+    TranscriptTurn,
 )
+from retinue.agents.sends import NO_INPUT
 from retinue.checks import invalid
 from retinue.cli.attendant import Attendant
-from retinue.cli.display import Display
+from retinue.cli.display import Display, is_main
 from retinue.cli.exits import Exit, report_error
 from retinue.cli.foreground import FORCE_QUIT_SECONDS
 from retinue.cli.person import Person
@@ -50,19 +53,39 @@ class Conversation:
     may be the one that runs a turn.
     """
 
-    def __init__(self, supervisor: Supervisor, kind: str, id: str, yes: bool) -> None:
-        self.address = supervisor.address(kind, id)
+    def __init__(self, supervisor: Supervisor, target: Target, id: str, yes: bool) -> None:
+        self.address = supervisor.address(target.team.main, id)
+        self._target = target
+        self._unfinished: TranscriptTurn | None = None  # what an earlier command has left
+        self._to_retry: str | None = None
         self._supervisor = supervisor
         self._has_store = hosting_of(supervisor).link.store.durable
         self._interrupted = trio.Event()
         self._ahead: Handle[Any] | None = None  # the earlier turn that ours waits behind
         self._person = Person(yes, label=_without_id)
 
+    async def start_hosting(self) -> None:
+        """Look first, since hosting resumes an unfinished turn, which may then end at once."""
+        if self._has_store:
+            last = await self.address.turns(last=1)
+            self._unfinished = next((turn for turn in last if turn.ended_at is None), None)
+        self._target.team.host(self._supervisor, approve="defer", max_running=DEFAULT_CONCURRENCY)
+
+    async def _send(self, input: object) -> Handle[Result[Any]]:
+        """To repeat the command of a workflow that was cut short must not repeat its actions."""
+        left, self._unfinished = self._unfinished, None
+        text = NO_INPUT.text if input is None else input
+        is_same = left and [message.text for message in left.messages[:1]] == [text]
+        if not (left and is_same and await self._target.is_workflow(self.address.id)):
+            return self.address.send(input)
+        note("Going on with the unfinished run that has this input.")
+        return await self._supervisor.handle(left.id)
+
     async def take_turn(self, input: object, display: Display) -> Handle[Result[Any]]:
         """Send `input`, and show the turn until its handle has settled."""
         self._interrupted, self._person.pause = trio.Event(), display.paused
         attendant = Attendant(self._supervisor, self._person, "URL" if self._has_store else None)
-        handle = self.address.send(input)
+        handle, self._to_retry = await self._send(input), None
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(display.animate)
@@ -71,6 +94,8 @@ class Conversation:
                     nursery.start_soon(self._follow_earlier_turns, attendant, handle)
                 async for event in handle.events():
                     attendant.see(event)
+                    if isinstance(event, ActionStarted) and is_main(event) and self._has_store:
+                        self._to_retry = handle.id
                     if not display.shows_ids:
                         event = replace(event, path=tuple(map(_without_id, event.path)))
                     display.show(event)
@@ -88,7 +113,11 @@ class Conversation:
         if self._interrupted.is_set() and isinstance(error, AbortError):
             say("Interrupted.", err=True)
             return Exit.INTERRUPTED
-        return report_error(error)
+        status = report_error(error)
+        if self._to_retry is not None and not isinstance(error, AbortError):
+            way = f"retinue retry {as_text(self._to_retry)} --store URL"
+            note(f"A new run would repeat its actions. To go on from this one: {way}")
+        return status
 
     def say_how_to_continue(self) -> None:
         note(f"To continue this conversation later, add --id {as_text(self.address.id)}")
@@ -130,8 +159,9 @@ async def open_conversation(
     target: Target, store: str | None, id: str, yes: bool
 ) -> AsyncIterator[Conversation]:
     async with Supervisor(store=store, drain_timeout=_DRAIN_SECONDS) as supervisor:
-        target.team.host(supervisor, approve="defer", max_running=DEFAULT_CONCURRENCY)
-        yield Conversation(supervisor, target.team.main, id, yes)
+        conversation = Conversation(supervisor, target, id, yes)
+        await conversation.start_hosting()
+        yield conversation
 
 
 def _without_id(name: str) -> str:

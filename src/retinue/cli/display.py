@@ -3,15 +3,23 @@
 `Canvas` is here too, for whatever redraws a terminal.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
+import trio
 from click import style
 from rich.console import Console, RenderableType
 from rich.live import Live
 
-from retinue.cli.terminal import as_prose, excerpt, say, say_json
+from retinue.cli.terminal import as_prose, excerpt, moment, note, say, say_json
+from retinue.messages.actions import Action, ActionState
 from retinue.messages.events import (
+    ACTION_EVENTS,
+    ActionFinished,
+    ActionRetried,
+    ActionStarted,
     ActorCrashed,
     Compacted,
     Event,
@@ -27,6 +35,16 @@ from retinue.messages.parts import Message
 from retinue.messages.text import to_json
 
 _NAME_COLUMN = 12
+
+# A run may have a million actions. Past this many lines in a period, they are only counted.
+_ACTION_LINES = 60
+_FAILURE_LINES = 10
+_PERIOD_SECONDS = 10.0
+
+ACTION_COLOURS: dict[ActionState, str] = {
+    "running": "cyan", "waiting": "yellow", "done": "green", "failed": "red", "unknown": "red",
+    "cancelled": "yellow",
+}  # fmt: skip
 
 
 class Display:
@@ -63,12 +81,38 @@ class Narration(Display):
 
     def __init__(self) -> None:
         self._held: list[Event] | None = None  # the events that came during a pause
+        self._lines = Counter[bool]()  # those of this period, by whether they tell of a failure
+        self._unshown = Counter[str]()
+        self._period_ends = 0.0
 
     def show(self, event: Event) -> None:
         if self._held is not None:
             self._held.append(event)
+        elif isinstance(event, ACTION_EVENTS):
+            self._show_action(event, event.action)
         elif not (isinstance(event, StepCompleted) and is_main(event) and not event.message.calls):
             narrate(event, err=True)
+
+    def _show_action(self, event: Event, action: Action) -> None:
+        if (now := trio.current_time()) >= self._period_ends:
+            is_flood = self._lines[False] > _ACTION_LINES * 2
+            self._count_unshown()
+            self._lines = Counter({False: _ACTION_LINES if is_flood else 0})
+            self._period_ends = now + _PERIOD_SECONDS
+        has_failed = action.error is not None
+        self._lines[has_failed] += 1
+        if self._lines[has_failed] <= (_FAILURE_LINES if has_failed else _ACTION_LINES):
+            narrate(event, err=True)
+        elif isinstance(event, ActionFinished):
+            self._unshown[action.state] += 1
+
+    def _count_unshown(self) -> None:
+        if self._unshown:
+            note(f"  and {self._unshown.total():,} more: {tally(self._unshown)}")
+            self._unshown.clear()
+
+    def close(self) -> None:
+        self._count_unshown()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -92,6 +136,7 @@ class PlainChat(Narration):
     def show(self, event: Event) -> None:
         match event:
             case TextDelta(text=text) if is_main(event):
+                super().close()
                 self._say(text)
             case StepCompleted(message=message) if is_main(event):
                 self._say(remaining_text(message, self._said))
@@ -104,6 +149,7 @@ class PlainChat(Narration):
         say(as_prose(text), end="")
 
     def close(self) -> None:
+        super().close()
         if any(self._said):
             say()
         self._said = []
@@ -117,6 +163,20 @@ def remaining_text(message: Message, deltas: list[str]) -> str:
     """The text that the deltas left out, or all of it if another process's deltas have a gap."""
     said = "".join(deltas)
     return message.text[len(said) :] if message.text.startswith(said) else f"\n\n{message.text}"
+
+
+def tally(states: Counter[Any]) -> str:
+    return ", ".join(f"{number:,} {state}" for state, number in states.most_common())
+
+
+def action_detail(action: Action) -> str:
+    """What an action waits for, or why it failed. It is not yet safe to show."""
+    until = f"until {moment(action.until)}" if action.until else ""
+    if action.state == "waiting" and action.signal is not None:
+        return f"for the signal {action.signal} {until}".rstrip()
+    error = str(action.error["message"]) if action.error else ""
+    error = error.removeprefix(f"The action {action.name!r} ").removeprefix("failed with ")
+    return ", after ".join(filter(None, [until, error])) if action.state == "waiting" else error
 
 
 def narrate(event: Event, *, err: bool = False) -> None:
@@ -142,6 +202,9 @@ def _describe(event: Event) -> tuple[str, str, str] | None:
             return "gets", "blue", result.content
         case RequestRetried(failure=failure, delay=delay):
             return "retries", "yellow", f"in {delay:.1f} s: {failure.message}"
+        case ActionStarted(action=it) | ActionRetried(action=it) | ActionFinished(action=it):
+            verb = {"running": "starts", "waiting": "waits"}.get(it.state, it.state)
+            return verb, ACTION_COLOURS[it.state], f"{it.name}: {action_detail(it)}".rstrip(": ")
         case HandedOff(to=to):
             return "yields", "magenta", f"to {to}"
         case Compacted(left_out=names) if names:

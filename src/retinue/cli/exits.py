@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import click
 
 from retinue import Err, Ok, RefusalFailure, Result
+from retinue.cli.loop import loop_advice
 from retinue.cli.terminal import as_prose, as_text, excerpt, note, say
 from retinue.errors import RetinueError, leaves, text_of
 from retinue.messages.failures import Failure, ModelFailure, ParseFailure
@@ -18,7 +19,13 @@ from retinue.messages.text import guesses
 # This is not kept in click's context, which trio's thread cannot see.
 _DEBUGGING = ContextVar("retinue.debugging", default=False)
 _SILENCE = logging.NullHandler()
-_BAD_INPUT = {"INVALID_OPTIONS", "INVALID_DEFINITION", "INSTRUCT_VARIABLE_ERROR", "INVALID_RESULT"}
+_BAD_INPUT = {
+    "INVALID_INPUT",
+    "INVALID_OPTIONS",
+    "INVALID_DEFINITION",
+    "INSTRUCT_VARIABLE_ERROR",
+    "INVALID_RESULT",
+}
 _STOPS = {
     "max-steps": "it took as many steps as `limits: max_steps` allows",
     "token-limit": "its history reached `limits: max_context_tokens`",
@@ -80,7 +87,8 @@ def report_error(error: BaseException) -> Exit:
             status, message = Exit.INTERRUPTED, "Interrupted."
         case RetinueError() as cause:
             status = Exit.BAD_INPUT if cause.code in _BAD_INPUT else Exit.FAILED
-            message = f"Error: {text_of(cause)}"
+            advice = f"\n{loop_advice()}" if cause.code == "WRONG_LOOP" else ""
+            message = f"Error: {text_of(cause)}{advice}"
         case cause:
             status = Exit.FAILED
             message = f"Error: {type(cause).__name__}: {text_of(cause)} (--debug shows where)"

@@ -21,6 +21,7 @@ import trio
 
 from retinue.actors.portal import settle
 from retinue.cli.exits import Exit
+from retinue.cli.loop import run_on_loop
 from retinue.cli.terminal import is_live, say
 
 # A second Ctrl-C ends the process if the work has had this long to stop after the first.
@@ -45,16 +46,16 @@ class Foreground:
 
     def run(self, work: Callable[[], Awaitable[Exit]]) -> Exit:
         """Run `work` under trio. If a signal cancels it, this raises `KeyboardInterrupt`."""
-        outcome: Future[Exit] = Future()
+        outcome: Future[Exit | None] = Future()
 
-        async def cancellable() -> Exit:
+        async def cancellable() -> Exit | None:
             self._token.set_result(trio.lowlevel.current_trio_token())
             with self._scope:
                 return await work()
-            raise KeyboardInterrupt
+            return None
 
         def run_trio() -> None:
-            settle(outcome, lambda: trio.run(cancellable))
+            settle(outcome, lambda: run_on_loop(cancellable))
             self._reads.put(None)
 
         context = contextvars.copy_context()
@@ -66,7 +67,9 @@ class Foreground:
                     handlers.callback(signal.signal, number, signal.signal(number, self._on_signal))
             while read := self._next_read():
                 read()
-        return outcome.result()
+        if (status := outcome.result()) is None:
+            raise KeyboardInterrupt
+        return status
 
     async def read(self, reader: Callable[[], str]) -> str | None:
         """Call `reader` on the main thread. Ctrl-C raises, and the end of input gives `None`."""

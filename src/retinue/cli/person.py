@@ -19,6 +19,7 @@ import trio
 from click import style
 from msgspec.structs import replace
 
+from retinue.actors.loops import either_loop
 from retinue.agents.answers import Entry, id_of
 from retinue.cli.entries import Question, describe
 from retinue.cli.stdin import is_typed
@@ -52,7 +53,7 @@ class Person:
         self.is_there = sys.stderr.isatty()
         self.name = login_name() if yes or self.is_there else None
         self._yes = yes
-        self._label = label
+        self.label = label
         self._always: set[str] = set()
         self._reported: set[str] = set()
         self._one_at_a_time = trio.Lock()
@@ -60,6 +61,11 @@ class Person:
         self._excuse: str | None = None
         self._pause_until = 0.0
 
+    @property
+    def is_being_asked(self) -> bool:
+        return self._one_at_a_time.locked()
+
+    @either_loop
     async def approve(self, request: ApprovalRequest) -> Decision:
         """An `approve` hook. It denies if there is no terminal."""
         if self._yes or request.tool in self._always:
@@ -81,6 +87,14 @@ class Person:
             hint = "a number or your own words" if question.is_numbered else "Enter alone skips it"
             typed = await _read_answer(f"{style('Answer', bold=True)} ({hint}): ")
             return question.answer_for(typed)
+
+    async def value(self, about: str) -> str:
+        """What they type for a signal, which is empty if they give none."""
+        async with self._one_at_a_time:
+            with self.pause():
+                say(f"\n{about}", err=True)
+                hint = "JSON or text; Enter alone gives none"
+                return await _read_answer(f"{style('Value', bold=True)} ({hint}): ")
 
     async def tell(self, *lines: str, about: Entry | None = None) -> None:
         """Print lines, once no prompt is on the screen."""
@@ -120,7 +134,7 @@ class Person:
                 self._asking = None
 
     def _show(self, entry: Entry) -> None:
-        for line in ["", *describe(entry, self._label)]:
+        for line in ["", *describe(entry, self.label)]:
             say(line, err=True)
 
     async def _decide(self, request: ApprovalRequest) -> Decision:

@@ -24,7 +24,7 @@ from retinue.cli.terminal import as_prose, is_live, note, say, say_json, spent
 
 @click.command(cls=Command, epilog=TEAM_HELP)
 @team_options
-@click.argument("prompt")
+@click.argument("prompt", required=False)
 @id_option
 @click.option("--file", "files", metavar="PATH", multiple=True, help="Attach a file. Repeatable.")
 @click.option(
@@ -37,7 +37,7 @@ from retinue.cli.terminal import as_prose, is_live, note, say, say_json, spent
 @click.option("--events", is_flag=True, help="Print each event as a line of JSON.")
 def run(
     team: str,
-    prompt: str,
+    prompt: str | None,
     model: str | None,
     store: str | None,
     yes: bool,
@@ -50,13 +50,17 @@ def run(
     """Give a team one prompt, and print its answer.
 
     The answer goes to stdout, and progress to stderr. Text that is piped in follows the prompt,
-    or is the whole of it if PROMPT is -.
+    or is the whole of it if PROMPT is -. For a workflow, PROMPT is its input, as text or JSON.
     """
     target, name = load_target(team, model), conversation_id(id, store)
     input = _read_prompt(prompt, files, wants_stdin)
     foreground = Foreground()
 
     async def one_turn() -> Exit:
+        if input is None and not await target.is_workflow(name):
+            raise invalid("There is no PROMPT. Say what the team should do.")
+        if files and await target.is_workflow(name):
+            raise invalid("--file is for agents. Put the file's path in the workflow's input.")
         async with open_conversation(target, store, name, yes) as conversation:
             foreground.on_interrupt = conversation.interrupt
             if store is not None and id is None:
@@ -83,9 +87,11 @@ def run(
     return foreground.run(one_turn)
 
 
-def _read_prompt(prompt: str, files: tuple[str, ...], wants_stdin: bool | None) -> str | Instruct:
+def _read_prompt(
+    given: str | None, files: tuple[str, ...], wants_stdin: bool | None
+) -> str | Instruct | None:
     # The files are read first, since one of them may be /dev/stdin.
-    attached = Instruct("", files=files, vars="optional")
+    attached, prompt = Instruct("", files=files, vars="optional"), given or ""
     if prompt == "-":
         if wants_stdin is False:
             raise invalid("A prompt of - is read from stdin. Give a prompt, or drop --no-stdin.")
@@ -93,6 +99,8 @@ def _read_prompt(prompt: str, files: tuple[str, ...], wants_stdin: bool | None) 
     elif wants_stdin is not False:
         piped = read_stdin() if wants_stdin else read_stdin_if_offered()
         prompt = "\n\n".join(text for text in (prompt, piped) if text.strip())
+    if given is None and not prompt:
+        return None
     if not prompt.strip():
         raise invalid("The prompt is empty. Say what the team should do.")
     return attrs.evolve(attached, prompt=prompt) if files else prompt

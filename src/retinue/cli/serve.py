@@ -3,13 +3,16 @@
 import logging
 import os
 import secrets
+from typing import Any
 
 import click
 import trio
 
+from retinue.actors.loops import either_loop
 from retinue.agents.hooks import ApproveHook
 from retinue.checks import invalid
 from retinue.cli.exits import Command, Exit, report_error
+from retinue.cli.loop import run_on_loop
 from retinue.cli.person import Person
 from retinue.cli.target import TEAM_HELP, load_target, team_options
 from retinue.cli.terminal import say
@@ -77,7 +80,13 @@ def serve(
         server = Server(await _listen(host, port))
 
         def start(supervisor: Supervisor) -> None:
-            nursery.start_soon(server.run, create_app(supervisor, token=token, origins=origins))
+            app = create_app(supervisor, token=token, origins=origins)
+
+            async def in_trio(scope: Any, receive: Any, send: Any) -> None:
+                """The server is trio code, even under --asyncio."""
+                await app(scope, either_loop(receive), either_loop(send))
+
+            nursery.start_soon(server.run, in_trio)
             say(f"{server.url}/" if given else f"{server.url}/#token={token}")
 
         async with trio.open_nursery() as nursery:
@@ -85,7 +94,7 @@ def serve(
             nursery.cancel_scope.relative_deadline = _LAST_WRITES_SECONDS
         return status
 
-    return trio.run(run)
+    return run_on_loop(run)
 
 
 async def _listen(host: str, port: int) -> list[trio.SocketListener]:

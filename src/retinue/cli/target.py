@@ -6,38 +6,43 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import attrs
 import click
 
+from retinue.actors.loops import either_loop
 from retinue.actors.user_code import call_back
-from retinue.agents.base import BaseAgent, configure, settings_of
+from retinue.agents.base import BaseAgent, configure, fresh_copy, settings_of
 from retinue.agents.hooks import ApproveHook
 from retinue.agents.overrides import Override, overriding
 from retinue.checks import did_you_mean, invalid
 from retinue.cli.exits import debug_option
+from retinue.cli.loop import asyncio_option
 from retinue.models.names import check_name
 from retinue.supervisor import Supervisor
 from retinue.teams import Team
 from retinue.teams.resources import importing_from
 from retinue.teams.team import Role, roles_of
+from retinue.workflows.workflow import Workflow
 
 DEFAULT_CONCURRENCY = 1000
 TEAM_HELP = (
-    "TEAM is a YAML, TOML or JSON file, or module:attribute for a Team or a function that makes "
-    "an agent."
+    "TEAM is a YAML, TOML or JSON file, or module:attribute for a Team, a workflow, or a function "
+    "that makes an agent or a workflow."
 )
 
 _REFERENCE = re.compile(r"(\w[\w.]*):(\w+)")
+_FLOW = re.compile(r"(<class ')?([\w.]+\.)?Flow\b")  # An annotation may be text or a type.
 _PYTHON_FILE = re.compile(r"(?:\./)?(.+)\.py(?::(\w+))?")
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def team_options(command: F) -> F:
-    """Give a command the parameters `team`, `model`, `store` and `yes`, and `--debug`."""
+    """Give a command the parameters `team`, `model`, `store` and `yes`, and two flags."""
     options = [
         click.argument("team"),
         click.option(
@@ -49,6 +54,7 @@ def team_options(command: F) -> F:
             help="Keep conversations in sqlite:///FILE, postgresql://HOST/DB or redis://HOST.",
         ),
         click.option("--yes", "-y", is_flag=True, help="Allow every call that needs approval."),
+        asyncio_option,
         debug_option,
     ]
     for option in reversed(options):
@@ -58,7 +64,7 @@ def team_options(command: F) -> F:
 
 @attrs.frozen
 class _TeamOfOne:
-    """A function that makes an agent, which is hosted like a `Team` under the function's name."""
+    """A function that makes an agent or a workflow, hosted like a `Team` under its name."""
 
     main: str
     _make: Callable[..., Any]
@@ -68,11 +74,18 @@ class _TeamOfOne:
     def names(self) -> tuple[str, ...]:
         return (self.main,)
 
+    async def make(self, id: str) -> BaseAgent:
+        agent = await call_back(self._make, *([id] if self._takes_id else []))
+        if not isinstance(agent, BaseAgent):
+            raise invalid(
+                f"{self.main}() must return an agent or a Workflow, not {type(agent).__name__}."
+            )
+        return agent
+
     def host(self, supervisor: Supervisor, *, approve: ApproveHook, max_running: int) -> None:
+        @either_loop
         async def make(id: str) -> BaseAgent:
-            agent = await call_back(self._make, *([id] if self._takes_id else []))
-            if not isinstance(agent, BaseAgent):
-                raise invalid(f"{self.main}() must return an agent, not {type(agent).__name__}.")
+            agent = await self.make(id)
             if (hooks := settings_of(agent).hooks).approve is None:
                 configure(agent, hooks=attrs.evolve(hooks, approve=approve))
             return agent
@@ -104,6 +117,10 @@ class Target:
         """Whether it has built-in tools, ours or Claude Code's."""
         return any(role.uses_folder for role in self.roles)
 
+    async def is_workflow(self, id: str) -> bool:
+        """Only a call of the function can tell, so ask this only where the answer matters."""
+        return isinstance(self.team, _TeamOfOne) and isinstance(await self.team.make(id), Workflow)
+
 
 def load_target(name: str, model: str | None) -> Target:
     """Read a team file, or import `module:attribute`. Either may use modules in this folder.
@@ -128,10 +145,14 @@ def load_target(name: str, model: str | None) -> Target:
         click.get_current_context().with_resource(overriding(Override(model)))
     if isinstance(found, Team):
         return Target(found)
+    if _takes_flow(found):
+        found = Workflow(cast(Any, found))
+    if isinstance(found, Workflow):
+        return Target(_TeamOfOne(attribute, partial(fresh_copy, found), False))
     if not callable(found):
         raise invalid(
-            f"{name} is of type {type(found).__name__}. Name a Team, or a function that makes "
-            "an agent, since each conversation needs its own."
+            f"{name} is of type {type(found).__name__}. Name a Team, a workflow, or a function "
+            "that makes an agent, since each conversation needs its own."
         )
     return Target(_TeamOfOne(attribute, found, _takes_id(found, name)))
 
@@ -141,12 +162,23 @@ def _import_from(*folders: Path) -> None:
     click.get_current_context().with_resource(importing_from(*folders))
 
 
+def _takes_flow(found: object) -> bool:
+    """A factory may be async too, so only the first parameter's name or annotation can tell."""
+    if not callable(found):
+        return False
+    first = next(iter(inspect.signature(found).parameters.values()), None)
+    return first is not None and (first.name == "flow" or bool(_FLOW.match(str(first.annotation))))
+
+
 def _takes_id(function: Callable[..., Any], name: str) -> bool:
     for arguments in ((), ("id",)):
         with suppress(TypeError):
             inspect.signature(function).bind(*arguments)
             return bool(arguments)
-    raise invalid(f"{name} must need no argument, or only the conversation's id.")
+    raise invalid(
+        f"{name} must need no argument, or only the conversation's id. If it is a workflow, call "
+        "its first parameter flow."
+    )
 
 
 def _import(module: str, attribute: str) -> object:

@@ -1,4 +1,4 @@
-"""The tree of a turn's agents: what each is doing, and a drawing that fits the screen.
+"""The tree of a turn's agents and actions: what each is doing, and a drawing that fits the screen.
 
 It is worked out from the events alone, so it is the same whichever process runs the turn.
 """
@@ -6,15 +6,17 @@ It is worked out from the events alone, so it is the same whichever process runs
 from __future__ import annotations
 
 from bisect import insort
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import Literal
 
 import attrs
 from rich.text import Text
 
+from retinue.cli.display import action_detail
 from retinue.cli.terminal import count, dollars, duration, excerpt
 from retinue.messages import events
+from retinue.messages.actions import Action, ActionState
 from retinue.messages.history import TurnStatus
 from retinue.messages.parts import ToolCall
 from retinue.messages.text import to_json
@@ -24,11 +26,15 @@ _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _MARKS = {"done": ("✓", "green"), "failed": ("✗", "red"), "aborted": ("■", "yellow")}
 _PRIORITY = {"failed": 0, "running": 1, "aborted": 2, "done": 3}
 _FAILURES_FIRST = 3  # More of them would crowd out the agents that are at work.
+_ENDED_ACTIONS = 10  # Only the last ones of each status keep a line.
+_STATUSES: dict[ActionState, TurnStatus] = {
+    "done": "done", "failed": "failed", "unknown": "failed", "cancelled": "aborted",
+}  # fmt: skip
 
 
 @attrs.define(eq=False)
 class _Node:
-    """One agent. Its usage includes its children's, and a peer's figures cover all its turns."""
+    """An agent or action. Usage includes its children's. A peer's figures cover all its turns."""
 
     name: str
     parent: _Node | None
@@ -44,6 +50,7 @@ class _Node:
     past_seconds: float = 0.0
     past_usage: Usage = NO_USAGE
     turn_usage: Usage = NO_USAGE
+    action: Action | None = None
 
     @property
     def usage(self) -> Usage:
@@ -101,6 +108,9 @@ class Tree:
         self._main = _Node(name, None, since=now)
         # A node's key is its agent's path, without the main agent's name.
         self._nodes: dict[tuple[str, ...], _Node] = {(): self._main}
+        self._actions: dict[tuple[_Node, str], _Node] = {}  # the open ones, by workflow and name
+        self._ended: defaultdict[str, deque[_Node]] = defaultdict(deque)
+        self._dropped = Counter[str]()
 
     @property
     def has_ended(self) -> bool:
@@ -114,19 +124,38 @@ class Tree:
             parent = next(self._nodes[each] for each in above if each in self._nodes)
             self._nodes[path] = _Node(path[-1], parent, since=now)
             insort(parent.children, self._nodes[path], key=_copy_number)
-        if node := self._nodes.get(path):
+        if (node := self._nodes.get(path)) and isinstance(event, events.ACTION_EVENTS):
+            self._apply_action(node, event.action, now)
+        elif node:
             node.apply(event, now)
 
+    def _apply_action(self, workflow: _Node, action: Action, now: float) -> None:
+        workflow.doing, key = "running", (workflow, action.name)
+        if (node := self._actions.get(key)) is None:
+            self._actions[key] = node = _Node(action.name, workflow, since=now, action=action)
+            insort(workflow.children, node, key=_copy_number)
+        node.action = action
+        if action.ended_at is None:
+            return
+        del self._actions[key]
+        node.status = _STATUSES[action.state]
+        node.past_seconds = (action.ended_at - action.started_at).total_seconds()
+        (ended := self._ended[node.status]).append(node)
+        if len(ended) > _ENDED_ACTIONS and (oldest := ended.popleft()).parent:
+            oldest.parent.children.remove(oldest)
+            self._dropped[oldest.status] += 1
+
     def draw(self, now: float, width: int, height: int) -> list[Text]:
-        """At most `height` lines. The last counts any agents that have no line of their own."""
+        """At most `height` lines. The last counts the agents and actions that have none."""
         nodes = list(self._main.subtree())
-        shown = set(nodes) if len(nodes) <= height else _choose(nodes, height - 1)
+        has_room = len(nodes) + bool(self._dropped) <= height
+        shown = set(nodes) if has_room else _choose(nodes, height - 1)
         rows = [
             (_title(node, guide, now), _activity(node), _figures(node, now))
             for node, guide in _walk(self._main, shown, "", "")
         ]
         lines = list(_align(rows, width))
-        if hidden := Counter[str](node.status for node in nodes if node not in shown):
+        if hidden := self._dropped + Counter(node.status for node in nodes if node not in shown):
             tally = ", ".join(f"{hidden[each]:,} {each}" for each in _PRIORITY if hidden[each])
             lines.append(Text(f"  and {hidden.total():,} more: {tally}"[:width], "dim"))
         return lines
@@ -134,6 +163,8 @@ class Tree:
 
 def _copy_number(node: _Node) -> int:
     """Copies start in any order, but are numbered as they are made. Peers have no number."""
+    if node.action is not None:
+        return -1
     number = node.name.partition(" > ")[0].rpartition("#")[2]
     return int(number) if number.isdecimal() else 0
 
@@ -173,6 +204,10 @@ def _title(node: _Node, guide: str, now: float) -> Text:
 
 
 def _activity(node: _Node) -> Text:
+    if action := node.action:
+        state = action.state if action.state in ("waiting", "cancelled") else ""
+        colour = "red" if node.status == "failed" else "yellow"
+        return Text(excerpt(f"{state} {action_detail(action)}"), colour)
     if node.status == "done":
         return Text(node.task, "dim")
     if node.status != "running":
@@ -185,14 +220,15 @@ def _activity(node: _Node) -> Text:
         return Text.assemble(
             verb, (excerpt(call.name), "cyan"), " ", (others, "dim"), brief_arguments(call)
         )
-    if working := sum(child.status == "running" for child in node.children):
+    if working := sum(child.status == "running" and not child.action for child in node.children):
         return Text(f"waiting for {count(working, 'agent')}")
     return Text.assemble(node.doing, (node.task and f" · {node.task}", "dim"))
 
 
 def _figures(node: _Node, now: float) -> list[str]:
     usage = node.usage
-    return [duration(node.seconds(now)), f"{usage.total_tokens:,} tokens", dollars(usage)]
+    tokens = "" if node.action else f"{usage.total_tokens:,} tokens"
+    return [duration(node.seconds(now)), tokens, dollars(usage)]
 
 
 def _align(rows: list[tuple[Text, Text, list[str]]], width: int) -> Iterator[Text]:

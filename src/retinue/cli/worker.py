@@ -6,17 +6,22 @@
 import signal
 import time
 from collections.abc import Callable
+from datetime import datetime
 
 import attrs
 import click
 import trio
 
 from retinue import (
+    Action,
+    ActionRetried,
+    ActionStarted,
     ActorCrashed,
     ApprovalDecided,
     ApprovalRequested,
     Event,
     RequestRetried,
+    SignalSkipped,
     ToolWaiting,
     TurnEnded,
     TurnStarted,
@@ -24,9 +29,10 @@ from retinue import (
 from retinue.agents.hooks import ApproveHook
 from retinue.checks import invalid
 from retinue.cli.exits import Command, Exit
+from retinue.cli.loop import run_on_loop
 from retinue.cli.person import Person
 from retinue.cli.target import DEFAULT_CONCURRENCY, TEAM_HELP, Target, load_target, team_options
-from retinue.cli.terminal import as_text, excerpt, say, spent, warnings_to
+from retinue.cli.terminal import as_text, excerpt, moment, say, spent, warnings_to
 from retinue.supervisor import Supervisor
 
 concurrency_option = click.option(
@@ -70,7 +76,7 @@ def worker(
     if yes and defer:
         raise invalid("--yes allows every call, and --defer asks the sender. Give only one.")
     approve: ApproveHook = "defer" if defer else Person(yes).approve
-    return trio.run(Worker(load_target(team, model), store, approve, concurrency, drain).run)
+    return run_on_loop(Worker(load_target(team, model), store, approve, concurrency, drain).run)
 
 
 @attrs.frozen
@@ -127,6 +133,12 @@ def _log_event(event: Event) -> None:
             text = f"approval {request.id} {_outcome(event)}"
         case ToolWaiting(call=call):
             text = f"waits for result {call.call_id} of {call.tool}"
+        case ActionStarted(action=Action(signal=str(name))):
+            text = f"waits for signal {excerpt(name)}"
+        case ActionRetried(action=Action(name=name, until=datetime() as until)):
+            text = f"retries action {excerpt(name)} at {moment(until)}"
+        case SignalSkipped(signal=name):
+            text = f"skipped signal {excerpt(name)}, whose value is of the wrong type"
         case RequestRetried(failure=failure, delay=delay):
             text = f"retries in {delay:.1f} s: {excerpt(failure.message)}"
         case ActorCrashed(error=error):

@@ -215,6 +215,11 @@ class _MethodTool:
         return self._function(*args, **kwargs)
 
 
+def needs_asyncio(function: Any) -> bool:
+    """Whether it is a `tool(asyncio=True)`, and the user's loop is not asyncio's already."""
+    return HERE.guest is None and _options_of(function).get("asyncio", False)
+
+
 def layers_of(function: Any) -> list[Any]:
     """A callable, then whatever its partials and decorators wrap, from the outside in."""
     if isinstance(function, functools.partial):

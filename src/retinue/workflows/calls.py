@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from retinue.actors import user_code
 from retinue.actors.mailbox import CALLER
-from retinue.actors.root import logger
 from retinue.agents.actions import Acted, Left
 from retinue.agents.base import BaseAgent, fresh_copy, going_on, left_by
 from retinue.agents.delegation import Addressee, Asking, ask_as_action, ask_subagent
@@ -25,8 +24,8 @@ from retinue.errors import ActionError, RetinueError
 from retinue.messages.text import to_json
 from retinue.packing import pack, storable_failure
 from retinue.tools.context import RunningCall
-from retinue.tools.function import code_of
-from retinue.workflows.run import Branch, Run, failure, outcome, unknown
+from retinue.tools.function import code_of, needs_asyncio
+from retinue.workflows.run import Branch, Run, failure, logger, outcome, unknown
 from retinue.workflows.values import read, result_type
 from retinue.workflows.waits import next_arrival, start_timer, time_in
 
@@ -156,7 +155,11 @@ async def _attempt(
 async def _invoke(given: Call) -> Any:
     """A sync function runs in a thread, as a tool does. It may turn out to hide an async one."""
     start, seconds = partial(given.function, *given.arguments), given.timeout or math.inf
-    if not inspect.iscoroutinefunction(code_of(given.function)):
+    if needs_asyncio(given.function):
+        from retinue.tools.asyncio_loop import run_on_asyncio
+
+        start = partial(run_on_asyncio, start)
+    elif not inspect.iscoroutinefunction(code_of(given.function)):
         try:
             value = await user_code.call_in_thread(start, seconds)
         except user_code.ThreadAbandoned:

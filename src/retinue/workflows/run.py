@@ -13,6 +13,7 @@ After a crash or a wait the function starts again, with a new `Run` over the sam
 
 import heapq
 import itertools
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,9 @@ from retinue.messages.text import shorten
 from retinue.packing import pack, unpack
 from retinue.tools.type_names import type_named
 from retinue.workflows.values import name_of_class, read, shown_type, written
+
+logger = logging.getLogger("retinue.workflows")
+"""For what an event tells of too, so that those who show the events can leave these out."""
 
 MAX_ACTIONS = 1_000_000
 MAX_RUN_MIB = 160

@@ -121,6 +121,8 @@ def input_in(message: Message, is_json: bool, kind: Any) -> Any:
         try:
             from_json(message.text)
         except ValueError:
+            if message.text.lstrip().startswith(("{", "[")):
+                raise  # It was meant as JSON, so its syntax is what to mend.
             raise error from None
     return read(message.text, kind)
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import trio
 
-from retinue.actors.root import logger
 from retinue.actors.tasks import Signal
 from retinue.agents.actions import Acted, Arrived, Consumed
 from retinue.agents.requests import Requests
@@ -20,7 +19,7 @@ from retinue.errors import ActionError, text_of
 from retinue.messages.actions import ActionKind
 from retinue.messages.events import SignalSkipped
 from retinue.packing import pack, unpack
-from retinue.workflows.run import Branch, Run, value_of
+from retinue.workflows.run import Branch, Run, logger, value_of
 from retinue.workflows.signals import keeper_of
 from retinue.workflows.values import read, shown_type
 

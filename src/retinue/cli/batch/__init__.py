@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from retinue.cli.batch.template import Template
 from retinue.cli.batch.unfinished import Unfinished
 from retinue.cli.exits import Command, Exit
 from retinue.cli.foreground import Foreground
+from retinue.cli.loop import run_on_loop
 from retinue.cli.target import TEAM_HELP, load_target, team_options
 from retinue.errors import RetinueError
 
@@ -122,6 +124,7 @@ def batch(
     no good result yet. A row that has called tools goes on from where it was.
     """
     target, template = load_target(team, model), Template(prompt)
+    template.keeps_json = template.is_json and run_on_loop(partial(target.is_workflow, "row-0"))
     with closing(RowIndex()) as index:
         filled = read_rows(rows, template, encoding, Layout(header_row, short_rows))
         index.fill(filled, fingerprinter(target))

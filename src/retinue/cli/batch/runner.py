@@ -18,6 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from retinue import (
+    ActionStarted,
     Address,
     Budget,
     Err,
@@ -151,6 +152,10 @@ class Progress:
         self.canvas.draw(line)
 
 
+class _CannotGoOn(Exception):
+    """Holds the error that kept a row's next attempt from being sent."""
+
+
 @attrs.define
 class Runner:
     _target: Target
@@ -229,21 +234,24 @@ class Runner:
                 self._record(supervisor, row, invalid(row.fault), NO_USAGE)
                 await trio.lowlevel.checkpoint()
             else:
-                await self._run_row(supervisor, row)
+                try:
+                    await self._run_row(supervisor, row)
+                except _CannotGoOn as stuck:
+                    self._record(supervisor, row, stuck.args[0], NO_USAGE)
             if self._reason_to_end is not None:
                 raise RetinueError(self._reason_to_end)
 
     async def _run_row(self, supervisor: Supervisor, row: Row) -> None:
         attempt = self._unfinished.begin(row)
         self._at_work[attempt.id] = row
-        handle = self._send(supervisor, row, attempt)
+        handle = await self._send(supervisor, row, attempt)
         try:
             outcome = await self._outcome(handle)
             if not cast(RemoteJob, ticket_of(handle)).is_first and error_for(row, outcome):
                 # An earlier run sent it, so the cause of its failure may have been mended since.
                 attempt = await self._set_aside(supervisor, attempt, handle)
                 self._unfinished.mark(attempt)
-                handle = self._send(supervisor, row, attempt)
+                handle = await self._send(supervisor, row, attempt)
                 outcome = await self._outcome(handle)
         except trio.Cancelled:
             # It may have ended in the same instant as Ctrl-C.
@@ -262,10 +270,23 @@ class Runner:
         else:
             await self._set_aside(supervisor, attempt, handle)
 
-    def _send(self, supervisor: Supervisor, row: Row, attempt: Attempt) -> Handle[Result[Any]]:
+    async def _send(
+        self, supervisor: Supervisor, row: Row, attempt: Attempt
+    ) -> Handle[Result[Any]]:
         address = supervisor.address(self._target.team.main, attempt.id)
         if attempt.number == 0:
             return address.send(row.prompt, key="row")
+        try:
+            if await self._target.is_workflow(attempt.id):
+                # A retry has no key, so an earlier command's is found in the transcript.
+                [last] = await address.turns(last=1)
+                go_on = supervisor.retry if last.status == "failed" else supervisor.handle
+                return await go_on(last.id)
+        except Exception as error:
+            if isinstance(error, RetinueError) and error.code in _ENDS_THE_RUN:
+                raise
+            del self._at_work[attempt.id]
+            raise _CannotGoOn(error) from None
         return address.send(_GO_ON + row.prompt, key=f"row, again {attempt.number}")
 
     async def _outcome(self, handle: Handle[Result[Any]]) -> Result[Any] | Exception:
@@ -283,8 +304,8 @@ class Runner:
     async def _set_aside(
         self, supervisor: Supervisor, failed: Attempt, handle: Handle[Result[Any]]
     ) -> Attempt:
-        """Return the next attempt, which starts afresh unless the row has called a tool."""
-        if self._unfinished.store and (failed.number or await _has_called_tools(handle)):
+        """Return the next attempt, which starts afresh unless the row may have had effects."""
+        if self._unfinished.store and (failed.number or await _has_acted(handle)):
             return self._unfinished.end(failed)
         await self._delete(supervisor, failed)
         return failed
@@ -332,8 +353,8 @@ def _outage_behind(failure: ModelFailure) -> tuple[int, str, str] | None:
     return None
 
 
-async def _has_called_tools(handle: Handle[Result[Any]]) -> bool:
-    return any([isinstance(event, ToolStarted) async for event in handle.events()])
+async def _has_acted(handle: Handle[Result[Any]]) -> bool:
+    return any([isinstance(event, ToolStarted | ActionStarted) async for event in handle.events()])
 
 
 def _is_spent(supervisor: Supervisor) -> bool:

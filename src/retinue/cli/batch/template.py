@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from retinue.checks import did_you_mean, invalid
-from retinue.messages.text import clean, to_json
+from retinue.messages.text import clean, from_json, to_json
 
 # This is more than a spreadsheet has. A short row is padded to the header's width, so each row
 # costs that much however little it holds.
@@ -16,6 +16,7 @@ LONGEST_NAME = 2000
 
 # It allows more than `Instruct` does, since a column may be called "Price (€)" or "How was it?".
 _NAME = re.compile(r'\{\{[ \t]*+([^\s{}"][^{}\n]{0,200}+)\}\}')
+_NAME_OR_TEXT = re.compile(rf'{_NAME.pattern}|(?P<text>"(?:[^"\\]|\\.)*+")')
 _IGNORED = re.compile(r"[\s_\-\u200b\ufeff]+")
 _NAMES_SHOWN = 30
 
@@ -26,7 +27,12 @@ def normalised(name: str) -> str:
 
 
 class Template:
-    """`names` maps each name in double braces to its normalised form."""
+    """`names` maps each name in double braces to its normalised form.
+
+    Set `keeps_json` for one that `is_json`, so that no cell can break or add to that JSON.
+    """
+
+    keeps_json = False
 
     def __init__(self, text: str) -> None:
         self._text = clean(text)
@@ -36,6 +42,14 @@ class Template:
                 "--prompt names no column, so every row would get the same prompt. Put a column's "
                 'name in double braces, as in --prompt "Classify this: {{text}}".'
             )
+
+    @property
+    def is_json(self) -> bool:
+        """Whether it is an object or an array, once its names are filled in."""
+        try:
+            return isinstance(from_json(_NAME.sub("0", self._text)), dict | list)
+        except ValueError:
+            return False
 
     def missing_from(self, columns: Iterable[str]) -> list[str]:
         found = {normalised(column) for column in columns if len(column) <= LONGEST_NAME}
@@ -60,6 +74,18 @@ class Template:
             value = values[match[1].strip()]
             return value if isinstance(value, str) else to_json(value)
 
+        def json_for(match: re.Match[str]) -> str:
+            if match["text"] is not None:
+                return _NAME.sub(lambda name: to_json(text_for(name))[1:-1], match[0])
+            text = text_for(match)
+            try:
+                from_json(text)
+            except ValueError:
+                return to_json(text) if text.strip() else "null"
+            return text
+
+        if self.keeps_json:
+            return _NAME_OR_TEXT.sub(json_for, self._text)
         return _NAME.sub(text_for, self._text)
 
 
