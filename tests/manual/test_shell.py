@@ -42,7 +42,7 @@ async def test_a_team_file_answers(page, provider):
 async def test_run_takes_a_prompt_a_pipe_and_a_file(provider):
     Path("invoice.pdf").write_bytes(b"%PDF-1.4\n")
     git = "git() { echo '+ a new line'; }\n"
-    plain, as_json = (await output_of(git + block("command.md", "sh", "retinue run"))).splitlines()
+    plain, as_json = (await output_of(git + block("command.md", "sh", "git diff"))).splitlines()
     assert plain == json.loads(as_json)["response"] == Path("review.md").read_text().strip()
     _, piped, attached = (json.dumps(each.json["messages"]) for each in provider.requests)
     assert "+ a new line" in piped
@@ -71,10 +71,18 @@ async def test_a_store_is_copied():
 
 async def test_an_operator_sends_lists_and_reads_a_budget():
     async with Supervisor(store="sqlite:///agents.db") as s:
-        said = await output_of(block("command.md", "sh", "retinue send"))
+        said = await output_of(block("command.md", "sh", "retinue spent"))
         id, spent = said.splitlines()
         assert (await s.handle(id)).state == "queued"
     assert "Nothing is counted" in spent
+
+
+async def test_a_workflow_is_sent_signalled_run_and_listed():
+    Path("shop.py").write_text(block("command.md", "python"))
+    async with Supervisor(store="sqlite:///agents.db") as s:
+        said = await output_of(block("command.md", "sh", "retinue signal"))
+        assert len(await s.address("refund", "order-7").turns()) == 1
+    assert "\nRefunded order 7.\n" in said and said.count(" done ") == 2
 
 
 async def test_a_worker_answers_through_a_server_with_the_manuals_settings(provider):

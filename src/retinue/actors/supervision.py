@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from threading import get_ident
 from typing import Any, Literal, TypeAlias, cast, get_args
 
@@ -399,12 +399,30 @@ def _topmost(job: Job, cells: Container[Cell]) -> Job:
     return job
 
 
+_BESIDE: dict[Task, list[trio.Nursery]] = {}
+
+
+@contextmanager
+def beside_children() -> Iterator[None]:
+    """Marks work in the body of a nursery. Elsewhere a task is taken to wait for its children."""
+    task = trio.lowlevel.current_task()
+    if task in _BESIDE or not (nurseries := task.child_nurseries):
+        yield
+        return
+    _BESIDE[task] = nurseries
+    try:
+        yield
+    finally:
+        del _BESIDE[task]
+
+
 def _innermost_tasks(task: Task, cell: Cell, hosts: Container[Task]) -> Iterator[Task]:
     nurseries = [n for n in task.child_nurseries if n not in cell.lifespan_nurseries]
     children = [
         child for nursery in nurseries for child in nursery.child_tasks if child not in hosts
     ]
-    if not children:
+    beside = _BESIDE.get(task, ())
+    if all(child.parent_nursery in beside for child in children):
         yield task
     for child in children:
         yield from _innermost_tasks(child, cell, hosts)

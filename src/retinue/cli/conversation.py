@@ -16,7 +16,6 @@ from retinue import (
     Result,
     RetinueError,
     Supervisor,
-    TranscriptTurn,
 )
 from retinue.agents.sends import NO_INPUT
 from retinue.checks import invalid
@@ -34,6 +33,7 @@ from retinue.supervisor import hosting_of
 # A shared store may have given this process the turns of other conversations too.
 _DRAIN_SECONDS = 20.0
 _POLL_SECONDS = 0.5
+_MOST_RETRIES = 100
 
 id_option = click.option(
     "--id", metavar="NAME", help="Start or continue this conversation. Needs --store."
@@ -56,7 +56,7 @@ class Conversation:
     def __init__(self, supervisor: Supervisor, target: Target, id: str, yes: bool) -> None:
         self.address = supervisor.address(target.team.main, id)
         self._target = target
-        self._unfinished: TranscriptTurn | None = None  # what an earlier command has left
+        self._unfinished: tuple[str, str] | None = None  # the id and input of a turn that was left
         self._to_retry: str | None = None
         self._supervisor = supervisor
         self._has_store = hosting_of(supervisor).link.store.durable
@@ -67,19 +67,26 @@ class Conversation:
     async def start_hosting(self) -> None:
         """Look first, since hosting resumes an unfinished turn, which may then end at once."""
         if self._has_store:
-            last = await self.address.turns(last=1)
-            self._unfinished = next((turn for turn in last if turn.ended_at is None), None)
+            self._unfinished = await self._find_unfinished()
         self._target.team.host(self._supervisor, approve="defer", max_running=DEFAULT_CONCURRENCY)
+
+    async def _find_unfinished(self) -> tuple[str, str] | None:
+        turns = await self.address.turns(last=1)
+        if not turns or turns[-1].ended_at is not None:
+            return None
+        # A retry has no input of its own.
+        earlier = turns if turns[-1].messages else await self.address.turns(last=_MOST_RETRIES)
+        inputs = [turn.messages[0].text for turn in earlier if turn.messages]
+        return (turns[-1].id, inputs[-1]) if inputs else None
 
     async def _send(self, input: object) -> Handle[Result[Any]]:
         """To repeat the command of a workflow that was cut short must not repeat its actions."""
         left, self._unfinished = self._unfinished, None
         text = NO_INPUT.text if input is None else input
-        is_same = left and [message.text for message in left.messages[:1]] == [text]
-        if not (left and is_same and await self._target.is_workflow(self.address.id)):
+        if not (left and left[1] == text and await self._target.is_workflow(self.address.id)):
             return self.address.send(input)
         note("Going on with the unfinished run that has this input.")
-        return await self._supervisor.handle(left.id)
+        return await self._supervisor.handle(left[0])
 
     async def take_turn(self, input: object, display: Display) -> Handle[Result[Any]]:
         """Send `input`, and show the turn until its handle has settled."""

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from retinue.actors import user_code
 from retinue.actors.mailbox import CALLER
+from retinue.actors.supervision import beside_children
 from retinue.agents.actions import Acted, Left
 from retinue.agents.base import BaseAgent, fresh_copy, going_on, left_by
 from retinue.agents.delegation import Addressee, Asking, ask_as_action, ask_subagent
@@ -128,7 +129,7 @@ async def _attempt(
         failures = earlier.failures if earlier and not earlier.is_kept else 0
         acted = run.start(name, "run", "running", earlier, rerun=rerun, failures=failures)
     try:
-        with branch.calling(given.idempotent):
+        with branch.calling(given.idempotent), beside_children():
             await (journal.sync() if journal.is_stored else trio.lowlevel.checkpoint())
             has_entered = True
             value = await _as_call(run, acted, lambda _: _invoke(given))

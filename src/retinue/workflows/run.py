@@ -25,6 +25,7 @@ from msgspec.structs import replace
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from retinue.actors.mailbox import CALLER, Caller, current_caller
+from retinue.actors.supervision import beside_children
 from retinue.actors.tasks import Signal
 from retinue.actors.thread import HERE
 from retinue.agents.actions import Acted
@@ -206,7 +207,8 @@ class Run:
         is_timed = trio.current_effective_deadline() < min(s.deadline for s in scopes)
         self._timed += is_timed
         try:
-            yield
+            with beside_children():
+                yield
         finally:
             self._timed -= is_timed
 
