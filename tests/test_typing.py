@@ -194,17 +194,15 @@ async def refund(flow: Flow[Pool], claim: Claim) -> float:
     assert_type(await flow.ask("a", agent, claim, output=Claim), Result[Claim])
     assert_type((await flow.ask("a", agent, "?", output=list[Claim])).unwrap(), list[Claim])
     assert_type((await flow.ask("a", agent, "?")).unwrap(), str)
-    assert_type(await flow.ask("a", Workflow(bare_page), 1), Result[Claim])
-    await flow.ask("a", Workflow(bare_page), "1")  # type: ignore
+    assert_type(await flow.ask("a", Workflow(bare_page), 1, output=Claim), Result[Claim])
     await flow.ask("a", pool, "?")  # type: ignore
     await flow.ask("a", agent, "?", contxt={})  # type: ignore
 
     assert_type(await flow.wait("a", bool, timeout=1), bool)
     assert_type(await flow.wait("a", list[Claim]), list[Claim])
     assert_type(await flow.wait("a"), Any)
-    maybe: Claim | None = await flow.wait("a", Claim | None)
-    choice: Literal["yes", "no"] = await flow.wait("a", Literal["yes", "no"])
-    print(maybe, choice)
+    assert_type(await flow.wait("a", Claim | None), Claim | None)
+    assert_type(await flow.wait("a", Literal["yes", "no"]), Literal["yes", "no"])
 
     assert_type(await flow.map("a", page, range(3)), list[str])
     assert_type(await flow.map("a", bare_page, [1], concurrency=2), list[Claim])

@@ -2,11 +2,22 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Generic, TypeAlias, TypeVar, TypeVarTuple, Unpack, final, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    TypeAlias,
+    TypeVar,
+    TypeVarTuple,
+    Unpack,
+    final,
+    overload,
+)
 
 from retinue.actors import user_code
 from retinue.actors.loops import either_loop
 from retinue.actors.portal import StandIn, real
+from retinue.agents.agent import Agent
 from retinue.agents.base import BaseAgent, takes_none
 from retinue.agents.delegation import Addressee
 from retinue.agents.sends import Result, SendOptions, make_send
@@ -17,6 +28,9 @@ from retinue.workflows import calls, maps, waits
 from retinue.workflows.run import Branch, Run
 from retinue.workflows.signals import check_name
 from retinue.workflows.values import annotation_of, input_parameter
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -81,6 +95,11 @@ class Flow(Generic[Deps]):
 
     @overload
     async def ask(
+        self, name: str, target: Agent, input: object, *, output: None = None,
+        **options: Unpack[AskOptions],
+    ) -> Result[str]: ...  # fmt: skip
+    @overload
+    async def ask(
         self, name: str, target: Target, input: object, *, output: type[T],
         **options: Unpack[AskOptions],
     ) -> Result[T]: ...  # fmt: skip
@@ -113,6 +132,11 @@ class Flow(Generic[Deps]):
     async def wait(
         self, name: str, type: type[T], *, signal: str | None = None, timeout: float | None = None
     ) -> T: ...
+    @overload
+    async def wait(
+        self, name: str, type: "TypeForm[T]", *, signal: str | None = None,
+        timeout: float | None = None,
+    ) -> T: ...  # fmt: skip
     @overload
     async def wait(
         self, name: str, type: object = Any, *, signal: str | None = None,
