@@ -1,3 +1,6 @@
+import gc
+import shutil
+
 import pytest
 
 from retinue.errors import leaves
@@ -14,6 +17,23 @@ def pytest_runtest_call():
             skip.msg = str(leaves(skip.__context__)[0])
             skip.args = (skip.msg,)
         raise
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """So that a file's collections pass over what is there already, and are quick."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_configure(config):
+    """Hypothesis cannot see what holds its own generator once that is frozen, and would warn."""
+    config.addinivalue_line("filterwarnings", "ignore:It looks like `register_random` was passed")
+
+
+def pytest_sessionfinish():
+    """pytest's last collection must see everything, to warn of what was left open."""
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +60,13 @@ def safe_postgres():
 def safe_postgres_url(safe_postgres):
     with safe_postgres.database() as url:
         yield url
+
+
+@pytest.fixture
+def mypy_cache(tmp_path, pytestconfig):
+    """With a copy of the project's cache, mypy in `tmp_path` need not read the libraries again."""
+    if (cache := pytestconfig.rootpath / ".mypy_cache").exists():
+        shutil.copytree(cache, tmp_path / cache.name)
 
 
 @pytest.fixture

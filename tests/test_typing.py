@@ -244,7 +244,7 @@ def programs_in(folder, workflows=WORKFLOWS):
     return list(programs)
 
 
-def test_the_output_type_is_inferred_and_a_wrong_use_is_an_error(tmp_path):
+def test_the_output_type_is_inferred_and_a_wrong_use_is_an_error(tmp_path, mypy_cache):
     command = [sys.executable, "-m", "mypy", "--strict", *programs_in(tmp_path)]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -67,7 +67,7 @@ def script(agent: Agent, counter: Actor[int, str], trip: Workflow[City, int]) ->
 """
 
 
-def test_the_proxies_are_typed_in_both_modes(tmp_path):
+def test_the_proxies_are_typed_in_both_modes(tmp_path, mypy_cache):
     (tmp_path / "program.py").write_text(PROGRAM)
     app = Path(__file__).with_name("chat_app.py")
     command = [sys.executable, "-m", "mypy", "--strict", "program.py", app]

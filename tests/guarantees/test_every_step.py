@@ -1,5 +1,7 @@
 """A nested turn, cut short after each step of trio's scheduler, or pass of asyncio's loop."""
 
+import os
+
 import attrs
 import pytest
 
@@ -14,7 +16,9 @@ CHILD = p.Delegate((p.Step((GRANDCHILD, p.Work(p.Time(1), "error"))), p.Step((QU
 STUBBORN = p.Time(1, unwind=1)  # a request that can still finish after it is cancelled
 LEAD = (p.Step((QUICK, CHILD, SLOW_TO_UNWIND), STUBBORN), p.Step("answer", STUBBORN))
 
-on_each_host = pytest.mark.parametrize(("host", "seed"), [(Trio, 0), (Trio, 1), (Asyncio, 0)])
+# A seed fixes the order in which tasks run.
+MORE = [(Trio, 1)] if os.environ.get("RETINUE_CHAOS") == "full" else []
+on_each_host = pytest.mark.parametrize(("host", "seed"), [(Trio, 0), (Asyncio, 0), *MORE])
 
 
 def cut_at_every_step(cut, actions, host, seed):

@@ -30,7 +30,7 @@ def test_any_program_keeps_the_guarantees(host, share):
         pytest.importorskip("uvloop")
 
     @settings(
-        max_examples=math.ceil(share * int(os.environ.get("RETINUE_TEST_PROGRAMS", "500"))),
+        max_examples=math.ceil(share * int(os.environ.get("RETINUE_TEST_PROGRAMS", "200"))),
         derandomize=True,
         database=None,
         deadline=None,

@@ -22,15 +22,6 @@ def pytest_configure(config):
     config.addinivalue_line("markers", f"memory(mib): the test may add this much, not {ROOM_MIB}")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def frozen_heap():
-    """So that each test's collections pass over what is there already, and are quick."""
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 @pytest.fixture(autouse=True)
 def cap(request):
     """The test may add so many MiB of heap and threads' stacks to what the process has now."""

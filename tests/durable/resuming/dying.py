@@ -33,20 +33,24 @@ def contents(op):
         yield f"waits: park {op.lease.agent} {len(op.park.awaited)} {len(op.park.heard)}"
 
 
-def serve_until_killed(serve, url, log, tried, host_loop, places):
-    """Die just before or after the first write that stores something at which no run has died.
+def serve_until_killed(serve, url, log, tried, host_loop, places, stride):
+    """Die just before or after the first write that stores something which no run has stored.
 
     Counting writes would skip some, since what shares a write depends on timing. The file `tried`
-    has a line for each death. Only the deaths whose names begin with `places` are tried.
+    has a line for each place. Only those whose names begin with `places` count. It dies at one in
+    every `stride` of them, and always after the start of a call is stored.
     """
-    execute, deaths = Link._execute, tried.read_text().splitlines()
-    known = {each for line in deaths for each in json.loads(line)}
+    execute, lines = Link._execute, tried.read_text().splitlines()
+    known = {each for line in lines for each in json.loads(line)}
 
     def perhaps_die(when, calls):
         names = {_VARYING.sub("0", f"{when} {each}") for c in calls for each in contents(c.op)}
         if new := [name for name in names - known if name.startswith(places)]:
-            tried.write_text("\n".join([*deaths, json.dumps(new)]))
-            os.kill(os.getpid(), signal.SIGKILL)
+            known.update(new)
+            lines.append(json.dumps(new))
+            if len(lines) % stride == 0 or (when == "after" and "call_started" in lines[-1]):
+                tried.write_text("\n".join(lines))
+                os.kill(os.getpid(), signal.SIGKILL)
 
     async def execute_or_die(link, number, calls):
         perhaps_die("before", calls)

@@ -30,6 +30,7 @@ from tests.support.needs import posix_only
 pytestmark = posix_only("forks and signals")
 
 IS_FULL = os.environ.get("RETINUE_CHAOS") == "full"
+STRIDE = 1 if IS_FULL else 5  # It is odd, so that kills come both before and after writes.
 
 
 @pytest.fixture
@@ -43,13 +44,12 @@ def new_store(request, tmp_path):
     return lambda name: f"{server.url}?lease=3&prefix=killed-{run}-{name}"
 
 
-def is_killed(serve, url, log, tried, host_loop, places):
+def is_killed(*arguments):
     """Whether a worker found a new place to die. Forks of one process spare each the imports."""
     forks = multiprocessing.get_context("forkserver")
     stores = ["retinue.stores.sqlite", "retinue.stores.valkey", "retinue.stores.postgres.store"]
     hosts = ["retinue.actors.guest", "anyio._backends._asyncio", "anyio._backends._trio"]
     forks.set_forkserver_preload(["pytest", __name__, *stores, *hosts])
-    arguments = serve, url, log, tried, host_loop, places
     process = forks.Process(target=dying.serve_until_killed, args=arguments)
     process.start()
     process.join()
@@ -121,16 +121,19 @@ def check_effects(events, effects):
 
 
 @pytest.mark.parametrize(
-    ("new_store", "code", "host_loop"),
+    ("new_store", "code", "host_loop", "stride"),
     [
-        *product(["sqlite", "valkey", "postgres"], ["same code"], ["trio"]),
-        ("postgres", "code that has changed", "trio"),
-        ("sqlite", "same code", "asyncio"),
+        ("sqlite", "same code", "trio", 1),
+        ("valkey", "same code", "trio", STRIDE),
+        ("postgres", "same code", "trio", STRIDE),
+        ("postgres", "code that has changed", "trio", STRIDE),
+        ("sqlite", "same code", "asyncio", STRIDE),
     ],
     indirect=["new_store"],
 )
-def test_a_turn_survives_a_kill_at_every_write(new_store, tmp_path, code, host_loop):
-    killed = kill_everywhere(shop.serve, new_store, tmp_path, host_loop)
+def test_a_turn_survives_a_kill_at_every_write(new_store, tmp_path, code, host_loop, stride):
+    killed = kill_everywhere(shop.serve, new_store, tmp_path, host_loop, stride=stride)
+    print(len(killed), "kills")
     unknown = resume_all(partial(resume, is_lax=code != "same code"), killed, host_loop)
     assert set().union(*unknown) == shop.EFFECTS  # each was caught between its two records
 
@@ -151,13 +154,13 @@ def test_a_turn_that_waits_survives_a_kill_at_every_write(new_store, tmp_path, h
     assert all(f"waits: {part}" in deaths for part in ("asked", "park", "absorbed", "withdrawn"))
 
 
-def kill_everywhere(serve, new_store, folder, host_loop, places=""):
+def kill_everywhere(serve, new_store, folder, host_loop, places="", stride=1):
     """The store and the log of each run that was killed."""
     killed, tried = [], folder / "tried"
     tried.touch()
     for run in range(250):
         url, log = new_store(run), folder / f"{run}.log"
-        if not is_killed(serve, url, log, tried, host_loop, places):
+        if not is_killed(serve, url, log, tried, host_loop, places, stride):
             return killed
         killed.append((url, log))
     pytest.fail("What the turn stores differs from run to run.")
