@@ -67,22 +67,24 @@ async def _asked_of(approve: Any, request: ApprovalRequest) -> object:
 
 async def _deferred(turn: ActiveTurn, request: ApprovalRequest, root: Root) -> Decision:
     answer, job = await root.service(Requests).wait(turn, request), turn.job
-    for event in events_of_decision(turn.journal, job.call_id, request, answer):
+    decided = decision_event(job.call_id, request, answer)
+    for event in unreported(turn.journal, decided):
         job.emit(event)
-    return _as_event(job.call_id, request, answer).decision
+    return decided.decision
 
 
-def events_of_decision(
-    journal: Journal, call_id: str | None, request: ApprovalRequest, answer: Answer
-) -> Iterator[Event]:
-    """Those that have yet to be emitted. A worker may have died just as it stored the request."""
+def unreported(journal: Journal, decided: ApprovalDecided) -> Iterator[Event]:
+    """Its events that have yet to be emitted. A worker may have died as it stored the request."""
+    request = decided.request
     if journal.is_stored and journal.is_news(f"{request.id}#asked"):
-        yield ApprovalRequested(request.path, call_id, request)
+        yield ApprovalRequested(request.path, decided.parent_call_id, request)
     if journal.is_news(f"{request.id}#decided"):
-        yield _as_event(call_id, request, answer)
+        yield decided
 
 
-def _as_event(call_id: str | None, request: ApprovalRequest, answer: Answer) -> ApprovalDecided:
+def decision_event(
+    call_id: str | None, request: ApprovalRequest, answer: Answer
+) -> ApprovalDecided:
     if not isinstance(answer, Decided):
         answer = Decided(False, _too_late(request).reason, at=request.deadline)
     told = answer.allow, answer.reason, answer.arguments, answer.by, answer.at or datetime.now(UTC)

@@ -12,7 +12,7 @@ from retinue.agents.endings import result_of
 from retinue.agents.journal import Journal
 from retinue.agents.output import output_for, output_for_stored
 from retinue.agents.requests import Requests
-from retinue.agents.tool_results import result_for
+from retinue.agents.tool_results import shown_value
 from retinue.agents.turn import ActiveTurn
 from retinue.checks import check_amount, check_choice, invalid, shown
 from retinue.errors import RetinueError, text_of
@@ -187,19 +187,18 @@ def resolved(value: object, error: str | BaseException | None) -> Resolved:
             )
         value = text_of(error) or "The call failed."
     try:
-        result = result_for(ToolCall("", "", {}), value, 2**62)
-        is_json = not isinstance(value, str) and _is_json(result.content)
-    except CallFailed as failure:
-        cause = text_of(failure).partition(": ")[2]
+        text, failed, files = shown_value(value)
+    except (ValueError, RecursionError) as cause:
         message = f"A result must be text, JSON data or a File, but {cause}. {_STILL_WAITS}"
-        raise _refusal(message) from None
-    size = len(result.content.encode()) + sum(len(file.data) for file in result.files)
+        raise _refusal(redact(message)) from None
+    size = len(text.encode()) + sum(len(file.data) for file in files)
     if size > MAX_RESULT_MIB * 2**20:
         raise _refusal(
             f"The result has {size:,} bytes, and may have {MAX_RESULT_MIB} MiB. Keep it "
             f"elsewhere, and give a link to it. {_STILL_WAITS}"
         )
-    return Resolved(result.content, is_json, result.is_error or error is not None, result.files)
+    is_json = not isinstance(value, str) and _is_json(text)
+    return Resolved(text, is_json, failed or error is not None, files)
 
 
 def _is_json(text: str) -> bool:

@@ -24,15 +24,20 @@ _SCALARS = {str, int, float, bool, type(None)}
 
 def result_for(call: ToolCall, value: object, limit: int) -> ToolResult:
     """The result for what a tool returned: a string as it is, files apart, the rest as JSON."""
-    failed = False
-    files: list[File] = []
     try:
-        if type(value) not in _SCALARS:
-            value, failed = _unwrapped(value, files)
-        text = text_for(value, files)
+        text, failed, files = shown_value(value)
     except (ValueError, RecursionError) as error:
         raise CallFailed(f"The call ran, but its result cannot be shown: {error}") from None
-    return ToolResult(call.id, call.name, shorten(redact(text), limit), failed, tuple(files))
+    return ToolResult(call.id, call.name, shorten(text, limit), failed, files)
+
+
+def shown_value(value: object) -> tuple[str, bool, tuple[File, ...]]:
+    """Its text, whether it is a failure, and its files. Raises if it is not JSON."""
+    failed = False
+    files: list[File] = []
+    if type(value) not in _SCALARS:
+        value, failed = _unwrapped(value, files)
+    return redact(text_for(value, files)), failed, tuple(files)
 
 
 def _unwrapped(value: object, files: list[File]) -> tuple[Any, bool]:

@@ -27,8 +27,8 @@ from retinue.durable.formats import (
     decode,
     encode,
 )
-from retinue.durable.handles import turn_for
 from retinue.durable.hosting import Hosting
+from retinue.durable.steering import turn_for
 from retinue.durable.transcripts import TranscriptTurn, moved_on, read_turns, unknown_turn
 from retinue.errors import AbortError, MailboxFullError, RetinueError
 from retinue.messages.parts import Message

@@ -16,7 +16,7 @@ import attrs
 from retinue.actors.mailbox import CALLER_CANCELLED, Caller, Job
 from retinue.agents import records
 from retinue.agents.answers import Answer
-from retinue.agents.approvals import events_of_decision
+from retinue.agents.approvals import decision_event, unreported
 from retinue.agents.endings import Cut, close_turn
 from retinue.agents.later import drop_if_misshapen
 from retinue.agents.records import Conversation, Record
@@ -143,7 +143,7 @@ class Remains:
         for id, answer in journal.answers.items():
             request = journal.notes.asked.get(id)
             if request and is_within(id, self._within) and (turn := turns.get(request.path)):
-                for event in events_of_decision(journal, turn.call_id, request, answer):
+                for event in unreported(journal, decision_event(turn.call_id, request, answer)):
                     turn.emit(event)
         for turn in self._turns:
             for id, started in turn.conversation.progress.running.items():
