@@ -29,8 +29,8 @@ class Hang(Exception):
 
 
 class _Timer:
-    def __init__(self, when, callback):
-        self._when, self._callback = when, callback
+    def __init__(self, when, callback, context):
+        self._when, self._callback, self.context = when, callback, context
 
     def when(self):
         return self._when
@@ -69,7 +69,7 @@ class _VirtualTime(trio.abc.Clock):
 
     def call_at(self, when, callback, *arguments, context=None):
         context = copy_context() if context is None else context
-        timer = _Timer(when, partial(context.run, callback, *arguments))
+        timer = _Timer(when, partial(context.run, callback, *arguments), context)
         heapq.heappush(self.__timers, (when, next(self.__serials), timer))
         return timer
 
@@ -79,6 +79,10 @@ class _VirtualTime(trio.abc.Clock):
             super().call_soon(self.__each_pass, context=Context())
         self.__callbacks_before_our_turn -= 1
         return super().call_soon(callback, *arguments, context=context)
+
+    def has_timer(self, is_ours):
+        """Stands in for the guest's, which reads the timers of a real loop."""
+        return any(not timer.cancelled() and is_ours(timer.context) for *_, timer in self.__timers)
 
     # As trio's clock and host
 

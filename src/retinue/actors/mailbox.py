@@ -22,7 +22,7 @@ import itertools
 import math
 import os
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
 from contextvars import Context, ContextVar, copy_context
 from types import TracebackType
@@ -74,7 +74,7 @@ class Job:
     __slots__ = (
         "_changed", "_listeners", "_traceback", "_value", "aborted", "call_id", "cell", "error",
         "events", "finished", "id", "message", "parent", "path", "reason", "scope", "settled",
-        "state", "tallies", "trace", "usage", "variables", "work",
+        "shielded", "state", "tallies", "trace", "usage", "variables", "work",
     )  # fmt: skip
 
     def __init__(self, cell: Cell, message: Any, caller: Caller | None) -> None:
@@ -85,6 +85,7 @@ class Job:
         self.aborted = False
         self.reason: object = None
         self.scope: trio.CancelScope | None = None
+        self.shielded: Collection[trio.CancelScope] = ()  # An abort reaches these behind a shield.
         self.work: Any = None  # The behaviour keeps its state for this job here, such as the turn.
         self.usage = NO_USAGE
         self.tallies: tuple[Tally, ...] = ()
@@ -173,7 +174,8 @@ class Job:
             del self.cell.mailbox[self]
             self.settle(None, None)
         elif self.scope is not None:
-            cancel_cascading(self.scope)
+            for scope in (self.scope, *self.shielded):
+                cancel_cascading(scope)
         return True
 
     def settle(self, value: Any, error: BaseException | None) -> None:

@@ -78,7 +78,9 @@ class Acted(_Record, frozen=True, tag="acted"):
     """The index of the item that a map failed at."""
     left: Left | None = None
     lasted: float = 0.0
-    """How many seconds passed until it was cancelled."""
+    """How many seconds the function had been running when this was cancelled."""
+    is_raced: bool = False
+    """Whether another action of its flow was under way with it."""
     never_ran: bool = False
     """Takes the start back: the function was not entered."""
     is_final: bool = False
@@ -134,26 +136,22 @@ class Actions:
         self.by_name: dict[str, Acted] = {}
         self.records = 0
         self.size = 0
-        self.overtaken: dict[str, int] = {}
-        """Where those actions ended that lost a race in which a wait or a sleep took part."""
-        self._opened: dict[str, int] = {}
-        self._last_end = self._last_end_of_a_wait = 0
+        self.places: dict[str, int] = {}
+        """Where those ended that were under way together with others."""
+        self._opened: dict[str, None] = {}
 
     def apply(self, record: Acted) -> None:
         name, self.records = record.name, self.records + 1
         earlier = self.by_name.pop(name, None)
         self.by_name[name] = record
         self.size += record.size - (earlier.size if earlier else 0)
+        self.places.pop(name, None)
         if record.is_open:
-            self._opened.setdefault(name, self.records)
-            self.overtaken.pop(name, None)
-        elif (opened := self._opened.pop(name, None)) is not None:
-            is_wait = record.kind in ("wait", "sleep")
-            if opened < (self._last_end if is_wait else self._last_end_of_a_wait):
-                self.overtaken[name] = self.records
-            self._last_end = self.records
-            if is_wait:
-                self._last_end_of_a_wait = self.records
+            self._opened.setdefault(name)
+        else:
+            self._opened.pop(name, None)
+            if record.is_raced:
+                self.places[name] = self.records
 
     def still_open(self) -> list[Acted]:
         """The latest comes first, so the actions of a map's items come before the map."""

@@ -26,6 +26,7 @@ from retinue.messages.text import to_json
 from retinue.packing import pack, storable_failure
 from retinue.tools.context import RunningCall
 from retinue.tools.function import code_of, needs_asyncio
+from retinue.workflows.order import Rank
 from retinue.workflows.run import Branch, Run, failure, logger, outcome, unknown
 from retinue.workflows.values import read, result_type
 from retinue.workflows.waits import next_arrival, start_timer, time_in
@@ -68,8 +69,8 @@ class _TimedOut(Exception):
     pass
 
 
-async def call(run: Run, branch: Branch, given: Call) -> Any:
-    acted, kind = await run.find(given.name, "run"), result_type(given.function)
+async def call(run: Run, branch: Branch, given: Call, acted: Acted | None) -> Any:
+    kind = result_type(given.function)
     if acted is not None and _was_cut_short(acted, given):
         await run.turn.journal.wind_up(run.turn.job, acted.id)
         why = (
@@ -97,17 +98,17 @@ def _is_due(acted: Acted, idempotent: bool) -> bool:
 
 
 async def _attempts(run: Run, branch: Branch, given: Call, acted: Acted | None, kind: Any) -> Acted:
-    since, pause = trio.current_time(), 0.0
+    pause = 0.0
     while True:
         if acted is not None and acted.state == "waiting":
             try:
                 await next_arrival(run, acted, None, trio.current_time() + pause)
             except BaseException:
-                run.cancel(acted, since)
+                run.cancel(acted)
                 raise
         await run.turn.journal.proceed()
-        await run.admit(given.name, branch)
-        acted = await _attempt(run, branch, given, acted, kind, since)
+        await run.admit(given.name, branch, Rank.CALL)
+        acted = await _attempt(run, branch, given, acted, kind)
         if not acted.is_open:
             return acted
         pause = min(2.0 ** min(acted.failures - 1, 20), _LONGEST_BACKOFF_SECONDS)
@@ -117,7 +118,7 @@ async def _attempts(run: Run, branch: Branch, given: Call, acted: Acted | None, 
 
 
 async def _attempt(
-    run: Run, branch: Branch, given: Call, earlier: Acted | None, kind: Any, since: float
+    run: Run, branch: Branch, given: Call, earlier: Acted | None, kind: Any
 ) -> Acted:
     """The action as it has ended, or else with one more failure, which is not yet on record."""
     name, journal, has_entered = given.name, run.turn.journal, False
@@ -146,7 +147,7 @@ async def _attempt(
             earlier is None or earlier.never_ran or not given.idempotent
         )
         if not journal.is_suspended:
-            run.cancel(acted, since, never_ran=never_ran)
+            run.cancel(acted, never_ran=never_ran)
         elif never_ran:
             run.turn.commit(replace(acted, never_ran=True))
         raise
@@ -193,9 +194,10 @@ def _error_for(given: Call, raised: Exception) -> RetinueError:
 
 
 async def ask(
-    run: Run, branch: Branch, name: str, target: BaseAgent | Addressee, send: Send, key: str | None
-) -> Result[Any]:
-    acted, journal = await run.find(name, "ask"), run.turn.journal
+    run: Run, branch: Branch, name: str, target: BaseAgent | Addressee, send: Send, key: str | None,
+    acted: Acted | None,
+) -> Result[Any]:  # fmt: skip
+    journal = run.turn.journal
     kind = str if send.wants_text else (send.output and send.output.kind) or Any
     rerun = f"address {target.kind}" if isinstance(target, Addressee) else "subagent"
     if acted is not None and acted.is_open and acted.rerun != rerun:
@@ -208,7 +210,7 @@ async def ask(
         acted = run.end(acted, "unknown", error=pack(error), is_final=True)
     if acted is None or _is_due(acted, False):
         if acted is None or not acted.is_open:
-            await run.admit(name, branch)
+            await run.admit(name, branch, Rank.CALL)
             left = acted.left if acted and acted.rerun == rerun else None
             to = target.id if isinstance(target, Addressee) else None
             acted = run.start(name, "ask", "running", acted, rerun=rerun, to=to, left=left)
@@ -223,7 +225,7 @@ async def ask(
 async def _take_turn(
     run: Run, acted: Acted, target: BaseAgent | Addressee, send: Send, key: str | None, kind: Any
 ) -> Acted:
-    turn, since, earlier = run.turn, trio.current_time(), acted.left
+    turn, earlier = run.turn, acted.left
     child = fresh_copy(target) if isinstance(target, BaseAgent) else None
     asking = Asking(acted.to or "", send, key, earlier.id if earlier else None)
 
@@ -249,7 +251,7 @@ async def _take_turn(
         await turn.journal.wind_up(turn.job, acted.id)
         if isinstance(error, Exception):
             return run.end(acted, "failed", error=pack(failure(acted.name, error)), left=left())
-        run.cancel(acted, since, left=left())
+        run.cancel(acted, left=left())
         raise
     if result.ok:
         answer = to_json(replace(result, response=None))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -22,6 +23,7 @@ from retinue.agents.base import BaseAgent, takes_none
 from retinue.agents.delegation import Addressee
 from retinue.agents.sends import Result, SendOptions, make_send
 from retinue.checks import check_amount, check_count, check_type, invalid, is_type, shown
+from retinue.messages.actions import ActionKind
 from retinue.tools.context import Deps
 from retinue.tools.schema import exact_decoder
 from retinue.workflows import calls, maps, waits
@@ -91,7 +93,7 @@ class Flow(Generic[Deps]):
         if timeout is not None:
             check_amount("timeout", timeout, zero=False)
         given = calls.Call(name, function, args, idempotent, retries, timeout)
-        return await calls.call(self._run, self._branch, given)
+        return await self._act(name, "run", calls.call, given)
 
     @overload
     async def ask(
@@ -126,7 +128,7 @@ class Flow(Generic[Deps]):
         if key is not None and isinstance(asked, BaseAgent):
             raise invalid(f"The action {name!r} has a key, which only a send to an address takes.")
         send = make_send(input, output, takes_none(asked), **options)
-        return await calls.ask(self._run, self._branch, name, asked, send, key)
+        return await self._act(name, "ask", calls.ask, name, asked, send, key)
 
     @overload
     async def wait(
@@ -161,7 +163,7 @@ class Flow(Generic[Deps]):
             exact_decoder(type)
         except (TypeError, NameError) as error:
             raise invalid(f"The action {full!r} cannot read a signal as that: {error}.") from None
-        return await waits.wait(self._run, self._branch, full, type, signal, timeout)
+        return await self._act(full, "wait", waits.wait, full, type, signal, timeout)
 
     @either_loop
     async def sleep(self, name: str, seconds: float) -> None:
@@ -170,7 +172,7 @@ class Flow(Generic[Deps]):
         if isinstance(seconds, int | float) and seconds < 0:
             seconds = 0
         check_amount("seconds", seconds)
-        await waits.wait(self._run, self._branch, name, Any, None, seconds)
+        await self._act(name, "sleep", waits.wait, name, Any, None, seconds)
 
     @either_loop
     async def map(
@@ -193,7 +195,13 @@ class Flow(Generic[Deps]):
             return user_code.call(function, flow, item)
 
         kind = _item_type(name, function)
-        return await maps.map_items(self._run, self._branch, name, do, items, kind, concurrency)
+        return await self._act(name, "map", maps.map_items, name, do, items, kind, concurrency)
+
+    def _act(
+        self, name: str, kind: ActionKind, work: Callable[..., Awaitable[T]], *arguments: object
+    ) -> Awaitable[T]:
+        given = partial(work, self._run, self._branch, *arguments)
+        return self._run.act(self._prefix, name, kind, given)
 
     def _full(self, name: str) -> str:
         check_name("an action", name)

@@ -8,8 +8,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from itertools import islice
 from typing import Any
 
-import trio
-
 from retinue.actors.tasks import each
 from retinue.agents.actions import Acted
 from retinue.checks import invalid
@@ -22,9 +20,9 @@ Do = Callable[[Branch, int, Any], Awaitable[Any]]
 
 
 async def map_items(
-    run: Run, above: Branch, name: str, do: Do, items: Iterable[Any], kind: Any, width: int
-) -> list[Any]:
-    acted = await run.find(name, "map")
+    run: Run, above: Branch, name: str, do: Do, items: Iterable[Any], kind: Any, width: int,
+    acted: Acted | None,
+) -> list[Any]:  # fmt: skip
     if acted is None:
         await run.admit(name, above)
         value, type_name = _stored(name, items, kind)
@@ -63,7 +61,7 @@ async def _do_all(
     run: Run, branch: Branch, acted: Acted, do: Do, items: list[Any], results: dict[int, Any],
     width: int,
 ) -> None:  # fmt: skip
-    since, failed = trio.current_time(), None
+    failed = None
 
     async def one(index: int) -> None:
         nonlocal failed
@@ -86,7 +84,7 @@ async def _do_all(
         if acted.is_open and isinstance(error, Exception):
             run.end(acted, "failed", error=pack(error), item=failed)
         elif acted.is_open:
-            run.cancel(acted, since)
+            run.cancel(acted)
         raise
     if acted.is_open:
         run.end(acted, "done")

@@ -8,17 +8,15 @@ After a crash or a wait the function starts again, with a new `Run` over the sam
   shares a write with whatever comes next.
 - Once the turn is aborted or suspended, no action starts, whatever the function has caught.
 - The function may race actions and cancel the losers. So that the same one wins again, an action
-  that was cancelled waits to be cancelled once more, and one that was overtaken stands back.
+  that was cancelled waits to be cancelled once more, and the others keep their `order`.
 """
 
-import heapq
-import itertools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import trio
 from msgspec.structs import replace
@@ -35,7 +33,6 @@ from retinue.errors import (
     ActionError,
     NotRunningError,
     RetinueError,
-    SuspendedError,
     ToolFatalError,
     leaves,
     text_of,
@@ -44,10 +41,12 @@ from retinue.messages.actions import ActionKind, ActionState
 from retinue.messages.text import shorten
 from retinue.packing import pack, unpack
 from retinue.tools.type_names import type_named
+from retinue.workflows.order import Order, Rank
 from retinue.workflows.values import name_of_class, read, shown_type, written
 
 logger = logging.getLogger("retinue.workflows")
 """For what an event tells of too, so that those who show the events can leave these out."""
+T = TypeVar("T")
 
 MAX_ACTIONS = 1_000_000
 MAX_RUN_MIB = 160
@@ -56,9 +55,6 @@ _MAX_ERROR_CHARS = 10_000
 _REPLAYS_PER_YIELD = 64  # A long replay must let leases be renewed.
 _QUIET_SECONDS = 1.0
 _GRACE_SECONDS = 10.0
-
-# A winner's result reaches asyncio code, and the cancel comes back, in well under this many steps.
-_STEPS_TO_CANCEL = 16
 
 
 class Branch:
@@ -105,14 +101,18 @@ class Run:
         """What its waits have raised, by their names."""
         self._seen: set[str] = set()
         self._timed = 0  # This many actions are under a trio timeout of the function's.
-        self._queue: list[tuple[tuple[int, int], int, Signal]] = []
-        self._tickets = itertools.count()
-        self._left_the_queue: set[int] = set()
+        self._began = trio.current_time()
+        self._trying_again = Signal()
+        self._scopes: set[trio.CancelScope] = set()
+        self.order = Order()
+        turn.job.shielded = self._scopes
 
-    # Finding an action
+    # Coming to an action
 
-    async def find(self, name: str, kind: ActionKind) -> Acted | None:
-        """What is on record under a name that the function has come to."""
+    async def act(
+        self, prefix: str, name: str, kind: ActionKind, work: Callable[[Acted | None], Awaitable[T]]
+    ) -> T:
+        """Do `work` with what is on record under a name that the function has come to."""
         self._check_caller(name)
         await self.check_running()
         if name in self._seen:
@@ -122,12 +122,35 @@ class Run:
                 code="DUPLICATE_ACTION", details={"action": name},
             )  # fmt: skip
         self._seen.add(name)
+        self.order.enter(prefix, name)
+        self._scopes.add(scope := trio.CancelScope())
+        try:
+            with scope:
+                try:
+                    value = await work(await self._find(name, kind))
+                except Exception:
+                    await self._hand_over(name)
+                    raise
+                except trio.Cancelled:
+                    if not self._is_aborted():
+                        with trio.CancelScope(shield=True):  # A nursery ends with its last task.
+                            await self._hand_over(name)
+                    raise
+                await self._hand_over(name)
+                return value
+        finally:
+            self._scopes.remove(scope)
+            self.order.leave(prefix, name)
+        raise await self._cancel()
+
+    async def _find(self, name: str, kind: ActionKind) -> Acted | None:
         if (acted := self.actions.by_name.get(name)) is None:
             return None
+        self.order.stir()
         if acted.state == "cancelled":
             await self._wait_to_be_cancelled(acted)
-        elif (place := self.actions.overtaken.get(name)) is not None:
-            await self.take_turns((0, place))
+        elif acted.is_open and kind != "map":
+            await self.order.take_turns(Rank.START)
         elif len(self._seen) % _REPLAYS_PER_YIELD == 0:
             await checkpoint()
         if acted.kind != kind:
@@ -136,6 +159,12 @@ class Run:
                 "Give the new action a name of its own",
             )  # fmt: skip
         return acted
+
+    async def _hand_over(self, name: str) -> None:
+        if (place := self.actions.places.get(name)) is not None:
+            await self.order.take_turns(Rank.OUTCOME, place)
+            await checkpoint_if_cancelled()
+            self.order.stir()
 
     def _check_caller(self, name: str) -> None:
         caller, job = current_caller(), self.turn.job
@@ -158,46 +187,41 @@ class Run:
     async def check_running(self) -> None:
         """A cancel does not reach code in a shield, nor asyncio code that has had one already."""
         await checkpoint_if_cancelled()
+        if self.has_ended or self._is_aborted():
+            raise await self._cancel()
+
+    def _is_aborted(self) -> bool:
         job = self.turn.job
-        if not (self.has_ended or job.aborted or (job.scope and job.scope.cancel_called)):
-            return
+        return job.aborted or (job.scope is not None and job.scope.cancel_called)
+
+    async def _cancel(self) -> BaseException:
+        """What an action raises once the run is over. An error would look like a failure."""
         await checkpoint()
         if HERE.guest is not None:
             from asyncio import CancelledError
 
-            raise CancelledError
-        if self.turn.journal.is_suspended:
-            raise SuspendedError("The run is being parked or handed on, so no action starts here.")
-        raise NotRunningError("The run has ended or is being aborted, so no action starts.")
+            return CancelledError()
+        if self.has_ended:
+            return NotRunningError("The run has ended, so no action starts.")
+        with trio.CancelScope() as scope:  # Only trio can make one.
+            scope.cancel()
+            try:
+                await checkpoint()
+            except trio.Cancelled as raised:
+                cancel = raised
+        return cancel
 
     async def _wait_to_be_cancelled(self, acted: Acted) -> None:
-        """It goes on only if the rest of the replay is over, and whatever cancelled it has not."""
+        """It goes on only if the rest of the replay is over, and whatever cancelled it has not.
+
+        A timeout has begun anew with this pass. In a retry, the cause may also have been a failure.
+        """
         with self.timing():
             if self.has_timeout():
-                await trio.sleep(acted.lasted)
-        seen = 0
-        while seen != len(self._seen):
-            seen = len(self._seen)
-            await trio.sleep(_QUIET_SECONDS)
-
-    async def take_turns(self, place: tuple[int, int]) -> None:
-        """Go on after those with an earlier place, and after any cancel that they have caused."""
-        queue, ticket, woken = self._queue, next(self._tickets), Signal()
-        heapq.heappush(queue, (place, ticket, woken))
-        try:
-            while True:
-                if queue[0][1] != ticket:
-                    await woken.wait()
-                for _ in range(_STEPS_TO_CANCEL):
-                    await checkpoint()
-                if queue[0][1] == ticket:
-                    return
-        finally:
-            self._left_the_queue.add(ticket)
-            while queue and queue[0][1] in self._left_the_queue:
-                self._left_the_queue.remove(heapq.heappop(queue)[1])
-            if queue:
-                queue[0][2].notify()
+                with trio.move_on_after(acted.lasted):
+                    await (self._trying_again.wait() if acted.is_kept else trio.sleep_forever())
+        await trio.sleep(_QUIET_SECONDS)
+        await self.order.take_turns(Rank.START)
 
     # Timeouts of the function's own, which parking would forget
 
@@ -221,13 +245,14 @@ class Run:
 
     # Starting and ending one
 
-    async def admit(self, name: str, branch: Branch) -> None:
+    async def admit(self, name: str, branch: Branch, rank: Rank = Rank.START) -> None:
         """Wait until something new may start."""
         if len(self.actions.by_name) >= MAX_ACTIONS and name not in self.actions.by_name:
             _refuse(name, f"has {MAX_ACTIONS:,} actions", "Split the work among several runs")
         if self.actions.size > MAX_RUN_MIB * 2**20:
             way_out = "Keep large results elsewhere and return links, or use several runs"
             _refuse(name, f"has stored {MAX_RUN_MIB} MiB of results", way_out)
+        await self.order.take_turns(rank)
         await branch.stay_if_halted()
         await self.check_running()
 
@@ -238,6 +263,8 @@ class Run:
         id = f"{self.turn.journal.stem(self.turn.job.id)}.{self.actions.records + 1}"
         if earlier is None:
             return self.note(Acted(name, kind, id, state, time.time(), **fields))
+        if earlier.is_kept and earlier.state != "cancelled":
+            self._trying_again.notify()
         attempts = earlier.attempts + (not earlier.never_ran)
         return self.note(Acted(name, kind, id, state, earlier.started_at, None, attempts, **fields))
 
@@ -245,10 +272,11 @@ class Run:
         return note_action(self.turn, acted)
 
     def end(self, acted: Acted, state: ActionState, **fields: Any) -> Acted:
-        return self.note(replace(acted, state=state, ended_at=time.time(), is_kept=False, **fields))
+        fields |= {"is_kept": False, "is_raced": acted.name in self.order.raced}
+        return self.note(replace(acted, state=state, ended_at=time.time(), **fields))
 
-    def cancel(self, acted: Acted, since: float, **fields: Any) -> None:
-        self.end(acted, "cancelled", lasted=trio.current_time() - since, **fields)
+    def cancel(self, acted: Acted, **fields: Any) -> None:
+        self.end(acted, "cancelled", lasted=trio.current_time() - self._began, **fields)
 
     def finish(self, acted: Acted, value: object, kind: Any, **fields: Any) -> Acted:
         """End an action with what it has returned, which is to be read as a `kind`."""

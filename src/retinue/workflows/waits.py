@@ -19,17 +19,18 @@ from retinue.errors import ActionError, text_of
 from retinue.messages.actions import ActionKind
 from retinue.messages.events import SignalSkipped
 from retinue.packing import pack, unpack
+from retinue.workflows.order import Rank
 from retinue.workflows.run import Branch, Run, logger, value_of
 from retinue.workflows.signals import keeper_of
 from retinue.workflows.values import read, shown_type
 
 
 async def wait(
-    run: Run, branch: Branch, name: str, kind: Any, signal: str | None, seconds: float | None
-) -> Any:
+    run: Run, branch: Branch, name: str, kind: Any, signal: str | None, seconds: float | None,
+    acted: Acted | None,
+) -> Any:  # fmt: skip
     """A sleep has no `signal`. A timeout stands in a retry, unless it is what ended the run."""
     method: ActionKind = "sleep" if signal is None else "wait"
-    acted = await run.find(name, method)
     if acted is None or acted.state == "cancelled" or _is_freed(acted):
         await run.admit(name, branch)
         if acted is not None and acted.state == "cancelled":
@@ -59,8 +60,8 @@ def start_timer(run: Run, acted: Acted, seconds: float | None) -> None:
 async def _wait(
     run: Run, acted: Acted, kind: Any, signal: str | None, seconds: float | None
 ) -> Acted:
-    since, job = trio.current_time(), run.turn.job
-    deadline = since + (math.inf if seconds is None else seconds)
+    job = run.turn.job
+    deadline = trio.current_time() + (math.inf if seconds is None else seconds)
     try:
         while arrived := await next_arrival(run, acted, signal, deadline):
             assert signal is not None
@@ -73,7 +74,7 @@ async def _wait(
             else:
                 return run.end(acted, "done", value=arrived.value)
     except BaseException:
-        run.cancel(acted, since)
+        run.cancel(acted)
         raise
     if signal is None:
         return run.end(acted, "done")
@@ -103,7 +104,8 @@ async def next_arrival(
             stack.callback(arrivals.unwatch, key, woken)
         while True:
             if (id := first()) is not None:
-                await run.take_turns((1, arrivals.places[id]))
+                run.order.stir()  # Another wait may have an earlier one.
+                await run.order.take_turns(Rank.ARRIVAL, arrivals.places[id])
                 await run.check_running()
                 if (id := first()) is not None:
                     break

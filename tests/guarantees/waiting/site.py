@@ -21,7 +21,7 @@ VIRTUAL = "sqlite:///virtual"
 _EPOCH = 1.8e9
 
 
-def _unix_time():
+def unix_time():
     return _EPOCH + trio.current_time()
 
 
@@ -35,7 +35,7 @@ def virtual_store():
             self._db, self._last_notice = db, 0
 
         def _now(self):
-            return _unix_time()
+            return unix_time()
 
         def _has_just_jumped(self):
             return False
@@ -57,7 +57,7 @@ def virtual_store():
     with (
         closing(sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)) as db,
         patch.object(sqlite, "SQLiteStore", VirtualStore),
-        patch("retinue.agents.turn.time", SimpleNamespace(time=_unix_time)),
+        patch("retinue.agents.turn.time", SimpleNamespace(time=unix_time)),
     ):
         sqlite._create_tables(db)
         yield VIRTUAL
@@ -74,6 +74,7 @@ class Process:
 
     def __init__(self, site):
         self.is_dead = False
+        self.has_lost_writes = False  # Perhaps it has.
         self.leaving = anyio.Event()
         self.scope = anyio.CancelScope()
         self.outage = 0  # It lasts this many seconds from the next write, whose reply is lost.
@@ -166,6 +167,7 @@ class Site:
         self.counts[fault] += 1
         struck = {slot: self.workers[slot] for slot in range(target, 2)}
         for worker in struck.values():
+            worker.has_lost_writes |= fault != "drain"
             if fault == "outage":
                 worker.outage = self._pick((1, 12, 35)) * self._unit
             elif fault == "drain":
@@ -178,6 +180,14 @@ class Site:
             for slot, worker in struck.items():
                 if self.workers[slot] is worker:
                     self._replace(slot)
+
+    def kill(self, worker):
+        """Another takes its place at once."""
+        self.counts["kill"] += 1
+        worker.is_dead = worker.has_lost_writes = True
+        worker.scope.cancel()
+        for slot in [slot for slot, each in self.workers.items() if each is worker]:
+            self._replace(slot)
 
     async def until(self, when):
         if not isinstance(when, str):

@@ -1,0 +1,89 @@
+"""For a longer search, set RETINUE_TEST_WORKFLOWS to the number of programs for a store under trio.
+
+The real stores then get a share of those too, on the real clock.
+"""
+
+import math
+import os
+from collections import Counter
+from itertools import product
+
+import anyio
+import pytest
+
+from tests.durable.conftest import valkey  # noqa: F401
+from tests.guarantees.hosts import Asyncio, Trio
+from tests.guarantees.workflows.plans import MOMENTS, draw
+from tests.guarantees.workflows.play import Play, run
+
+PROGRAMS = int(os.environ.get("RETINUE_TEST_WORKFLOWS", "30"))
+UNIT = 0.1
+
+
+def seeds(share, is_asyncio):
+    first = PROGRAMS * is_asyncio
+    return range(first, first + math.ceil(share * PROGRAMS))
+
+
+@pytest.mark.parametrize(
+    ("place", "host", "share"),
+    [
+        ("store", Trio, 1),
+        ("store", Asyncio, 0.5),
+        ("memory", Trio, 0.3),
+        ("memory", Asyncio, 0.2),
+        ("spawned", Trio, 1),
+        ("spawned", Asyncio, 1),
+    ],
+)
+def test_no_action_runs_twice_and_no_outcome_changes(place, host, share):
+    counts = Counter()
+    for seed in seeds(share, host is Asyncio):
+        counts += run(draw(seed), host, place).site.counts
+    print(dict(counts))
+    assert place != "store" or counts.keys() >= {*MOMENTS, "crash", "replayed", "retried"}
+
+
+@pytest.mark.parametrize("host", [Trio, Asyncio])
+def test_so_it_is_with_a_kill_before_and_after_every_write(host):
+    counts = Counter()
+    for seed in seeds(1 / 30, host is Asyncio):
+        program = draw(seed, size=5, has_faults=False)
+        for death in product(range(run(program, host, "store").writes), ("before", "after")):
+            counts += run(program, host, "store", death).site.counts
+    print(dict(counts))
+    assert counts["kill"] >= counts["crash"] > 0
+
+
+@pytest.mark.skipif("RETINUE_TEST_WORKFLOWS" not in os.environ, reason="It is a long run.")
+@pytest.mark.parametrize("host_loop", ["trio", "asyncio"])
+@pytest.mark.parametrize("store", ["sqlite", "valkey", "postgres"])
+@pytest.mark.usefixtures("quick_parking")
+def test_so_it_is_on_the_real_stores(request, tmp_path, store, host_loop):
+    some, counts = seeds(1 / 30, host_loop == "asyncio"), Counter()
+    if store == "sqlite":
+        urls = {seed: f"sqlite:///{tmp_path}/{seed}.db?patience=30" for seed in some}
+    elif store == "valkey":
+        urls = {seed: f"{request.getfixturevalue(store).url}?prefix=f{seed}" for seed in some}
+    else:
+        urls = {seed: request.getfixturevalue(store).store_url() for seed in some}
+
+    async def play_some():
+        while urls:
+            seed, url = urls.popitem()
+            play = Play(draw(seed), f"{url}&lease={10 * UNIT}", UNIT)
+            try:
+                await play.run()
+            except Exception as error:
+                error.add_note(f"in {play.program}")
+                raise
+            counts.update(play.site.counts)
+
+    async def play_all():
+        async with anyio.create_task_group() as group:
+            for _ in range(6):
+                group.start_soon(play_some)
+
+    anyio.run(play_all, backend=host_loop)
+    print(dict(counts))
+    assert counts["parking"] and counts["replayed"]
