@@ -121,7 +121,7 @@ async def across_three_workers(folder, between=lambda: None):
     store = f"sqlite:///{folder}/agents.db"
     async with Supervisor(store=store) as client:
         address = client.address("refund", "7")
-        handle = address.send(None)
+        await (handle := address.send(None)).accepted()
         for signal in ("manager", "bank", None):
             async with Supervisor(store=store) as s:
                 s.host("refund", lambda id: Workflow(refund))
