@@ -1,5 +1,9 @@
 """What a function has seen it sees again, and nothing in it keeps a run from being parked."""
 
+import asyncio
+import time
+from contextlib import suppress
+
 import pytest
 import trio
 
@@ -182,3 +186,21 @@ async def test_a_loop_of_quick_calls_lets_a_signal_in(autojump_clock):
         handle = (workflow := s.spawn(Workflow(main))).send(None)
         await workflow.signal("stop")
         assert (await handle.result()).unwrap() == "signal"
+
+
+@pytest.mark.usefixtures("quick_parking")
+def test_a_timeout_that_is_due_but_has_not_fired_keeps_a_run_from_being_parked(tmp_path):
+    async def hurried(flow):
+        loop = asyncio.get_running_loop()
+        loop.call_later(0.3, time.sleep, 0.2)  # The worker's next look then comes just before it.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.4):
+                await flow.wait("never")
+        return "late"
+
+    async def main():
+        async with Supervisor(store=f"sqlite:///{tmp_path}/runs.db") as s, asyncio.timeout(10):
+            s.host("hurried", lambda id: Workflow(hurried))
+            return await s.address("hurried", "1").ask(None)
+
+    assert asyncio.run(main()).unwrap() == "late"

@@ -13,7 +13,7 @@ from __future__ import annotations
 import asyncio
 import operator
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from contextvars import Context
@@ -182,8 +182,10 @@ class Guest:
 
     def has_timer(self, is_ours: Callable[[Context], bool]) -> bool:
         timers = getattr(self.loop, "_scheduled", ())  # Only asyncio's own loop shows them.
-        variables_of = operator.attrgetter("_context")  # Python 3.11 has no `get_context`.
-        return any(not timer.cancelled() and is_ours(variables_of(timer)) for timer in timers)
+        return _has_any(timers, is_ours)
+
+    def has_callback(self, is_ours: Callable[[Context], bool]) -> bool:
+        return _has_any(list(getattr(self.loop, "_ready", ())), is_ours)
 
     def _is_closing(self) -> bool:
         return any(keeper.cancelling() for keeper in self.keepers)
@@ -250,6 +252,11 @@ async def _in_the_background(work: Callable[[], Awaitable[T]]) -> T:
     """The work of a task that users' code has started, which does not stand for that code."""
     PORTAL.set(None)
     return await work()
+
+
+def _has_any(handles: Iterable[asyncio.Handle], is_ours: Callable[[Context], bool]) -> bool:
+    variables_of = operator.attrgetter("_context")  # Python 3.11 has no `get_context`.
+    return any(not handle.cancelled() and is_ours(variables_of(handle)) for handle in handles)
 
 
 class _LoopClosing(SystemExit):

@@ -23,6 +23,9 @@ class Host(Protocol):
     def has_timer(self, is_ours: Callable[[Context], bool]) -> bool:
         """Whether code with such variables has a sleep or a timeout pending on the loop."""
 
+    def has_callback(self, is_ours: Callable[[Context], bool]) -> bool:
+        """Whether code with such variables is about to run on the loop."""
+
     def takes_waits(self) -> bool:
         """Whether the current asyncio task works for no call, so that no actor waits with it."""
 

@@ -237,11 +237,16 @@ class Run:
             self._timed -= is_timed
 
     def has_timeout(self) -> bool:
-        def is_ours(variables: Context) -> bool:
-            caller = variables.get(CALLER)
-            return type(caller) is Caller and caller.job is self.turn.job
+        return self._timed > 0 or (HERE.guest is not None and HERE.guest.has_timer(self._is_ours))
 
-        return self._timed > 0 or (HERE.guest is not None and HERE.guest.has_timer(is_ours))
+    def must_stay(self) -> bool:
+        """Parking would forget a timeout, or asyncio code that is on its way to an action."""
+        guest = HERE.guest
+        return self.has_timeout() or (guest is not None and guest.has_callback(self._is_ours))
+
+    def _is_ours(self, variables: Context) -> bool:
+        caller = variables.get(CALLER)
+        return type(caller) is Caller and caller.job is self.turn.job
 
     # Starting and ending one
 

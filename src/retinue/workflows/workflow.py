@@ -166,7 +166,7 @@ class Workflow(BaseAgent, Generic[In, Out]):
     async def _drive(self, turn: ActiveTurn) -> Finished | Failure:
         arguments, run, whole = self._arguments(turn), Run(turn), Branch(None)
         try:
-            with turn.journal.pinned(run.has_timeout):
+            with turn.journal.pinned(run.must_stay):
                 flow: Flow[Any] = Flow(run, whole, "")
                 value = await user_code.call(self._call, flow, whole, arguments)
         except Exception as raised:
