@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import astuple
 
 from retinue.agents import records
+from retinue.agents.actions import Acted
 from retinue.agents.records import Conversation, Record
 from retinue.durable.formats import (
     Failed,
@@ -121,12 +122,11 @@ def _detailed(agent: str, stored: ops.Turn, transcript: ops.Transcript) -> Detai
         messages = _added_by(decode(stored.entry, list[Record]))
     elif status == "running":
         status = "waiting" if transcript.is_waiting else status
-        began, progress = _so_far(stored.handle, transcript.journal)
+        began, progress, actions = _so_far(stored.handle, transcript.journal)
         if began is not None:
             messages, steers = tuple(progress.added), tuple(progress.unheard)
         is_retry = began is not None and began.repeats is not None
         spent = Notes(transcript.notes, stored.handle).by_agent
-        actions = len(progress.actions.by_name) if progress.actions else 0
         summary = Summary(by_agent=spent, is_retry=is_retry, actions=actions)
     times = (None if at is None else as_datetime(at) for at in (stored.started_at, stored.ended_at))
     shown = _input_in(stored) if messages is None else messages
@@ -149,15 +149,19 @@ def _added_by(entry: list[Record]) -> tuple[Message, ...]:
     raise corrupt("a turn has no messages")
 
 
-def _so_far(handle: str, journal: list[bytes]) -> tuple[records.Began | None, records.Progress]:
-    """How a running turn began, if it has, and how far it has come."""
-    began, alone = None, Conversation(())
+def _so_far(
+    handle: str, journal: list[bytes]
+) -> tuple[records.Began | None, records.Progress, int]:
+    """How a running turn began, if it has, how far it has come, and its count of actions."""
+    began, alone, actions = None, Conversation(()), set()
     for record in records_in(journal):
         if isinstance(record, records.Began) and record.turn_id == handle:
             began, record = record, records.Began(handle, record.message, record.at)
-        if began is not None and not isinstance(record, records.Settled):
+        if began is not None and type(record) is Acted:
+            actions.add(record.name)  # It adds no message, and there may be millions to replay.
+        elif began is not None and not isinstance(record, records.Settled):
             replay(alone, record)
-    return began, records.Progress(0.0) if began is None else alone.progress
+    return began, records.Progress(0.0) if began is None else alone.progress, len(actions)
 
 
 def _usage_in(summary: Summary, agent: str) -> TurnUsage:

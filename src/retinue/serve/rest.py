@@ -136,8 +136,8 @@ async def steer(request: Request) -> Accepted:
     with Patience(STEER_TIMEOUT):
         return _accepted(request, await request.steer(address, body.text, body.interrupt))
     raise Refused(
-        f"No worker took the text within {STEER_TIMEOUT:g} seconds. It stays in the inbox for the "
-        "next one, so do not send it again.",
+        f"No turn took the text within {STEER_TIMEOUT:g} seconds, as there is no worker or a "
+        "workflow is running. It stays in the inbox, so do not send it again.",
         code="STEER_PENDING",
     )
 
@@ -294,7 +294,8 @@ OPERATIONS = [
         steer,
         body=Steer,
         response=Accepted,
-        refusals=UNKNOWN_KIND | {504: "The running turn has no worker. The text waits for one."},
+        refusals=UNKNOWN_KIND
+        | {504: "The running turn has no worker, or is a workflow's. The text waits."},
     ),
     Operation(
         "GET",

@@ -29,6 +29,7 @@ def test_a_run_shows_its_actions_takes_a_signal_and_is_retried(site, page):
     page.goto(site.url + "#refund/7")
     expect(turn(page)).to_contain_text("62 actions: 61 done, 1 waiting.")
     expect(turn(page).locator(".call")).to_have_count(26)
+    expect(button(page, "Steer")).to_be_disabled()
     expect(turn(page)).not_to_contain_text("Looks fair.")
     button(turn(page), "Asked 1 agent").click()
     expect(turn(page).locator(".subagent")).to_contain_text("Looks fair.")

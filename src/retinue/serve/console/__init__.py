@@ -125,7 +125,7 @@ def _conversation(listing: ops.Listing) -> dict[str, object]:
 
 
 def _turn(read: Detailed) -> dict[str, object]:
-    return {**asdict(stored_turn(read.turn)), "steers": read.steers}
+    return {**asdict(stored_turn(read.turn)), "steers": read.steers, "actions": read.actions}
 
 
 OPERATIONS = [

@@ -14,7 +14,8 @@ const draftOf = (text) => ({ text, key: crypto.getRandomValues(new Uint32Array(4
 
 export function drawComposer() {
   const { conversation } = state;
-  const isRunning = Boolean(conversation?.isRunning);
+  const isWorkflow = conversation?.turns.some((turn) => turn.story.top?.actions);
+  const isRunning = Boolean(conversation?.isRunning) && !isWorkflow; // A run cannot be steered.
   byId("composer").hidden = !conversation || conversation.isElsewhere;
   byId("elsewhere").hidden = !conversation?.isElsewhere;
   byId("steer").disabled = !isRunning;

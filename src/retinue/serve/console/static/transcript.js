@@ -90,6 +90,7 @@ function turnView(turn, ordinal) {
   const { usage } = turn;
   const isLast = turn === state.conversation.turns.at(-1);
   const mayRetry = isLast && turn.state === "failed" && turn.story.top;
+  const again = { "data-guarded": "", onclick: () => void retry(turn) };
   const inspect = () => {
     state.turn = turn.handle;
     showPane("details");
@@ -104,12 +105,12 @@ function turnView(turn, ordinal) {
       turn.state !== "done" && badge(run?.actions && turn.isWaiting ? "waiting" : turn.state),
       h("span.rule"),
       usage.requests > 0 && h("span", null, spent(usage)),
-      mayRetry && h("button", { "data-guarded": "", onclick: () => void retry(turn) }, "Retry"),
       turn.story.top && h("button.link", { onclick: inspect }, "Timeline"),
     ),
     run ? runView(turn, { ...run, key: ordinal }, before) : before(0),
     turn.stored.steers.map((message, n) => userView(message, `${ordinal} ${n}`, "Not yet heard")),
     turn.outcome && outcomeView(turn.outcome),
+    mayRetry && h("div.actions", null, h("button", again, "Retry")),
   );
 }
 

@@ -13,6 +13,11 @@ const STATES = ["done", "running", "waiting", "failed", "unknown", "cancelled"];
 const seconds = (time) => Date.parse(time) / 1000;
 
 export function actionsView(turn, run) {
+  // Those of a long run take a while to arrive, and what has come so far is not how it stands.
+  const { size } = run.actions;
+  if (run.actions === turn.story.top.actions && size + MOST < turn.stored.actions) {
+    return h("p.note", null, `Reading its actions: ${number(size)} of ${number(turn.stored.actions)}`);
+  }
   const all = [...run.actions.values()];
   const byState = Map.groupBy(all, (action) => action.state);
   const states = STATES.filter((each) => byState.has(each));
