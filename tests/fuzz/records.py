@@ -6,6 +6,7 @@ can. The declared outcomes are a value or a `RetinueError`, such as `STORE_CORRU
 raised or logged, and `reset()` makes the conversation work again.
 
 That is slow, so of the inputs with a value that does not even decode, only one in 8 goes on to it.
+The records of workflows, which format 1 lacks, are in `runs`.
 """
 
 import json
@@ -24,6 +25,7 @@ from retinue.agents.answers import Decided, Resolved
 from retinue.agents.records import Record
 from retinue.durable import formats, transcripts
 from tests.durable.resuming.test_format_1 import FOLDER, team
+from tests.fuzz import runs
 from tests.fuzz.outcomes import check_encodable, check_history
 from tests.fuzz.target import Target, run_virtually
 
@@ -83,9 +85,10 @@ _MORE = [
 def target(name):
     seeds = [_dumped(id) for id in _IDS]
     seeds += [b"%b\n%b %b" % (seeds[0], at.encode(), json.dumps(v).encode()) for at, v in _MORE]
+    seeds += [runs.seed()] * 4
     files = ["formats", "journal", "packing", "residents", "runner", "transcripts"]
     files += ["controls", "remains", "format_1/conversations"]
-    sources = [*(f"durable/{file}.py" for file in files), "agents/records.py"]
+    sources = [*(f"durable/{file}.py" for file in files), "agents/records.py", "agents/actions.py"]
     return Target(_run, seeds, b"\n", sources)
 
 
@@ -142,6 +145,8 @@ def _fill(db, rows):
 
 def _run(data):
     first, *lines = data.split(b"\n")
+    if first == runs.FIRST_LINE:
+        return runs.run(lines)
     id = next((id for id in _IDS if id.encode() == first), _IDS[0])
     rows = [row for row in map(_row, lines) if row["role"] in _WRITES]
     if not all(map(_is_readable, rows)) and crc32(data) % 8:

@@ -7,7 +7,7 @@ which the store took them, which says for good whether a signal came in time.
 
 from collections import deque
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
@@ -20,6 +20,9 @@ from retinue.packing import Chain, unpack
 
 TIMER = "-timer"
 """This ends the id of an action's request."""
+
+_Time: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=2e11)]  # A `datetime` goes that far.
+_Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 
 
 class _Record(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -56,12 +59,12 @@ class Acted(_Record, frozen=True, tag="acted"):
     kind: ActionKind
     id: str
     state: ActionState
-    started_at: float
-    ended_at: float | None = None
-    attempts: int = 1
-    failures: int = 0
+    started_at: _Time
+    ended_at: _Time | None = None
+    attempts: _Count = 1
+    failures: _Count = 0
     """How many of its retries it has used."""
-    until: float | None = None
+    until: _Time | None = None
     signal: str | None = None
     rerun: str | None = None
     """As for a tool call."""
@@ -74,10 +77,10 @@ class Acted(_Record, frozen=True, tag="acted"):
     answer: str | None = None
     """The JSON of an ask's `Result`, without the response."""
     error: Chain | None = None
-    item: int | None = None
+    item: _Count | None = None
     """The index of the item that a map failed at."""
     left: Left | None = None
-    lasted: float = 0.0
+    lasted: _Time = 0.0
     """How many seconds the function had been running when this was cancelled."""
     is_raced: bool = False
     """Whether another action of its flow was under way with it."""

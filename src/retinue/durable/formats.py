@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from retinue.agents import records
-from retinue.agents.actions import Left
+from retinue.agents.actions import Acted, Arrived, Left
 from retinue.agents.answers import Expected, Question, id_of, shown_of, timeout_of
 from retinue.agents.budgets import Budget
 from retinue.agents.records import Conversation, Record
@@ -27,7 +27,7 @@ from retinue.messages.events import Event, TextDelta, ThinkingDelta, ToolProgres
 from retinue.messages.failures import Failure, is_retryable
 from retinue.messages.history import Checker, digest
 from retinue.messages.parts import Message, ToolResult
-from retinue.messages.text import to_json
+from retinue.messages.text import from_json, to_json
 from retinue.messages.tools import ApprovalRequest, ToolSpec
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import ModelOptions
@@ -334,9 +334,41 @@ def read_usage(data: bytes | None) -> Usage:
 
 def decode(data: bytes, kind: Any) -> Any:
     try:
-        return _decoder(kind).decode(data)
+        value = _decoder(kind).decode(data)
+        _check_runs(value)
     except (ValueError, RecursionError) as error:
         raise corrupt(error) from None
+    return value
+
+
+def _check_runs(value: object) -> None:
+    """A workflow's records hold JSON as text, which their decoder does not look into."""
+    match value:
+        case list() | tuple():
+            for each in value:
+                _check_runs(each)
+        case ChildRecord():
+            _check_runs(value.record)
+        case StoredSend():
+            _check_runs(value.left)
+        case Left():
+            _check(value.messages)
+            _check_runs((value.actions, value.signals))
+        case Arrived():
+            from_json(value.value)
+        case Acted():
+            data = from_json(value.value or "null")
+            if value.kind == "map" and not isinstance(data, list):
+                raise ValueError(f"the map {value.name!r} has no items")
+            if value.item is not None and (value.kind != "map" or value.item >= len(data)):
+                raise ValueError(f"the action {value.name!r} has no item {value.item}")
+            if value.answer is not None:
+                _decoder(Ok[None] | Err).decode(value.answer)
+            elif value.kind == "ask" and not (
+                value.error or value.is_open or value.state == "cancelled"
+            ):
+                raise ValueError(f"the action {value.name!r} has no answer")
+            _check_runs(value.left)
 
 
 def records_in(entries: Iterable[bytes]) -> Iterator[Record]:

@@ -21,7 +21,7 @@ from retinue.agents.endings import Cut, close_turn
 from retinue.agents.later import drop_if_misshapen
 from retinue.agents.records import Conversation, Record
 from retinue.durable.asker import Asker, add_spending, peer_send_id
-from retinue.durable.formats import AnyEvent, Charged, Outcome, decode, read_outcome
+from retinue.durable.formats import AnyEvent, Charged, Outcome, corrupt, decode, read_outcome
 from retinue.durable.handles import RemoteJob, Tracker
 from retinue.durable.journal import Account, StoredJournal, is_within
 from retinue.durable.leases import read_leased
@@ -70,7 +70,9 @@ class RecordedTurn:
             return None
         for record in recorded:
             conversation.apply(record)
-        path = (*self.path, self.journal.notes.names[call_id])
+        if (name := self.journal.notes.names.get(call_id)) is None:
+            raise corrupt("a subagent has no name")
+        path = (*self.path, name)
         return RecordedTurn(self.journal, conversation, id, path, call_id, self.emit, self)
 
 

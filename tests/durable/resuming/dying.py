@@ -12,7 +12,9 @@ from retinue.stores import ops
 from retinue.stores.store import Link
 
 # These are times, and the random parts of ids.
-_VARYING = re.compile(r'(?<="at":)[\d.]+|\d{4}-\d\d-\d\dT[\d:.]+Z|\b([0-9a-f]{8})+\b')
+_VARYING = re.compile(
+    r'(?<="at":)[\d.]+|(?<=_at":)[\d.]+|(?<="until":)[\d.]+|\d{4}-\d\d-\d\dT[\d:.]+Z|\b([0-9a-f]{8})+\b'
+)
 
 
 def contents(op):

@@ -182,7 +182,7 @@ class Site:
                     self._replace(slot)
 
     def kill(self, worker):
-        """Another takes its place at once."""
+        """Call this on the host's loop. Another worker takes its place at once."""
         self.counts["kill"] += 1
         worker.is_dead = worker.has_lost_writes = True
         worker.scope.cancel()

@@ -79,8 +79,10 @@ def check_events(events):
     starts = Counter(event.call.id for event in only(ToolStarted, events))
     assert starts == Counter(event.result.call_id for event in only(ToolFinished, events))
     begun = Counter(event.turn_id for event in only(TurnStarted, events))
-    assert begun == Counter(event.turn_id for event in only(TurnEnded, events))
-    assert {*starts.values(), *begun.values()} <= {1}, "an event is stored twice"
+    # A subagent whose end its parent had not stored is resumed, and may then end in another way.
+    ended = Counter((event.turn_id, event.status) for event in only(TurnEnded, events))
+    assert begun.keys() == {turn_id for turn_id, _ in ended}
+    assert {*starts.values(), *begun.values(), *ended.values()} <= {1}, "an event is stored twice"
 
 
 async def check_usage(play, id, is_rough):

@@ -43,10 +43,12 @@ class Play:
         self._values, self._signalling = count(1), defaultdict(anyio.Lock)
 
     async def run(self):
+        self._has_died = anyio.Event()
         async with self.site.opened() as self.s:
             with anyio.fail_after(_PATIENCE * self.unit):
-                async with anyio.create_task_group() as self._people:
-                    self._people.start_soon(self._help)
+                async with anyio.create_task_group() as people:
+                    people.start_soon(self._help)
+                    people.start_soon(self._bury)
                     async with anyio.create_task_group() as users:
                         for send in self.program.sends:
                             await users.start(self._send, send)
@@ -54,7 +56,7 @@ class Play:
                             users.start_soon(self._make, trouble)
                     self._death = None
                     await audit(self)
-                    self._people.cancel_scope.cancel()
+                    people.cancel_scope.cancel()
 
     def target(self, id, s=None):
         return self._spawned[id] if self.is_spawned else (s or self.s).address("flow", id)
@@ -152,7 +154,12 @@ class Play:
 
     def _perhaps_kill(self, process, writes, when):
         if self._death and self._death[0] in writes and self._death[1] == when:
-            self.site.kill(process)
+            process.is_dead, self._victim = True, process
+            self._has_died.set()
+
+    async def _bury(self):
+        await self._has_died.wait()
+        self.site.kill(self._victim)
 
 
 def run(program, host, place, death=None):

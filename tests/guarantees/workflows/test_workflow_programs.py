@@ -7,10 +7,12 @@ import math
 import os
 from collections import Counter
 from itertools import product
+from unittest.mock import patch
 
 import anyio
 import pytest
 
+from retinue.errors import leaves
 from tests.durable.conftest import valkey  # noqa: F401
 from tests.guarantees.hosts import Asyncio, Trio
 from tests.guarantees.workflows.plans import MOMENTS, draw
@@ -53,6 +55,33 @@ def test_so_it_is_with_a_kill_before_and_after_every_write(host):
             counts += run(program, host, "store", death).site.counts
     print(dict(counts))
     assert counts["kill"] >= counts["crash"] > 0
+
+
+def forget_what_was_started(acted, given):
+    return False
+
+
+def count_twice(journal, key):
+    return (usage := journal._notes.spent(key).usage) + usage
+
+
+@pytest.mark.parametrize(
+    ("guard", "fault", "seed", "told"),
+    [
+        ("workflows.calls._was_cut_short", forget_what_was_started, 24, "G7"),
+        ("workflows.order._STEPS_TO_ACT", 0, 48, "and is now"),
+        ("agents.actions.Arrivals.consume", lambda arrivals, signal: None, 5, "taken twice"),
+        ("durable.journal.StoredJournal.spent", count_twice, 1, "counted twice"),
+        ("durable.journal.StoredJournal.start_timer", lambda *_: None, 1, "TimeoutError"),
+        ("agents.actions.Actions.still_open", lambda actions: [], 0, "has no end"),
+    ],
+)
+def test_the_audit_finds_a_planted_fault(guard, fault, seed, told):
+    """`seed` is the first that shows it. The search goes on, since changes in timing move that."""
+    with patch(f"retinue.{guard}", fault), pytest.raises(ExceptionGroup) as caught:
+        for each in range(seed, seed + 300):
+            run(draw(each), Trio, "store")
+    assert told in repr(leaves(caught.value))
 
 
 @pytest.mark.skipif("RETINUE_TEST_WORKFLOWS" not in os.environ, reason="It is a long run.")
