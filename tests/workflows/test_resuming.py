@@ -7,7 +7,17 @@ from contextlib import suppress
 import pytest
 import trio
 
-from retinue import ActionError, AgentAbortError, Supervisor, Workflow
+from retinue import (
+    ActionError,
+    Agent,
+    AgentAbortError,
+    Hooks,
+    RetinueError,
+    Supervisor,
+    Workflow,
+    tool,
+)
+from retinue.testing import ScriptedModel, call
 from tests.guarantees import scheduler
 from tests.guarantees.waiting.site import virtual_store
 from tests.workflows.kit import Shop, states
@@ -204,3 +214,73 @@ def test_a_timeout_that_is_due_but_has_not_fired_keeps_a_run_from_being_parked(t
             return await s.address("hurried", "1").ask(None)
 
     assert asyncio.run(main()).unwrap() == "late"
+
+
+def desk(child, s, shop):
+    """Something to ask, which pays and then waits for an approval."""
+
+    def reply(request):
+        return (call("pay", order=1, dollars=2), call("mail"), "Done.")[
+            sum(bool(message.results) for message in request.messages)
+        ]
+
+    async def inner(flow):
+        await flow.run("pay", shop.pay, 1, 2)
+        await flow.sleep("rest", 30)
+
+    s.host("inner", lambda id: Workflow(inner))
+    agent = Agent(
+        ScriptedModel(reply), tools=[shop.pay, tool(shop.mail, approval=True)],
+        hooks=Hooks(approve="defer"),
+    )  # fmt: skip
+    return {"agent": agent, "workflow": Workflow(inner), "address": s.address("inner", "1")}[child]
+
+
+@pytest.mark.parametrize("child", ["agent", "workflow", "address"])
+def test_a_retry_repeats_nothing_of_a_child_that_a_resume_never_rejoined(child):
+    shop, targets = Shop(), []
+
+    async def main(flow):
+        if shop.is_down and shop.done:
+            raise LookupError
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(flow.sleep, "wake", 5)
+            await flow.ask("child", targets[0], "Pay.")
+
+    async def retry(s, handle):
+        targets.append(desk(child, s, shop))
+        with pytest.raises(RetinueError):
+            await handle.result()
+        shop.is_down = False
+        return await s.retry(handle.id)
+
+    shop.is_down = True
+    play(main, retry)
+    assert shop.done.count(("pay", 1, 2)) == 1
+
+
+@pytest.mark.parametrize("child", ["agent", "workflow", "address"])
+def test_a_child_that_loses_a_race_as_the_run_wakes_is_ended_there_and_then(child):
+    shop, targets = Shop(), []
+
+    async def main(flow):
+        def each():
+            return flow.map("each", lambda flow, _: flow.ask("child", targets[0], "Pay."), [1])
+
+        async def rival():
+            if not shop.done:
+                await flow.sleep("wake", 5)
+            for _ in range(5):
+                await trio.sleep(0)
+
+        await race(child=each, rival=rival)
+        await flow.wait("end")
+
+    async def look(s, handle):
+        targets.append(desk(child, s, shop))
+        await trio.sleep(9)
+        assert await s.approvals() == []
+        assert (await states(handle))["each/0/child"] == "cancelled"
+        await s.address("flow", "1").signal("end")
+
+    play(main, look)

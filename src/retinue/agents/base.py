@@ -268,12 +268,7 @@ def takes_none(agent: object) -> bool:
 
 def left_by(copy: BaseAgent, earlier: Left | None) -> Left | None:
     """What a fresh copy's one turn has done, unless it would do no harm to start over."""
-    conversation = copy._conversation
-    if conversation.left is not None:
-        return conversation.left
-    messages = (*(earlier.messages if earlier else ()), *(conversation.last_added or ()))
-    has_called = any(message.role == "tool" for message in messages)
-    return Left(messages=messages, speaker=conversation.speaker) if has_called else earlier
+    return copy._conversation.left_after(earlier)
 
 
 def going_on(copy: BaseAgent, send: Send, left: Left) -> Send:

@@ -229,6 +229,14 @@ class Conversation:
     def snapshot(self) -> Snapshot:
         return Snapshot(self.messages, self._digests)
 
+    def left_after(self, earlier: Left | None) -> Left | None:
+        """What its one turn has done on top of `earlier`, unless it could safely start over."""
+        if self.left is not None:
+            return self.left
+        messages = (*(earlier.messages if earlier else ()), *(self.last_added or ()))
+        has_called = any(message.role == "tool" for message in messages)
+        return Left(messages=messages, speaker=self.speaker) if has_called else earlier
+
     def apply(self, record: Record) -> None:
         _EFFECTS[type(record)](self, record)
 

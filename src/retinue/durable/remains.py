@@ -10,11 +10,14 @@ told that it won, so it is read before the call gets a result.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import attrs
+from msgspec.structs import replace
 
 from retinue.actors.mailbox import CALLER_CANCELLED, Caller, Job
 from retinue.agents import records
+from retinue.agents.actions import Left
 from retinue.agents.answers import Answer
 from retinue.agents.approvals import decision_event, unreported
 from retinue.agents.endings import Cut, close_turn
@@ -63,13 +66,15 @@ class RecordedTurn:
         return turn
 
     def subagent_of(self, call_id: str) -> "RecordedTurn | None":
-        """Its turn, unless that has ended or has been taken up again."""
+        """Its turn, unless that has been taken up again. One that has ended has no `turn_id`."""
         id, conversation = f"{call_id}-1", Conversation(())
-        recorded = list(self.journal.replay(id))
-        if not recorded or any(isinstance(each, records.Settled) for each in recorded):
+        if not (recorded := list(self.journal.replay(id))):
             return None
         for record in recorded:
-            conversation.apply(record)
+            if not isinstance(record, records.Settled):
+                conversation.apply(record)
+        if any(isinstance(each, records.Settled) for each in recorded):
+            conversation.apply(records.Settled("aborted"))  # Its parent never had the result.
         if (name := self.journal.notes.names.get(call_id)) is None:
             raise corrupt("a subagent has no name")
         path = (*self.path, name)
@@ -83,7 +88,8 @@ class Remains:
         self._journal = journal = top.journal
         self._top, self._job = top, job
         self._within = call_id or journal.stem(top.id)
-        self._peers: list[tuple[RecordedTurn, str]] = []  # Each is an asker and the id of its send.
+        self._peers: list[tuple[RecordedTurn, str]] = []  # Each is an asker and the id of its call.
+        self._left: dict[str, Callable[[Left | None], Left | None]] = {}  # These are by call id.
         self._turns = list(self._search(top))
         journal.withdraw_within(self._within)
         self.has_requests = any(is_within(id, self._within) for id in journal.closing)
@@ -99,9 +105,13 @@ class Remains:
                 journal.requests.add(id)  # The store takes a result even before it has the request.
             elif started.asks_an_address and journal.is_resumed:
                 if (send := peer_send_id(id, journal.nonce)) not in journal.notes.charged:
-                    self._peers.append((turn, send))
+                    self._peers.append((turn, id))
+                else:
+                    self._left[id] = partial(_sent, send)
             elif child := turn.subagent_of(id):
-                yield from self._search(child)
+                self._left[id] = child.conversation.left_after
+                if child.conversation.turn_id is not None:
+                    yield from self._search(child)
         yield turn
 
     async def abort_peers(self, tracker: Tracker, relay: Callable[[Event], None]) -> None:
@@ -110,13 +120,15 @@ class Remains:
             return
         link = tracker.link
         with self._journal.idling(for_address=True):
-            jobs = [job for _, id in self._peers if (job := await _aborted(tracker, id))]
+            sends = {call: peer_send_id(call, self._journal.nonce) for _, call in self._peers}
+            jobs = [job for id in sends.values() if (job := await _aborted(tracker, id))]
             with Patience(link.store.timing.patience if link.store.durable else math.inf):
                 for job in jobs:
                     while not job.settled:
                         await job.finished.wait()
-        for turn, id in self._peers:
-            if status := await read_leased(link, Read(id)):
+        for turn, call in self._peers:
+            if status := await read_leased(link, Read(id := sends[call])):
+                self._left[call] = partial(_sent, id)
                 for number, event in enumerate(status.events, 1):
                     if self._journal.is_news(f"{id}#{number}"):
                         relay(decode(event, AnyEvent))
@@ -151,8 +163,16 @@ class Remains:
             for id, started in turn.conversation.progress.running.items():
                 if started.expected and is_within(id, self._within):
                     drop_if_misshapen(journal, journal.answers, started.expected.call)
+            actions = turn.conversation.progress.actions
+            for acted in actions.still_open() if actions and self._left else ():
+                if acted.id in self._left:  # A retry of the run goes on from there.
+                    turn.commit(replace(acted, left=self._left[acted.id](acted.left)))
             if turn is not self._top:
                 turn.close("aborted", _ABORTED)
+
+
+def _sent(id: str, earlier: Left | None) -> Left:
+    return Left(id)
 
 
 async def _aborted(tracker: Tracker, id: str) -> RemoteJob | None:

@@ -240,9 +240,11 @@ async def _take_turn(
         )
 
     def left() -> Left | None:
+        recorded = run.actions.by_name[acted.name].left  # It is new if the turn was not rejoined.
         if child is not None:
-            return left_by(child, earlier)
-        return Left(asking.handle) if asking.handle else None
+            return left_by(child, recorded)
+        has_sent = asking.handle is not None and not (earlier and asking.handle == earlier.id)
+        return Left(asking.handle or "") if has_sent else recorded
 
     try:
         with run.timing():

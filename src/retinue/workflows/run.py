@@ -129,12 +129,15 @@ class Run:
                 try:
                     value = await work(await self._find(name, kind))
                 except Exception:
+                    await self._cancel_beneath(name, kind)
                     await self._hand_over(name)
                     raise
                 except trio.Cancelled:
                     if not self._is_aborted():
-                        with trio.CancelScope(shield=True):  # A nursery ends with its last task.
-                            await self._hand_over(name)
+                        with trio.CancelScope(shield=True):
+                            await self._cancel_beneath(name, kind)
+                            await self._cancel_if_open(name)
+                            await self._hand_over(name)  # A nursery ends with its last task.
                     raise
                 await self._hand_over(name)
                 return value
@@ -159,6 +162,18 @@ class Run:
                 "Give the new action a name of its own",
             )  # fmt: skip
         return acted
+
+    async def _cancel_beneath(self, name: str, kind: ActionKind) -> None:
+        """A map may end before a resume has come to all that its items had under way."""
+        for acted in self.actions.still_open() if kind == "map" else ():
+            if acted.name.startswith(f"{name}/") and acted.name not in self._seen:
+                await self._cancel_if_open(acted.name)
+
+    async def _cancel_if_open(self, name: str) -> None:
+        """End an action that was cancelled before it was taken up again, and all that it began."""
+        if (acted := self.actions.by_name.get(name)) is not None and acted.is_open:
+            await self.turn.journal.wind_up(self.turn.job, acted.id)
+            self.cancel(self.actions.by_name[name])
 
     async def _hand_over(self, name: str) -> None:
         if (place := self.actions.places.get(name)) is not None:
