@@ -86,9 +86,14 @@ def target(name):
     seeds = [_dumped(id) for id in _IDS]
     seeds += [b"%b\n%b %b" % (seeds[0], at.encode(), json.dumps(v).encode()) for at, v in _MORE]
     seeds += [runs.seed()] * 4
-    files = ["formats", "journal", "packing", "residents", "runner", "transcripts"]
+    files = ["formats", "journal", "residents", "runner", "transcripts"]
     files += ["controls", "remains", "format_1/conversations"]
-    sources = [*(f"durable/{file}.py" for file in files), "agents/records.py", "agents/actions.py"]
+    sources = [
+        *(f"durable/{file}.py" for file in files),
+        "agents/records.py",
+        "agents/actions.py",
+        "packing.py",
+    ]
     return Target(_run, seeds, b"\n", sources)
 
 
