@@ -193,6 +193,14 @@ class Code:
             finally:
                 for task in tasks:
                     task.cancel()
+        elif _is_asyncio():  # A scope of anyio's would keep a `TaskGroup` within it spinning.
+
+            def cancel_all():
+                for task in tasks:
+                    task.cancel()
+
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(enter(part, cancel_all)) for part in node.parts]
         else:
             async with anyio.create_task_group() as group:
                 for part in node.parts:
