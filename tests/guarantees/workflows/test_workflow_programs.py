@@ -54,7 +54,7 @@ def test_so_it_is_with_a_kill_before_and_after_every_write(host):
         for death in product(range(run(program, host, "store").writes), ("before", "after")):
             counts += run(program, host, "store", death).site.counts
     print(dict(counts))
-    assert counts["kill"] >= counts["crash"] > 0
+    assert counts["kill"] and counts["crash"] and counts["replayed"]
 
 
 def forget_what_was_started(acted, given):
