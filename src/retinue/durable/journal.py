@@ -177,6 +177,12 @@ class StoredJournal(Journal):
     def is_dirty(self) -> bool:
         return bool(self._batch)
 
+    @property
+    def may_grow(self) -> bool:
+        """Whether an action has just ended, so that the start of the next may join its write."""
+        last = self._batch.records[-1] if self._batch.records else None
+        return type(last) is Acted and not (last.is_open or self._written)
+
     def take(self) -> Batch:
         self._writing, self._batch = self._batch, Batch()
         return self._writing

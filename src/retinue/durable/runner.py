@@ -76,6 +76,8 @@ A turn may be what blocks the loop, and would then go from worker to worker for 
 # Text is passed on at most this often, so that a stream does not cost a write for each delta.
 _DELTA_SECONDS = 0.03
 
+_NEXT_ACTION_SECONDS = 0.002  # Under asyncio, the next action takes a few steps of the loop to come.
+
 # When a turn's last busy task ends, nothing says so. So a turn with an idle task is polled, at
 # intervals that double from the first of these to the last.
 _FIRST_LOOK_SECONDS = 0.05
@@ -329,6 +331,10 @@ class Runner:
                     await job.changed.wait()
                     look_in = _FIRST_LOOK_SECONDS / 2
                 look_in = min(2 * look_in, _LAST_LOOK_SECONDS)
+            elif durable and journal.may_grow:
+                with trio.move_on_after(_NEXT_ACTION_SECONDS):
+                    await self._urgent.wait()
+                await writer.write()
             elif journal.is_dirty or not durable:
                 await writer.write()
             else:
