@@ -126,6 +126,30 @@ async def test_a_timeout_of_the_functions_own_keeps_it_from_being_parked(durable
         assert (await s.address("hurried", "1").ask(None)).unwrap() == "late"
 
 
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_plain_asyncio_timers_run_out_before_a_run_is_parked(tmp_path, loop):
+    shop = Shop()
+
+    async def remind(flow):
+        await asyncio.sleep(0.2)
+        await flow.run("remind", shop.note, "reminded")
+
+    async def work(flow):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(flow.wait("never"), 0.2)
+        await asyncio.gather(flow.wait("manager"), remind(flow))
+
+    async def main():
+        async with Supervisor(store=f"sqlite:///{tmp_path}/s.db") as s:
+            s.host("work", lambda id: Workflow(work))
+            s.address("work", "1").send(None)
+            await until(lambda: shop.done)
+            await parked(s)
+            assert [c.state async for c in s.conversations()] == ["waiting"]
+
+    pytest.importorskip(loop).run(main())
+
+
 @on_both_hosts
 async def test_a_call_that_a_deploy_cuts_short_is_unknown_even_to_a_retry(durable):
     shop = Shop()

@@ -258,7 +258,7 @@ async def test_an_agent_inherits_from_the_run_and_counts_for_it(is_hosted):
     workflow = Workflow(review, deps="pool", budget=Budget(requests=2), hooks=hooks)
     async with Supervisor() as s:
         result = await either(s, workflow, is_hosted).ask(None, context={"tenant": 1})
-    assert (result.unwrap(), result.usage.requests) == ("budget", 2)
+    assert (result.unwrap(), result.stopped, result.usage.requests) == ("budget", "budget", 2)
     assert (seen, reviewer.messages) == ([("pool", {"tenant": 1})], ())
 
 

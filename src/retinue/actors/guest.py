@@ -11,9 +11,11 @@ of `crossings`. `loops` decides when they must, and imports this only then.
 from __future__ import annotations
 
 import asyncio
+import gc
 import operator
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from contextvars import Context
@@ -181,11 +183,10 @@ class Guest:
             raise
 
     def has_timer(self, is_ours: Callable[[Context], bool]) -> bool:
-        timers = getattr(self.loop, "_scheduled", ())  # Only asyncio's own loop shows them.
-        return _has_any(timers, is_ours)
+        return any(map(is_ours, _pending(self.loop, (list, set))))
 
     def has_callback(self, is_ours: Callable[[Context], bool]) -> bool:
-        return _has_any(list(getattr(self.loop, "_ready", ())), is_ours)
+        return any(map(is_ours, _pending(self.loop, (deque,))))
 
     def _is_closing(self) -> bool:
         return any(keeper.cancelling() for keeper in self.keepers)
@@ -254,9 +255,16 @@ async def _in_the_background(work: Callable[[], Awaitable[T]]) -> T:
     return await work()
 
 
-def _has_any(handles: Iterable[asyncio.Handle], is_ours: Callable[[Context], bool]) -> bool:
-    variables_of = operator.attrgetter("_context")  # Python 3.11 has no `get_context`.
-    return any(not handle.cancelled() and is_ours(variables_of(handle)) for handle in handles)
+def _pending(loop: asyncio.AbstractEventLoop, kinds: tuple[type, ...]) -> Iterator[Context]:
+    """The variables of the handles that a loop keeps in containers of these kinds.
+
+    No loop offers that, and uvloop hides its fields from all but the garbage collector. Both have
+    a deque of callbacks. The timers are in a list in asyncio, and in a set in uvloop.
+    """
+    for field in (*gc.get_referents(loop), *vars(loop).values()):
+        for handle in list(field) if type(field) in kinds else ():
+            if type(handle).__name__ in ("Handle", "TimerHandle") and not handle.cancelled():
+                yield from (each for each in gc.get_referents(handle) if type(each) is Context)
 
 
 class _LoopClosing(SystemExit):

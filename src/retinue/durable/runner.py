@@ -76,7 +76,9 @@ A turn may be what blocks the loop, and would then go from worker to worker for 
 # Text is passed on at most this often, so that a stream does not cost a write for each delta.
 _DELTA_SECONDS = 0.03
 
-_NEXT_ACTION_SECONDS = 0.002  # Under asyncio, the next action takes a few steps of the loop to come.
+_NEXT_ACTION_SECONDS = (
+    0.002  # Under asyncio, the next action takes a few steps of the loop to come.
+)
 
 # When a turn's last busy task ends, nothing says so. So a turn with an idle task is polled, at
 # intervals that double from the first of these to the last.

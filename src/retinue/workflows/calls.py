@@ -22,6 +22,7 @@ from retinue.agents.base import BaseAgent, fresh_copy, going_on, left_by
 from retinue.agents.delegation import Addressee, Asking, ask_as_action, ask_subagent
 from retinue.agents.sends import Err, Ok, Result, Send
 from retinue.errors import ActionError, RetinueError
+from retinue.messages.failures import ParseFailure
 from retinue.messages.text import to_json
 from retinue.packing import pack, storable_failure
 from retinue.tools.context import RunningCall
@@ -219,6 +220,8 @@ async def ask(
     if acted.answer is None:
         return outcome(acted, kind)  # type: ignore[no-any-return]
     result: Result[Any] = read(acted.answer, Ok[None] | Err)
+    if isinstance(ending := result if result.ok else result.error, Ok | ParseFailure):
+        run.was_stopped |= ending.stopped == "budget"
     return replace(result, response=outcome(acted, kind)) if result.ok else result
 
 

@@ -97,6 +97,8 @@ class Run:
         self.turn = turn
         self.actions = turn.progress.actions
         self.has_ended = False
+        self.was_stopped = False
+        """Whether a budget has stopped an agent that it asked."""
         self.timeouts: dict[str, TimeoutError] = {}
         """What its waits have raised, by their names."""
         self._seen: set[str] = set()

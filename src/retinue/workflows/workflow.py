@@ -24,6 +24,7 @@ from retinue.checks import invalid, shown
 from retinue.errors import RetinueError, ToolFatalError, leaves, text_of
 from retinue.messages.events import ActionFinished, TextDelta
 from retinue.messages.failures import Failure, ParseFailure
+from retinue.messages.history import StopReason
 from retinue.messages.parts import Message, Text
 from retinue.messages.text import from_json
 from retinue.messages.usage import NO_USAGE
@@ -175,7 +176,7 @@ class Workflow(BaseAgent, Generic[In, Out]):
             if error is raised:
                 raise
         else:
-            return self._conclude(turn, value)
+            return self._conclude(turn, value, "budget" if run.was_stopped else None)
         finally:
             run.has_ended = True
         raise error from error.__cause__
@@ -201,7 +202,9 @@ class Workflow(BaseAgent, Generic[In, Out]):
                 code="INVALID_INPUT",
             ) from None
 
-    def _conclude(self, turn: ActiveTurn, value: object) -> Finished | Failure:
+    def _conclude(
+        self, turn: ActiveTurn, value: object, stopped: StopReason | None
+    ) -> Finished | Failure:
         """The value passes through its stored form, and is the run's last message."""
         try:
             text, kind = written(value), self._returns
@@ -221,9 +224,9 @@ class Workflow(BaseAgent, Generic[In, Out]):
             turn.job.emit(TextDelta(turn.job.path, turn.job.call_id, said))
             turn.add_step(Stepped(Message("assistant", (Text(said),)), "done", 0), NO_USAGE)
         if turn.send.output is None:
-            return Finished(said if turn.send.wants_text else value)
+            return Finished(said if turn.send.wants_text else value, stopped)
         try:
-            return Finished(turn.send.output.of(data))
+            return Finished(turn.send.output.of(data), stopped)
         except ValueError as error:
             message = "The workflow's result is not of the type asked for; `cause` says why."
             return ParseFailure(message, text_of(error), text)
