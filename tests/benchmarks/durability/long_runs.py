@@ -89,7 +89,9 @@ async def measure(url, shape, count):
 
 
 def cell(loop, *arguments):
-    logging.getLogger("retinue").addFilter(lambda record: "'check'" not in record.getMessage())
+    logging.getLogger("retinue.workflows").addFilter(
+        lambda record: "'check'" not in record.getMessage()
+    )
     return anyio.run(measure, *arguments, backend=loop)
 
 
