@@ -29,6 +29,7 @@ async def takes_a_claim(flow, claim: Claim): ...
         (lambda f: f.run("a", NOTE, 1, retries=2), "INVALID_OPTIONS", "'a'.*idempotent=True"),
         (lambda f: f.run("a", NOTE(1)), "INVALID_OPTIONS", r"flow.run\('a', note, ...\)"),
         (lambda f: f.run("a", "note"), "INVALID_OPTIONS", "'a' needs a function"),
+        (lambda f: f.run("a", NOTE, what=1), "INVALID_OPTIONS", r"'a'.*partial\(function, what="),
         (lambda f: f.run("", NOTE), "INVALID_OPTIONS", "name of an action"),
         (lambda f: f.run("a" * 1001, NOTE), "INVALID_OPTIONS", "1,000 characters"),
         (lambda f: f.ask("a", NOTE, "Go."), "INVALID_OPTIONS", r"'a'.*flow.run\(\)"),
@@ -53,6 +54,12 @@ def plain(flow, input): ...
 async def many(flow, first, second): ...
 
 
+async def no_flow(claim: Claim): ...
+
+
+async def no_flow_of_two(orders: list[int], dollars: int): ...
+
+
 async def unknown_type(flow, input: "Missing"): ...  # noqa: F821
 
 
@@ -61,6 +68,8 @@ async def unknown_type(flow, input: "Missing"): ...  # noqa: F821
     [
         (lambda: Workflow(plain), "'plain' with `async def`"),
         (lambda: Workflow(many), "in one Struct"),
+        (lambda: Workflow(no_flow), "begins with `claim: Claim`. Put `flow` before"),
+        (lambda: Workflow(no_flow_of_two), r"begins with `orders: list\[int\]`"),
         (lambda: Workflow(unknown_type), "Missing.*top level"),
         (lambda: Workflow("refund"), "not 'refund'"),
         (lambda: Workflow(twice, hooks=Hooks(before_tool=print)), "only approve"),

@@ -29,7 +29,8 @@ has_misplaced = False
 
 _USES_ASYNCIO = (
     "uses asyncio, but its supervisor runs on trio or in a Bridge. Open the Supervisor in your "
-    "asyncio code, and all your code runs on that loop. For one tool, @tool(asyncio=True) will do."
+    "asyncio code, and all your code runs on that loop. For one tool, @tool(asyncio=True) will do. "
+    "So it will for a function that is given to flow.run(), if its parameters could be a tool's."
 )
 _USES_TRIO = (
     "uses trio, but runs on asyncio, which is where its supervisor was opened or what "
@@ -39,7 +40,9 @@ _USES_ANOTHER_LOOP = (
     "uses something that belongs to another asyncio loop. Make pools and clients on the loop that "
     "opens the Supervisor."
 )
-_HAS_NO_LOOP = "needs an event loop, but a sync tool runs in a thread. Define it with `async def`."
+_HAS_NO_LOOP = (
+    "needs an event loop, but a sync tool or action runs in a thread. Define it with `async def`."
+)
 
 # These are how the refusals begin. An error that only quotes one, as from a script, is ordinary.
 _SYMPTOMS = {
@@ -82,7 +85,7 @@ def note_misplaced(function: object, cause: Exception | None) -> ToolFatalError:
 
 
 def refuse_if_misplaced(function: object) -> None:
-    """Stop a tool that has awaited asyncio from trio before.
+    """Stop a tool or an action that has awaited asyncio from trio before.
 
     Each run would cost its pool another connection, and would race with the pool's own thread.
     """

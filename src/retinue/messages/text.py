@@ -7,6 +7,7 @@ a history impossible to encode from then on, so both are stopped here, on the wa
 import json
 import logging
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import PurePath
@@ -85,11 +86,19 @@ def to_builtin(value: Any) -> Any:
         raise TypeError(f"the class {value.__name__} cannot be written as JSON. Give an instance")
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) or is_row(type(value)):
         return dict(value)
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.number | numpy.bool_):
+        return value.item()
     if isinstance(value, PurePath):
         return str(value)
     raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")
+
+
+def is_row(kind: object) -> bool:
+    """A database's row, such as asyncpg's, has keys but is no `Mapping`. A table has a shape."""
+    has_keys = hasattr(kind, "keys") and hasattr(kind, "__getitem__") and not hasattr(kind, "shape")
+    return has_keys and isinstance(kind, type) and not issubclass(kind, Mapping)
 
 
 _encode = msgspec.json.Encoder(enc_hook=to_builtin).encode

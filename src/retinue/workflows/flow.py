@@ -7,6 +7,7 @@ from typing import (
     TYPE_CHECKING,
     Any,
     Generic,
+    Never,
     TypeAlias,
     TypeVar,
     TypeVarTuple,
@@ -75,6 +76,7 @@ class Flow(Generic[Deps]):
     async def run(
         self, name: str, function: Callable[..., Any], /, *args: Any,
         idempotent: bool = False, retries: int = 0, timeout: float | None = None,
+        **unknown: Never,
     ) -> Any:  # fmt: skip
         """Call a sync or async function, at most once unless it is `idempotent`.
 
@@ -83,6 +85,12 @@ class Flow(Generic[Deps]):
         """
         name = self._full(name)
         _check_function(name, function)
+        if unknown:
+            raise invalid(
+                f"The action {name!r} has no option {min(unknown)!r}. Its options are idempotent, "
+                "retries and timeout. To give its function a keyword, use "
+                f"functools.partial(function, {min(unknown)}=...)."
+            )
         check_type("idempotent", idempotent, bool)
         check_count("retries", retries, 0)
         if retries and not idempotent:

@@ -4,17 +4,20 @@ Each is read back from its JSON even the first time, so a first run and a resume
 """
 
 import inspect
+import json
 import typing
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from types import NoneType, SimpleNamespace
 from typing import Any
 
+import msgspec
+
 from retinue.actors.user_code import strays_as_errors
 from retinue.errors import RetinueError, text_of
 from retinue.messages.parts import File, Message, Text, attach
 from retinue.messages.secrets import redact
-from retinue.messages.text import from_json, to_json
+from retinue.messages.text import from_json, is_row, to_builtin, to_json
 from retinue.tools.function import layers_of
 from retinue.tools.schema import exact_decoder
 from retinue.tools.type_names import name_of
@@ -22,12 +25,16 @@ from retinue.tools.type_names import name_of
 MAX_VALUE_MIB = 32
 
 _PLAIN = {str, int, float, bool, NoneType, dict, list, tuple, set, frozenset}
+_MASK = "**********"  # pydantic writes this for a secret.
+_MASKED = "it holds a SecretStr, which is written as asterisks. Keep secrets in the workflow's deps"
 
 
 def written(value: object) -> str:
     """The JSON of a value, with no key in it. Raises `ValueError` if it has none."""
     try:
         text = redact(to_json(value))
+        if value is not None and type(value) is not str and ("null" in text or _MASK in text):
+            _check_whole(value, text)
     except ValueError:
         raise
     except Exception as error:  # A type's own serialiser has failed.
@@ -37,6 +44,39 @@ def written(value: object) -> str:
     if type(value) is not str:
         from_json(text)  # This checks the nesting.
     return text
+
+
+def _check_whole(value: object, text: str) -> None:
+    """An encoder writes `null` for NaN and infinity, and a mask for a secret, without a word."""
+    plain, secrets = _taken_apart(value)
+    if secrets and _MASK in text:
+        raise ValueError(_MASKED)
+    try:
+        json.dumps(plain, allow_nan=False, skipkeys=True)
+    except ValueError:
+        raise ValueError("it holds NaN or infinity, which JSON lacks. Use None for it") from None
+
+
+def _taken_apart(value: object) -> tuple[Any, list[Any]]:
+    """Its data, with each float as it is, and the secrets that are left out of that."""
+    secrets = []
+
+    def part(value: Any) -> Any:
+        if hasattr(value, "get_secret_value"):
+            secrets.append(value.get_secret_value())
+            return None
+        with suppress(TypeError):  # A model may hold types that only it can write.
+            return value.model_dump(warnings=False) if _is_model(value) else to_builtin(value)
+        return None
+
+    try:
+        return msgspec.to_builtins(value, enc_hook=part), secrets
+    except TypeError:
+        return None, secrets
+
+
+def _is_model(value: object) -> bool:
+    return hasattr(value, "__pydantic_serializer__") and hasattr(value, "model_dump")
 
 
 def read(text: str, kind: Any) -> Any:
@@ -88,10 +128,15 @@ def annotation_of(function: Callable[..., Any], name: str) -> Any:
         kind = typing.get_type_hints(needed, names, include_extras=True)[name]
     if typing.get_origin(kind) in (Awaitable, Coroutine):
         kind = typing.get_args(kind)[-1]
-    if kind is object or isinstance(kind, typing.TypeVar):
+    if kind is object or isinstance(kind, typing.TypeVar) or _names_a_row(kind):
         return Any
     exact_decoder(kind)
     return kind
+
+
+def _names_a_row(kind: Any) -> bool:
+    """Only its driver can make one, so it is read as the dict that it is stored as."""
+    return is_row(kind) or any(map(_names_a_row, typing.get_args(kind)))
 
 
 def result_type(function: Callable[..., Any]) -> Any:
@@ -114,7 +159,10 @@ def input_parameter(function: Callable[..., Any]) -> str | None:
 def input_in(message: Message, is_json: bool, kind: Any) -> Any:
     """What was sent, as a `kind`. Text that is not one is read as JSON, as people type it."""
     if is_json:
-        return _read_data(message, kind)
+        value = _read_data(message, kind)
+        if _MASK in message.text and _MASK in _taken_apart(value)[1]:
+            raise ValueError(_MASKED)
+        return value
     try:
         return read(to_json(message.text), kind)
     except ValueError as error:

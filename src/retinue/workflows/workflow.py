@@ -2,7 +2,19 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
+from contextlib import suppress
+from types import UnionType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    Self,
+    TypeVar,
+    Unpack,
+    get_origin,
+    overload,
+)
 
 from msgspec.structs import replace
 from trio.lowlevel import checkpoint_if_cancelled
@@ -249,6 +261,8 @@ def _input_of(function: Any) -> tuple[str | None, Any]:
     code = code_of(layers_of(function)[-1])
     if not (inspect.iscoroutinefunction(code) or getattr(code, "__name__", "") == "<lambda>"):
         raise invalid(f"{form}. Define {_role(function)} with `async def`, and have it return.")
+    if (first := _in_place_of_flow(function)) is not None:
+        raise invalid(f"{form}, but {_role(function)} begins with {first}. Put `flow` before it.")
     try:
         parameter = input_parameter(function)
     except TypeError:
@@ -262,6 +276,17 @@ def _input_of(function: Any) -> tuple[str | None, Any]:
             f"The annotation of the input of {_role(function)} cannot be used: {error}. Give it a "
             "type that JSON can express, defined at the top level of a module."
         ) from None
+
+
+def _in_place_of_flow(function: Any) -> str | None:
+    """The first parameter, if its annotation shows that it is meant for something else."""
+    with suppress(NameError, TypeError, StopIteration):
+        kind = annotation_of(function, first := next(iter(inspect.signature(function).parameters)))
+        outer = get_origin(kind) or kind
+        is_class = isinstance(outer, type) and outer not in (Any, UnionType, Annotated)
+        if first != "flow" and is_class and not issubclass(Flow, outer):
+            return f"`{first}: {shown_type(kind)}`"
+    return None
 
 
 def _sole(run: Run, raised: Exception) -> Exception:
