@@ -1,11 +1,23 @@
 """A mistake gets an error that names the action and the way out, and repeats nothing."""
 
+import asyncio
 import threading
+from contextlib import closing
 
 import anyio
 import pytest
 
-from retinue import ActionError, Agent, Hooks, RetinueError, Supervisor, Workflow
+from retinue import (
+    ActionError,
+    Agent,
+    Hooks,
+    RetinueError,
+    Supervisor,
+    ToolFatalError,
+    Workflow,
+    tool,
+)
+from retinue.bridge import Bridge
 from retinue.models import OpenAI
 from retinue.testing import ScriptedModel, call
 from tests.support.hosts import on_both_hosts
@@ -78,6 +90,35 @@ async def unknown_type(flow, input: "Missing"): ...  # noqa: F821
 def test_a_wrong_workflow_is_refused_as_it_is_made(make, words):
     with pytest.raises(RetinueError, match=words):
         make()
+
+
+async def test_a_function_is_not_hosted_in_place_of_its_workflow():
+    async with Supervisor() as s:
+        for mistake in (takes_a_claim, twice, Workflow(twice), lambda: Workflow(twice)):
+            with pytest.raises(RetinueError, match=r"lambda id: Workflow\(function\)"):
+                s.host("refund", mistake)
+        s.host("refund", lambda id: twice)
+        with pytest.raises(RetinueError, match=r"must return.*Workflow\(function\)"):
+            await s.address("refund", "7").ask(None)
+
+
+def test_the_advice_for_an_action_that_needs_asyncio_holds():
+    entered = []
+
+    async def fetch(order: int) -> Receipt:
+        entered.append(order)
+        await (loop.create_future() if order < 3 else asyncio.sleep(0.001))
+        return Receipt(order, 5)
+
+    def ask(function, order):
+        return s.spawn(Workflow(lambda flow: flow.run("fetch", function, order))).ask(None)
+
+    with closing(asyncio.new_event_loop()) as loop, Bridge() as s:
+        for order in (1, 2):
+            with pytest.raises(ToolFatalError, match=r"fetch\(\) uses asyncio.*flow.run\(\)"):
+                ask(fetch, order)
+        assert ask(tool(asyncio=True)(fetch), 3).unwrap() == Receipt(3, 5)
+    assert entered == [1, 3]  # Each call on the wrong loop may cost a pool a connection.
 
 
 async def test_only_a_workflow_takes_none():

@@ -87,9 +87,11 @@ def note_misplaced(function: object, cause: Exception | None) -> ToolFatalError:
 def refuse_if_misplaced(function: object) -> None:
     """Stop a tool or an action that has awaited asyncio from trio before.
 
-    Each run would cost its pool another connection, and would race with the pool's own thread.
+    Each run would cost its pool another connection, and would race with the pool's own thread. An
+    action is known by the `partial` that holds its arguments.
     """
-    if function in (_misplaced.get() or ()):
+    known = _misplaced.get() or ()
+    if any(function in (each, getattr(each, "func", None)) for each in known):
         raise _fatal(function, _USES_ASYNCIO, None)
 
 

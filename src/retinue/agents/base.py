@@ -21,7 +21,7 @@ from retinue.agents.output import Output
 from retinue.agents.records import Conversation, Reset
 from retinue.agents.sends import GO_ON, Err, Ok, Result, Send, SendOptions, make_send, user_message
 from retinue.agents.turn import ActiveTurn, FatalCall, Finished, Settings, Work
-from retinue.checks import check_type, invalid
+from retinue.checks import check_type, invalid, shown
 from retinue.errors import AgentAbortError, RetinueError, ToolFatalError
 from retinue.messages.failures import Failure
 from retinue.messages.history import copy_turn
@@ -284,8 +284,10 @@ def as_hosted(made: object, name: str, kind: str, conversation: Conversation) ->
 
     A factory may keep an agent for each id, but what one id's tools hold is theirs alone.
     """
-    check_type("What a host's factory returns", made, BaseAgent)
-    assert isinstance(made, BaseAgent)
+    if not isinstance(made, BaseAgent):
+        raise invalid(
+            f"A host's factory must return an Agent or a Workflow(function), not {shown(made)}."
+        )
     owner, identity = made._hosted_as or (None, None)
     if identity != id(made):  # It is new, or a copy that has taken the mark along.
         owner = None

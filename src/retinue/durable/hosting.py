@@ -4,6 +4,7 @@ It holds the process's one link to the store, its sending side and its working s
 each of the store's notices to the side that it is for.
 """
 
+import inspect
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from hashlib import sha256
@@ -115,8 +116,11 @@ class Hosting:
         check_count("max_running", max_running)
         if description is not None:
             check_type("description", description, str)
-        if not callable(factory):
-            raise invalid("host() takes a function from an id to an agent: lambda id: Agent(...).")
+        if not _is_factory(factory):
+            raise invalid(
+                "host() takes a function from an id to an agent or a workflow: "
+                "lambda id: Agent(...), or lambda id: Workflow(function)."
+            )
         if name in self.worker.kinds:
             raise invalid(f"This supervisor already hosts {kind!r}.")
         branch = self.root.top.group(f"{name}/*", "one_for_one", _NEVER_ESCALATE)
@@ -254,3 +258,14 @@ class Hosting:
             f"Find it again with `await s.handle({job.id!r})`."
         )
         job.fail(SuspendedError(message, id=job.id), job.state)
+
+
+def _is_factory(factory: Factory) -> bool:
+    """A workflow's own function is not one, even if it takes only its `flow`."""
+    try:
+        signature = inspect.signature(factory, follow_wrapped=False)
+        return "flow" not in signature.bind("id").arguments
+    except TypeError:
+        return False
+    except ValueError:  # A built-in function may have no signature.
+        return True

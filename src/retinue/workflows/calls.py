@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import trio
 from msgspec.structs import replace
 
-from retinue.actors import user_code
+from retinue.actors import user_code, wrong_loops
 from retinue.actors.mailbox import CALLER
 from retinue.actors.supervision import beside_children
 from retinue.agents.actions import Acted, Left
@@ -170,6 +170,8 @@ async def _invoke(given: Call) -> Any:
         if not inspect.isawaitable(value):
             return value
         start = partial(_same, value)
+    elif wrong_loops.has_misplaced:
+        wrong_loops.refuse_if_misplaced(given.function)
     if given.timeout is None:
         return await user_code.call(start)
     with trio.move_on_after(seconds):

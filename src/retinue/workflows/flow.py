@@ -82,6 +82,7 @@ class Flow(Generic[Deps]):
 
         The result is stored, and read as the function's return annotation. An exception comes out
         as `ActionError`, once any `retries` are used. `timeout` bounds each attempt, in seconds.
+        Any other keyword is refused, so give the function its own with `functools.partial`.
         """
         name = self._full(name)
         _check_function(name, function)

@@ -307,8 +307,8 @@ class Run:
         except ValueError as error:
             lost = ActionError(
                 f"The action {acted.name!r} ran, but its result cannot be stored: {error}. It will "
-                "not run again. Have it return JSON data or a Struct, and catch ActionError around "
-                "it so that this run can go on.",
+                "not run again, unless it is idempotent and you retry the run. Have it return JSON "
+                "data or a Struct, and catch ActionError around it so that this run can go on.",
                 action=acted.name, code="RESULT_NOT_STORED",
             )  # fmt: skip
             return self.end(acted, "failed", error=pack(lost), is_final=True)
