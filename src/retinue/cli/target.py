@@ -78,7 +78,8 @@ class _TeamOfOne:
         agent = await call_back(self._make, *([id] if self._takes_id else []))
         if not isinstance(agent, BaseAgent):
             raise invalid(
-                f"{self.main}() must return an agent or a Workflow, not {type(agent).__name__}."
+                f"{self.main}() must return an agent or a Workflow, not {type(agent).__name__}. "
+                "If it is a workflow's own function, give it a first parameter called `flow`."
             )
         return agent
 
