@@ -18,6 +18,8 @@ from retinue.messages.parts import Message
 from retinue.messages.text import from_json
 from retinue.packing import Chain, unpack
 
+SIGNAL = "signal-"
+"""This begins the id of a signal."""
 TIMER = "-timer"
 """This ends the id of an action's request."""
 
@@ -32,8 +34,8 @@ class _Record(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
 class Left(_Record, frozen=True):
     """What a turn that did not end well has done, so that another can go on from there.
 
-    An agent leaves its messages, and a run its `flow.id`, its actions and the signals that it had
-    not come to. Of a send to an address there is only the handle's `id`.
+    An agent leaves its messages, and a run its `flow.id`, its actions and its signals. Of an
+    address there are only the ids of the `sends` to it, the latest first.
     """
 
     id: str = ""
@@ -41,6 +43,12 @@ class Left(_Record, frozen=True):
     signals: "tuple[Arrived, ...]" = ()
     messages: tuple[Message, ...] = ()
     speaker: str | None = None
+    sends: tuple[str, ...] = ()
+
+
+def left_by_send(id: str, earlier: Left | None) -> Left:
+    """The earlier sends still count if this one was aborted before it began."""
+    return Left(sends=tuple(dict.fromkeys((id, *(earlier.sends if earlier else ())))))
 
 
 class Flowing(_Record, frozen=True, tag="flowing"):
@@ -101,7 +109,11 @@ class Acted(_Record, frozen=True, tag="acted"):
 
     @property
     def size(self) -> int:
-        return len(self.value or "") + len(self.answer or "")
+        """About how many bytes its outcome has. A failure must not keep its retry from starting."""
+        size = _bytes_in(self.value or "") + _bytes_in(self.answer or "")
+        if self.error is None or self.is_kept:
+            return size
+        return size + sum(_bytes_in(str(link.fields.get("message"))) for link in self.error)
 
     def shown(self) -> Action:
         result = None if self.value is None or self.kind == "map" else from_json(self.value)
@@ -113,12 +125,19 @@ class Acted(_Record, frozen=True, tag="acted"):
         )  # fmt: skip
 
 
+def _bytes_in(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
+
+
 def _as_time(at: float | None) -> datetime | None:
     return None if at is None else datetime.fromtimestamp(at, UTC)
 
 
 class Arrived(_Record, frozen=True, tag="arrived"):
-    """A signal has come with the JSON of its value, or else the timer with this id has run out."""
+    """A signal has come with the JSON of its value, or else the timer with this id has run out.
+
+    A retry also has one with only the id for each signal that was taken, so that its key holds.
+    """
 
     id: str
     signal: str | None = None
@@ -186,9 +205,9 @@ class Arrivals:
     def oldest(self, signal: str) -> Arrived | None:
         return self._signals[signal][0] if signal in self._signals else None
 
-    def untaken(self) -> tuple[Arrived, ...]:
-        found = (arrived for named in self._signals.values() for arrived in named)
-        return tuple(sorted(found, key=lambda arrived: self.places[arrived.id]))
+    def for_retry(self) -> tuple[Arrived, ...]:
+        untaken = {arrived.id: arrived for named in self._signals.values() for arrived in named}
+        return tuple(untaken.get(id) or Arrived(id) for id in self.places if not id.endswith(TIMER))
 
     def watch(self, key: str, woken: Signal) -> None:
         """`key` is the name of a signal, or the id of a timer."""

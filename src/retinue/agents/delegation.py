@@ -71,8 +71,14 @@ class Asking:
     id: str
     send: Send
     key: str | None
-    handle: str | None
-    """That of an earlier try to go on from, if any, and then that of this one."""
+    earlier: tuple[str, ...]
+    """The ids of the sends of its earlier tries, the latest first."""
+    sent: str | None = None
+    """The id of this send, unless the store is known not to have it."""
+
+
+class Untraceable(Exception):
+    """The store no longer says what an earlier try has done."""
 
 
 async def ask_as_action(address: Addressee, asking: Asking) -> Any:

@@ -202,8 +202,8 @@ class Conversation:
     """
 
     __slots__ = (
-        "_digests", "context_tokens", "last_actions", "last_added", "left", "link", "messages",
-        "progress", "recovery", "speaker", "turn_id", "was_replaced",
+        "_digests", "context_tokens", "last_added", "left", "link", "messages", "progress",
+        "recovery", "speaker", "turn_id", "was_replaced",
     )  # fmt: skip
 
     progress: Progress
@@ -221,10 +221,8 @@ class Conversation:
         """Whether the history has done more than grow by one turn's messages."""
         self.last_added: list[Message] | None = None
         """What the turn that settled last has added."""
-        self.last_actions = 0
-        """How many actions it had, if it was a workflow's run."""
         self.left: Left | None = None
-        """Its actions, if it did not end well."""
+        """What it has done, if it was a run. Even one that ended well may never be heard of."""
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.messages, self._digests)
@@ -340,18 +338,18 @@ class Conversation:
     def _consume(self, record: Consumed) -> None:
         self.progress.arrived().consume(record.signal)
 
-    def _settle(self, record: Settled) -> None:
-        actions = None if record.status == "done" else self.progress.actions
+    def _settle(self, _: Settled) -> None:
         self.left = None
-        if actions is not None:
-            signals = self.progress.arrived().untaken()
+        if (actions := self.progress.actions) is not None:
+            signals = self.progress.arrived().for_retry()
             self.left = Left(actions.id, tuple(actions.by_name.values()), signals)
+            # No run reads the history. It keeps only an input that a retry would go on from.
+            self._replace(tuple(last for last in self.messages[-1:] if last.role == "user"))
         if self.progress.unheard:
             self._hear(None)  # They are too late for this turn, but not lost.
         if self.progress.stopping != "budget":
             self.recovery = None
         self.turn_id, self.last_added = None, self.progress.added
-        self.last_actions = len(self.progress.actions.by_name) if self.progress.actions else 0
         del self.progress
 
     def _add(self, *messages: Message) -> None:

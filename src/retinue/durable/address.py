@@ -17,7 +17,7 @@ from retinue.agents.delegation import Addressee, Asking
 from retinue.agents.sends import Result, Send, SendOptions, make_send, valid_history
 from retinue.checks import CENTURY, check_amount, check_count, check_type, invalid
 from retinue.durable import names
-from retinue.durable.asker import Asker
+from retinue.durable.asker import Asker, has_asked
 from retinue.durable.formats import (
     Steer,
     Stop,
@@ -28,6 +28,7 @@ from retinue.durable.formats import (
     encode,
 )
 from retinue.durable.hosting import Hosting
+from retinue.durable.retries import last_try
 from retinue.durable.steering import turn_for
 from retinue.durable.transcripts import TranscriptTurn, moved_on, read_turns, unknown_turn
 from retinue.errors import AbortError, MailboxFullError, RetinueError
@@ -119,16 +120,16 @@ class Address(Addressee):
 
     async def _ask_as_action(self, asking: Asking) -> Any:
         hosting, send = self._hosting, asking.send
-        if asking.handle is not None and asking.key is None:
-            earlier = await hosting.link.do(ops.Read(asking.handle, ops.PAST_EVERY_EVENT))
-            if earlier and earlier.retry:
-                send = replace(send, left=decode(earlier.retry, StoredSend).left)
-            elif earlier and earlier.state != "aborted" and earlier.state != "failed":
-                # The abort came too late for it, or has yet to reach it.
-                with suppress(AbortError):
-                    job = await hosting.tracker.find(asking.handle, send.output)
-                    return await Handle(job).result()
-                return await self._ask_as_action(asking)
+        while asking.earlier and asking.key is None and not await has_asked(hosting.link):
+            if (found := await last_try(hosting.link, asking.earlier)) is None:
+                break
+            id, status = found
+            if status.retry is not None:
+                send = replace(send, left=decode(status.retry, StoredSend).left)
+                break
+            # It was retried by itself, or the abort came too late for it or has yet to reach it.
+            with suppress(AbortError):
+                return await Handle(await hosting.tracker.find(id, send.output)).result()
         return await Address(hosting, self.kind, asking.id)._ask(send, asking.key, asking)
 
     async def _ask(self, send: Send, key: str | None, asking: Asking | None = None) -> Any:
@@ -139,7 +140,7 @@ class Address(Addressee):
         id = None if key is not None else await asker.id_for(self._agent, stored, hosting.link)
         job = hosting.tracker.new_job(self._agent, send.output, key, id)
         if asking is not None:
-            asking.handle, job.is_for_action = job.id, key is None
+            asking.sent, job.is_for_action = job.id, key is None
         job.asker = asker
         if (known := asker.outcome_of(job.id)) and known.outcome:
             job.finish(known.state, known.outcome)
@@ -148,6 +149,11 @@ class Address(Addressee):
         try:
             await asker.share_budgets(job.id)
             return await hosting.ask(job, asker.with_inherited(stored))
+        except BaseException as error:
+            is_unsure = isinstance(error, RetinueError) and error.code == "STORE_UNAVAILABLE"
+            if asking is not None and not (job.is_accepted or is_unsure):
+                asking.sent = None
+            raise
         finally:
             asker.let_go(job.id)
 

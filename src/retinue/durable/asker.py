@@ -9,7 +9,7 @@ from hashlib import sha256
 
 import msgspec
 
-from retinue.actors.mailbox import Caller, Job
+from retinue.actors.mailbox import Caller, Job, current_caller
 from retinue.actors.root import Root
 from retinue.agents.budgets import (
     NO_LIMIT,
@@ -28,7 +28,7 @@ from retinue.durable.journal import Account, StoredJournal, journal_above
 from retinue.durable.pools import Pools, left_of, pools_of
 from retinue.errors import RetinueError
 from retinue.messages.events import Event
-from retinue.stores.ops import State
+from retinue.stores.ops import PAST_EVERY_EVENT, Read, State
 from retinue.stores.store import Link
 
 # A send's id starts with that of its caller's turn, and an index cannot hold a very long one.
@@ -225,6 +225,15 @@ def pass_up(job: Job, event: Event) -> None:
     for each in job.lineage():
         each.events.append(event)
         each.changed.notify()
+
+
+async def has_asked(link: Link) -> bool:
+    """Whether the current call, which asks an address once, did that before a resume."""
+    caller = current_caller()
+    if caller is None or caller.call_id is None or (journal := journal_above(caller.job)) is None:
+        return False
+    id = peer_send_id(caller.call_id, journal.nonce)
+    return id in journal.notes.charged or await link.do(Read(id, PAST_EVERY_EVENT)) is not None
 
 
 def peer_send_id(call_id: str, nonce: str) -> str:

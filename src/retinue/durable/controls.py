@@ -4,7 +4,7 @@ Each stays in the store until the turn has acted on it or has settled, so it is 
 """
 
 from retinue.actors.mailbox import Job
-from retinue.agents.actions import TIMER, Arrived
+from retinue.agents.actions import SIGNAL, TIMER, Arrived
 from retinue.agents.answers import Decided, Expired, Resolved
 from retinue.agents.journal import Steerable
 from retinue.agents.requests import Requests
@@ -37,6 +37,11 @@ class Controls:
     def abort_error(self) -> AgentAbortError:
         """For a turn that ends before it has a job to apply its abort to."""
         return AgentAbortError(reason=self._abort and _reason(self._abort))
+
+    def unread_signals(self) -> tuple[Arrived, ...]:
+        """Those that came for a turn which has ended without them."""
+        signals = (each for each in self.unapplied if each.id.startswith(SIGNAL))
+        return tuple(decode(signal.data, Arrived) for signal in signals)
 
     def add(self, controls: list[Control]) -> None:
         if new := [control for control in controls if _identity(control) not in self._seen]:

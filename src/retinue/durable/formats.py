@@ -27,7 +27,7 @@ from retinue.messages.events import Event, TextDelta, ThinkingDelta, ToolProgres
 from retinue.messages.failures import Failure, is_retryable
 from retinue.messages.history import Checker, digest
 from retinue.messages.parts import Message, ToolResult
-from retinue.messages.text import from_json, to_json
+from retinue.messages.text import MAX_NESTING, from_json, to_json
 from retinue.messages.tools import ApprovalRequest, ToolSpec
 from retinue.messages.usage import NO_USAGE, Usage
 from retinue.models.model import ModelOptions
@@ -273,6 +273,10 @@ Note: TypeAlias = (
 )
 
 AnyEvent: Any = functools.reduce(operator.or_, Event.__subclasses__())
+_EVENTS = list[AnyEvent]
+_EVENT_ENVELOPE = 130  # An action's error may have 200 causes, each with its details.
+
+_WITH_RUNS = {ChildRecord, Acted, Arrived}
 
 
 def encode(value: object) -> bytes:
@@ -341,19 +345,36 @@ def decode(data: bytes, kind: Any) -> Any:
     return value
 
 
+def read_events(data: bytes) -> list[Event]:
+    """Those in a JSON list. Whoever copies or encodes one that is too deep would overflow."""
+    try:
+        events: list[Event] = _decoder(_EVENTS).decode(data)
+        if _may_be_deep(data):
+            for each in filter(_may_be_deep, map(bytes, _decoder(list[msgspec.Raw]).decode(data))):
+                from_json(each.decode(), _EVENT_ENVELOPE)
+    except (ValueError, RecursionError) as error:
+        raise corrupt(error) from None
+    return events
+
+
+def _may_be_deep(data: bytes) -> bool:
+    return data.count(b"{") + data.count(b"[") > MAX_NESTING + _EVENT_ENVELOPE
+
+
 def _check_runs(value: object) -> None:
     """A workflow's records hold JSON as text, which their decoder does not look into."""
     match value:
         case list() | tuple():
             for each in value:
-                _check_runs(each)
+                if type(each) in _WITH_RUNS:
+                    _check_runs(each)
         case ChildRecord():
             _check_runs(value.record)
         case StoredSend():
             _check_runs(value.left)
         case Left():
             _check(value.messages)
-            _check_runs((value.actions, value.signals))
+            _check_runs((*value.actions, *value.signals))
         case Arrived():
             from_json(value.value)
         case Acted():

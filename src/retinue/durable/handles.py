@@ -33,12 +33,11 @@ from retinue.agents.sends import Err, Ok
 from retinue.durable.asker import Asker
 from retinue.durable.formats import (
     DELTAS,
-    AnyEvent,
     Outcome,
     Raised,
     abort_outcome,
-    decode,
     earlier_try,
+    read_events,
     read_outcome,
 )
 from retinue.durable.names import handle_for, readable
@@ -512,7 +511,7 @@ def _update(
 ) -> None:
     try:
         if events is not None:
-            job.take(position, decode(events, list[AnyEvent]))
+            job.take(position, read_events(events))
         if outcome is not None:
             job.finish(state, read_outcome(outcome))
         elif state == "running":

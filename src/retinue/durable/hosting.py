@@ -26,7 +26,7 @@ from retinue.durable.names import escaped, kind_of, unescaped
 from retinue.durable.pools import Pools
 from retinue.durable.removals import Removals
 from retinue.durable.residents import Factory, Kind, Resident
-from retinue.durable.retries import send_to_retry
+from retinue.durable.retries import retry_id, send_to_retry
 from retinue.durable.worker import Worker
 from retinue.errors import AgentAbortError, NotRunningError, RetinueError, SuspendedError, leaves
 from retinue.pauses import Patience
@@ -161,8 +161,10 @@ class Hosting:
         if hosted and hosted.place and isinstance(send, StoredSend):
             send, queue = replace(send, place=hosted.place), hosted.queue_of(hosted.place)
         limit = self.link.store.max_send_mib
-        is_kept = isinstance(send, StoredSend) and send.left is not None  # A run has its own limit.
-        if len(payload := encode(send)) > limit * 2**20 and not is_kept:
+        payload = sent = encode(send)
+        if isinstance(send, StoredSend) and send.left is not None:  # A run has its own limit.
+            sent = encode(replace(send, left=None))
+        if len(sent) > limit * 2**20:
             raise invalid(f"A send to this store may have {limit} MiB. Send less at once.")
         content = (
             encode(send.message) if isinstance(send, StoredSend) and not job.is_for_action else b""
@@ -211,8 +213,8 @@ class Hosting:
         status = await self.link.do(ops.Read(id := escaped("id", id), ops.PAST_EVERY_EVENT))
         if status is None:
             raise unknown_handle(id)
-        job = self.tracker.new_job(status.agent, output)
         send = edit(send_to_retry(id, status))
+        job = self.tracker.new_job(status.agent, output, id=retry_id(id, status.retry or b""))
         self.submit(job, replace(self.post_for(job, send, True), follows=id))
         await job.accepted()
         return job

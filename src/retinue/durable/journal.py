@@ -143,8 +143,11 @@ class StoredJournal(Journal):
         self._number = claimed.number
         self.wake = host.wake
         self._notes = Notes(claimed.notes, claimed.lease.handle)
-        self.requests = {*self._notes.asked, *self._notes.awaited}
+        self.requests: set[str] = set()
         """The ids of those that may be open in the store."""
+        self._ids: dict[str, set[str]] = {}  # Each id of a request or answer is under its stems.
+        for id in (*self._notes.asked, *self._notes.awaited):
+            self.note_request(id)
         self.closing: set[str] = set()
         """Those that were withdrawn, and whose answers may still turn out to have come first."""
         self._taken_names = set(self._notes.names.values())
@@ -372,16 +375,30 @@ class StoredJournal(Journal):
             batch.notes.append(Asked(question))
             self._notes.asked[id] = question
         batch.asked.append(request)
-        self.requests.add(id)
+        self.note_request(id)
         await self.written()
+
+    def note_request(self, id: str) -> None:
+        self.requests.add(id)
+        self._index(id)
+
+    def _index(self, id: str) -> None:
+        for end, letter in enumerate(id + "."):
+            if letter in "-.":
+                self._ids.setdefault(id[:end], set()).add(id)
+
+    def ids_within(self, stem: str) -> list[str]:
+        """Those of the requests and answers that a call or turn has ever had, in a fixed order."""
+        return sorted(self._ids.get(stem, ()))
 
     def forget_ended_requests(self, progress: records.Progress) -> None:
         """The notes have every request that the turn has made, and each call's end reads these."""
         open_calls = (*progress.waiting, *progress.running)
-        self.requests = {id for id in self.requests if id.startswith(open_calls)}
+        self.requests = {id for call in open_calls for id in self.ids_within(call)} & self.requests
 
     def add_answer(self, id: str, answer: Answer) -> None:
         self.answers[id] = answer
+        self._index(id)
         self.requests.discard(id)
         self.closing.discard(id)
 
@@ -393,7 +410,7 @@ class StoredJournal(Journal):
             self.pending.withdrawn.append(id)
 
     def withdraw_within(self, id: str) -> None:
-        for each in sorted(each for each in self.requests if is_within(each, id)):
+        for each in self.ids_within(id):
             self.withdraw(each)
 
     def refuse_answer(self, id: str) -> None:
@@ -402,11 +419,10 @@ class StoredJournal(Journal):
 
     def _close_requests(self, call_id: str) -> None:
         """Remove the requests and answers of an ended call, and of its items or children."""
-        for id in [*self.requests, *self.answers]:
-            if is_within(id, call_id):
-                self.withdraw(id)
-                if self.answers.pop(id, None):
-                    self.pending.absorbed.append(Control(id, b""))
+        for id in self.ids_within(call_id):
+            self.withdraw(id)
+            if self.answers.pop(id, None):
+                self.pending.absorbed.append(Control(id, b""))
 
     # Spending
 

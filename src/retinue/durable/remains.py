@@ -17,14 +17,14 @@ from msgspec.structs import replace
 
 from retinue.actors.mailbox import CALLER_CANCELLED, Caller, Job
 from retinue.agents import records
-from retinue.agents.actions import Left
+from retinue.agents.actions import Left, left_by_send
 from retinue.agents.answers import Answer
 from retinue.agents.approvals import decision_event, unreported
 from retinue.agents.endings import Cut, close_turn
 from retinue.agents.later import drop_if_misshapen
-from retinue.agents.records import Conversation, Record
+from retinue.agents.records import CallStarted, Conversation, Record
 from retinue.durable.asker import Asker, add_spending, peer_send_id
-from retinue.durable.formats import AnyEvent, Charged, Outcome, corrupt, decode, read_outcome
+from retinue.durable.formats import Charged, Outcome, corrupt, read_events, read_outcome
 from retinue.durable.handles import RemoteJob, Tracker
 from retinue.durable.journal import Account, StoredJournal, is_within
 from retinue.durable.leases import read_leased
@@ -92,22 +92,27 @@ class Remains:
         self._left: dict[str, Callable[[Left | None], Left | None]] = {}  # These are by call id.
         self._turns = list(self._search(top))
         journal.withdraw_within(self._within)
-        self.has_requests = any(is_within(id, self._within) for id in journal.closing)
+        self.has_requests = not journal.closing.isdisjoint(journal.ids_within(self._within))
         """If so, store the batch and read the controls before `close`."""
+
+    def _calls_of(self, turn: RecordedTurn) -> dict[str, CallStarted]:
+        """Those that are to end. An action has no items, and a run may have very many under way."""
+        progress, within = turn.conversation.progress, self._within
+        if progress.actions and not is_within(self._journal.stem(turn.id), within):
+            return {within: progress.running[within]} if within in progress.running else {}
+        return {id: started for id, started in progress.running.items() if is_within(id, within)}
 
     def _search(self, turn: RecordedTurn) -> Iterator[RecordedTurn]:
         """The open turns beneath this one, the deepest first, and then itself."""
         journal = self._journal
-        for id, started in turn.conversation.progress.running.items():
-            if not is_within(id, self._within):
-                continue
+        for id, started in self._calls_of(turn).items():
             if started.expected and id not in journal.answers:
-                journal.requests.add(id)  # The store takes a result even before it has the request.
+                journal.note_request(id)  # The store takes a result even before it has that.
             elif started.asks_an_address and journal.is_resumed:
                 if (send := peer_send_id(id, journal.nonce)) not in journal.notes.charged:
                     self._peers.append((turn, id))
                 else:
-                    self._left[id] = partial(_sent, send)
+                    self._left[id] = partial(left_by_send, send)
             elif child := turn.subagent_of(id):
                 self._left[id] = child.conversation.left_after
                 if child.conversation.turn_id is not None:
@@ -128,10 +133,10 @@ class Remains:
                         await job.finished.wait()
         for turn, call in self._peers:
             if status := await read_leased(link, Read(id := sends[call])):
-                self._left[call] = partial(_sent, id)
-                for number, event in enumerate(status.events, 1):
+                self._left[call] = partial(left_by_send, id)
+                for number, event in enumerate(read_events(b"[%b]" % b",".join(status.events)), 1):
                     if self._journal.is_news(f"{id}#{number}"):
-                        relay(decode(event, AnyEvent))
+                        relay(event)
                 if status.outcome is not None:
                     self._charge(tracker, turn, id, status.state, read_outcome(status.outcome))
 
@@ -154,25 +159,21 @@ class Remains:
         """Tell of the decisions that no call came to read, and end the subagents' turns."""
         journal = self._journal
         turns = {turn.path: turn for turn in self._turns}
-        for id, answer in journal.answers.items():
-            request = journal.notes.asked.get(id)
-            if request and is_within(id, self._within) and (turn := turns.get(request.path)):
+        for id in journal.ids_within(self._within):
+            request, answer = journal.notes.asked.get(id), journal.answers.get(id)
+            if request and answer is not None and (turn := turns.get(request.path)):
                 for event in unreported(journal, decision_event(turn.call_id, request, answer)):
                     turn.emit(event)
         for turn in self._turns:
-            for id, started in turn.conversation.progress.running.items():
-                if started.expected and is_within(id, self._within):
-                    drop_if_misshapen(journal, journal.answers, started.expected.call)
             actions = turn.conversation.progress.actions
-            for acted in actions.still_open() if actions and self._left else ():
-                if acted.id in self._left:  # A retry of the run goes on from there.
-                    turn.commit(replace(acted, left=self._left[acted.id](acted.left)))
+            for id, started in self._calls_of(turn).items():
+                if started.expected:
+                    drop_if_misshapen(journal, journal.answers, started.expected.call)
+                elif actions and id in self._left:  # A retry of the run goes on from there.
+                    acted = actions.by_name[started.name]
+                    turn.commit(replace(acted, left=self._left[id](acted.left)))
             if turn is not self._top:
                 turn.close("aborted", _ABORTED)
-
-
-def _sent(id: str, earlier: Left | None) -> Left:
-    return Left(id)
 
 
 async def _aborted(tracker: Tracker, id: str) -> RemoteJob | None:

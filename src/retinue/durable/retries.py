@@ -6,24 +6,31 @@ its input again, together with its actions.
 """
 
 import os
+from hashlib import sha256
 
 from msgspec.structs import replace
 
-from retinue.agents.actions import Left
+from retinue.agents.actions import Arrived, Left
+from retinue.agents.delegation import Untraceable
 from retinue.agents.loop import REJECTED
 from retinue.agents.sends import GO_ON, Err, user_message
 from retinue.durable.formats import Outcome, StoredSend, decode, encode, read_outcome
 from retinue.errors import RetinueError
 from retinue.messages.failures import ParseFailure
-from retinue.stores.ops import Status
+from retinue.stores.ops import PAST_EVERY_EVENT, Read, Status
+from retinue.stores.store import Link
 
 
-def kept_for_retry(send: StoredSend, outcome: Outcome, has_begun: bool, left: Left | None) -> bytes:
+def kept_for_retry(
+    send: StoredSend, outcome: Outcome, has_begun: bool, left: Left | None,
+    unread: tuple[Arrived, ...],
+) -> bytes:  # fmt: skip
     """The input of a turn that never began is in no history, so its retry sends that again."""
-    if not has_begun:
-        return encode(send)
-    if left is not None:
-        return encode(replace(send, goes_on=True, left=left))
+    if left is not None or not has_begun:
+        left = left or send.left
+        if unread:
+            left = replace(left or Left(), signals=(*(left.signals if left else ()), *unread))
+        return encode(replace(send, goes_on=send.goes_on or has_begun, left=left))
     text = GO_ON
     if isinstance(outcome.result, Err) and isinstance(
         failure := outcome.result.error, ParseFailure
@@ -43,3 +50,26 @@ def send_to_retry(id: str, status: Status) -> StoredSend:
     if state == "failed":
         message = f"The store does not have what it takes to retry {id!r}. Send a new message."
     raise RetinueError(message, code="CONFLICT")
+
+
+def retry_id(id: str, kept: bytes) -> str:
+    """It follows from the failed send, so that the run which made that can find its retry."""
+    return sha256(id.encode() + kept).hexdigest()[:24]
+
+
+async def last_try(link: Link, sends: tuple[str, ...]) -> tuple[str, Status] | None:
+    """The latest of an action's sends and their retries, except any that has left nothing."""
+    for id in sends:
+        status, found = await link.do(Read(id, PAST_EVERY_EVENT)), None
+        if status is None:
+            raise Untraceable
+        while status is not None and status.retry is not None:
+            found, id = (id, status), retry_id(id, status.retry)
+            status = await link.do(Read(id, PAST_EVERY_EVENT))
+        if status is not None and status.state == "failed":
+            raise Untraceable
+        if status is not None and status.state != "aborted":
+            return id, status
+        if found is not None:
+            return found
+    return None

@@ -76,9 +76,8 @@ A turn may be what blocks the loop, and would then go from worker to worker for 
 # Text is passed on at most this often, so that a stream does not cost a write for each delta.
 _DELTA_SECONDS = 0.03
 
-_NEXT_ACTION_SECONDS = (
-    0.002  # Under asyncio, the next action takes a few steps of the loop to come.
-)
+# Under asyncio, the next action takes a few steps of the loop to come.
+_NEXT_ACTION_SECONDS = 0.002
 
 # When a turn's last busy task ends, nothing says so. So a turn with an idle task is polled, at
 # intervals that double from the first of these to the last.
@@ -143,7 +142,7 @@ class Runner:
         try:
             send = decode(self._claimed.payload, Queued)
             if ending := await self._work(send):
-                await self._writer.settle(send, *ending)
+                await self._writer.settle(send, *ending, self.controls.unread_signals())
                 self._shared.residents.keep(self._writer.resident)
                 return
             await self._unwind()

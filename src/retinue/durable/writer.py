@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from retinue.actors.root import logger
 from retinue.agents import records
+from retinue.agents.actions import Arrived
 from retinue.agents.answers import Answer
 from retinue.agents.endings import Cut, close_turn
 from retinue.agents.records import Conversation, Record
@@ -93,12 +94,15 @@ class Writer:
         self.events = []
         self._journal.drop_as_crashed()
 
-    async def settle(self, send: Queued, state: State, outcome: Outcome) -> None:
-        """Make the last write."""
+    async def settle(
+        self, send: Queued, state: State, outcome: Outcome, unread: tuple[Arrived, ...]
+    ) -> None:
+        """Make the last write. A retry gets the signals that are `unread`."""
         claimed, conversation = self._claimed, self.conversation
         again = encode(tried) if (tried := earlier_try(outcome)) else None
-        actions = 0 if conversation.last_added is None else conversation.last_actions
-        summary = Summary.of(outcome, claimed.again is not None, actions)
+        left = None if conversation.last_added is None else conversation.left
+        conversation.left = None
+        summary = Summary.of(outcome, claimed.again is not None, len(left.actions) if left else 0)
         end = Settlement(
             state, encode_outcome(outcome), again, outcome.status(state), encode(summary),
             usage=_total(claimed, outcome.usage),
@@ -108,10 +112,12 @@ class Writer:
         elif conversation.last_added is not None:
             entry, context, link = fold(conversation)
             end = replace(end, entry=entry, context=context, link=link)
-        left, conversation.left = conversation.left if end.entry else None, None
         # An aborted run cannot be retried by itself, but the run that asked it can.
-        if isinstance(send, StoredSend) and (end.status == "failed" or (left and send.path)):
-            end = replace(end, retry=kept_for_retry(send, outcome, end.entry is not None, left))
+        if isinstance(send, StoredSend) and (
+            end.status == "failed" or (end.status == "aborted" and left and send.path)
+        ):
+            has_begun = end.entry is not None
+            end = replace(end, retry=kept_for_retry(send, outcome, has_begun, left, unread))
         if pools := self._journal.pools:
             await self._drop(pools)
         await self.write(end)

@@ -5,8 +5,10 @@ and a resume finds that again.
 """
 
 import inspect
+import logging
 import math
 import random
+import traceback
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -17,12 +19,13 @@ from msgspec.structs import replace
 from retinue.actors import user_code, wrong_loops
 from retinue.actors.mailbox import CALLER
 from retinue.actors.supervision import beside_children
-from retinue.agents.actions import Acted, Left
+from retinue.agents.actions import Acted, Left, left_by_send
 from retinue.agents.base import BaseAgent, fresh_copy, going_on, left_by
-from retinue.agents.delegation import Addressee, Asking, ask_as_action, ask_subagent
+from retinue.agents.delegation import Addressee, Asking, Untraceable, ask_as_action, ask_subagent
 from retinue.agents.sends import Err, Ok, Result, Send
 from retinue.errors import ActionError, RetinueError
 from retinue.messages.failures import ParseFailure
+from retinue.messages.secrets import redact
 from retinue.messages.text import to_json
 from retinue.packing import pack, storable_failure
 from retinue.tools.context import RunningCall
@@ -183,9 +186,20 @@ def _same(value: T) -> T:
     return value
 
 
+def _log_failure(name: str, raised: Exception) -> None:
+    """A client's exception may quote its key, and then the log gets only its redacted text."""
+    if not logger.isEnabledFor(logging.WARNING):
+        return
+    text = "".join(traceback.format_exception(raised))
+    if (safe := redact(text)) == text:
+        logger.warning("The action %r failed", name, exc_info=raised)
+    else:
+        logger.warning("The action %r failed\n%s", name, safe)
+
+
 def _error_for(given: Call, raised: Exception) -> RetinueError:
     if not isinstance(raised, _TimedOut):
-        logger.warning("The action %r failed", given.name, exc_info=raised)
+        _log_failure(given.name, raised)
         return failure(given.name, raised)
     why = f"passed its timeout of {given.timeout:g} seconds"
     if given.idempotent:
@@ -209,8 +223,7 @@ async def ask(
             f"The action {name!r} was under way when a deploy gave it another kind of target, so "
             "it was aborted and its outcome is unknown. Give the new action a name of its own."
         )
-        error = ActionError(message, action=name, code="OUTCOME_UNKNOWN")
-        acted = run.end(acted, "unknown", error=pack(error), is_final=True)
+        acted = _end_as_unknown(run, acted, message)
     if acted is None or _is_due(acted, False):
         if acted is None or not acted.is_open:
             await run.admit(name, branch, Rank.CALL)
@@ -227,12 +240,17 @@ async def ask(
     return replace(result, response=outcome(acted, kind)) if result.ok else result
 
 
+def _end_as_unknown(run: Run, acted: Acted, message: str) -> Acted:
+    error = ActionError(message, action=acted.name, code="OUTCOME_UNKNOWN")
+    return run.end(acted, "unknown", error=pack(error), is_final=True)
+
+
 async def _take_turn(
     run: Run, acted: Acted, target: BaseAgent | Addressee, send: Send, key: str | None, kind: Any
 ) -> Acted:
     turn, earlier = run.turn, acted.left
     child = fresh_copy(target) if isinstance(target, BaseAgent) else None
-    asking = Asking(acted.to or "", send, key, earlier.id if earlier else None)
+    asking = Asking(acted.to or "", send, key, earlier.sends if earlier else ())
 
     async def work(call: RunningCall) -> Any:
         if isinstance(target, Addressee):
@@ -248,12 +266,18 @@ async def _take_turn(
         recorded = run.actions.by_name[acted.name].left  # It is new if the turn was not rejoined.
         if child is not None:
             return left_by(child, recorded)
-        has_sent = asking.handle is not None and not (earlier and asking.handle == earlier.id)
-        return Left(asking.handle or "") if has_sent else recorded
+        return left_by_send(asking.sent, recorded) if asking.sent else recorded
 
     try:
         with run.timing():
             result: Result[Any] = await _as_call(run, acted, work)
+    except Untraceable:
+        message = (
+            f"The store no longer has what the action {acted.name!r} had done at its address, so "
+            "its outcome is unknown and it was not run again. Catch ActionError to look the "
+            "outcome up, or give the action a new name to start it over."
+        )
+        return _end_as_unknown(run, acted, message)
     except BaseException as error:
         await turn.journal.wind_up(turn.job, acted.id)
         if isinstance(error, Exception):

@@ -102,6 +102,7 @@ class Run:
         self.timeouts: dict[str, TimeoutError] = {}
         """What its waits have raised, by their names."""
         self._seen: set[str] = set()
+        self._unclaimed = {acted.name: None for acted in self.actions.still_open()}
         self._timed = 0  # This many actions are under a trio timeout of the function's.
         self._began = trio.current_time()
         self._trying_again = Signal()
@@ -124,6 +125,7 @@ class Run:
                 code="DUPLICATE_ACTION", details={"action": name},
             )  # fmt: skip
         self._seen.add(name)
+        self._unclaimed.pop(name, None)
         self.order.enter(prefix, name)
         self._scopes.add(scope := trio.CancelScope())
         try:
@@ -167,9 +169,10 @@ class Run:
 
     async def _cancel_beneath(self, name: str, kind: ActionKind) -> None:
         """A map may end before a resume has come to all that its items had under way."""
-        for acted in self.actions.still_open() if kind == "map" else ():
-            if acted.name.startswith(f"{name}/") and acted.name not in self._seen:
-                await self._cancel_if_open(acted.name)
+        for each in list(self._unclaimed) if kind == "map" else ():
+            if each.startswith(f"{name}/") and each in self._unclaimed:
+                del self._unclaimed[each]
+                await self._cancel_if_open(each)
 
     async def _cancel_if_open(self, name: str) -> None:
         """End an action that was cancelled before it was taken up again, and all that it began."""

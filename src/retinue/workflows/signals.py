@@ -4,7 +4,7 @@ import os
 from hashlib import sha256
 
 from retinue.actors.mailbox import Job
-from retinue.agents.actions import Arrived
+from retinue.agents.actions import SIGNAL, Arrived
 from retinue.agents.turn import ActiveTurn
 from retinue.checks import check_type, invalid, shown
 from retinue.messages.text import clean
@@ -32,7 +32,7 @@ def signal_of(name: str, value: object, key: str | None) -> Arrived:
         check_type("key", key, str)
         mark = sha256(ascii((name, key)).encode()).hexdigest()[:32]
     try:
-        return Arrived(f"signal-{mark}", name, written(value))
+        return Arrived(SIGNAL + mark, name, written(value))
     except ValueError as error:
         raise invalid(f"The value of the signal {name!r} cannot be stored: {error}.") from None
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from itertools import takewhile
 from types import UnionType
 from typing import (
     TYPE_CHECKING,
@@ -169,7 +170,7 @@ class Workflow(BaseAgent, Generic[In, Out]):
         if turn.progress.actions is not None:
             return
         left = turn.send.left
-        turn.commit(Flowing(left.id if left else turn.journal.stem(turn.job.id)))
+        turn.commit(Flowing((left and left.id) or turn.journal.stem(turn.job.id)))
         for arrived in left.signals if left else ():
             keeper_of(turn.job).arrive(arrived)
         for acted in left.actions if left else ():
@@ -307,6 +308,9 @@ def _sole(run: Run, raised: Exception) -> Exception:
 
 def _free_timeouts(run: Run, error: BaseException) -> None:
     """A retry waits again where a timeout has ended the run. One that was handled stands."""
+    latest = reversed(run.actions.by_name.values())
+    for acted in [*takewhile(lambda acted: acted.state == "cancelled", latest)][::-1]:
+        run.turn.commit(replace(acted, lasted=0.0))  # A timeout of the function's own may be why.
     chain = leaves(error)
     for link in chain:
         if (before := link.__cause__ or link.__context__) and before not in chain:
