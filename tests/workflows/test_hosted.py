@@ -17,6 +17,7 @@ from retinue import (
     Workflow,
     tool,
 )
+from retinue.durable.writer import Writer
 from retinue.testing import ScriptedModel, call
 from tests.durable.kit import parked, until
 from tests.support.hosts import on_both_hosts
@@ -272,3 +273,22 @@ async def test_a_map_of_agents_is_parked_for_their_approvals_and_aborted_whole(d
             await handle.result()
         assert sorted((await states(handle)).values()) == ["cancelled", "cancelled", "done"]
         assert (await s.approvals(), caught.value.usage.requests) == ([], 3)
+
+
+@on_both_hosts
+async def test_the_end_of_a_run_is_stored_only_with_its_outcome(tmp_path, monkeypatch):
+    """After a crash between the two, it would start over with no record of its actions."""
+    shop, entries, store = Shop(), [], Writer._store
+
+    async def pay(flow):
+        await flow.run("pay", shop.pay, 7, 5)
+        await anyio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint()
+
+    monkeypatch.setattr(Writer, "_store", lambda w, op: entries.append(op.entry) or store(w, op))
+    async with Supervisor(store=f"sqlite:///{tmp_path}/s.db") as s:
+        s.host("pay", lambda id: Workflow(pay))
+        for id in "123":
+            await s.address("pay", id).ask(None)
+    stored = b"".join(filter(None, entries))
+    assert (b'"acted"' in stored, b'"settled"' in stored) == (True, False)

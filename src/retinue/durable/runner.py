@@ -306,7 +306,7 @@ class Runner:
     async def _follow(self, job: Job) -> None:
         """Store what the job does, until it settles or is suspended."""
         journal, writer, durable = self.journal, self._writer, self._shared.link.store.durable
-        look_in = _FIRST_LOOK_SECONDS
+        look_in, held_back = _FIRST_LOOK_SECONDS, -1
         while True:
             self.pace.watch_the_model(job)
             if durable and self._shared.root.has_failed:
@@ -332,10 +332,11 @@ class Runner:
                     await job.changed.wait()
                     look_in = _FIRST_LOOK_SECONDS / 2
                 look_in = min(2 * look_in, _LAST_LOOK_SECONDS)
-            elif durable and journal.may_grow:
+            elif durable and journal.may_grow and held_back != writer.writes:
+                # The turn may end meanwhile, and its last record must go with its settlement.
+                held_back = writer.writes
                 with trio.move_on_after(_NEXT_ACTION_SECONDS):
                     await self._urgent.wait()
-                await writer.write()
             elif journal.is_dirty or not durable:
                 await writer.write()
             else:

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from retinue import RetinueError, errors
+from retinue import RetinueError, Supervisor, Workflow, errors
 from retinue.packing import PackedError, unpack
 from tests.agents.kit import aborted
 from tests.durable.kit import raises_code
@@ -91,3 +91,18 @@ def test_an_error_is_whole_whichever_fields_are_stored(kind, fields):
     error = pickle.loads(pickle.dumps(unpack([PackedError(kind.__name__, fields)])))
     assert type(error) is kind
     assert error.to_dict()["message"] == str(error) == "The stored error has no message."
+
+
+async def test_a_stored_event_that_is_nested_too_deeply_is_corrupt(tmp_path):
+    url = f"sqlite:///{tmp_path}/agents.db"
+    async with Supervisor(store=url) as s:
+        s.host("flow", lambda id: Workflow(lambda flow: flow.run("count", len, "four")))
+        await (handle := s.address("flow", "1").send(None)).result()
+    with closing(sqlite3.connect(tmp_path / "agents.db")) as db, db:
+        deep = f'"result":{"[" * 600}{"]" * 600}'
+        changed = "CAST(replace(CAST(event AS TEXT), '\"result\":4', ?) AS BLOB)"
+        db.execute(f"UPDATE events SET event = {changed}", [deep])
+    async with Supervisor(store=url) as s:
+        with raises_code("STORE_CORRUPT", "nested"):
+            await (found := await s.handle(handle.id)).actions()
+            await found.result()
