@@ -32,20 +32,28 @@ def either_loop(function: _Async[P, T]) -> _Async[P, T]:
     Usage, budgets and waits pass between the two. If that call ends first, because a task which it
     had started was the one to ask, the work is aborted (G2).
     """
-    return _crossing(function, is_owned=True)
+    return _crossing(function, from_asyncio)
+
+
+def either_loop_or_cancel(function: _Async[P, T]) -> _Async[P, T]:
+    """Like `either_loop`, but if that call ends first, the task gets a cancel and no error.
+
+    A workflow's function ends at each park. Its tasks must not take that for an action's failure.
+    """
+    return _crossing(function, _from_asyncio_or_cancel)
 
 
 def either_loop_unowned(function: _Async[P, T]) -> _Async[P, T]:
     """For work that is the same whoever awaits it, such as a read of the store."""
-    return _crossing(function, is_owned=False)
+    return _crossing(function, functools.partial(from_asyncio, is_owned=False))
 
 
-def _crossing(function: _Async[P, T], *, is_owned: bool) -> _Async[P, T]:
+def _crossing(function: _Async[P, T], cross: Callable[..., Awaitable[T]]) -> _Async[P, T]:
     @functools.wraps(function)
     async def either(*arguments: P.args, **keywords: P.kwargs) -> T:
         if in_trio():
             return await function(*arguments, **keywords)
-        return await from_asyncio(functools.partial(function, *arguments, **keywords), is_owned)
+        return await cross(functools.partial(function, *arguments, **keywords))
 
     return either
 
@@ -55,6 +63,15 @@ def from_asyncio(work: Callable[[], Awaitable[T]], is_owned: bool = True) -> Awa
     from retinue.actors.guest import run_in_trio
 
     return run_in_trio(work, is_owned=is_owned)
+
+
+async def _from_asyncio_or_cancel(work: Callable[[], Awaitable[T]]) -> T:
+    try:
+        return await from_asyncio(work)
+    except OwnerEndedError:
+        from asyncio import CancelledError
+
+        raise CancelledError from None
 
 
 async def watch_from_asyncio(wait: Callable[[], Awaitable[object]]) -> None:
@@ -72,7 +89,7 @@ def either_checkpoint() -> Awaitable[None]:
     return asyncio.sleep(0)
 
 
-_EITHER = _crossing(watch_from_asyncio, is_owned=True).__code__
+_EITHER = _crossing(watch_from_asyncio, from_asyncio).__code__
 
 
 def takes_either_loop(function: object) -> bool:

@@ -1,14 +1,13 @@
 """What a workflow's function can know and do."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from functools import partial, wraps
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import (
     TYPE_CHECKING,
     Any,
     Generic,
     Never,
-    ParamSpec,
     TypeAlias,
     TypeVar,
     TypeVarTuple,
@@ -18,8 +17,8 @@ from typing import (
 )
 
 from retinue.actors import user_code
-from retinue.actors.loops import either_loop
-from retinue.actors.portal import OwnerEndedError, StandIn, real
+from retinue.actors.loops import either_loop_or_cancel
+from retinue.actors.portal import StandIn, real
 from retinue.agents.agent import Agent
 from retinue.agents.base import BaseAgent, takes_none
 from retinue.agents.delegation import Addressee
@@ -36,7 +35,6 @@ from retinue.workflows.values import annotation_of, input_parameter
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -46,25 +44,6 @@ Target: TypeAlias = BaseAgent | Addressee | StandIn[BaseAgent | Addressee]
 
 class AskOptions(SendOptions, total=False):
     key: str | None
-
-
-def _action(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """An asyncio task that the function leaves in an action, as when it is parked, is cancelled.
-
-    With an error, such a task might take that for the action's failure, and asyncio would log it.
-    """
-    crossing = either_loop(method)
-
-    @wraps(method)
-    async def act(*arguments: P.args, **keywords: P.kwargs) -> T:
-        try:
-            return await crossing(*arguments, **keywords)
-        except OwnerEndedError:
-            from asyncio import CancelledError
-
-            raise CancelledError from None
-
-    return act
 
 
 @final
@@ -93,7 +72,7 @@ class Flow(Generic[Deps]):
         self, name: str, function: Callable[[*Ts], T], /, *args: *Ts,
         idempotent: bool = False, retries: int = 0, timeout: float | None = None,
     ) -> T: ...  # fmt: skip
-    @_action  # type: ignore[misc]
+    @either_loop_or_cancel  # type: ignore[misc]
     async def run(
         self, name: str, function: Callable[..., Any], /, *args: Any,
         idempotent: bool = False, retries: int = 0, timeout: float | None = None,
@@ -140,7 +119,7 @@ class Flow(Generic[Deps]):
         self, name: str, target: Target, input: object, *, output: object = None,
         **options: Unpack[AskOptions],
     ) -> Result[Any]: ...  # fmt: skip
-    @_action
+    @either_loop_or_cancel
     async def ask(
         self, name: str, target: Target, input: object, *, output: object = None,
         key: str | None = None, **options: Any,
@@ -174,7 +153,7 @@ class Flow(Generic[Deps]):
         self, name: str, type: object = Any, *, signal: str | None = None,
         timeout: float | None = None,
     ) -> Any: ...  # fmt: skip
-    @_action
+    @either_loop_or_cancel
     async def wait(
         self, name: str, type: object = Any, *, signal: str | None = None,
         timeout: float | None = None,
@@ -195,7 +174,7 @@ class Flow(Generic[Deps]):
             raise invalid(f"The action {full!r} cannot read a signal as that: {error}.") from None
         return await self._act(full, "wait", waits.wait, full, type, signal, timeout)
 
-    @_action
+    @either_loop_or_cancel
     async def sleep(self, name: str, seconds: float) -> None:
         """Wait on a timer that outlives the process. A time that has passed counts as none."""
         name = self._full(name)
@@ -204,7 +183,7 @@ class Flow(Generic[Deps]):
         check_amount("seconds", seconds)
         await self._act(name, "sleep", waits.wait, name, Any, None, seconds)
 
-    @_action
+    @either_loop_or_cancel
     async def map(
         self, name: str, function: Callable[["Flow[Deps]", T], Awaitable[R]], items: Iterable[T],
         *, concurrency: int = 8,
