@@ -17,6 +17,7 @@ from retinue import (
     Workflow,
     tool,
 )
+from retinue.durable.controls import Controls
 from retinue.durable.writer import Writer
 from retinue.testing import ScriptedModel, call
 from tests.durable.kit import parked, until
@@ -292,3 +293,19 @@ async def test_the_end_of_a_run_is_stored_only_with_its_outcome(tmp_path, monkey
             await s.address("pay", id).ask(None)
     stored = b"".join(filter(None, entries))
     assert (b'"acted"' in stored, b'"settled"' in stored) == (True, False)
+
+
+async def test_a_burst_of_signals_is_not_read_once_for_each(tmp_path, monkeypatch):
+    read, add = [], Controls.add
+
+    async def count(flow):
+        return sum([await flow.wait(f"vote {n}", int, signal="vote") for n in range(200)])
+
+    monkeypatch.setattr(Controls, "add", lambda c, given: read.extend(given) or add(c, given))
+    monkeypatch.setattr("retinue.durable.runner._PARK_SECONDS", 60)
+    async with Supervisor(store=f"sqlite:///{tmp_path}/s.db") as s:
+        s.host("count", lambda id: Workflow(count))
+        await started(handle := (address := s.address("count", "1")).send(None), "vote 0")
+        await both(*(address.signal("vote", 1) for _ in range(200)))
+        assert (await handle.result()).unwrap() == 200
+    assert len(read) < 2000

@@ -69,7 +69,7 @@ class Renewer:
         self._since, self._since_awake = claim.sent_at, claim.sent_awake
         self._on_controls = on_controls
         self._on_loss = on_loss
-        self._is_renewing = False
+        self._is_renewing = self._must_repeat = False
         self._answered = Signal()
         self._checked_at = trio.current_time()
 
@@ -97,14 +97,19 @@ class Renewer:
     def end(self) -> None:
         """An answer that is still on its way concerns nobody."""
         self._on_controls, self._on_loss = _ignore, _ignore
+        self._must_repeat = False
 
     def renew(self) -> None:
-        if not self._link.is_closed:
+        """Each answer has all the controls, so a burst of them is read with one more renewal."""
+        self._must_repeat = self._is_renewing
+        if not (self._is_renewing or self._link.is_closed):
             self._is_renewing = True
             self._link.submit(Renew(self._lease), self._renewed)
 
     def _renewed(self, call: Call[list[Control] | None]) -> None:
         self._is_renewing = False
+        if self._must_repeat:
+            self.renew()
         if call.answer is not None:
             self._since, self._since_awake = call.sent_at, call.sent_awake
             self._on_controls(call.answer)
