@@ -236,3 +236,15 @@ async def test_a_key_reaches_neither_a_result_nor_an_error(tmp_path):
             await (handle := s.address("leak", "1").send(None)).result()
         assert await states(handle) == {"read": "done", "fail": "failed"}
         assert not any(key.encode() in file.read_bytes() for file in tmp_path.iterdir())
+
+
+async def test_a_runs_results_are_counted_in_bytes(monkeypatch):
+    monkeypatch.setattr("retinue.workflows.run.MAX_RUN_MIB", 1)
+
+    async def work(flow):
+        await flow.run("smiles", lambda: "🙂" * 2**18)
+        await flow.sleep("next", 0)
+
+    async with Supervisor() as s:
+        with pytest.raises(RetinueError, match=r"'next' was not started.*1 MiB"):
+            await s.spawn(Workflow(work)).ask(None)
