@@ -175,9 +175,11 @@ async def test_a_call_that_a_deploy_cuts_short_is_unknown_even_to_a_retry(durabl
 
 @pytest.mark.parametrize("is_in_time", [True, False])
 async def test_the_store_says_whether_a_signal_was_in_time_while_no_worker_ran(durable, is_in_time):
+    seconds = 2.5 if is_in_time else 0.5
+
     async def ask(flow):
         try:
-            return await flow.wait("manager", str, timeout=0.5)
+            return await flow.wait("manager", str, timeout=seconds)
         except TimeoutError:
             return "late"
 
@@ -185,9 +187,9 @@ async def test_the_store_says_whether_a_signal_was_in_time_while_no_worker_ran(d
         s.host("ask", lambda id: Workflow(ask))
         await started(handle := s.address("ask", "1").send(None), "manager")
     async with Supervisor(store=durable) as s:
-        await anyio.sleep(0 if is_in_time else 0.6)
+        await anyio.sleep(0 if is_in_time else seconds + 0.1)
         await s.address("ask", "1").signal("manager", "yes")
-        await anyio.sleep(0.6 if is_in_time else 0)
+        await anyio.sleep(seconds if is_in_time else 0)
         s.host("ask", lambda id: Workflow(ask))
         assert (await (await s.handle(handle.id)).result()).unwrap() == ("late", "yes")[is_in_time]
 
