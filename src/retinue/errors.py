@@ -363,6 +363,11 @@ def leaves(error: BaseException) -> list[BaseException]:
     return [error]
 
 
+def fatal_in(error: BaseException) -> ToolFatalError | None:
+    """The first fatal error in any nesting of groups, which a nursery must not hide."""
+    return next((leaf for leaf in leaves(error) if isinstance(leaf, ToolFatalError)), None)
+
+
 def text_of(value: object) -> str:
     """`str(value)` that is safe to log, even if `__str__` is broken."""
     try:

@@ -29,7 +29,7 @@ from retinue.actors.loops import EitherLoop, from_asyncio, takes_either_loop
 from retinue.actors.portal import PORTAL, Portal
 from retinue.actors.tasks import AWAITED_ASYNCIO
 from retinue.actors.thread import HERE
-from retinue.errors import ToolFatalError, leaves, text_of
+from retinue.errors import fatal_in, text_of
 
 T = TypeVar("T")
 
@@ -95,8 +95,7 @@ async def call_back(function: Callable[..., Any], *arguments: object) -> Any:
     try:
         return await call(function, *arguments)
     except ExceptionGroup as group:
-        fatal = next((leaf for leaf in leaves(group) if isinstance(leaf, ToolFatalError)), None)
-        if fatal is None:
+        if (fatal := fatal_in(group)) is None:
             raise
     raise fatal
 

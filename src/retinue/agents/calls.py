@@ -32,7 +32,7 @@ from retinue.agents.requests import Requests
 from retinue.agents.tool_results import batch_result, error_text, result_for
 from retinue.agents.turn import ActiveTurn, FatalCall, turn_of
 from retinue.checks import check_count, invalid, json_object
-from retinue.errors import RetinueError, ToolFatalError, leaves, text_of
+from retinue.errors import RetinueError, fatal_in, text_of
 from retinue.messages.parts import ToolCall, ToolResult, copy_call
 from retinue.messages.text import shorten
 from retinue.messages.tools import Allow, Approver, Deny
@@ -267,9 +267,8 @@ def _failed(
 ) -> tuple[ToolResult, Exception | None]:
     """The error result, and what the turn must then raise. Usually that is nothing."""
     result = ToolResult(call.id, call.name, shorten(text, turn.limits.max_result_chars), True)
-    for leaf in leaves(error):
-        if isinstance(leaf, ToolFatalError):
-            return result, FatalCall(leaf, call.name)
+    if (fatal := fatal_in(error)) is not None:
+        return result, FatalCall(fatal, call.name)
     raises = not isinstance(error, (CallFailed, RetinueError)) and raises_tool_errors(
         turn.job.cell.root
     )

@@ -197,8 +197,8 @@ class Hosting:
                 "which another could. Call host() first."
             )
 
-    async def find(self, id: str, output: Output | None) -> RemoteJob:
-        return await self.tracker.find(escaped("id", id), output)
+    async def find(self, id: str, output: Output | None, since: int = 0) -> RemoteJob:
+        return await self.tracker.find(escaped("id", id), output, since)
 
     async def conversation(self, agent: str) -> Conversation:
         read = await self.link.do(ops.ReadHistory(agent))

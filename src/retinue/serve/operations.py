@@ -295,7 +295,7 @@ class Request:
 
     async def _own(self, id: str, job: RemoteJob | None, since: int) -> Handle[Result[Any]]:
         try:
-            job = job or await self.hosting.tracker.find(escaped("id", id), None, since)
+            job = job or await self.hosting.find(id, None, since)
         except RetinueError as error:
             if error.code != "NOT_FOUND":
                 raise

@@ -32,7 +32,7 @@ from retinue.tools.context import RunningCall
 from retinue.tools.function import code_of, needs_asyncio
 from retinue.workflows.order import Rank
 from retinue.workflows.run import Branch, Run, failure, logger, outcome, unknown
-from retinue.workflows.values import read, result_type
+from retinue.workflows.values import read, usable_annotation
 from retinue.workflows.waits import next_arrival, start_timer, time_in
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class _TimedOut(Exception):
 
 
 async def call(run: Run, branch: Branch, given: Call, acted: Acted | None) -> Any:
-    kind = result_type(given.function)
+    kind = usable_annotation(given.function, "return")
     if acted is not None and _was_cut_short(acted, given):
         await run.turn.journal.wind_up(run.turn.job, acted.id)
         why = (

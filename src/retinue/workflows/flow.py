@@ -30,7 +30,7 @@ from retinue.tools.schema import exact_decoder
 from retinue.workflows import calls, maps, waits
 from retinue.workflows.run import Branch, Run
 from retinue.workflows.signals import check_name
-from retinue.workflows.values import annotation_of, input_parameter
+from retinue.workflows.values import input_parameter, usable_annotation
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -238,7 +238,4 @@ def _item_type(name: str, function: Callable[..., Any]) -> Any:
         parameter = None
     if parameter is None:
         raise invalid(f"The function of the map {name!r} must take a flow and an item.")
-    try:
-        return annotation_of(function, parameter)
-    except (NameError, TypeError, AttributeError):
-        return Any
+    return usable_annotation(function, parameter)

@@ -33,7 +33,7 @@ from retinue.errors import (
     ActionError,
     NotRunningError,
     RetinueError,
-    ToolFatalError,
+    fatal_in,
     leaves,
     text_of,
 )
@@ -352,9 +352,9 @@ def mismatch(name: str, cause: str, way_out: str) -> RetinueError:
 
 def failure(name: str, error: Exception) -> RetinueError:
     """What the function sees of an exception in an action. A fatal error stays one."""
-    found = leaves(error)
-    if fatal := next((leaf for leaf in found if isinstance(leaf, ToolFatalError)), None):
+    if (fatal := fatal_in(error)) is not None:
         return fatal
+    found = leaves(error)
     cause = found[0] if len(found) == 1 else error
     kind, text = type(cause).__name__, shorten(text_of(cause), _MAX_ERROR_CHARS)
     message = f"The action {name!r} failed with {kind}: {text}".removesuffix(": ")

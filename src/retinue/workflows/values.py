@@ -97,17 +97,26 @@ def shown_type(kind: Any) -> str:
     return kind.__name__ if isinstance(kind, type) else str(kind)
 
 
-def name_of_class(value: object, text: str) -> Any:
-    """With no annotation, a value keeps its class, and a list that of its items, if JSON can."""
+def class_of(value: object) -> Any:
+    """A value's class, or for a list that of its items. It is `Any` for plain data."""
     items = value if type(value) is list and value else [value]
     kind: Any = type(items[0])
     if kind in _PLAIN or any(type(item) is not kind for item in items):
-        return None
-    kind = list[kind] if items is value else kind
-    with suppress(ValueError):
-        read(text, kind)
-        return name_of(kind)
-    return None
+        return Any
+    return list[kind] if items is value else kind
+
+
+def kept_class(value: object, text: str) -> Any:
+    """With no annotation a value keeps its class, if its JSON can be read as that."""
+    if (kind := class_of(value)) is not Any:
+        with suppress(ValueError):
+            read(text, kind)
+            return kind
+    return Any
+
+
+def name_of_class(value: object, text: str) -> Any:
+    return None if (kind := kept_class(value, text)) is Any else name_of(kind)
 
 
 def annotation_of(function: Callable[..., Any], name: str) -> Any:
@@ -139,10 +148,10 @@ def _names_a_row(kind: Any) -> bool:
     return is_row(kind) or any(map(_names_a_row, typing.get_args(kind)))
 
 
-def result_type(function: Callable[..., Any]) -> Any:
+def usable_annotation(function: Callable[..., Any], name: str) -> Any:
     """A library's function may have an annotation that cannot be used, which counts as none."""
     try:
-        return annotation_of(function, "return")
+        return annotation_of(function, name)
     except (NameError, TypeError, AttributeError):
         return Any
 

@@ -34,7 +34,7 @@ from retinue.agents.records import Stepped
 from retinue.agents.sends import Result, SendOptions
 from retinue.agents.turn import ActiveTurn, Finished
 from retinue.checks import invalid, shown
-from retinue.errors import RetinueError, ToolFatalError, leaves, text_of
+from retinue.errors import RetinueError, fatal_in, leaves, text_of
 from retinue.messages.events import ActionFinished, TextDelta
 from retinue.messages.failures import Failure, ParseFailure
 from retinue.messages.history import StopReason
@@ -44,18 +44,19 @@ from retinue.messages.usage import NO_USAGE
 from retinue.packing import unpack
 from retinue.tools.function import code_of, layers_of
 from retinue.tools.registry import ToolRegistry
-from retinue.tools.type_names import name_of, type_named
+from retinue.tools.type_names import name_of
 from retinue.workflows.flow import Flow
 from retinue.workflows.run import Branch, Run
 from retinue.workflows.signals import keeper_of, signal_of
 from retinue.workflows.values import (
     annotation_of,
+    class_of,
     input_in,
     input_parameter,
-    name_of_class,
+    kept_class,
     read,
-    result_type,
     shown_type,
+    usable_annotation,
     written,
 )
 
@@ -90,7 +91,7 @@ class Workflow(BaseAgent, Generic[In, Out]):
         deps: Any = None, budget: Budget | None = None, hooks: Hooks = NO_HOOKS,
     ) -> None:  # fmt: skip
         self._parameter, self._kind = _input_of(function)
-        self._function, self._returns = function, result_type(function)
+        self._function, self._returns = function, usable_annotation(function, "return")
         self._input_type = None if self._kind in (Any, str) else self._kind
         own = getattr(layers_of(function)[-1], "__name__", "")
         super().__init__(
@@ -158,9 +159,8 @@ class Workflow(BaseAgent, Generic[In, Out]):
         return twin
 
     def _name_type(self, response: object) -> Any:
-        if self._returns is Any:
-            return name_of_class(response, written(response))
-        return name_of(self._returns)
+        kind = class_of(response) if self._returns is Any else self._returns
+        return None if kind is Any else name_of(kind)
 
     def _open(self, turn: ActiveTurn) -> None:
         turn.begin()
@@ -221,9 +221,7 @@ class Workflow(BaseAgent, Generic[In, Out]):
         """The value passes through its stored form, and is the run's last message."""
         try:
             text, kind = written(value), self._returns
-            value = read(
-                text, type_named(name_of_class(value, text)) or Any if kind is Any else kind
-            )
+            value = read(text, kept_class(value, text) if kind is Any else kind)
         except ValueError as error:
             raise RetinueError(
                 f"The workflow {_role(self._function)} returned a value that cannot be stored as "
@@ -295,15 +293,16 @@ def _sole(run: Run, raised: Exception) -> Exception:
 
     A wait that nobody answers is no crash either, so its timeout ends the run as its `ActionError`.
     """
+    if (fatal := fatal_in(raised)) is not None:
+        return fatal
     late = {id(timeout): run.actions.by_name[name].error for name, timeout in run.timeouts.items()}
     found = [
         unpack(stored) if (stored := late.get(id(leaf))) else leaf
         for leaf in leaves(raised)
         if isinstance(leaf, Exception)
     ]
-    fatal = [leaf for leaf in found if isinstance(leaf, ToolFatalError)]
     is_plain = len(found) == 1 or all(isinstance(leaf, RetinueError) for leaf in found)
-    return fatal[0] if fatal else found[0] if is_plain else raised
+    return found[0] if is_plain else raised
 
 
 def _free_timeouts(run: Run, error: BaseException) -> None:
