@@ -7,18 +7,17 @@ import math
 import os
 from collections import Counter
 
-import anyio
 import pytest
 
 from tests.durable.conftest import valkey  # noqa: F401
 from tests.guarantees.hosts import Asyncio, Trio
+from tests.guarantees.real_stores import play_on
 from tests.guarantees.waiting.audit import audit
 from tests.guarantees.waiting.plans import MOMENTS, draw
 from tests.guarantees.waiting.play import Play
 from tests.guarantees.waiting.runs import run
 
 PROGRAMS = int(os.environ.get("RETINUE_TEST_WAITS", "50"))
-UNIT = 0.1
 
 
 @pytest.mark.parametrize(
@@ -44,32 +43,8 @@ def test_of_all_that_race_for_a_waiting_call_one_wins(place, host, share):
 @pytest.mark.parametrize("host_loop", ["trio", "asyncio"])
 @pytest.mark.parametrize("store", ["sqlite", "valkey", "postgres"])
 @pytest.mark.usefixtures("quick_parking")
-def test_so_it_is_on_the_real_stores(request, tmp_path, store, host_loop):
-    first, counts = PROGRAMS * (host_loop == "asyncio"), Counter()
+def test_so_it_is_on_the_real_stores(request, store, host_loop):
+    first = PROGRAMS * (host_loop == "asyncio")
     seeds = range(first, first + math.ceil(PROGRAMS / 20))
-    if store == "sqlite":
-        urls = {seed: f"sqlite:///{tmp_path}/{seed}.db?patience=30" for seed in seeds}
-    elif store == "valkey":
-        urls = {seed: f"{request.getfixturevalue(store).url}?prefix=w{seed}" for seed in seeds}
-    else:
-        urls = {seed: request.getfixturevalue(store).store_url() for seed in seeds}
-
-    async def play_some():
-        while urls:
-            seed, url = urls.popitem()
-            play = Play(draw(seed), f"{url}&lease={10 * UNIT}", UNIT)
-            try:
-                await play.run(audit)
-            except Exception as error:
-                error.add_note(f"in {play.program}")
-                raise
-            counts.update(play.site.counts)
-
-    async def play_all():
-        async with anyio.create_task_group() as group:
-            for _ in range(6):
-                group.start_soon(play_some)
-
-    anyio.run(play_all, backend=host_loop)
-    print(dict(counts))
+    counts = play_on(request, store, host_loop, seeds, lambda n, *at: Play(draw(n), *at), audit)
     assert counts["parking"] and counts["waking"]

@@ -9,17 +9,16 @@ from collections import Counter
 from itertools import product
 from unittest.mock import patch
 
-import anyio
 import pytest
 
 from retinue.errors import leaves
 from tests.durable.conftest import valkey  # noqa: F401
 from tests.guarantees.hosts import Asyncio, Trio
+from tests.guarantees.real_stores import play_on
 from tests.guarantees.workflows.plans import MOMENTS, draw
 from tests.guarantees.workflows.play import Play, run
 
 PROGRAMS = int(os.environ.get("RETINUE_TEST_WORKFLOWS", "30"))
-UNIT = 0.1
 
 
 def seeds(share, is_asyncio):
@@ -88,31 +87,7 @@ def test_the_audit_finds_a_planted_fault(guard, fault, seed, told):
 @pytest.mark.parametrize("host_loop", ["trio", "asyncio"])
 @pytest.mark.parametrize("store", ["sqlite", "valkey", "postgres"])
 @pytest.mark.usefixtures("quick_parking")
-def test_so_it_is_on_the_real_stores(request, tmp_path, store, host_loop):
-    some, counts = seeds(1 / 30, host_loop == "asyncio"), Counter()
-    if store == "sqlite":
-        urls = {seed: f"sqlite:///{tmp_path}/{seed}.db?patience=30" for seed in some}
-    elif store == "valkey":
-        urls = {seed: f"{request.getfixturevalue(store).url}?prefix=f{seed}" for seed in some}
-    else:
-        urls = {seed: request.getfixturevalue(store).store_url() for seed in some}
-
-    async def play_some():
-        while urls:
-            seed, url = urls.popitem()
-            play = Play(draw(seed), f"{url}&lease={10 * UNIT}", UNIT)
-            try:
-                await play.run()
-            except Exception as error:
-                error.add_note(f"in {play.program}")
-                raise
-            counts.update(play.site.counts)
-
-    async def play_all():
-        async with anyio.create_task_group() as group:
-            for _ in range(6):
-                group.start_soon(play_some)
-
-    anyio.run(play_all, backend=host_loop)
-    print(dict(counts))
+def test_so_it_is_on_the_real_stores(request, store, host_loop):
+    some = seeds(1 / 30, host_loop == "asyncio")
+    counts = play_on(request, store, host_loop, some, lambda n, *at: Play(draw(n), *at))
     assert counts["parking"] and counts["replayed"]
