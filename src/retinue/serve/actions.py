@@ -13,7 +13,7 @@ import msgspec
 import trio
 
 from retinue.actors.root import Root
-from retinue.durable.formats import decode
+from retinue.durable.formats import decode, read_events
 from retinue.durable.names import as_microseconds
 from retinue.messages.actions import Action, ActionState
 from retinue.messages.events import ACTION_EVENTS
@@ -122,13 +122,10 @@ class _Index:
                     cursor = "-".join(map(str, found[-1].place))
                     break
                 found.append(listed)
-        actions = [view.action(decode(each.event, _Told).action) for each in found]
+        told = read_events(b"[%b]" % b",".join(each.event for each in found))
+        actions = [view.action(each.action) for each in told if isinstance(each, ACTION_EVENTS)]
         counts = {each: self._counts[each] for each in get_args(ActionState)}
         return ActionPage(actions, counts, cursor)
-
-
-class _Told(msgspec.Struct):
-    action: Action
 
 
 def _place_of(listed: _Listed) -> _Place:

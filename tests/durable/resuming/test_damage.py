@@ -12,6 +12,7 @@ from tests.agents.kit import aborted
 from tests.durable.kit import raises_code
 from tests.durable.resuming.kit import Site
 from tests.durable.resuming.test_format_1 import FOLDER, team
+from tests.serve.kit import serving
 
 CLASSES = [kind for kind in vars(errors).values() if isinstance(kind, type)]
 
@@ -106,3 +107,6 @@ async def test_a_stored_event_that_is_nested_too_deeply_is_corrupt(tmp_path):
         with raises_code("STORE_CORRUPT", "nested"):
             await (found := await s.handle(handle.id)).actions()
             await found.result()
+        async with serving(s) as client:
+            listed = await client.get(f"/handles/{handle.id}/actions")
+        assert listed.json()["error"]["code"] == "STORE_CORRUPT"
