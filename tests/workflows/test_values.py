@@ -10,7 +10,8 @@ import numpy as np
 import pydantic
 import pytest
 
-from retinue import RetinueError
+from retinue import Agent, RetinueError, Supervisor, Workflow
+from retinue.testing import ScriptedModel
 from tests.workflows.kit import Receipt, run_once
 
 
@@ -76,3 +77,35 @@ async def test_a_run_is_not_given_a_mask_for_a_secret():
     with pytest.raises(RetinueError, match="SecretStr") as caught:
         await run_once(length, Login(token="abc"))
     assert caught.value.code == "INVALID_INPUT"
+
+
+async def same(flow, input):
+    return input
+
+
+async def through_a_child(s, input):
+    async def parent(flow):
+        return (await flow.ask("child", Workflow(same), input)).unwrap()
+
+    return await s.spawn(Workflow(parent)).ask(None)
+
+
+async def to_an_address(s, input):
+    s.host("same", lambda id: Workflow(same))
+    return await s.address("same", "1").ask(input)
+
+
+@pytest.mark.parametrize("input", [math.nan, {"limit": math.inf}, [Login(extra=-math.inf)]])
+@pytest.mark.parametrize(
+    "ask", [lambda s, input: s.spawn(Workflow(same)).ask(input), through_a_child, to_an_address]
+)
+async def test_a_run_is_not_given_none_for_nan_or_infinity(ask, input):
+    async with Supervisor() as s:
+        with pytest.raises(RetinueError, match="NaN or infinity"):
+            await ask(s, input)
+
+
+async def test_an_agent_reads_nan_as_null():
+    async with Supervisor() as s:
+        s.host("echo", lambda id: Agent(ScriptedModel(lambda request: request.messages[-1].text)))
+        assert (await s.address("echo", "1").ask({"age": math.nan})).unwrap() == '{"age":null}'

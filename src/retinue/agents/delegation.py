@@ -22,7 +22,7 @@ from retinue.actors.user_code import call_sync
 from retinue.agents.base import BaseAgent, fresh_copy, input_type_of, settings_of, tools_of
 from retinue.agents.budgets import Budget, checked_budget
 from retinue.agents.output import output_for
-from retinue.agents.sends import Result, Send, is_data, user_message
+from retinue.agents.sends import Result, Send, form_of, user_message
 from retinue.agents.turn import ActiveTurn, turn_of
 from retinue.checks import check_type, invalid, is_type, shown
 from retinue.tools.context import RunningCall, ToolContext, call_of
@@ -214,9 +214,10 @@ class _Subagent(_Delegation):
     async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> object:
         turn = turn_of(context)
         meters, input = turn.meters_of_tool(self.name, self._budget), self._message(arguments)
+        message = user_message(input)
         send = Send(
-            user_message(input), self._output, meters=meters, journal=turn.journal,
-            wants_text=self._wants_text, is_json=is_data(input),
+            message, self._output, meters=meters, journal=turn.journal,
+            wants_text=self._wants_text, form=form_of(input, message),
         )  # fmt: skip
         return await ask_subagent(turn, call_of(context), self._fresh(), send)
 

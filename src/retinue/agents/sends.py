@@ -25,13 +25,16 @@ from retinue.errors import FailureError
 from retinue.messages.failures import Failure
 from retinue.messages.history import StopReason, Turn, checked
 from retinue.messages.parts import File, Message, Text, text_for
-from retinue.messages.text import clean
+from retinue.messages.text import clean, is_finite, taken_apart
 from retinue.messages.tools import ToolSpec
 from retinue.messages.usage import Usage
 from retinue.models.model import ModelOptions
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+InputForm: TypeAlias = Literal["text", "json", "lossy"]
+"""What a send's message is. Lossy JSON has `null` where the value had NaN or infinity."""
 
 GO_ON = "Go on from where you stopped."
 NO_INPUT = Message("user", (Text("null"),))
@@ -63,8 +66,7 @@ class Send(msgspec.Struct, frozen=True):
     """Whether it retries a failed turn. Then `message` is used only if the model spoke last."""
     tools: tuple[ToolSpec, ...] = ()
     """Those that a front end has declared, and runs itself."""
-    is_json: bool = False
-    """Whether the input was data, of which `message` has the JSON."""
+    form: InputForm = "text"
     left: Left | None = None
     """The run that it goes on from."""
 
@@ -91,12 +93,14 @@ def make_send(
     message = NO_INPUT if input is None and takes_none else user_message(input)
     return Send(
         message, output_for(output), own_context, checked_budget(budget), options,
-        wants_text=output is str, is_json=is_data(input),
+        wants_text=output is str, form=form_of(input, message),
     )  # fmt: skip
 
 
-def is_data(input: object) -> bool:
-    return not isinstance(input, (str, Text, Instruct))
+def form_of(input: object, message: Message) -> InputForm:
+    if isinstance(input, (str, Text, Instruct)):
+        return "text"
+    return "lossy" if "null" in message.text and not is_finite(taken_apart(input)[0]) else "json"
 
 
 def user_message(input: object) -> Message:

@@ -264,7 +264,7 @@ def _stored(send: Send) -> StoredSend:
     return StoredSend(
         nonce, send.message, schema, *given, trace=trace_headers(), wants_text=send.wants_text,
         type_name=name_of(send.output.kind) if send.output else None, tools=send.tools,
-        is_json=send.is_json, left=send.left,
+        form=send.form, left=send.left,
     )  # fmt: skip
 
 

@@ -20,7 +20,7 @@ from retinue.agents.actions import Acted, Arrived, Left
 from retinue.agents.answers import Expected, Question, id_of, shown_of, timeout_of
 from retinue.agents.budgets import Budget
 from retinue.agents.records import Conversation, Record
-from retinue.agents.sends import Err, Ok
+from retinue.agents.sends import Err, InputForm, Ok
 from retinue.durable.names import as_microseconds, escaped, owner_of
 from retinue.errors import AgentAbortError, RetinueError
 from retinue.messages.events import Event, TextDelta, ThinkingDelta, ToolProgress
@@ -80,7 +80,7 @@ class StoredSend(_Stored, frozen=True, tag="turn"):
     named: tuple[Budget, ...] = ()
     pools: tuple[Pooled, ...] = ()
     """These two have the budgets that this store counts. `allowance` stands for all the others."""
-    is_json: bool = False
+    form: InputForm = "text"
     left: Left | None = None
 
     def alone(self) -> "StoredSend":

@@ -258,7 +258,7 @@ class Runner:
             return None
         if self._making.cancelled_caught:
             return None
-        if send.is_json and send.message == NO_INPUT and not takes_none(hosted.actor):
+        if send.form == "json" and send.message == NO_INPUT and not takes_none(hosted.actor):
             raise invalid("Only a workflow takes None as its input. Send an agent some text.")
         if resident.is_blank and hosted.seed:
             self._writer.commit(records.Reset(hosted.seed))
@@ -266,7 +266,7 @@ class Runner:
         local = Send(
             send.message, self._output, send.context, send.budget, send.options,
             self._meters_above(send), send.depth_left, self.journal, send.wants_text,
-            self._earlier_try(send), send.goes_on, send.tools, send.is_json, send.left,
+            self._earlier_try(send), send.goes_on, send.tools, send.form, send.left,
         )  # fmt: skip
         self.job = job = send_job(hosted.actor, local)
         job.id, job.path, job.call_id = self.lease.handle, self._path(send), send.call_id

@@ -101,6 +101,37 @@ def is_row(kind: object) -> bool:
     return has_keys and isinstance(kind, type) and not issubclass(kind, Mapping)
 
 
+def taken_apart(value: object) -> tuple[Any, list[Any]]:
+    """A value's data, with each float as it is, and the secrets that are left out of that."""
+    secrets = []
+
+    def part(value: Any) -> Any:
+        if hasattr(value, "get_secret_value"):
+            secrets.append(value.get_secret_value())
+            return None
+        with suppress(TypeError):  # A model may hold types that only it can write.
+            return value.model_dump(warnings=False) if _is_model(value) else to_builtin(value)
+        return None
+
+    try:
+        return msgspec.to_builtins(value, enc_hook=part), secrets
+    except TypeError:
+        return None, secrets
+
+
+def _is_model(value: object) -> bool:
+    return hasattr(value, "__pydantic_serializer__") and hasattr(value, "model_dump")
+
+
+def is_finite(plain: object) -> bool:
+    """Whether plain data has no NaN or infinity, for which `to_json` writes `null`."""
+    try:
+        json.dumps(plain, allow_nan=False, skipkeys=True)
+    except ValueError:
+        return False
+    return True
+
+
 _encode = msgspec.json.Encoder(enc_hook=to_builtin).encode
 _decode = msgspec.json.Decoder().decode
 

@@ -4,20 +4,18 @@ Each is read back from its JSON even the first time, so a first run and a resume
 """
 
 import inspect
-import json
 import typing
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from types import NoneType, SimpleNamespace
 from typing import Any
 
-import msgspec
-
 from retinue.actors.user_code import strays_as_errors
+from retinue.agents.sends import InputForm
 from retinue.errors import RetinueError, text_of
 from retinue.messages.parts import File, Message, Text, attach
 from retinue.messages.secrets import redact
-from retinue.messages.text import from_json, is_row, to_builtin, to_json
+from retinue.messages.text import from_json, is_finite, is_row, taken_apart, to_json
 from retinue.tools.function import layers_of
 from retinue.tools.schema import exact_decoder
 from retinue.tools.type_names import name_of
@@ -27,6 +25,7 @@ MAX_VALUE_MIB = 32
 _PLAIN = {str, int, float, bool, NoneType, dict, list, tuple, set, frozenset}
 _MASK = "**********"  # pydantic writes this for a secret.
 _MASKED = "it holds a SecretStr, which is written as asterisks. Keep secrets in the workflow's deps"
+_NOT_FINITE = "it holds NaN or infinity, which JSON lacks. Use None for it"
 
 
 def written(value: object) -> str:
@@ -48,35 +47,11 @@ def written(value: object) -> str:
 
 def _check_whole(value: object, text: str) -> None:
     """An encoder writes `null` for NaN and infinity, and a mask for a secret, without a word."""
-    plain, secrets = _taken_apart(value)
+    plain, secrets = taken_apart(value)
     if secrets and _MASK in text:
         raise ValueError(_MASKED)
-    try:
-        json.dumps(plain, allow_nan=False, skipkeys=True)
-    except ValueError:
-        raise ValueError("it holds NaN or infinity, which JSON lacks. Use None for it") from None
-
-
-def _taken_apart(value: object) -> tuple[Any, list[Any]]:
-    """Its data, with each float as it is, and the secrets that are left out of that."""
-    secrets = []
-
-    def part(value: Any) -> Any:
-        if hasattr(value, "get_secret_value"):
-            secrets.append(value.get_secret_value())
-            return None
-        with suppress(TypeError):  # A model may hold types that only it can write.
-            return value.model_dump(warnings=False) if _is_model(value) else to_builtin(value)
-        return None
-
-    try:
-        return msgspec.to_builtins(value, enc_hook=part), secrets
-    except TypeError:
-        return None, secrets
-
-
-def _is_model(value: object) -> bool:
-    return hasattr(value, "__pydantic_serializer__") and hasattr(value, "model_dump")
+    if not is_finite(plain):
+        raise ValueError(_NOT_FINITE)
 
 
 def read(text: str, kind: Any) -> Any:
@@ -165,11 +140,13 @@ def input_parameter(function: Callable[..., Any]) -> str | None:
     return None
 
 
-def input_in(message: Message, is_json: bool, kind: Any) -> Any:
+def input_in(message: Message, form: InputForm, kind: Any) -> Any:
     """What was sent, as a `kind`. Text that is not one is read as JSON, as people type it."""
-    if is_json:
+    if form == "lossy":
+        raise ValueError(_NOT_FINITE)
+    if form == "json":
         value = _read_data(message, kind)
-        if _MASK in message.text and _MASK in _taken_apart(value)[1]:
+        if _MASK in message.text and _MASK in taken_apart(value)[1]:
             raise ValueError(_MASKED)
         return value
     try:

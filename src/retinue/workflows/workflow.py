@@ -206,7 +206,7 @@ class Workflow(BaseAgent, Generic[In, Out]):
         if self._parameter is None:
             return ()
         try:
-            return (input_in(turn.send.message, turn.send.is_json, self._kind),)
+            return (input_in(turn.send.message, turn.send.form, self._kind),)
         except ValueError as error:
             raise RetinueError(
                 f"The workflow {_role(self._function)} takes {self._parameter}: "
