@@ -1,5 +1,6 @@
 import gc
 import shutil
+import signal
 
 import pytest
 
@@ -17,6 +18,12 @@ def pytest_runtest_call():
             skip.msg = str(leaves(skip.__context__)[0])
             skip.args = (skip.msg,)
         raise
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_is_heard():
+    """A shell starts its background jobs with SIGINT ignored, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="module")

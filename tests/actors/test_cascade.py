@@ -107,9 +107,5 @@ def test_ctrl_c_in_an_ask_comes_out_once_the_work_has_unwound(presses):
             seen.append("interrupted")
             await actor.ask(trio.lowlevel.checkpoint)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        trio.run(main, clock=MockClock(autojump_threshold=0))
-    finally:
-        signal.signal(signal.SIGINT, before)
+    trio.run(main, clock=MockClock(autojump_threshold=0))
     assert seen == ["unwound", "interrupted"]

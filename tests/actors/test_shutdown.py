@@ -113,9 +113,7 @@ trio.run(main)
 @pytest.mark.parametrize("work", ["await trio.sleep(99)", "while True: time.sleep(0.01)"])
 @pytest.mark.parametrize("body", ["await trio.sleep(99)", "pass"])
 def test_ctrl_c_aborts_every_handle_and_comes_out_as_itself(work, body):
-    # A shell starts its background jobs with SIGINT ignored.
-    program = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    command = [sys.executable, "-c", program + INTERRUPTED.format(work=work, body=body)]
+    command = [sys.executable, "-c", INTERRUPTED.format(work=work, body=body)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline() == "ready\n"

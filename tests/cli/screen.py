@@ -92,7 +92,6 @@ class Terminal:
 @contextmanager
 def terminal(*arguments, columns=100, rows=40, cwd=None, env=None, **streams):
     import pty
-    import signal
     import termios
 
     def take_the_terminal():
@@ -100,7 +99,6 @@ def terminal(*arguments, columns=100, rows=40, cwd=None, env=None, **streams):
 
         os.setsid()
         fcntl.ioctl(2, termios.TIOCSCTTY, 0)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
 
     master, slave = pty.openpty()
     termios.tcsetwinsize(slave, (rows, columns))

@@ -74,8 +74,6 @@ def test_being_cut_short_ends_the_command_cleanly(disturb, status, message):
         [*COMMAND, "demo"],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        # A shell's background jobs inherit an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as demo:
         next(line for line in demo.stdout if b"calls" in line)
         disturb(demo)

@@ -61,13 +61,12 @@ class Finger:
             async with Supervisor(on_event=lambda event: None) as s:
                 await scene(s, handles)
 
-        handler, tracer = signal.signal(signal.SIGINT, signal.default_int_handler), sys.gettrace()
+        tracer = sys.gettrace()
         sys.settrace(self.trace)
         try:
             trio.run(main, clock=ImpatientClock())
         finally:
             sys.settrace(tracer)
-            signal.signal(signal.SIGINT, handler)
 
 
 class Sleeper(Actor):

@@ -249,7 +249,6 @@ async def main():
             signal.raise_signal(signal.SIGINT)
         await handle.result()
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     with asyncio.Runner() as loop:
         (loop.run if runner == "run" else loop.get_loop().run_until_complete)(main())
