@@ -74,6 +74,41 @@ _QUIET_SECONDS = 30.0
 class RemoteJob:
     """What this process knows of one stored send."""
 
+    # Python gives each object with this many attributes a dictionary of its own, of 1.6 KB.
+    __slots__ = (
+        "__weakref__",
+        "_abort",
+        "_error",
+        "_had_ended",
+        "_has_looked",
+        "_is_typed",
+        "_tracker",
+        "_type_name",
+        "_value",
+        "agent",
+        "asker",
+        "changed",
+        "ending",
+        "events",
+        "finished",
+        "follows_unheard",
+        "has_waited",
+        "id",
+        "is_accepted",
+        "is_first",
+        "is_for_action",
+        "is_keyed",
+        "is_repeat",
+        "may_be_old",
+        "offered_to",
+        "output",
+        "position",
+        "settled",
+        "state",
+        "twins",
+        "usage",
+    )
+
     def __init__(self, tracker: Tracker, id: str, agent: str, output: Output | None) -> None:
         self.id = id
         self.agent = agent
